@@ -1,0 +1,8 @@
+"""``python -m jupyter_rnnprof``, the same as ``rnnprof``."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

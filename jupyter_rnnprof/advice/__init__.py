@@ -1,0 +1,1 @@
+"""Turns records into answers: what-if, the verdict, diffs."""

@@ -1,0 +1,1 @@
+"""Watches one run without changing it."""

@@ -1,0 +1,38 @@
+"""Parses the command line and hands over to one command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .. import __version__
+from ..errors import InputError
+
+# Each is a module of this package with configure(parser) and execute(args) -> exit status.
+# Only the chosen one is imported, since torch and Jupyter are slow to load and may be absent.
+COMMANDS = {
+    "run": "profile an unchanged script",
+    "report": "export a notebook or a saved profile as HTML or PDF",
+    "lengths": "show the padding of a length file under each batching policy",
+    "diff": "compare two saved profiles",
+    "inspect": "list what a recording holds",
+    "replay": "check a recording, and time it packed against dense",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status; bad input gives one line and status 2."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if words[:1] == [name]:
+            import_module(f".{name}", __package__).configure(command)
+    args = parser.parse_args(words)
+    try:
+        return int(import_module(f".{args.command}", __package__).execute(args))
+    except InputError as error:
+        print(f"rnnprof: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,1 @@
+"""Sequence-length distributions, their files, and batching policies."""

@@ -1,0 +1,1 @@
+"""The magic, the panel widget and the notebook exporter."""

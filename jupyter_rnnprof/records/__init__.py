@@ -1,0 +1,1 @@
+"""Plain values that describe one profiled run, and their versioned JSON."""

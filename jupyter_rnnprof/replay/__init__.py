@@ -1,0 +1,1 @@
+"""Runs captured calls again: cost probes, benchmarks and recordings."""

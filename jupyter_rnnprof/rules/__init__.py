@@ -1,0 +1,1 @@
+"""What each layer and operator costs."""

@@ -1,0 +1,1 @@
+"""Fixes that remove padding waste."""

@@ -1,0 +1,1 @@
+"""Records in; text, charts and pages out."""
