@@ -1,0 +1,78 @@
+"""``rnnprof lengths``: the padding of a length file under each batching policy."""
+
+import argparse
+import warnings
+
+from ..errors import InputError
+from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
+from ..lengths.distribution import Lengths
+from ..lengths.presets import PRESETS
+from ..lengths.sources import as_lengths
+
+_ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help=f"a file of sequence lengths, or one of {', '.join(PRESETS)}")
+    parser.add_argument("--column", help="the column that holds the lengths: a name, or a position from 0")
+    parser.add_argument("--batch-size", type=int, default=32, metavar="ROWS", help="rows in a batch (default: 32)")
+    parser.add_argument("--max-length", type=int, metavar="STEPS", help="cut longer rows to this length")
+    parser.add_argument(
+        "--max-tokens", type=int, metavar="STEPS", help="the token budget (default: batch size times mean length)"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Rows of length zero are printed below.
+            lengths = as_lengths(args.file, args.column)
+        epochs = [plan_epoch(lengths, name, args.batch_size, args.max_length, args.max_tokens) for name in _ORDER]
+    except InputError as error:
+        raise InputError(str(error).replace("column=.", "--column.").replace("column=", "--column ")) from None
+    print("\n".join([*_description(lengths, epochs[0]), "", *_table(epochs)]))
+    return 0
+
+
+def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
+    lines = [
+        f"{lengths.name}: {lengths.count:,} rows, {lengths.total:,} steps",
+        f"Lengths: shortest {lengths.shortest:,}, median {lengths.quantile(0.5):,}, mean {lengths.mean:,.1f}, "
+        f"99th percentile {lengths.quantile(0.99):,}, longest {lengths.longest:,}",
+    ]
+    if lengths.zeros:
+        lines.append(f"Zero-length rows: {lengths.zeros:,}. They are counted here; pack_padded_sequence refuses them.")
+    if epoch.truncated_rows:
+        lines.append(
+            f"Cutting at {epoch.lengths.longest:,} shortens {epoch.truncated_rows:,} rows "
+            f"({epoch.truncated_rows / lengths.count:.2%}) and loses {epoch.lost_steps:,} steps "
+            f"({epoch.lost_steps / lengths.total:.2%})."
+        )
+    return lines
+
+
+def _table(epochs: list[Epoch]) -> list[str]:
+    rows = [("Policy", "Padding", "Steps run", "Batches", "Basis")]
+    rows += [
+        (
+            epoch.policy,
+            f"{epoch.padding_share:.2%}",
+            f"{round(epoch.padded_steps):,}",
+            f"{epoch.batch_count:,}",
+            _basis(epoch),
+        )
+        for epoch in epochs
+    ]
+    widths = [max(len(row[index]) for row in rows) for index in range(4)]
+    return [f"At batch size {epochs[0].batch_size:,}:"] + [
+        "  ".join([row[0].ljust(widths[0]), *(row[i].rjust(widths[i]) for i in (1, 2, 3)), row[4]]) for row in rows
+    ]
+
+
+def _basis(epoch: Epoch) -> str:
+    setting = {
+        "fixed": f"padded to {epoch.widths[0]:,}",
+        POOLED: f"sorted in pools of {POOL_BATCHES} batches, {epoch.method}",
+        "sorted": "the whole set sorted first",
+        "token-budget": f"as bucketed, with max_tokens={epoch.max_tokens}",
+    }
+    return f"{epoch.basis}: {setting.get(epoch.policy, epoch.method)}"

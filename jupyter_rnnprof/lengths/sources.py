@@ -1,0 +1,180 @@
+"""``as_lengths``: the lengths of whatever holds a user's data.
+
+torch and pandas objects are recognised by what they offer, since neither library may be imported here.
+"""
+
+import copy
+import os
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .columns import choose_columns
+from .distribution import Lengths, whole_numbers
+from .items import Key, measure_items
+from .presets import PRESETS, preset, preset_key
+from .reading import read_lengths
+
+
+def as_lengths(source: Any, key: Key = None) -> Lengths:
+    """The lengths in a list, array, tensor, pandas column or table, ``Dataset``, ``DataLoader``, file or preset.
+
+    ``key`` says where the length is: a column, a field or position of each item, or a function of the item.
+    Random generators, and a loader's sampler, are left as they were.
+    """
+    if isinstance(source, Lengths):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _of_name(source, key)
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        return _of_table(source, key)
+    if isinstance(source, Mapping):
+        return _of_mapping(source, key)
+    if hasattr(source, "batch_sizes") and hasattr(source, "unsorted_indices"):
+        return _of_packed(source)
+    if hasattr(source, "iloc") and source.name == "count" and source.index.name is not None:  # value_counts()
+        return Lengths.from_histogram(source.index.to_numpy(), source.to_numpy())
+    if key is None and (numbers := _numbers(source)) is not None:
+        return Lengths.from_rows(numbers)
+    with _random_state_kept():
+        is_loader = hasattr(source, "dataset") and hasattr(source, "collate_fn")
+        return Lengths.from_rows(measure_items(_loader_items(source, key) if is_loader else _items(source), key))
+
+
+def _of_name(source: str | os.PathLike[str], key: Key) -> Lengths:
+    if callable(key):
+        raise InputError("key is a function, which a file cannot use. Give a column's name or position.")
+    if isinstance(source, str) and not os.path.isfile(source):
+        if preset_key(source):
+            return preset(source)
+        if source.replace("-", "").isalnum() and not os.path.exists(source):
+            raise InputError(f"{source} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
+    return read_lengths(source, column=key)
+
+
+def _of_table(table: Any, key: Key) -> Lengths:
+    if callable(key):
+        return as_lengths(table.to_dict("records"), key)
+    names = [str(name) for name in table.columns]
+    first_rows = [[str(cell) for cell in row] for row in table.head(1000).itertuples(index=False)]
+    chosen = choose_columns("The table", names, first_rows, key, option="key=")
+    if chosen.count_column is None:
+        return as_lengths(table.iloc[:, chosen.length].rename(None))
+    return Lengths.from_histogram(
+        table.iloc[:, chosen.length].to_numpy(), table.iloc[:, chosen.count_column].to_numpy()
+    )
+
+
+def _of_mapping(mapping: Mapping[Any, Any], key: Key) -> Lengths:
+    if not callable(key) and key in mapping:
+        return as_lengths(mapping[key])
+    if mapping and all(isinstance(name, Number) for name in mapping) and hasattr(mapping, "most_common"):
+        return Lengths.from_histogram(list(mapping), list(mapping.values()))
+    if all(isinstance(name, str) and not name.isdigit() and np.ndim(mapping[name]) == 0 for name in mapping):
+        return as_lengths(list(mapping.values()), key)
+    raise InputError(
+        "This dict could hold lengths in several ways. "
+        "Give its column of lengths, list(d.values()), or collections.Counter(d) for {length: count}."
+    )
+
+
+def _of_packed(packed: Any) -> Lengths:
+    sizes = np.array(packed.batch_sizes.tolist())
+    rows = np.searchsorted(-sizes, -np.arange(sizes[0]))
+    return Lengths.from_rows(rows if packed.unsorted_indices is None else rows[packed.unsorted_indices.tolist()])
+
+
+def _numbers(source: Any) -> Any:
+    """``source`` as an array, if it holds the lengths themselves and not sequences to be measured."""
+    if hasattr(source, "detach") and not getattr(source, "is_nested", False):
+        tensor = source.detach().cpu()
+        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    if hasattr(source, "dtype") and hasattr(source, "__array__") and not hasattr(source, "detach"):
+        if np.ma.is_masked(source):
+            return source.astype(np.float64).filled(np.nan)
+        array = np.asarray(source)
+        return array if array.dtype.kind not in "OUS" else None
+    if isinstance(source, range) or (isinstance(source, list | tuple) and set(map(type, source)) <= {int, float}):
+        return whole_numbers(source, "lengths")
+    return None
+
+
+def _items(source: Any) -> Iterable[Any]:
+    if hasattr(source, "iloc"):
+        return list(source)
+    if getattr(source, "is_nested", False):
+        return list(source.unbind())
+    if _is_a(source, "IterableDataset"):
+        stream = iter(source)
+        if stream is source or any(stream is held for held in vars(source).values()):
+            raise InputError("This data set can be read only once, and measuring would use it up. Give its lengths.")
+        return stream
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+        return (source[index] for index in range(len(source)))
+    if isinstance(source, Iterable):
+        return source
+    raise InputError(
+        f"A value of type {type(source).__name__} holds no lengths. "
+        "Give a list, array, tensor, pandas column, Dataset, DataLoader, file or preset."
+    )
+
+
+def _loader_items(loader: Any, key: Key) -> Iterator[Any]:
+    """The rows that a loader would draw, before it pads them. No worker is started."""
+    if loader.batch_sampler is None and key is None:
+        raise InputError("This DataLoader has batch_size=None, so its items may be whole batches. Give their lengths.")
+    dataset = loader.dataset
+    items = _items(dataset) if _is_a(dataset, "IterableDataset") else (dataset[index] for index in _drawn(loader))
+    collates_itself = getattr(loader.collate_fn, "__name__", "") not in ("default_collate", "default_convert")
+    for item in items:
+        # Text is counted in the loader's own tokens: a batch of one has no padding.
+        yield loader.collate_fn([item]) if key is None and collates_itself and _is_raw_text(item) else item
+
+
+def _drawn(loader: Any) -> list[Any]:
+    """The indices of one pass, from a copy of the sampler, so that its generator and position do not move."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if type(sampler).__name__ == "BatchSampler":  # Rows that drop_last leaves out of one pass come in another.
+        sampler = sampler.sampler
+    if isinstance(sampler, Iterator):
+        raise InputError("This DataLoader's sampler can be read only once. Give loader.dataset instead.")
+    try:
+        twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"This DataLoader's sampler cannot be copied ({error}). Give loader.dataset.") from None
+    drawn = [index for batch in twin for index in batch] if sampler is loader.batch_sampler else list(twin)
+    return sorted(drawn)
+
+
+def _is_raw_text(item: Any) -> bool:
+    fields = item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else [item]
+    kinds = {isinstance(field, str) for field in fields if not isinstance(field, Number)}
+    return kinds == {True} and not (isinstance(item, list) and all(isinstance(field, str) for field in item))
+
+
+def _is_a(value: Any, class_name: str) -> bool:
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Data sets often augment at random, which would shift every later draw of the user's run."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    cpu_state = torch.get_rng_state() if torch else None
+    cuda_states = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(cpu_state)
+            if cuda_states is not None:
+                torch.cuda.set_rng_state_all(cuda_states)
