@@ -1,0 +1,42 @@
+"""Where a run's time went."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Measured seconds. The model's are None on a device that has no timer here."""
+
+    clock: str  # "host", "CUDA events" or "none".
+    wall: float  # The whole cell, less ``profiler``.
+    forward: float | None
+    backward: float | None
+    loading: float = 0.0  # Waiting for a DataLoader; part of ``outside``.
+    optimizer: float = 0.0  # On the host clock; part of ``outside``.
+    profiler: float = 0.0  # The profiler's own bookkeeping between calls.
+
+    @property
+    def outside(self) -> float | None:
+        """The time in which no layer and no backward ran."""
+        if self.forward is None or self.backward is None:
+            return None
+        return max(0.0, self.wall - self.forward - self.backward)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One turn of the loop. A step begins when a model is called after a backward, or the first model is called again."""
+
+    start: float  # Seconds since the run began, on the host clock.
+    forward_seconds: float | None
+    backward_seconds: float | None  # Under DDP this includes waiting for the other ranks.
+    macs: int  # Forward.
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One call of a layer, the layers inside it included, or one backward (``name`` "backward")."""
+
+    name: str
+    start: float  # Seconds since the run began, on the host clock.
+    seconds: float  # On the host clock: on CUDA, the time to launch the work.
