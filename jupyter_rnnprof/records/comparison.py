@@ -5,20 +5,35 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Comparison:
-    """The recurrent layers timed each way. The dicts are keyed by "packed", "dense" and "accelerated"."""
+    """The recurrent layers timed each way. The dicts are keyed by "packed", "dense" and "accelerated".
+
+    ``seconds``, ``macs`` and ``real_steps`` cover every call that the run made to those layers, so they compare with
+    the run's own time. Packing and unpacking are included, and backward where the run had one.
+    """
 
     verdict: str  # One sentence; it gives the reason when nothing could be measured and ``seconds`` is empty.
     seconds: dict[str, float] = field(default_factory=dict)
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # An interval around ``seconds``.
     real_steps: int = 0  # In the batches that ``seconds`` covers.
-    macs: dict[str, int] = field(default_factory=dict)
+    macs: dict[str, int] = field(default_factory=dict)  # Forward; "packed" and "dense" only.
     written: str | None = None  # The way the cell ran them.
     winner: str | None = None  # "packed", "dense", or None for no clear difference.
     output_difference: float | None = None  # Between dense and packed, on real steps, relative.
-    state_difference: float | None = None
+    state_difference: float | None = None  # Likewise for the final states. Each is 0.0 if only rounding differs.
     notes: tuple[str, ...] = ()
+    backward: bool = False  # Whether ``seconds`` includes any backward.
+    extrapolated: tuple[str, ...] = ()  # The ways that were too slow for the budget, and were timed on smaller batches.
+    method: str = ""  # A sentence that says what was timed, and how often.
 
     @property
     def steps_per_second(self) -> dict[str, float]:
         """Real steps; padding is never credited as work."""
         return {way: self.real_steps / seconds for way, seconds in self.seconds.items()}
+
+    @property
+    def flop_ratio(self) -> float | None:
+        """Dense FLOPs over packed FLOPs: what packing would gain if time followed arithmetic."""
+        return self.macs["dense"] / self.macs["packed"] if self.macs.get("packed") else None
+
+    def __str__(self) -> str:
+        return self.verdict
