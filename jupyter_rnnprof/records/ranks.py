@@ -1,10 +1,94 @@
-"""Which ranks of a distributed job a profile covers."""
+"""Which ranks of a distributed job a profile covers, and how long they waited for each other."""
 
+import os
+import platform
+import time
 from dataclasses import dataclass
+
+from .cost import Cost
+
+MAX_RANKS = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The process that one rank's profile came from. It tells one job's files from another's."""
+
+    rank: int
+    job: str = ""  # What the launcher calls the job; empty if the ranks were started by hand.
+    host: str = ""
+    started: float = 0.0  # Unix time.
+    finished: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One rank's part of a merged profile."""
+
+    rank: int
+    host: str
+    steps: int
+    forward: Cost
+    padding_share: float | None
+    forward_seconds: float | None
+    backward_seconds: float | None  # Under DDP this includes the waiting.
+    waiting_seconds: float | None = None  # Predicted.
+    slowest_steps: int | None = None  # The steps in which the others waited for this rank.
+    stopped_by: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """The time that ranks lose to the one with the longest batch. Seconds are predicted, and are means over ranks."""
+
+    driver: str  # What the forward time follows: "padded steps", "longest row", "real steps" or "MACs".
+    step_seconds: tuple[float, ...]  # At each training step that all the ranks ran.
+    slowest: tuple[int | None, ...]  # The rank waited for at each of those steps; None if all had the same work.
+    model_seconds: float  # Measured: forward and backward in those steps, the waiting included.
+    bucketed_seconds: float | None = None  # The waiting, had ``BucketBatchSampler`` dealt the same rows.
+    bucketed_saving: float | None = None  # All the time that it would save, on padding too. It can be negative.
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_seconds)
+
+    @property
+    def share(self) -> float | None:
+        """The waiting, as a fraction of the model's time."""
+        return self.seconds / self.model_seconds if self.model_seconds else None
+
+    @property
+    def recovered_seconds(self) -> float | None:
+        """The part of the waiting that bucketing would remove."""
+        return None if self.bucketed_seconds is None else self.seconds - self.bucketed_seconds
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The ranks of a distributed job."""
+    """One rank of a distributed job (``origin``), or a merge of several (``members``)."""
 
     world_size: int
+    origin: Origin | None = None
+    members: tuple[Member, ...] = ()
+    waiting: Waiting | None = None
+    waiting_unknown: str | None = None  # Why a merge has no ``waiting``.
+
+    @property
+    def missing(self) -> tuple[int, ...]:
+        """The ranks that this profile does not cover."""
+        present = {member.rank for member in self.members} | ({self.origin.rank} if self.origin else set())
+        return tuple(rank for rank in range(self.world_size) if rank not in present)
+
+
+def this_rank(started: float | None = None) -> Ranks | None:
+    """This process's place in a job, from the variables that torchrun sets; None outside one. It talks to no peer."""
+    try:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError):
+        return None
+    if not 0 <= rank < world_size <= MAX_RANKS:
+        return None
+    names = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+    job = "/".join(os.environ[name] for name in names if name in os.environ)
+    now = time.time()
+    return Ranks(world_size, Origin(rank, job, platform.node(), now if started is None else started, now))
