@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .document import Block, Cell, Chart, Control, Document
+from .document import Block, Cell, Chart, Control, Document, Figure, Findings
 
 MIME_TYPE = "application/vnd.rnnprof+json"
 FORMAT = "rnnprof.document"
@@ -28,6 +28,41 @@ def to_json(document: Document) -> dict[str, Any]:
         "sections": pack(plain(document.sections)),
         "grid": document.grid,
     }
+
+
+@dataclasses.dataclass(frozen=True)
+class Heading:
+    """The part of a stored document that a report's overview shows."""
+
+    title: str
+    findings: Findings
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+def read_heading(stored: Any) -> Heading:
+    """The heading of a stored document. If that cannot be read, its verdict says why."""
+    try:
+        if stored["format"] != FORMAT:
+            raise ValueError
+        if stored["version"] > VERSION:
+            return Heading("Profile", Findings("This profile was saved by a newer jupyter_rnnprof. Upgrade to see it."))
+        figures = [
+            Figure(_text(each.get("label")), _text(each["value"]), _text(each["basis"]), _text(each.get("detail")))
+            for each in stored["findings"]["figures"]
+        ]
+        return Heading(
+            _text(stored["title"]),
+            Findings(_text(stored["findings"].get("verdict")), figures),
+            tuple((_text(label), _text(text)) for label, text in stored["environment"]),
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return Heading("Profile", Findings("This profile cannot be shown: its saved data is damaged."))
+
+
+def _text(item: Any) -> Any:
+    if not isinstance(item, str | None):
+        raise TypeError
+    return item or ""
 
 
 def pack(data: Any) -> str:

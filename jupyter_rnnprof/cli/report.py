@@ -1,0 +1,47 @@
+"""``rnnprof report``: a notebook or a saved profile as one HTML page, or as a PDF."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from ..files import replacing
+from ..notebook import pdf, sources
+from ..notebook.exporter import ReportExporter
+from ..views import html
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this command's arguments."""
+    parser.add_argument("source", type=Path, help="a notebook, a saved profile, or a folder of ranks' profiles")
+    parser.add_argument("-o", "--output", type=Path, help="an .html or .pdf file (default: SOURCE as .html)")
+    parser.add_argument("--execute", action="store_true", help="run the notebook first; its file is not changed")
+    parser.add_argument("--hide-code", "--no-input", action="store_true", help="leave out the notebook's code")
+    parser.add_argument("--chromium", metavar="PATH", help="the browser that prints a PDF (default: one installed)")
+
+
+def execute(args: argparse.Namespace) -> int:
+    """Write the report, whole or not at all."""
+    source: Path = args.source.expanduser()
+    notebook = sources.read_notebook(source)
+    if notebook is None and args.execute:
+        raise InputError(f"{source} is not a notebook, so it cannot be run. Leave out --execute.")
+    target: Path = args.output or (source if source.name else source.resolve() / "report").with_suffix(".html")
+    if target.suffix.lower() not in (".html", ".htm", ".pdf"):
+        raise InputError(f"{target} is not a report's name. End it with .html or .pdf.")
+    if target.exists() and target.samefile(source):
+        raise InputError(f"{target} is the file being exported. Choose another name with -o.")
+    # Both the browser and the folder are checked before a notebook spends minutes running.
+    browser = pdf.find_browser(args.chromium) if target.suffix.lower() == ".pdf" else None
+    with replacing(target) as scratch:
+        if notebook is None:
+            from ..result import load
+
+            page = html.page(load(source)._document())
+        else:
+            if args.execute:
+                sources.execute(notebook, source)
+            resources = {"metadata": {"name": source.stem, "path": str(source.parent)}}
+            page, _ = ReportExporter(exclude_input=args.hide_code).from_notebook_node(notebook, resources)
+        scratch.write_bytes(pdf.print_page(page, browser) if browser else page.encode())
+    print(f"Wrote {target}")
+    return 0
