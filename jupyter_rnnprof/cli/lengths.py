@@ -7,6 +7,7 @@ from ..errors import InputError
 from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
 from ..lengths.distribution import Lengths
 from ..lengths.presets import PRESETS
+from ..lengths.reading import note_on_zeros
 from ..lengths.sources import as_lengths
 
 _ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
@@ -40,7 +41,7 @@ def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
         f"99th percentile {lengths.quantile(0.99):,}, longest {lengths.longest:,}",
     ]
     if lengths.zeros:
-        lines.append(f"Zero-length rows: {lengths.zeros:,}. They are counted here; pack_padded_sequence refuses them.")
+        lines.append(f"Zero-length rows are counted: {note_on_zeros(lengths)}")
     if epoch.truncated_rows:
         lines.append(
             f"Cutting at {epoch.lengths.longest:,} shortens {epoch.truncated_rows:,} rows "

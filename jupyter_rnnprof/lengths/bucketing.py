@@ -77,7 +77,7 @@ def starts_by_budget(steps: tuple[Ints, Ints], max_tokens: int) -> Ints:
             sizes.append(capacity)
             repeats.append(-((place - end) // capacity))
             place += capacity * repeats[-1]
-    each = np.repeat(sizes, repeats)
+    each: Ints = np.repeat(sizes, repeats)
     return np.cumsum(each) - each
 
 

@@ -21,7 +21,8 @@ _COUNT = re.compile(
 )
 _INDEX = re.compile(r"|unnamed \d+|index|idx|level \d+")
 _IDENTIFIER = re.compile(
-    r"(.* )?(id|ids|uid|key|label|class|speaker|fold|year|date)|row|line|no|nr|utt|utterance|sentence|text|name|path|file"
+    r"(.* )?(id|ids|uid|key|labels?|class|category|speaker|fold|year|date|rate)"
+    r"|row|line|no|nr|utt|utterance|sentence|text|name|path|file|target|y|sentiment|rating"
 )
 
 
@@ -54,6 +55,10 @@ def names_a_length(name: str) -> bool:
     return any(map(_LENGTH.fullmatch, words)) or _UNIT.fullmatch(" ".join(words)) is not None
 
 
+def names_an_id(name: str) -> bool:
+    return _IDENTIFIER.fullmatch(words_of(name)) is not None
+
+
 def names_a_count(name: str) -> bool:
     return _COUNT.fullmatch(words_of(re.sub(r"\(.*\)", "", name[:200]))) is not None
 
@@ -69,7 +74,7 @@ class _Sample:
         self.distinct = len(set(self.numbers)) == len(self.numbers)
         self.counts_from_zero = self.numbers == list(range(len(cells)))
         self.is_index = name is not None and _INDEX.fullmatch(self.words) is not None
-        self.is_identifier = _IDENTIFIER.fullmatch(self.words) is not None
+        self.is_identifier = names_an_id(self.name)
         self.zero_padded = any(re.fullmatch(r"0[0-9]+", tidy(cell)) for cell in cells)
 
 
@@ -102,7 +107,8 @@ def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str 
         return int(column) % width
     known = "It has no header" if names is None else f"Its columns are {_listed(names)}"
     raise InputError(
-        f"{label} has no column {quoted(str(column))}. {known}; give {option} a name or a position from 0 to {width - 1}."
+        f"{label} has no column {quoted(str(column))}. {known}; "
+        f"give {option} a name, or a position from 0 to {width - 1}."
     )
 
 
@@ -163,8 +169,9 @@ def _counts_of(label: str, samples: list[_Sample], length: int, asked: bool, opt
         counts = [i for i in others if samples[i].numeric]  # Sorted and never repeated, as in a histogram.
     if counts:
         raise InputError(
-            f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length. For "
-            f"a histogram, keep only two columns, named length and count; otherwise give {option}{quoted(lengths.name)}."
+            f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length. "
+            "For a histogram, keep only two columns, named length and count; "
+            f"otherwise give {option}{quoted(lengths.name)}."
         )
     return None
 

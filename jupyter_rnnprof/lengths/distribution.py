@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -154,7 +154,7 @@ def whole_number(value: Any, name: str, least: int = 1, most: int = 2**62) -> in
         raise InputError(f"{name} is {value!r}. Give a whole number of at least {least}.")
     if not value <= most:
         raise InputError(f"{name} is {value!r}. Give at most {most:,}.")
-    return int(value // 1)
+    return int(value if isinstance(value, Integral) else float(value))
 
 
 def fault_of(number: float, limit: int = MAX_LENGTH) -> str | None:
@@ -179,7 +179,7 @@ def whole_numbers(data: ArrayLike, label: str, noun: str = "length", limit: int 
         for index, item in enumerate(array):
             if isinstance(item, bool) or not isinstance(item, Real) or array.dtype.kind != "O":
                 raise InputError(f"{label}, item {index}: {str(item)[:40]!r} is not a {noun}. Give whole numbers.")
-        array = array.astype(np.float64)
+        array = np.clip(array, -1e300, 1e300).astype(np.float64)
     if array.dtype.kind == "f":
         array = array.astype(np.float64, copy=False)
     good = (array >= 0) & (array <= limit)

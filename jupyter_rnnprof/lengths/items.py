@@ -93,13 +93,18 @@ def _parts(item: Any) -> Iterable[tuple[Any, Any]] | None:
     if is_dataclass(item):
         return [(field.name, getattr(item, field.name)) for field in fields(item)]
     if isinstance(item, tuple | list) and 0 < len(item) <= 8:
-        kinds = {
-            "step" if isinstance(part, Number) or getattr(part, "shape", None) == () else type(part) for part in item
-        }
+        kinds = set(map(_kind, item))
         # A list of like things is a sequence; a tuple is one only if it holds plain steps or words.
-        if len(kinds) > 1 or (isinstance(item, tuple) and not kinds <= {"step", str}):
+        if len(kinds) > 1 or (isinstance(item, tuple) and not kinds <= {"step", "word"}):
             return enumerate(item)
     return None
+
+
+def _kind(part: Any) -> Any:
+    shape = getattr(part, "shape", None)
+    if isinstance(part, Number) or shape == ():
+        return "step"
+    return "word" if isinstance(part, str) else (type(part), shape)
 
 
 def _nonzero_steps(sequence: Any) -> Any:

@@ -4,7 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, TextIO
 
 from ..errors import InputError
@@ -18,11 +18,25 @@ from .tally import SAMPLE_ROWS, Tally
 MAX_DEPTH = 8
 
 
-def looks_like_json(start: str) -> bool:
-    """Whether a file opens as JSON does, and not with a title in brackets."""
-    return (
-        re.match(r"\s*(\{\s*[\"'}]|\[\s*([\[\]{\"']|null|NaN|true|false|-?[0-9.eE+-]+\s*[,\]]|$))", start) is not None
-    )
+_OPENING = re.compile(r"\s*(\{\s*[\"'}]|\[\s*([\[\]{\"']|null|NaN|true|false|-?[0-9.eE+-]+\s*[,\]]|$))")
+_COMMENTS = re.compile(r"(?:\s*+(?://|#|```).*+\n)*+")
+
+
+def as_json(label: str, start: str) -> str | None:
+    """The start of a file with its leading comments blanked, or None if JSON does not follow them."""
+    comments = _COMMENTS.match(start)
+    skipped = comments[0] if comments else ""
+    if _OPENING.match(start, len(skipped)):
+        return "\n" * skipped.count("\n") + start[len(skipped) :]
+    for number, line in enumerate(start.split("\n", 10)[:10], 1):
+        # Split at its commas, such a line would pass for a row of a table.
+        if (
+            _OPENING.match(line)
+            and line.rstrip().endswith(("]", "}", "[", "{", ","))
+            and not re.search(r"[\]}][\t;|]", line)
+        ):
+            raise InputError(f"{label}, line {number}: JSON starts here, after other text. Remove what is above it.")
+    return None
 
 
 def read_json(label: str, start: str, stream: TextIO, column: Column) -> Lengths:
@@ -48,8 +62,8 @@ def _is_lines(start: str) -> bool:
         value = json.loads(first)
     except ValueError:
         return first.rstrip().endswith("}") and rest.lstrip().startswith("{")
-    is_record = isinstance(value, dict) and any(names_a_length(key) and _is_scalar(value[key]) for key in value)
-    return bool(rest.strip()) or (is_record and any(is_the_length(key) and _is_scalar(value[key]) for key in value))
+    is_record = isinstance(value, dict) and any(is_the_length(key) and _is_scalar(value[key]) for key in value)
+    return is_record or bool(rest.strip())
 
 
 def _read_members(pieces: Iterator[Piece], column: Column, tally: Tally, names: list[str] | None = None) -> None:
@@ -99,7 +113,8 @@ def _read_object(found: dict[str, Any], text: str, path: tuple[int, ...], column
         value = values[index]
         return Piece(list(value.values()) if isinstance(value, dict) else value, text, 0, (*path, index))
 
-    if not inner:
+    # An array among the numbers of {"utt1": 12, "utt2": [7]} is a bad length, not the place of all the lengths.
+    if not inner or (len(inner) < len(names) and all(re.search(r"\d", name) for name in names[:SAMPLE_ROWS])):
         _read_pairs(names, Piece(values, text, 0, path), column, tally)
     elif isinstance(found.get("data"), list) and isinstance(found.get("columns"), list):  # pandas' orient="split"
         _read_members(iter([piece(names.index("data"))]), column, tally, [str(name) for name in found["columns"]])
@@ -108,32 +123,32 @@ def _read_object(found: dict[str, Any], text: str, path: tuple[int, ...], column
     elif _are_records(names, values, column):
         _read_members(iter([Piece(values, text, 0, path)]), column, tally)
     else:
-        inner = inner[:SAMPLE_ROWS]
-        cells = [[_spelled(cell) for cell in piece(index).values[:SAMPLE_ROWS]] for index in inner]
-        rows = [[each[i] if i < len(each) else "" for each in cells] for i in range(max(map(len, cells)))]
-        headings = [names[index] for index in inner]
-        passes_on = len(inner) == 1 and column != headings[0] and not all(map(_is_scalar, piece(inner[0]).values[:1]))
-        choice = choose_columns(
-            tally.label,
-            headings,
-            rows,
-            None if passes_on or len(inner) == 1 and column in ("keys", "values") else column,
-        )
-        index, rest = inner[choice.length], column if passes_on or column in ("keys", "values") else None
-        if choice.count_column is not None:
-            _extend(tally, tally.lengths, piece(index), ())
-            _extend(tally, tally.counts, piece(inner[choice.count_column]), ())
-            if not tally.counts:
-                raise InputError(f"{tally.label} has lengths but no counts. Give one count for each.")
-        elif isinstance(values[index], list):
-            _read_members(iter([piece(index)]), rest, tally)
-        else:
-            if rest is None and all(map(_is_scalar, values[index].values())):
-                if names_a_count(names[index]) or "hist" in names[index].lower():
-                    rest = "keys"
-                elif len(inner) > 1:
-                    rest = "values"  # A column of a pandas table, by its index.
-            _read_object(values[index], text, (*path, index), rest, tally)
+        _read_columns({names[index]: (values[index], piece(index)) for index in inner[:SAMPLE_ROWS]}, column, tally)
+
+
+def _read_columns(columns: dict[str, tuple[Any, Piece]], column: Column, tally: Tally) -> None:
+    """Choose among the arrays and objects in an object, as among the columns of a table."""
+    names, values, pieces = list(columns), *zip(*columns.values(), strict=True)
+    cells = [[_spelled(cell) for cell in piece.values[:SAMPLE_ROWS]] for piece in pieces]
+    rows = list(zip_longest(*cells, fillvalue=""))
+    is_wrapper = len(names) == 1 and column != names[0] and not all(map(_is_scalar, pieces[0].values[:1]))
+    here, further = (None, column) if is_wrapper or column in ("keys", "values") else (column, None)
+    chosen, count_at = choose_columns(tally.label, names, rows, here)
+    value, piece = values[chosen], pieces[chosen]
+    if count_at is not None:
+        _extend(tally, tally.lengths, piece, ())
+        _extend(tally, tally.counts, pieces[count_at], ())
+        if not tally.counts:
+            raise InputError(f"{tally.label} has lengths but no counts. Give one count for each.")
+    elif isinstance(value, list):
+        _read_members(iter([piece]), further, tally)
+    else:
+        if further is None and all(map(_is_scalar, piece.values)):
+            if len(values) > 1 and all(isinstance(other, dict) and other.keys() == value.keys() for other in values):
+                further = "values"  # A column of a pandas table, by its index.
+            elif names_a_count(names[chosen]) or "hist" in names[chosen].lower():
+                further = "keys"
+        _read_object(value, piece.text, piece.path, further, tally)
 
 
 def _are_records(names: list[str], values: list[Any], column: Column) -> bool:

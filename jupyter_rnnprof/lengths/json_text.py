@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TextIO
@@ -16,6 +16,7 @@ MAX_OBJECT_PARTS = 3_000_000
 
 _BLOCK_CHARS = 2**18
 _GAP = re.compile(r"[\s,:]*")
+_SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
 
 
@@ -31,12 +32,12 @@ class Piece:
     def line_of(self, index: int) -> int:
         place = 0
         for position in (*self.path, index):
-            place = _after_gap(self.text, place)
+            place = _after(_GAP, self.text, place)
             members = 2 * position + 1 if self.text[place] == "{" else position
             place += 1
             for _ in range(members):
-                place = _DECODER.raw_decode(self.text, _after_gap(self.text, place))[1]
-        return self.lines_before + self.text.count("\n", 0, _after_gap(self.text, place)) + 1
+                place = _DECODER.raw_decode(self.text, _after(_GAP, self.text, place))[1]
+        return self.lines_before + self.text.count("\n", 0, _after(_GAP, self.text, place)) + 1
 
 
 def pieces_of_lines(label: str, blocks: Iterator[str]) -> Iterator[Piece]:
@@ -69,16 +70,18 @@ def pieces_of_array(label: str, start: str, stream: TextIO) -> Iterator[Piece]:
             before += text.count("\n", 0, cut)
             text = "[" + text[cut + 1 :]
         elif len(text) > MAX_LINE_CHARS:
-            break
-    if more:
-        try:
-            json.loads(text)
-        except json.JSONDecodeError as error:
-            if error.pos > len(text) // 2 or "Unterminated" in error.msg:
-                raise InputError(
-                    f"{label} has an item over the limit of {MAX_LINE_CHARS:,} characters. Flatten it."
-                ) from None
-    yield Piece(parse(label, text + (stream.read(_BLOCK_CHARS) if more else ""), before), text, before)
+            _refuse_unparsed(label, text, before)
+    yield Piece(parse(label, text, before), text, before)
+
+
+def _refuse_unparsed(label: str, text: str, lines_before: int) -> None:
+    """No member has ended in all this text: either it has a fault early on, or the member is too large."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.pos < len(text) // 2 and "Unterminated" not in error.msg:
+            parse(label, text, lines_before)
+    raise InputError(f"{label} has an item over the limit of {MAX_LINE_CHARS:,} characters. Flatten it.")
 
 
 def _leading_members(text: str) -> tuple[list[Any], int] | None:
@@ -96,13 +99,14 @@ def _leading_members(text: str) -> tuple[list[Any], int] | None:
     values, place, cut = [], 1, 0
     while True:
         try:
-            value, end = _DECODER.raw_decode(text, re.compile(r"\s*").match(text, place).end())  # type: ignore[union-attr]
+            value, end = _DECODER.raw_decode(text, _after(_SPACE, text, place))
         except ValueError:
             break
-        if (comma := re.compile(r"\s*,").match(text, end)) is None:
+        end = _after(_SPACE, text, end)
+        if text[end : end + 1] != ",":
             break
         values.append(value)
-        cut, place = comma.end() - 1, comma.end()
+        cut, place = end, end + 1
     return (values, cut) if values else None
 
 
@@ -140,6 +144,6 @@ def parse(label: str, text: str, lines_before: int = 0, **options: Any) -> Any:
         raise InputError(f"{label} holds a number with thousands of digits, which is no length. Remove it.") from None
 
 
-def _after_gap(text: str, place: int) -> int:
-    gap = _GAP.match(text, place)
+def _after(pattern: re.Pattern[str], text: str, place: int) -> int:
+    gap = pattern.match(text, place)
     return gap.end() if gap else place

@@ -49,7 +49,11 @@ def find_layout(label: str, head: list[str], column: Column) -> Layout:
     for delimiter, split in _splitters(head):
         rows = _numbered(split, head)
         is_number = is_plain_number if not delimiter else lambda cell: number_in(cell) is not None
-        widths = Counter(len(row) for _, row in reversed(rows) if any(is_number(cell) or is_name(cell) for cell in row))
+        ends = [*(before for before, _ in rows[1:]), len(head)]
+        widths: Counter[int] = Counter()
+        for (before, row), end in reversed(list(zip(rows, ends, strict=False))):
+            if any(is_number(cell) or is_name(cell) for cell in row):
+                widths[len(row)] += sum(not line.isspace() for line in head[before:end]) if "\n" in "".join(row) else 1
         width, score = widths.most_common(1)[0] if widths else (1, 0)
         if best is None or (width > 1 and score > best[0]):
             best = (score, width, delimiter, split, rows)
@@ -59,17 +63,19 @@ def find_layout(label: str, head: list[str], column: Column) -> Layout:
         raise InputError(f"{label} holds no lengths: it is empty. Give a file with at least one.")
     names, start = _header(label, rows, width, is_name)
     body = [row for _, row in rows[start:] if len(row) == width and row != names]
+    if names and delimiter == " " and len(body) > 1 and _names_only_text(names, body):
+        names = None  # A title that happens to have as many words as the rows have cells.
     return Layout(split, delimiter, width, names, rows[start][0] if start < len(rows) else len(head), body)
+
+
+def _names_only_text(names: Row, body: list[Row]) -> bool:
+    return names_a_length(names[0]) and all(number_in(row[0]) is None and not is_missing(row[0]) for row in body)
 
 
 def _splitters(head: list[str]) -> Iterator[tuple[str, Splitter]]:
     """The ways to split these lines, with those that win a tie first."""
     filled = [line.strip("\r\n") for line in head if line.strip()]
-    if (
-        len(filled) > 1
-        and all(re.fullmatch(r"\S+\s+[0-9]+(,[0-9]+)+\s*", line) for line in filled)
-        and "," not in filled[0].split()[0]
-    ):
+    if len(filled) > 1 and all(re.fullmatch(r"[^\s,]+\s+[0-9]+(,[0-9]+)+\s*", line) for line in filled):
         yield " ", lambda lines: (line.replace(",", " ").split() for line in lines)  # "id frames,features"
         return
     yield "", lambda lines: ([line.strip()] for line in lines)
@@ -113,8 +119,11 @@ def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], boo
 
     def as_header(row: Row) -> Row:
         cells = [row[0].lstrip("#% "), *row[1:]] if row[0] != "#" or len(row) == width else row[1:]
-        if len(cells) == width - 1 > 0:  # A delimiter ends each row, or R has left the row names without a heading.
-            cells = [*cells, ""] if data and not any(tidy(each[-1]) for each in data) else ["", *cells]
+        if len(cells) == width - 1 > 0:
+            if data and not any(tidy(each[-1]) for each in data):
+                cells = [*cells, ""]  # A delimiter ends each row.
+            elif width > 2 or cells[0].startswith('"'):
+                cells = ["", *cells]  # R leaves its row names without a heading.
         while len(cells) > width and not tidy(cells[-1]):
             cells = cells[:-1]
         return [tidy(cell) for cell in cells]
@@ -122,13 +131,15 @@ def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], boo
     named = None
     for index, (_, row) in enumerate(rows[:_MAX_TITLE_ROWS]):
         cells = as_header(row)
-        if len(cells) == width and any(
-            is_name(cells[i])
-            for i in (range(width) if named is None and not has_numbers(row) else numeric or range(width))
-        ):
+        # In a row that could be data, a name counts only where a number would stand.
+        places = numeric if numeric and (named or has_numbers(row)) else range(width)
+        if len(cells) == width and any(is_name(cells[i]) for i in places):
             named = cells, index + 1
-        elif has_numbers(row) and (named or all(number_in(cell) is not None for cell in row)):
-            break
+        elif has_numbers(row):
+            # A spreadsheet pads a title with empty cells, so the header may be yet to come.
+            is_settled = named is not None and (width == 1 or any(named[0][1:]))
+            if is_settled or all(number_in(cell) is not None for cell in row):
+                break
     if named:
         return named
 
@@ -142,13 +153,10 @@ def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], boo
         start -= 1
     if start and len(above := as_header(rows[start - 1][1])) == width and (len(rows[start - 1][1]) > 1 or width == 1):
         return above, start
-    if (
-        width > 1
-        and len(data) > 3
-        and [bool(re.search(r"\d", row[0])) for row in data] == [False] + [True] * (len(data) - 1)
-    ):
+    has_digits = [bool(re.search(r"\d", row[0])) for row in data]
+    if len(data) > 3 and not has_digits[0] and all(has_digits[1:]):
         raise InputError(
-            f"{label}, line {rows[start][0] + 1}: this could be a title or a row. Remove it, or add a header below a title."
+            f"{label}, line {rows[start][0] + 1}: this could be a title or a row. Remove it, or add a header."
         )
     return None, start
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import InputError
 from .columns import Column, choose_columns
 from .distribution import Lengths
-from .json_lengths import looks_like_json, read_json
+from .json_lengths import as_json, read_json
 from .tables import read_table
 from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, check_bytes, check_rows
 
@@ -47,8 +47,16 @@ def read_lengths(path: str | os.PathLike[str], column: str | int | None = None) 
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{label} cannot be read: {cause}. Check the path and the file.") from None
     if lengths.zeros:
-        warnings.warn(f"{label}: {lengths.zeros:,} of {lengths.count:,} rows have length zero.", stacklevel=2)
+        warnings.warn(f"{label}: {note_on_zeros(lengths)}", stacklevel=2)
     return lengths
+
+
+def note_on_zeros(lengths: Lengths) -> str:
+    """What a user should know about a file's rows of length zero."""
+    note = f"{lengths.zeros:,} of {lengths.count:,} rows have length zero, which pack_padded_sequence refuses."
+    if lengths.zeros == 1 and lengths.has_row_order and lengths.rows()[0] == 0:
+        note += " It is the first: if it is the header 0 that pandas gives a column with no name, remove it."
+    return note
 
 
 def _read(path: Path, label: str, column: Column) -> Lengths:
@@ -64,11 +72,11 @@ def _read(path: Path, label: str, column: Column) -> Lengths:
         start = stream.read(2**16).lstrip("\ufeff")
         if "\0" in start:
             raise InputError(f"{label} is a binary file, not text. Save the lengths as text, CSV, JSON or .npy.")
-        if not looks_like_json(start):
+        if (opening := as_json(label, start)) is None:
             return read_table(label, start, stream, column)
-        if start.lstrip().startswith("{"):  # Telling JSON from JSON Lines takes the first line and a little more.
-            start += stream.readline(MAX_LINE_CHARS) + stream.read(2**12)
-        return read_json(label, start, stream, column)
+        if opening.lstrip().startswith("{"):  # Telling JSON from JSON Lines takes the first line and a little more.
+            opening += stream.readline(MAX_LINE_CHARS) + stream.read(2**12)
+        return read_json(label, opening, stream, column)
 
 
 def _encoding(label: str, first: bytes) -> str:

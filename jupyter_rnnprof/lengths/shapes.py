@@ -107,4 +107,5 @@ def _log_falling_factorial(n: Floats, k: int) -> Floats:
         return np.asarray(series)
 
     left = n - k
-    return k * np.log(n) - k + left * np.log1p(k / np.maximum(left, 1)) + remainder(n) - remainder(left)
+    leading: Floats = k * np.log(n) - k + left * np.log1p(k / np.maximum(left, 1))
+    return leading + remainder(n) - remainder(left)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from .columns import choose_columns
+from .columns import choose_columns, names_a_length, names_an_id
 from .distribution import Lengths, whole_numbers
 from .items import Key, measure_items
 from .presets import PRESETS, preset, preset_key
@@ -38,7 +38,7 @@ def as_lengths(source: Any, key: Key = None) -> Lengths:
         return _of_mapping(source, key)
     if hasattr(source, "batch_sizes") and hasattr(source, "unsorted_indices"):
         return _of_packed(source)
-    if hasattr(source, "iloc") and source.name == "count" and source.index.name is not None:  # value_counts()
+    if hasattr(source, "iloc") and source.name == "count" and _is_tally_of_lengths(source):
         return Lengths.from_histogram(source.index.to_numpy(), source.to_numpy())
     if key is None and (numbers := _numbers(source)) is not None:
         return Lengths.from_rows(numbers)
@@ -68,6 +68,18 @@ def _of_table(table: Any, key: Key) -> Lengths:
         return as_lengths(table.iloc[:, chosen.length].rename(None))
     return Lengths.from_histogram(
         table.iloc[:, chosen.length].to_numpy(), table.iloc[:, chosen.count_column].to_numpy()
+    )
+
+
+def _is_tally_of_lengths(column: Any) -> bool:
+    """``value_counts()`` of lengths is a histogram, but that of sentence ids gives one length for each sentence."""
+    name = str(column.index.name)
+    if names_a_length(name):
+        return True
+    if names_an_id(name) or column.index.dtype.kind not in "iuf" or _is_a(column.index, "RangeIndex"):
+        return False
+    raise InputError(
+        'This column named "count" may be a histogram. If so, add .rename_axis("length"); if not, add .to_numpy().'
     )
 
 
@@ -111,7 +123,7 @@ def _items(source: Any) -> Iterable[Any]:
     if getattr(source, "is_nested", False):
         return list(source.unbind())
     if _is_a(source, "IterableDataset"):
-        stream = iter(source)
+        stream: Iterator[Any] = iter(source)
         if stream is source or any(stream is held for held in vars(source).values()):
             raise InputError("This data set can be read only once, and measuring would use it up. Give its lengths.")
         return stream

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import PurePath
@@ -64,7 +65,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 def _one_line_of_numbers(head: list[str], tally: Tally) -> Lengths | None:
     """A whole file like ``5, 7, 9``. Two numbers could be a row of a table, so there must be more."""
     filled = [(number, line) for number, line in enumerate(head, 1) if not line.isspace()]
-    if len(filled) != 1:
+    if len(filled) != 1 or len(head) > SAMPLE_ROWS or re.search(r"[,;]\s*[,;]", filled[0][1]):
         return None
     number, line = filled[0]
     cells = line.replace(",", " ").replace(";", " ").split()
