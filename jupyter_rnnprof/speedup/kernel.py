@@ -1,28 +1,15 @@
 """The one entry point of every accelerated packed call, and the plan that it follows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_STOCK: dict[str, Callable[..., Any]] = {
-    "LSTM": torch.lstm,
-    "GRU": torch.gru,
-    "RNN_TANH": torch.rnn_tanh,
-    "RNN_RELU": torch.rnn_relu,
-}
+from .layer import Setup, run_layer
+from .planning import Call, Plan, choose, make_plan
+from .stock import STOCK
 
-
-@dataclass(frozen=True)
-class Plan:
-    """How one call runs, and the multiply-accumulates that it executes (None for the stock kernel)."""
-
-    strategy: str
-    reason: str = ""
-    forward_macs: int | None = None
-    backward_macs: int | None = None
+__all__ = ["Plan", "packed_rnn", "plan"]
 
 
 def plan(
@@ -37,8 +24,8 @@ def plan(
     train: bool,
     bidirectional: bool,
 ) -> Plan:
-    """What `packed_rnn` does with the same arguments."""
-    return Plan("stock", "no faster strategy covers this call")
+    """What `packed_rnn` does with the same arguments, under the current gradient mode."""
+    return make_plan(Call(mode, data, batch_sizes, _states(hx), params, has_biases, num_layers, 1 + bidirectional))
 
 
 def packed_rnn(
@@ -53,11 +40,28 @@ def packed_rnn(
     train: bool,
     bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """The result of the packed overload of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`."""
+    """The result of the packed overload of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`, as `mode` says."""
     args = (data, batch_sizes, hx, params, has_biases, num_layers, dropout, train, bidirectional)
-    result: tuple[Tensor, ...]
     if torch.overrides.has_torch_function((data,)):
-        result = torch.overrides.handle_torch_function(packed_rnn, (data,), mode, *args)
-    else:
-        result = _STOCK[mode](*args)
-    return result
+        claimed: tuple[Tensor, ...] = torch.overrides.handle_torch_function(packed_rnn, (data,), mode, *args)
+        return claimed
+    states, directions = _states(hx), 1 + bidirectional
+    choice = choose(Call(mode, data, batch_sizes, states, params, has_biases, num_layers, directions))
+    if isinstance(choice, str):
+        return STOCK[mode](*args)
+    setup = Setup(mode, *choice, has_biases, directions)
+    if num_layers == 1:
+        return run_layer(setup, [data, *states, *params])
+    each, finals = len(params) // num_layers, []
+    for layer in range(num_layers):
+        if layer and dropout and train:
+            # The same call on the same shape as in the stock kernel, so it draws the same random numbers.
+            data = torch.dropout(data, dropout, True)
+        initial = [state[layer * directions : (layer + 1) * directions] for state in states]
+        data, *final = run_layer(setup, [data, *initial, *params[layer * each : (layer + 1) * each]])
+        finals.append(final)
+    return data, *(torch.cat(state) for state in zip(*finals, strict=True))
+
+
+def _states(hx: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (hx,) if isinstance(hx, Tensor) else hx

@@ -1,0 +1,77 @@
+"""`accelerate(model)`: faster recurrent layers on packed input, with the stock results."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from ..errors import InputError
+from .patch import install, is_accelerated, remove
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_KINDS = (nn.LSTM, nn.GRU, nn.RNN)
+_NAMES = tuple(kind.__name__ for kind in _KINDS)
+
+
+def accelerate(model: Model, *, undo: bool = False, verbose: bool = False) -> Model:
+    """Make each `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` faster on `PackedSequence` input, and return `model`.
+
+    The change is in place, and leaves results, parameters and `state_dict` as they were. `undo=True` reverses it.
+    `verbose=True` prints a line for each recurrent layer: what was done to it, or why it was left alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"accelerate() takes a torch.nn.Module, not {type(model).__name__}. Pass the model or a layer."
+        )
+    lines = []
+    for name, layer in _recurrent_layers(model):
+        if undo:
+            outcome = "stock again" if is_accelerated(layer) else "was not accelerated"
+            remove(layer)
+        elif reason := obstacle(layer):
+            outcome = f"left alone, because {reason}"
+        else:
+            assert isinstance(layer, _KINDS)
+            if not is_accelerated(layer):
+                install(layer)
+            outcome = f"accelerated{_caveat(layer)}"
+        kind = getattr(layer, "original_name", type(layer).__name__)
+        lines.append(f"{name} ({kind}): {outcome}" if name else f"{kind}: {outcome}")
+    if verbose:
+        print("\n".join(lines) or f"{type(model).__name__} has no recurrent layers.")
+    return model
+
+
+def obstacle(layer: nn.Module) -> str:
+    """Why a recurrent layer cannot be accelerated, or "" if it can."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return "it is compiled with TorchScript"
+    if type(layer).__module__.startswith("torch.ao."):
+        return "it is quantised"
+    if isinstance(layer, nn.RNNCellBase):
+        return "a cell takes no PackedSequence"
+    if type_before_parametrizations(layer) not in _KINDS:
+        return "it is a subclass, which may compute something else"
+    if "forward" in vars(layer) and not is_accelerated(layer):
+        return "other code has replaced its forward method"
+    return ""
+
+
+def _recurrent_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, layer in model.named_modules():
+        scripted = isinstance(layer, torch.jit.ScriptModule) and getattr(layer, "original_name", "") in _NAMES
+        quantised = type(layer).__module__.startswith("torch.ao.") and type(layer).__name__ in _NAMES
+        if scripted or quantised or isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+            yield name, layer
+
+
+def _caveat(layer: nn.Module) -> str:
+    for weight in layer.parameters():
+        if not weight.is_cpu:
+            return f", but runs the stock kernel while it is on {weight.device}"
+        if weight.dtype not in (torch.float32, torch.float64):
+            return f", but runs the stock kernel while it is in {weight.dtype}"
+    return ""

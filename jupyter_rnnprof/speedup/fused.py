@@ -1,0 +1,158 @@
+"""The fused strategy: oneDNN's dense LSTM kernel on a few rectangles that cover the batch.
+
+A padded cell must leave its row's cell state alone, since that is the row's `c_n`. One more input channel sees to it:
+it is 1 in padded cells, with weights that shut the input gate and open the forget gate exactly, and 0 in real cells,
+to which it adds exactly nothing. The hidden state needs no such care, as `h_n` is read from the output.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .direction import Direction, Request, Weights
+from .layout import Indices, Layout
+from .rectangles import Rectangle
+
+_GATE_OVERRIDE = 1e30
+_LARGEST_VALUE = 1e12
+_ONEDNN_LSTM = 2
+
+
+def is_tame(tensors: Iterable[Tensor]) -> bool:
+    """Whether all values are finite, and too small to outweigh the extra channel or to overflow in a product.
+
+    Only then is this strategy exact: oneDNN's activations do not treat NaN as PyTorch's do.
+    """
+    arrays = (tensor.detach().numpy() for tensor in tensors)
+    return all(array.min() > -_LARGEST_VALUE and array.max() < _LARGEST_VALUE for array in arrays)
+
+
+class _Tile(NamedTuple):
+    """A rectangle with its contents: the positions `start:stop`, the cell that each lies in, and the padded cells."""
+
+    steps: int
+    rows: int
+    start: int
+    stop: int
+    cells: Indices
+    padded: NDArray[np.bool_]
+
+    def spread(self, values: Tensor, width: int) -> Tensor:
+        """A dense block of `width` channels that holds `values` in the real cells, and zero elsewhere."""
+        block = values.new_zeros((self.steps, self.rows, width))
+        block.numpy().reshape(-1, width)[self.cells, : values.shape[1]] = values.numpy()
+        return block
+
+    def collect(self, block: Tensor, width: int) -> Tensor:
+        """The inverse of `spread`."""
+        return torch.from_numpy(block.numpy().reshape(self.steps * self.rows, -1)[self.cells, :width])
+
+
+class Fused:
+    """With `recompute`, backward runs each rectangle again in place of keeping its workspace."""
+
+    name = "fused"
+
+    def __init__(self, layout: Layout, rectangles: Sequence[Rectangle], recompute: bool) -> None:
+        self._layout, self._rectangles, self._recompute = layout, rectangles, recompute
+
+    def forward_macs(self, layout: Layout, weights: Weights[Tensor]) -> int:
+        gates, channels = weights.w_ih.shape
+        return sum(rectangle.cells for rectangle in self._rectangles) * (gates * (channels + 1) + weights.w_hh.numel())
+
+    def backward_macs(self, layout: Layout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
+        # The kernel forms every gradient, wanted or not.
+        return (2 + self._recompute) * self.forward_macs(layout, weights)
+
+    @cached_property
+    def _tiles(self) -> list[_Tile]:
+        tiles, start = [], 0
+        for rectangle in self._rectangles:
+            counts = self._layout.counts[rectangle.first : rectangle.first + rectangle.steps]
+            real = np.zeros((rectangle.steps, rectangle.rows), dtype=np.bool_)
+            real[: len(counts)] = np.arange(rectangle.rows) < counts[:, None]
+            cells = np.flatnonzero(real)
+            tiles.append(_Tile(rectangle.steps, rectangle.rows, start, start + len(cells), cells, ~real))
+            start += len(cells)
+        return tiles
+
+    def forward(self, direction: Direction, out: Tensor, keep: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        weights = _kernel_weights(direction.weights)
+        h, c = (state.clone(memory_format=torch.contiguous_format) for state in direction.initial)
+        final_c, kept = torch.empty_like(c), []
+        for tile in self._tiles:
+            h, c = h[: tile.rows], c[: tile.rows]
+            block = _input_block(direction, tile)
+            results = _run(block, weights, h, c, workspace=keep and not self._recompute)
+            if keep:
+                kept += [h, c] if self._recompute else [h, c, block, *results]
+            y, h, c = results[:3]
+            direction.write(out, tile.start, tile.stop, tile.collect(y, h.shape[1]))
+            final_c[: tile.rows] = c
+        layout = direction.layout
+        return [out[: layout.batch] if direction.reverse else out.index_select(0, layout.last), final_c], kept
+
+    def backward(self, direction: Direction, kept: Sequence[Tensor], request: Request) -> Weights[Tensor | None]:
+        weights, each = _kernel_weights(direction.weights), len(kept) // len(self._tiles)
+        grad_h, grad_c = request.grad_final
+        size, channels = grad_h.shape[1], direction.data.shape[1]
+        grad_final_h = grad_h.numpy().copy()
+        grad_h.zero_()
+        last = direction.layout.last.numpy()
+        totals: list[Tensor] = []
+        for index, tile in reversed(list(enumerate(self._tiles))):
+            h, c, *rest = kept[index * each : (index + 1) * each]
+            if self._recompute:
+                block = _input_block(direction, tile)
+                rest = [block, *_run(block, weights, h, c, workspace=True)]
+            block, y, next_h, next_c, workspace = rest
+            if request.grad_output is None:
+                grad_y = torch.zeros_like(y)
+            else:
+                grad_y = tile.spread(direction.read(request.grad_output, tile.start, tile.stop), size)
+            ending = (last >= tile.start) & (last < tile.stop)
+            grad_y.numpy().reshape(-1, size)[tile.cells[last[ending] - tile.start]] += grad_final_h[ending]
+            carry = grad_h[: tile.rows], grad_c[: tile.rows]
+            grads = torch.ops.aten.mkldnn_rnn_layer_backward.default(
+                *(block, *weights, h, c, y, next_h, next_c, grad_y, *carry),
+                *(False, _ONEDNN_LSTM, size, 1, True, True, False, [], False, workspace),
+            )
+            carry[0].copy_(grads[5])
+            carry[1].copy_(grads[6])
+            if totals:
+                for total, part in zip(totals, grads[1:4], strict=True):
+                    total.add_(part)
+            else:
+                totals = list(grads[1:4])
+            if request.grad_data is not None:
+                direction.deliver(request, tile.start, tile.stop, tile.collect(grads[0], channels))
+        return Weights(totals[0][:, :channels].contiguous(), totals[1], totals[2], totals[2].clone())
+
+
+def _kernel_weights(weights: Weights[Tensor]) -> list[Tensor]:
+    gates = weights.w_ih.shape[0]
+    override = weights.w_ih.new_zeros((gates, 1))
+    by_gate = override.numpy().reshape(4, -1)
+    by_gate[0], by_gate[1] = -_GATE_OVERRIDE, _GATE_OVERRIDE
+    biases = [override.new_zeros(gates) if bias is None else bias.contiguous() for bias in (weights.b_ih, weights.b_hh)]
+    return [torch.cat((weights.w_ih, override), 1), weights.w_hh.contiguous(), *biases]
+
+
+def _input_block(direction: Direction, tile: _Tile) -> Tensor:
+    block = tile.spread(direction.read(direction.data, tile.start, tile.stop), direction.data.shape[1] + 1)
+    block.numpy()[:, :, -1] = tile.padded
+    return block
+
+
+def _run(block: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, workspace: bool) -> tuple[Tensor, ...]:
+    """The output, the two final states and the workspace, which the kernel fills only while gradients are enabled."""
+    with torch.set_grad_enabled(workspace):
+        results: tuple[Tensor, ...] = torch.ops.aten.mkldnn_rnn_layer.default(
+            block, *weights, h, c, False, [], _ONEDNN_LSTM, h.shape[1], 1, True, False, False, workspace
+        )
+    return results

@@ -1,0 +1,112 @@
+"""Pointing one recurrent layer at the faster kernel.
+
+The new methods go on the instance and the class stays as it was, because quantisation, TorchScript and other profilers
+look layers up by their exact type. Those methods are bound to the one layer, so each way of copying a module is taught
+to bind them to the copy.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..errors import InputError
+from .kernel import packed_rnn
+from .stock import uncompiled
+
+_PICKLE_VERSION = 1
+
+
+def is_accelerated(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("extra_repr"), "__func__", None) is _extra_repr
+
+
+def install(layer: nn.RNNBase) -> None:
+    kind = next(kind for kind in (nn.LSTM, nn.GRU, nn.RNN) if isinstance(layer, kind))
+    vars(layer).update({name: MethodType(method, layer) for name, method in _methods(kind).items()})
+
+
+def remove(layer: nn.Module) -> None:
+    """Undo `install`. If other code has wrapped `forward` since, its wrapper stays and reaches the stock kernel."""
+    for name in list(vars(layer)):
+        if _is_ours(vars(layer)[name]):
+            del vars(layer)[name]
+
+
+class _Forward:
+    """The new `forward`. To tools that read source code, TorchScript among them, it is the stock one."""
+
+    def __init__(self, stock: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, stock)
+        self.stock = stock
+        self.__globals__, self.__code__ = stock.__globals__, stock.__code__
+
+    def __call__(self, layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+        if isinstance(input, PackedSequence) and not torch.compiler.is_compiling() and is_accelerated(layer):
+            return uncompiled(_forward_packed)(layer, input, hx)
+        return self.stock(layer, input, hx)
+
+
+def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+    data, batch_sizes, sorted_indices, unsorted_indices = packed
+    if torch.jit.is_tracing() or type(batch_sizes) is not torch.Tensor:
+        return type(layer).forward(layer, packed, hx)  # type: ignore[no-any-return]
+    layer._update_flat_weights()
+    is_lstm = layer.mode == "LSTM"
+    if hx is None:
+        rows = (layer.num_layers * (2 if layer.bidirectional else 1), int(batch_sizes[0]))
+        hx = data.new_zeros((*rows, layer.proj_size or layer.hidden_size))
+        if is_lstm:
+            hx = (hx, data.new_zeros((*rows, layer.hidden_size)))
+    else:
+        hx = layer.permute_hidden(hx, sorted_indices)
+    if not is_lstm:
+        layer.check_forward_args(data, hx, batch_sizes)
+    options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
+    result = packed_rnn(layer.mode, data, batch_sizes, hx, layer._flat_weights, *options)
+    final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
+    return PackedSequence(result[0], batch_sizes, sorted_indices, unsorted_indices), final
+
+
+def _extra_repr(layer: nn.RNNBase) -> str:
+    return f"{type(layer).extra_repr(layer)}, accelerated=True"
+
+
+def _replicate_for_data_parallel(layer: nn.RNNBase) -> nn.RNNBase:
+    replica: nn.RNNBase = type(layer)._replicate_for_data_parallel(layer)
+    install(replica)
+    return replica
+
+
+def _reduce_ex(layer: nn.RNNBase, protocol: int) -> tuple[Any, ...]:
+    """Serves `pickle`, `copy.copy` and `copy.deepcopy`."""
+    state = {name: value for name, value in layer.__getstate__().items() if not _is_ours(value)}
+    return restore, (_PICKLE_VERSION, type(layer)), state
+
+
+def restore(version: int, kind: type[nn.RNNBase]) -> nn.RNNBase:
+    """An accelerated layer that has yet to be given its state. Pickles name this function: it must never move."""
+    if version > _PICKLE_VERSION:
+        raise InputError("This accelerated layer was saved by a newer jupyter_rnnprof. Upgrade the package to load it.")
+    layer = kind.__new__(kind)
+    install(layer)
+    return layer
+
+
+@functools.cache
+def _methods(kind: type[nn.RNNBase]) -> dict[str, Callable[..., Any]]:
+    return {
+        "forward": _Forward(kind.forward),
+        "extra_repr": _extra_repr,
+        "_replicate_for_data_parallel": _replicate_for_data_parallel,
+        "__reduce_ex__": _reduce_ex,
+    }
+
+
+def _is_ours(value: object) -> bool:
+    function = value.__func__ if isinstance(value, MethodType) else None
+    return isinstance(function, _Forward) or function in (_extra_repr, _replicate_for_data_parallel, _reduce_ex)

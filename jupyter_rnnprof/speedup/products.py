@@ -1,0 +1,108 @@
+"""Matrix products, through oneDNN where it beats the BLAS.
+
+oneDNN uses the full vector width of every x86 CPU, where MKL does so on Intel's alone. Against that, a call has a
+fixed cost of ten BLAS calls, and each new shape compiles a kernel. So small products stay with the BLAS, and large ones
+hand oneDNN a multiple of `_ROW_GRANULE` rows, which keeps the shapes few however the lengths vary.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_ROW_GRANULE = 32
+_ONEDNN_FROM_MACS = 1 << 20
+# Laying a weight out for oneDNN costs about as much as this many multiply-accumulates, plus some steps' worth.
+_REORDER_MACS = 16 << 20
+_REORDER_ROWS = 48
+
+
+@cache
+def _onednn_is_built() -> bool:
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    )
+
+
+def onednn_takes(tensor: Tensor) -> bool:
+    """Whether oneDNN is present, switched on, and able to work in this tensor's dtype."""
+    return tensor.dtype == torch.float32 and _onednn_is_built() and bool(torch.backends.mkldnn.enabled)
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    return result
+
+
+def _onednn_rows(rows: Tensor, macs_per_row: int) -> int:
+    """How many of the leading rows go to oneDNN."""
+    count = rows.shape[0] // _ROW_GRANULE * _ROW_GRANULE
+    return count if count * macs_per_row >= 2 * _ONEDNN_FROM_MACS and onednn_takes(rows) else 0
+
+
+def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    """Write `rows @ weight.T + bias` to `out`, for many rows at once."""
+    head = _onednn_rows(rows, weight.numel())
+    rest = out
+    if head:
+        out[:head] = _linear(rows[:head], weight, bias)
+        if head == rows.shape[0]:
+            return out
+        rows, rest = rows[head:], out[head:]
+    if bias is None:
+        torch.mm(rows, weight.t(), out=rest)
+    else:
+        torch.addmm(bias, rows, weight.t(), out=rest)
+    return out
+
+
+class StepProduct:
+    """`rows @ weight.T` for the few rows of one time step, with the weight prepared once for all the steps."""
+
+    def __init__(self, weight: Tensor, batch: int, positions: int) -> None:
+        self._transposed = weight.t()
+        self._onednn_from = batch + 1
+        macs = weight.numel()
+        pays = batch * macs >= _ONEDNN_FROM_MACS and (positions - _REORDER_ROWS) * macs >= _REORDER_MACS
+        if pays and onednn_takes(weight):
+            self._reordered = torch.ops.mkldnn._reorder_linear_weight.default(weight, _ROW_GRANULE)
+            self._onednn_from = _ONEDNN_FROM_MACS // macs
+
+    def add(self, rows: Tensor, count: int, out: Tensor) -> None:
+        """Add the product of `count` rows to `out`."""
+        if count >= self._onednn_from:
+            out.add_(_linear(rows, self._reordered))
+        else:
+            out.addmm_(rows, self._transposed)
+
+    def write(self, rows: Tensor, count: int, out: Tensor) -> None:
+        """Write the product of `count` rows to `out`."""
+        if count >= self._onednn_from:
+            out.copy_(_linear(rows, self._reordered))
+        else:
+            torch.mm(rows, self._transposed, out=out)
+
+
+class WeightGradient:
+    """The running sum of `grad.T @ rows` over chunks."""
+
+    def __init__(self) -> None:
+        # Held transposed: oneDNN copies its left operand to make it contiguous, and `rows` is the narrower of the two.
+        self._sum: Tensor | None = None
+
+    def add(self, grad: Tensor, rows: Tensor) -> None:
+        head = _onednn_rows(rows, grad.shape[1] * rows.shape[1])
+        if head:
+            part = _linear(rows[:head].t(), grad[:head].t())
+            self._sum = part if self._sum is None else self._sum.add_(part)
+            if head == rows.shape[0]:
+                return
+            grad, rows = grad[head:], rows[head:]
+        self._sum = torch.mm(rows.t(), grad) if self._sum is None else self._sum.addmm_(rows.t(), grad)
+
+    def total(self) -> Tensor | None:
+        """The gradient, or None if nothing was added."""
+        return None if self._sum is None else self._sum.t().contiguous()

@@ -1,0 +1,55 @@
+"""PyTorch's own packed kernels, and the states of PyTorch in which only they will do."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+STOCK: dict[str, Callable[..., tuple[Tensor, ...]]] = {
+    "LSTM": torch.lstm,
+    "GRU": torch.gru,
+    "RNN_TANH": torch.rnn_tanh,
+    "RNN_RELU": torch.rnn_relu,
+}
+
+_TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+def transform_in_force() -> str:
+    """What is tracing or rewriting operators just now, or "". None of these can follow a hand-written kernel."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "the model is being traced"
+    if any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS):
+        return "the model is being traced"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is running"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation is on"
+    return ""
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether this is an ordinary dense tensor with memory of its own: not a subclass, nor batched by `vmap`."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and torch._C._has_storage(tensor)
+        and not tensor.is_neg()
+    )
+
+
+def uncompiled(function: F) -> F:
+    """`function`, out of the reach of `torch.compile`, which would unroll its loops anew for every batch."""
+    # Importing the compiler takes a second, and nothing can be compiling before it is imported.
+    return _disabled(function) if "torch._dynamo.eval_frame" in sys.modules else function
+
+
+@cache
+def _disabled(function: Any) -> Any:
+    return torch.compiler.disable(function)
