@@ -1,0 +1,202 @@
+"""The ways to make a cell faster, each with its gain on the whole cell."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..lengths.batching import Epoch
+from ..records.calibration import Prediction
+from ..records.record import Record
+from . import fixes
+from .seen import Setting, written_way
+from .whatif import predict, work_of
+from .work import merged, parts_of
+
+# A smaller gain is not worth a change of code, however well it was measured.
+LEAST_GAIN = 1.05
+# Truncation is offered at the length that this share of the rows fit in.
+_KEPT_ROWS = 0.95
+_TITLES = {
+    "random": ("trim", "Pad each batch to its longest row"),
+    "bucketed": ("bucket", "Bucket by length"),
+    "sorted": ("sort", "Sort by length"),
+    "token-budget": ("token-budget", "Batch by token budget"),
+}
+
+Basis = Literal["measured", "predicted", "extrapolated", "upper bound", "unknown"]
+
+
+@dataclass(frozen=True)
+class Option:
+    """One change. ``gain`` is the cell's time now over its time afterwards; None is unknown."""
+
+    name: str
+    title: str
+    gain: float | None
+    interval: tuple[float, float] | None
+    basis: Basis
+    flop_ceiling: float | None  # FLOPs now over FLOPs afterwards. It is no speed-up: time follows other things too.
+    cost: str
+    code: str
+    harmful: bool = False  # It loses data, stops shuffling for training, or can give wrong results.
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """Time afterwards over time now, for ``seconds`` of the cell; ``error`` is in natural logarithms."""
+
+    value: float
+    error: float
+    seconds: float
+    basis: Basis
+
+
+def is_clear(option: Option) -> bool:
+    """Whether its gain is outside the noise, and worth having."""
+    return option.interval is not None and option.interval[0] > 1 and (option.gain or 0) >= LEAST_GAIN
+
+
+class Options:
+    """Changes from one way of batching some lengths. ``own`` says that ``now`` is the cell's own batches."""
+
+    def __init__(self, record: Record, now: Epoch | None, setting: Setting, own: bool) -> None:
+        self._record, self._now, self._setting, self._own = record, now, setting, own
+        self._parts, self._written = merged(parts_of(record)), written_way(record)
+        self._macs_now = self._macs(now, None)
+        self._time_now = predict(record, now) if now else None
+
+    def of_ways(self) -> Iterator[Option]:
+        """Pack, unpack and accelerate. Acceleration is offered only where it has been timed."""
+        for way in self._other_ways():
+            name, title = self._way_title(way)
+            ratio = self._compared(way) if self._own else None
+            yield self._option(name, title, self._now, way, ratio)
+
+    def of_batching(self, reorder: bool) -> Iterator[Option]:
+        """Other policies, alone and with another way of running, and truncation."""
+        now, setting = self._now, self._setting
+        if now is None:
+            return
+        policies = ["random"] if now.policy == "fixed" else []
+        if reorder and now.lengths.values.size > 1:
+            grouped = ("bucketed", "sorted") if now.policy in ("fixed", "random") else ()
+            policies += [*grouped, *(() if now.policy == "token-budget" else ("token-budget",))]
+        for policy in policies:
+            epoch = Setting(policy, setting.batch_size).plan(now.lengths)
+            name, title = _TITLES[policy]
+            yield self._option(name, title, epoch, None)
+            for way in self._other_ways() if policy == "bucketed" else ():
+                way_name, way_title = self._way_title(way)
+                yield self._option(f"{name}+{way_name}", f"Bucket, and {way_title.lower()}", epoch, way)
+        cut = now.lengths.quantile(_KEPT_ROWS)
+        if reorder and 0 < cut < now.lengths.longest:
+            epoch = replace(setting, max_length=cut).plan(now.lengths)
+            yield replace(
+                self._option("truncate", f"Truncate to {cut:,} steps", epoch, None),
+                cost=f"Loses data: {epoch.lost_steps / now.real_steps:.1%} of the steps, "
+                f"from {epoch.truncated_rows / now.lengths.count:.1%} of the rows.",
+                code=fixes.truncate(self._record, cut),
+                harmful=True,
+            )
+
+    def of_outside(self) -> Iterator[Option]:
+        """The loader, the optimiser and the rest of the cell, each where it takes a fifth of the time or more."""
+        timing, model = self._record.timing, fixes.model_name(self._record)
+        if timing.outside is None or timing.outside >= timing.wall:
+            return
+        loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
+        preload = fixes.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._record.training)
+        for name, title, seconds, cost, code in (
+            (
+                "loader",
+                "Speed up the data loader",
+                loading,
+                "The rows must fit in memory, and random augmentation is drawn only once. Otherwise, try num_workers.",
+                preload,
+            ),
+            ("optimizer", "Fuse the optimiser", optimizer, "Nothing but rounding.", fixes.FUSE.format(model=model)),
+            (
+                "outside",
+                "Find the slow code around the model",
+                timing.outside - loading - optimizer,
+                "It depends on what that code does. Set-up that the cell does only once counts here too.",
+                fixes.TRACE,
+            ),
+        ):
+            if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
+                yield Option(name, title, timing.wall / (timing.wall - seconds), None, "upper bound", 1.0, cost, code)
+
+    def _other_ways(self) -> list[str]:
+        record, written = self._record, self._written
+        if written is None or self._now is None:
+            return []
+        timed = {*(record.comparison.seconds if record.comparison else ())}
+        timed |= {*(record.calibration.ways if record.calibration else ())}
+        ways = ["accelerated"] if "accelerated" in timed and written != "accelerated" else []
+        return [*ways, "packed" if written == "dense" else "dense"]
+
+    def _way_title(self, way: str) -> tuple[str, str]:
+        if way == "accelerated":
+            return "accelerate", "Pack and use rp.accelerate" if self._written == "dense" else "Use rp.accelerate"
+        return ("pack", "Pack the sequences") if way == "packed" else ("unpack", "Run dense, without packing")
+
+    def _option(
+        self, name: str, title: str, epoch: Epoch | None, way: str | None, ratio: _Ratio | None = None
+    ) -> Option:
+        record, costs, code, harmful = self._record, [], [], False
+        if epoch is not None and epoch is not self._now:
+            costs.append(fixes.batching_cost(record, epoch))
+            code += [] if epoch.policy == "random" else [fixes.batching(epoch)]
+            code += [fixes.trim(record)] if self._setting.batching == "fixed" else []
+            harmful = epoch.policy == "sorted" and record.training
+        if way is not None and self._written is not None:
+            cost = fixes.way_cost(record, self._written, way)
+            costs += [] if costs and cost.startswith("Nothing") else [cost]
+            code.append(fixes.way(record, self._written, way))
+            harmful = way == "dense" and (record.comparison is None or record.comparison.output_difference != 0)
+        macs = self._macs(epoch, way)
+        ceiling = self._macs_now / macs if self._macs_now and macs else None
+        ratio = ratio or self._predicted(epoch, way)
+        if ratio is None:
+            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), "\n\n".join(code), harmful)
+        wall = record.timing.wall
+        low, gain, high = (
+            wall / (wall - ratio.seconds * (1 - ratio.value * math.exp(sign * ratio.error))) for sign in (1, 0, -1)
+        )
+        return Option(name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), "\n\n".join(code), harmful)
+
+    def _macs(self, epoch: Epoch | None, way: str | None) -> int | None:
+        if epoch is None:
+            return None
+        work = work_of(self._record, self._parts, epoch, way)
+        forward, backward = work.cost(self._parts), work.cost(self._parts, backward=True)
+        return forward.macs + (backward.macs if backward else 0) if forward else None
+
+    @property
+    def _model_seconds(self) -> float | None:
+        timing = self._record.timing
+        return None if timing.outside is None or not timing.wall else timing.wall - timing.outside
+
+    def _compared(self, way: str) -> _Ratio | None:
+        comparison, model = self._record.comparison, self._model_seconds
+        if comparison is None or model is None or not {comparison.written, way} <= comparison.seconds.keys():
+            return None
+        ways = (str(comparison.written), way)
+        now, then = (comparison.seconds[each] for each in ways)
+        error = math.hypot(*(_error(*comparison.spread.get(each, (1, 1))) for each in ways))
+        basis: Basis = "extrapolated" if set(ways) & set(comparison.extrapolated) else "measured"
+        return _Ratio(then / now, error, min(now, model), basis)
+
+    def _predicted(self, epoch: Epoch | None, way: str | None) -> _Ratio | None:
+        now, model = self._time_now, self._model_seconds
+        then: Prediction | None = predict(self._record, epoch, way) if epoch else None
+        if now is None or then is None or model is None or not now.seconds or not then.seconds:
+            return None
+        error = math.hypot(_error(now.low, now.high), _error(then.low, then.high))
+        basis: Basis = "extrapolated" if now.extrapolated or then.extrapolated else "predicted"
+        return _Ratio(then.seconds / now.seconds, error, model, basis)
+
+
+def _error(low: float, high: float) -> float:
+    return math.log(high / low) / 2 if low > 0 else 10.0

@@ -1,0 +1,186 @@
+"""``verdict``: what to change, if anything, to make the cell faster."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from ..lengths.batching import Epoch
+from ..lengths.distribution import Lengths
+from ..records.record import Record
+from . import fixes
+from .options import Option, Options, is_clear
+from .seen import Seen, Setting, seen_in, written_way
+from .whatif import lengths_for
+
+# Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
+_WORTH_THE_TROUBLE = 1.1
+# Fewer batches than this leave a sampler little to choose from.
+_FEW_BATCHES = 20
+_LEAVE = Option("leave", "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """The answer in a sentence, and the options: the one advised first, then the rest by gain."""
+
+    sentence: str
+    options: tuple[Option, ...] = ()
+    advised: Option | None = None  # None when too little is known to advise anything.
+    warning: str = ""  # About the results, not the time.
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, self.warning) if text]
+        if len(self.options) > 1:
+            rows = [("Option", "Whole cell", "FLOP ceiling")]
+            rows += [(option.title, _gain(option), times(option.flop_ceiling)) for option in self.options]
+            first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+            paragraphs.append("\n".join(f"{a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows))
+        if self.advised and self.advised.code:
+            cost = textwrap.fill(f"{self.advised.title}. Cost: {self.advised.cost}", 100)
+            paragraphs += [cost, textwrap.indent(self.advised.code, "    ")]
+        return "\n\n".join([*paragraphs, *(textwrap.fill(note, 100) for note in self.notes)])
+
+
+def verdict(record: Record, lengths: Any = None) -> Verdict:
+    """The verdict on the cell's own batches, or on ``lengths`` batched as the cell batched its own."""
+    seen = seen_in(record)
+    if lengths is None:
+        return judge(record, seen)
+    setting = seen.setting if seen else Setting()
+    return judge(record, seen, planned(setting, lengths_for(record, lengths)))
+
+
+def planned(setting: Setting, lengths: Lengths) -> Epoch:
+    """The cell's policy on other lengths. Its width or budget grows to hold their longest row."""
+    width = setting.max_length and max(setting.max_length, lengths.longest)
+    budget = setting.max_tokens and max(setting.max_tokens, lengths.longest)
+    return Setting(setting.batching, setting.batch_size, width, budget).plan(lengths)
+
+
+def judge(record: Record, seen: Seen | None, instead: Epoch | None = None) -> Verdict:
+    """The verdict on what was seen, or on another epoch ``instead``."""
+    if not record.layers:
+        return Verdict("No model ran, so there is nothing to advise.")
+    now = instead or (seen.epoch if seen else None)
+    setting = Setting(now.policy, now.batch_size, None, now.max_tokens) if now else Setting()
+    reorder = instead is not None or (seen is not None and seen.distinct_batches > 1)
+    finder = Options(record, now, setting, own=instead is None)
+    outside = sorted(finder.of_outside(), key=lambda option: -(option.gain or 0))
+    inside = _without_idle_pairs([*finder.of_ways(), *finder.of_batching(reorder)])
+    sentence, advised = _advice(record, now, outside, inside)
+    rest = [option for option in (_LEAVE, *outside, *inside) if option is not advised]
+    rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
+    options = (advised, *rest) if advised else tuple(rest)
+    return Verdict(sentence, options, advised, _warning(record, now), _notes(record, None if instead else seen))
+
+
+def times(ratio: float | None) -> str:
+    if ratio is None:
+        return "unknown"
+    return f"{ratio:.2g}×" if ratio < 0.1 else f"{ratio:,.{2 if ratio < 1.995 else 1 if ratio < 9.95 else 0}f}×"
+
+
+def _gain(option: Option) -> str:
+    if option.gain is None or option is _LEAVE:
+        return times(option.gain)
+    return f"at most {times(option.gain)}" if option.basis == "upper bound" else f"{times(option.gain)} {option.basis}"
+
+
+def _without_idle_pairs(options: list[Option]) -> list[Option]:
+    """Two changes together are listed only if they beat each of them alone."""
+    gains = {option.name: option.gain or 0 for option in options}
+    return [
+        option
+        for option in options
+        if "+" not in option.name or (option.gain or 0) > 1.05 * max(1, *map(gains.__getitem__, option.name.split("+")))
+    ]
+
+
+def _best(options: list[Option]) -> Option | None:
+    clear = [option for option in options if is_clear(option)]
+    top = max((option.gain or 0 for option in clear), default=0)
+    near = [option for option in clear if (option.gain or 0) * _WORTH_THE_TROUBLE >= top]
+    return min(near, key=_trouble, default=None)
+
+
+def _trouble(option: Option) -> tuple[bool, bool, float]:
+    return "+" in option.name, option.name in ("token-budget", "unpack"), -(option.gain or 0)
+
+
+def _advice(
+    record: Record, now: Epoch | None, outside: list[Option], inside: list[Option]
+) -> tuple[str, Option | None]:
+    timing, best = record.timing, _best([option for option in inside if not option.harmful])
+    if outside and timing.outside is not None and timing.outside > timing.wall / 2:
+        first, share = outside[0], timing.outside / timing.wall
+        sentence = (
+            f"{first.title} first: {min(share, 0.99):.0%} of the cell's time is outside the model, "
+            f"so no change to the model or its padding can gain more than {times(1 / share)}."
+        )
+        return sentence, first
+    if best:
+        return f"{best.title}: {_promise(best)}.", best
+    if now is None:
+        return "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths).", None
+    untimed = [option for option in inside if option.gain is None and not option.harmful]
+    if untimed and (now.padding_share > 0.05 or not any(option.gain for option in inside)):
+        most = max(untimed, key=lambda option: option.flop_ceiling or 0)
+        start = (
+            "Nothing that was timed is clearly faster" if any(o.gain for o in inside) else "No option has been timed"
+        )
+        if (most.flop_ceiling or 0) < 1.05:
+            return f"{start}, so no speed-up is known.", None
+        saved = 1 - 1 / (most.flop_ceiling or 1)
+        return f'{start}. "{most.title}" would save {saved:.0%} of the FLOPs, which need not save time.', None
+    if drastic := _best(inside):
+        return f'Leave it. Only "{drastic.title}" is clearly faster, at {times(drastic.gain)}. {drastic.cost}', _LEAVE
+    if not now.padding_share:
+        return "Leave it: these batches have no padding, and no option is clearly faster.", _LEAVE
+    return "Leave it: no option is clearly faster.", _LEAVE
+
+
+def _promise(option: Option) -> str:
+    basis = {"measured": "measured on its recurrent layers", "extrapolated": "predicted, by extrapolation"}
+    return f"the whole cell would run {times(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
+
+
+def _warning(record: Record, now: Epoch | None) -> str:
+    comparison = record.comparison
+    if written_way(record) != "dense" or now is None or not now.padding_share:
+        return ""
+    if comparison is None or comparison.output_difference is None:
+        return (
+            "The recurrent layers run over padding. If they are bidirectional, or their final state is used, "
+            "the results depend on it: pack them, whatever the time."
+        )
+    if comparison.output_difference:
+        return (
+            f"The results depend on the padding: outputs on real steps differ from packed ones by "
+            f"{fixes.difference(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
+        )
+    if comparison.state_difference:
+        return (
+            f"The final states have read padding, and differ from packed ones by "
+            f"{fixes.difference(comparison.state_difference)}. If the model uses them, pack the sequences."
+        )
+    return ""
+
+
+def _notes(record: Record, seen: Seen | None) -> tuple[str, ...]:
+    notes = []
+    if seen and seen.distinct_batches == 1:
+        notes.append(
+            "One batch cannot show what sorting, bucketing or truncation would gain. "
+            "Profile more batches, or try the data set's lengths in what_if."
+        )
+    elif seen and seen.distinct_batches < _FEW_BATCHES and seen.setting.batching in ("fixed", "random"):
+        notes.append(
+            f"These gains come from regrouping only {seen.distinct_batches} batches. "
+            "Sorting or bucketing a whole data set removes more padding."
+        )
+    if record.timing.outside is None:
+        notes.append("The model could not be timed on this device.")
+    if record.uncounted:
+        notes.append("FLOP ceilings leave out the operators that could not be counted.")
+    return tuple(notes)
