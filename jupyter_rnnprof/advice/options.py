@@ -79,16 +79,16 @@ class Options:
         if now is None:
             return
         policies = ["random"] if now.policy == "fixed" else []
-        if reorder and now.lengths.values.size > 1:
-            grouped = ("bucketed", "sorted") if now.policy in ("fixed", "random") else ()
-            policies += [*grouped, *(() if now.policy == "token-budget" else ("token-budget",))]
+        grouping = ["bucketed", "sorted"] if self._record.training else ["sorted", "bucketed"]
+        if reorder and now.lengths.values.size > 1 and now.policy != "token-budget":
+            policies += [*(() if now.policy in grouping else grouping), "token-budget"]
         for policy in policies:
             epoch = Setting(policy, setting.batch_size).plan(now.lengths)
             name, title = _TITLES[policy]
             yield self._option(name, title, epoch, None)
-            for way in self._other_ways() if policy == "bucketed" else ():
+            for way in self._other_ways() if policy == grouping[0] else ():
                 way_name, way_title = self._way_title(way)
-                yield self._option(f"{name}+{way_name}", f"Bucket, and {way_title.lower()}", epoch, way)
+                yield self._option(f"{name}+{way_name}", f"{name.title()}, and {way_title.lower()}", epoch, way)
         cut = now.lengths.quantile(_KEPT_ROWS)
         if reorder and 0 < cut < now.lengths.longest:
             epoch = replace(setting, max_length=cut).plan(now.lengths)

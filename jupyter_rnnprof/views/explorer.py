@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..advice.seen import WAYS, Setting, seen_in, written_way
@@ -46,16 +46,15 @@ def explore(record: Record, measure: Measure | None = None, lengths: Any = None)
     the user's own, as anything that ``what_if`` takes, and the tab then starts from them.
     """
     explorer = WhatIfExplorer(record, measure, None if lengths is None else lengths_for(record, lengths))
-    groups = explorer.controls()
-    values = {control.name: control.value for group in groups for control in group}
+    starting = explorer.controls()
+    values = {control.name: control.value for control in starting}
     shown = {block.id.removeprefix("whatif-"): block for block in explorer.update(values).blocks}
     blocks = [
-        Controls(groups[0]),
-        shown["figures"],
-        shown["notes"],
-        Row([shown["lengths"], shown["padding"]]),
-        Row([shown["layers"], shown["memory"]]),
-        Row([Stack([shown["speed"], Controls(groups[1]), shown["measured"]]), shown["truncation"]]),
+        Controls(starting),
+        *(shown[name] for name in ("figures", "measured", "notes")),
+        Row([shown["lengths"], shown["speed"]]),
+        Row([shown["padding"], shown["layers"]]),
+        Row([shown["memory"], shown["truncation"]]),
         shown["verdict"],
     ]
     sweeps = [[name for name in names if name in values] for names in SWEEPS]
@@ -81,25 +80,23 @@ class WhatIfExplorer:
         self._max_length = cached(controls.max_length_control)
         self._of_cut, self._of_size = cached(self._blocks_of_cut), cached(self._blocks_of_size)
         self._verdict = cached(self._verdict_block)
+        self._rates = lru_cache(maxsize=1024)(partial(speed.rates_at, record))
 
-    def controls(self) -> tuple[list[Control], list[Control]]:
-        """Those for the top of the tab, and those for the throughput chart."""
+    def controls(self) -> list[Control]:
+        """Every control, at its starting value."""
         calibration, written = self._record.calibration, self._written
-        ways = [
-            way for way in WAYS if way != "accelerated" or way in (written, *(calibration.ways if calibration else ()))
-        ]
+        possible = {"packed", "dense", written, *(calibration.ways if calibration else ())} if written else set()
         lengths = self._sources.lengths({"distribution": self._sources.start})
-        top = self._sources.controls()
-        top[1:1] = controls.policy_controls(replace(self._start, way=written), lengths, ways if written else ())
-        below = []
+        found = controls.policy_controls(replace(self._start, way=written), lengths, [w for w in WAYS if w in possible])
+        distribution, *parameters = self._sources.controls()
         if calibration:
             options = [Option("max_length", "Maximum length"), Option("batch_size", "Batch size")]
-            below.append(Control("across", "Throughput across", "select", "max_length", options))
+            found.append(Control("across", "Throughput across", "select", "max_length", options))
         if self._measure:
-            below.append(
+            found.append(
                 Control("measure", "Measure", "button", help="Run the model at this setting for a few seconds")
             )
-        return top, below
+        return [distribution, *found, *parameters]
 
     def update(self, values: Values) -> Update:
         lengths, setting = self._sources.lengths(values), controls.setting_of(values, self._written)
@@ -156,8 +153,7 @@ class WhatIfExplorer:
         return [charts.memory(memory, note)]
 
     def _speed(self, lengths: Lengths, setting: Setting, epoch: Epoch, across: str) -> Block:
-        calibration, time = self._record.calibration, predict(self._record, epoch)
-        if calibration is None or time is None:
+        if predict(self._record, epoch) is None:
             return Text("Throughput is unknown without a calibration of the model's speed.", "muted", id="whatif-speed")
         time = predict(self._record, epoch, setting.way)
         here = (speed.position(lengths, setting, across), epoch.real_steps / time.seconds) if time else None
@@ -170,7 +166,7 @@ class WhatIfExplorer:
             for (of, at), result in self._measured.items()
             if of == lengths and others(at) == others(setting)
         ]
-        return speed.throughput(speed.curves(calibration, lengths, setting, across), here, measured)
+        return speed.throughput(speed.curves(self._rates, lengths, setting, across), here, measured)
 
     def _verdict_block(self, lengths: Lengths, batch_size: int) -> Block:
         if self._seen and lengths == self._seen.epoch.lengths and batch_size == self._seen.setting.batch_size:

@@ -87,7 +87,7 @@ def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
     steps = lengths.total - np.append(0, np.cumsum(lengths.values * lengths.counts.astype(np.float64)))[kept]
     data = [
         _line("Steps lost", points, 100 * (steps - rows * points.astype(np.float64)) / lengths.total, Color.TEXT),
-        _line("Rows cut", points, 100 * rows / lengths.count, Color.UNKNOWN, "dash"),
+        _line("Rows cut", points, 100 * rows / lengths.count, Color.MUTED, "dash"),
     ]
     layout = {"xaxis": axis("Maximum length (steps)"), "yaxis": _percent("Share of the data"), "hovermode": "x unified"}
     caption = "Nothing is cut at this setting."

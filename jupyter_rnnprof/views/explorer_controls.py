@@ -9,7 +9,6 @@ from ..advice.seen import Setting
 from ..lengths import families
 from ..lengths.distribution import Lengths
 from ..lengths.presets import PRESETS, preset
-from . import numbers
 from .document import Control, Option, Values
 
 POLICY_LABELS = {
@@ -35,7 +34,8 @@ _PARAMETERS = {
 _BATCH_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 # Without a kernel a slider offers this many positions; each costs notebook space, and time to build.
 _SAVED_BATCH_SIZES = (8, 16, 32, 64, 128)
-_SAVED_CUTS = 4
+_SAVED_CUTS = 6
+_MAIN_PARAMETERS = ("high", "mean", "median", "long_share")
 NO_LIMIT = 0
 
 
@@ -54,9 +54,7 @@ class Sources:
 
     def controls(self) -> list[Control]:
         labels = {"given": "Your lengths", "seen": "Seen in the cell"}
-        options = [
-            Option(name, f"{labels[name]} ({numbers.plural(each.count, 'row')})") for name, each in self._own.items()
-        ]
+        options = [Option(name, labels[name]) for name in self._own]
         options += [Option(name, entry.title) for name, entry in PRESETS.items()]
         options += [Option(name, label) for name, label in _FAMILY_LABELS.items()]
         found = [Control("distribution", "Lengths", "select", self.start, options)]
@@ -81,7 +79,10 @@ def _parameter(family: str, name: str, label: str, fitted: float, lengths: Lengt
         least = 0 if name.endswith("std") else 1
         value, ladder = max(least, round(fitted)), [least, *_geometric(max(2048, 4 * lengths.longest))]
     ladder = sorted({*ladder, value})
-    saved = [min(ladder, key=lambda each: abs(each - value * times)) for times in (0.5, 2)]
+    saved = [
+        min(ladder, key=lambda each: abs(each - value * times))
+        for times in ((0.5, 2) if name in _MAIN_PARAMETERS else (2,))
+    ]
     return Control(
         name,
         label,
@@ -125,7 +126,7 @@ def max_length_control(longest: int, start: int | None, value: int) -> Control:
         [*_options(ladder), Option(NO_LIMIT, "none")],
         help="Longer rows are cut to this, and fixed batches are padded to it",
         between=True,
-        saved=[*cuts(longest, _SAVED_CUTS + 2), NO_LIMIT],
+        saved=[*cuts(longest, _SAVED_CUTS), NO_LIMIT],
     )
 
 

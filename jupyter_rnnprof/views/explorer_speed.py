@@ -1,7 +1,7 @@
 """Predicted throughput of each way of running the model, across maximum lengths or batch sizes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..advice.seen import Setting
+from ..advice.whatif import predict
 from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
-from ..records.calibration import Calibration, Prediction
+from ..records.calibration import Prediction
+from ..records.record import Record
 from . import numbers
 from .document import Chart, Color
 from .explorer_charts import axis, batch_axis, curve_sizes, this_setting, upright
@@ -20,6 +22,8 @@ from .explorer_controls import cuts
 _COLORS = {"packed": Color.PACKED, "dense": Color.DENSE, "accelerated": Color.ACCELERATED, None: Color.REAL}
 # Each maximum length needs a simulation of its own, and throughput hardly depends on rows beyond this many.
 _CURVE_ROWS = 20_000
+
+Rates = dict[str | None, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
@@ -39,24 +43,26 @@ def position(lengths: Lengths, setting: Setting, across: str) -> int:
     return limit if setting.batching == "fixed" else min(limit, lengths.longest)
 
 
-def curves(calibration: Calibration, lengths: Lengths, setting: Setting, across: str) -> Curves:
+def rates_at(record: Record, lengths: Lengths, setting: Setting) -> Rates:
+    """One point of every way's curve."""
+    epoch, ways = setting.plan(lengths), record.calibration.ways if record.calibration else ()
+    return {way: _rates(epoch, predict(record, epoch, way)) for way in ways or (None,)}
+
+
+def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting: Setting, across: str) -> Curves:
     """The setting with one control swept over its range."""
     here = position(lengths, setting, across)
     if across == "batch_size":
         x = curve_sizes(lengths, here)
-        settings = [replace(setting, batch_size=size, max_tokens=None) for size in x]
+        settings = [replace(setting, batch_size=size, max_tokens=None, way=None) for size in x]
     else:
         top = lengths.longest if setting.max_tokens is None else min(lengths.longest, setting.max_tokens)
-        x = sorted({*cuts(top, 10), max(1, top // 32), top, here})
-        settings = [replace(setting, max_length=cut) for cut in x]
+        x = sorted({*cuts(top, 8), max(1, top // 32), top, here})
+        settings = [replace(setting, max_length=cut, way=None) for cut in x]
     is_simulated = setting.batching in ("bucketed", "token-budget") and across != "batch_size"
     stand_in = lengths.scaled(_CURVE_ROWS) if is_simulated and lengths.count > 2 * _CURVE_ROWS else lengths
-    epochs = [each.plan(lengths if at == here else stand_in) for at, each in zip(x, settings, strict=True)]
-    rates = {
-        way: np.array([_rates(epoch, calibration.predict(epoch, way)) for epoch in epochs]).T
-        for way in calibration.ways or (None,)
-    }
-    return Curves(across, x, rates)
+    points = [rates(lengths if at == here else stand_in, each) for at, each in zip(x, settings, strict=True)]
+    return Curves(across, x, {way: np.array([point[way] for point in points]).T for way in points[0]})
 
 
 def _rates(epoch: Epoch, time: Prediction | None) -> tuple[float, ...]:
@@ -116,7 +122,7 @@ def throughput(
     caption = (
         f"{_finding(found, crossings)} Bands are intervals, hollow points extrapolate, and the ring is this setting."
     )
-    return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", 270, id="whatif-speed")
+    return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", 230, id="whatif-speed")
 
 
 def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:

@@ -65,4 +65,5 @@ def _basis(option: Option) -> str:
     if option.interval is None:
         return {"upper bound": "if that time vanished", "unknown": "not timed"}.get(option.basis, "")
     low, high = option.interval
-    return f"{option.basis}, {numbers.ratio(low)[:-1]}–{numbers.ratio(high)}"
+    # Word joiners keep the interval on one line.
+    return f"{option.basis}, {numbers.ratio(low)[:-1]}\u2060–\u2060{numbers.ratio(high)}"

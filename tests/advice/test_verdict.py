@@ -1,0 +1,135 @@
+"""The verdict on made-up runs, whose gains can be worked out by hand."""
+
+from dataclasses import replace
+
+import pytest
+
+from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.records.comparison import Comparison
+from jupyter_rnnprof.records.timing import Timing
+from tests.advice.made_up import HEAD, RNN, Clock, shuffled, tagger
+
+TWO = [[10, 90], [11, 91]]  # 362 steps as they are, and 204 sorted; 202 are real.
+
+
+def compared(written, outputs=0.0, error=0.02, **seconds):
+    spread = {way: (each / (1 + error), each * (1 + error)) for way, each in seconds.items()}
+    return Comparison("", seconds, spread, written=written, output_difference=outputs, state_difference=0.5)
+
+
+def options(found):
+    return {option.name: option for option in found.options}
+
+
+def test_a_gain_is_on_the_whole_cell_beside_its_flop_ceiling():
+    sort = options(verdict(tagger(TWO, model_seconds=6, wall=10, calibration=Clock())))["sort"]
+    assert sort.gain == pytest.approx(10 / (4 + 6 * 204 / 362))
+    assert (sort.basis, sort.flop_ceiling) == ("predicted", pytest.approx(362 / 204))
+    assert sort.interval[0] < sort.gain < sort.interval[1]
+
+
+def test_the_advised_option_leads_and_the_rest_follow_by_gain():
+    found = verdict(tagger(calibration=Clock()))
+    assert found.options[0] is found.advised
+    assert found.advised.name == "bucket"
+    gains = [option.gain for option in found.options[1:]]
+    assert gains == sorted(gains, reverse=True)
+    assert all(option.cost and (option.code or option.name == "leave") for option in found.options)
+    assert f"{found.advised.gain:.1f}×" in found.sentence
+    assert found.advised.code.splitlines()[-1] in str(found)
+
+
+def test_sorting_is_advised_only_without_training():
+    batches = [[10, 10, 10, 90], [10, 90, 90, 90]]
+    assert verdict(tagger(batches, calibration=Clock(), training=False)).advised.name == "sort"
+    assert verdict(tagger(batches, calibration=Clock())).advised.name != "sort"
+
+
+def test_acceleration_has_its_measured_gain():
+    found = verdict(tagger(TWO, packed=True, comparison=compared("packed", 0.3, packed=8, dense=4, accelerated=2)))
+    assert (found.advised.name, found.advised.basis) == ("accelerate", "measured")
+    assert found.advised.gain == pytest.approx(10 / (10 - 8 + 2))
+    assert found.advised.flop_ceiling == 1
+    assert "rp.accelerate(net)" in found.advised.code
+    assert options(found)["unpack"].flop_ceiling == pytest.approx((RNN * 202 + HEAD * 362) / ((RNN + HEAD) * 362))
+
+
+def test_two_changes_are_advised_together_when_that_beats_each():
+    rates = {"packed": (0, 1e-5, 4e-4), "dense": (1e-4, 0, 0), "accelerated": (0, 2e-6, 1e-4)}
+    found = verdict(tagger(packed=True, calibration=Clock("packed", rates)))
+    assert found.advised.name == "bucket+accelerate"
+    assert "BucketBatchSampler" in found.advised.code
+    assert "rp.accelerate" in found.advised.code
+    assert "bucket+unpack" not in options(found)
+
+
+@pytest.mark.parametrize(("outputs", "advised"), [(0.0, "unpack"), (0.3, "leave")])
+def test_dense_is_advised_only_where_it_keeps_the_outputs(outputs, advised):
+    found = verdict(tagger([[10, 90]], packed=True, comparison=compared("packed", outputs, packed=8, dense=2)))
+    assert found.advised.name == advised
+    assert ("Wrong results" in found.sentence) == bool(outputs)
+
+
+def test_a_dense_layer_that_reads_padding_is_a_matter_of_correctness():
+    found = verdict(tagger([[10, 90]], comparison=compared("dense", 0.3, packed=8, dense=2)))
+    assert "30%" in found.warning
+    assert "final states" in verdict(tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2))).warning
+    assert not verdict(tagger([[10, 10]], comparison=compared("dense", packed=8, dense=2))).warning
+    assert not verdict(tagger(packed=True)).warning
+
+
+def test_truncation_does_not_lead_by_being_fastest():
+    batches = [[10] * 8] * 30 + [[1000] * 8]
+    found = verdict(tagger(batches, calibration=Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 2e-5, 0)})))
+    truncate = options(found)["truncate"]
+    assert truncate.gain == pytest.approx(10 / (1 + 9 * 310 / 1300))
+    assert f"{990 / 1300:.1%} of the steps" in truncate.cost
+    assert found.advised.name == "leave"
+
+
+def test_a_gain_inside_the_noise_is_leave_it():
+    assert verdict(tagger([[80, 90]], comparison=compared("dense", packed=5, dense=6))).advised.name == "pack"
+    noisy = verdict(tagger([[80, 90]], comparison=compared("dense", error=0.3, packed=5, dense=6)))
+    assert noisy.sentence.startswith("Leave it")
+
+
+@pytest.mark.parametrize(
+    ("timing", "name", "gain"),
+    [
+        (Timing("host", 10, 1, 1, loading=7), "loader", 10 / 3),
+        (Timing("host", 10, 1, 1, optimizer=6), "optimizer", 10 / 4),
+        (Timing("host", 10, 1, 1), "outside", 10 / 2),
+    ],
+)
+def test_time_outside_the_model_comes_first(timing, name, gain):
+    found = verdict(tagger(timing=timing, calibration=Clock()))
+    assert (found.advised.name, found.advised.gain, found.advised.basis) == (name, pytest.approx(gain), "upper bound")
+    assert "80% of the cell's time is outside the model" in found.sentence
+    assert options(found)["bucket"].gain < 10 / 8
+
+
+@pytest.mark.parametrize("record", [tagger(), tagger(calibration=Clock(), timing=Timing("none", 1, None, None))])
+def test_flops_are_never_offered_as_a_speed_up(record):
+    found = verdict(record)
+    assert found.advised is None
+    assert {option.gain for option in found.options if option.name != "leave"} == {None}
+    assert options(found)["bucket"].flop_ceiling > 2
+    assert "×" not in found.sentence
+
+
+def test_one_batch_says_nothing_about_reordering():
+    found = verdict(tagger(shuffled(1) * 5, width=200, calibration=Clock()))
+    assert set(options(found)) == {"trim", "pack", "leave"}
+    assert "One batch" in found.notes[0]
+
+
+def test_other_lengths_are_judged_under_the_cells_policy():
+    found = verdict(tagger([[3, 5]], width=8, calibration=Clock()), [10, 11, 90, 91])
+    assert options(found)["sort"].flop_ceiling == pytest.approx(4 * 91 / 204)
+
+
+def test_what_is_unknown_is_said():
+    assert "lengths are unknown" in verdict(tagger([])).sentence
+    assert "No model ran" in str(verdict(tagger([], layers=(), scaling=())))
+    unfitted = replace(tagger(calibration=Clock()), scaling=())
+    assert (verdict(unfitted).advised.name, verdict(unfitted).advised.flop_ceiling) == ("bucket", None)
