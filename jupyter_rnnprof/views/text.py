@@ -1,0 +1,107 @@
+"""A profile as plain text, for terminals and logs. It lays out the figures and tables that the panel shows."""
+
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+
+from ..advice.verdict import Verdict, verdict
+from ..records.record import Record
+from . import comparison, findings, layer_tables, numbers, padding, ranks, timing
+from .bars import shortened
+from .document import Cell, Figure, Table
+
+WIDTH = 100
+_MAX_LAYERS = 25
+_MAX_NAME = 40
+
+
+def summary(record: Record) -> str:
+    """The verdict and the headline figures, then the evidence. No line holds a control character."""
+    advice = verdict(record) if record.layers else Verdict(findings.no_layers(record))
+    parts = [
+        _wrapped(advice.sentence),
+        _figures(findings.figures(record)),
+        "\n".join(
+            _wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
+            for alert in findings.alerts(record, advice.warning)
+        ),
+    ]
+    if record.layers:
+        parts += [
+            _table(layer_tables.costs(record, _MAX_LAYERS)),
+            _wrapped(padding.evidence(record)),
+            _time(record),
+            *_comparison(record),
+            *_advice(advice),
+        ]
+    if record.ranks is not None:
+        parts.append(_lines(ranks.text(record)))
+    parts.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(record).items())))
+    return "\n\n".join(filter(None, parts))
+
+
+def _figures(figures: Sequence[Figure]) -> str:
+    rows = [
+        [figure.label, figure.value, "" if figure.basis == "unknown" else figure.basis, figure.detail]
+        for figure in figures
+    ]
+    return _aligned(rows, [False] * 4)
+
+
+def _time(record: Record) -> str:
+    wall, seconds = record.timing.wall, timing.parts(record.timing)
+    shares = [
+        f"{name} {numbers.seconds(each)} ({numbers.share(each / wall)})" for name, each in seconds.items() if wall
+    ]
+    return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(record))
+
+
+def _comparison(record: Record) -> list[str]:
+    if not comparison.applies(record):
+        return []
+    measured = record.comparison
+    if measured is None or not measured.seconds:
+        return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(record)}")]
+    sentences = [measured.verdict, *comparison.qualifications(measured), *measured.notes]
+    return [_wrapped(" ".join(sentences)), _table(comparison.table(measured))]
+
+
+def _advice(advice: Verdict) -> list[str]:
+    advised = advice.advised
+    if advised is None or not advised.code:
+        return []
+    return [_wrapped(f"{advised.title}. Cost: {advised.cost}"), textwrap.indent(_lines(advised.code), "    ")]
+
+
+def _table(table: Table) -> str:
+    labels = [column.label for column in table.columns]
+    bases: list[str] = [column.basis or "" for column in table.columns]
+    body = [
+        [shortened(numbers.printable(cell.text if isinstance(cell, Cell) else cell), _MAX_NAME) for cell in row]
+        for row in [*table.rows, table.total]
+        if row
+    ]
+    return _aligned([labels, bases, *body], [column.kind == "number" for column in table.columns])
+
+
+def _aligned(rows: Sequence[Sequence[str]], to_right: Sequence[bool]) -> str:
+    widths = [max(map(_columns, cells)) for cells in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - _columns(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [gap + cell if right else cell + gap for cell, gap, right in zip(row, gaps, to_right, strict=True)]
+        lines.append("  ".join(cell for cell in cells if cell).rstrip())
+    return "\n".join(filter(None, lines))
+
+
+def _columns(text: str) -> int:
+    """How many a terminal gives it."""
+    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(numbers.printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(numbers.printable, text.split("\n")))
