@@ -1,4 +1,7 @@
-"""The what-if tab: sliders over lengths and batching, answered from formulas and a calibration, never the model."""
+"""The what-if tab: sliders over lengths and batching, answered from formulas and a calibration, never the model.
+
+``explore`` gives the tab of a profile's panel. ``document`` gives it as a panel of its own, for the user's lengths.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +9,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..advice.seen import WAYS, Setting, seen_in, written_way
-from ..advice.verdict import judge, planned
+from ..advice.verdict import judge, planned, verdict
 from ..advice.whatif import count_notes, lengths_for, predict, why_no_time, work_of
 from ..advice.work import Part, merged, parts_of
 from ..errors import InputError
@@ -19,15 +22,33 @@ from ..records.record import Record
 from . import explorer_charts as charts
 from . import explorer_controls as controls
 from . import explorer_speed as speed
-from . import numbers
+from . import findings, numbers
 from . import verdict as verdict_view
-from .document import Block, Control, Controls, Figure, Option, Row, Section, Stack, Text, Tiles, Update, Values
+from .document import (
+    Block,
+    Control,
+    Controls,
+    Document,
+    Explorer,
+    Figure,
+    Findings,
+    Option,
+    Row,
+    Section,
+    Stack,
+    Text,
+    Tiles,
+    Update,
+    Values,
+)
+from .document_grid import store
 
 Measure = Callable[[Epoch, str | None, Callable[[float], None]], Prediction | None]
 
 # For ``document_grid.store``: the combinations worth keeping for use without a kernel, most useful first.
 SWEEPS = (("batching", "way"), ("batching", "batch_size"))
 _CHARTED_LAYERS = 8
+_GRID_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,16 @@ def explore(record: Record, measure: Measure | None = None, lengths: Any = None)
     ]
     sweeps = [[name for name in names if name in values] for names in SWEEPS]
     return Exploration(Section("What if", blocks), explorer, sweeps)
+
+
+def document(record: Record, measure: Measure | None = None, lengths: Any = None) -> tuple[Document, Explorer]:
+    """The what-if tab alone, under the verdict on ``lengths``, with positions stored for use without a kernel."""
+    given = None if lengths is None else lengths_for(record, lengths)
+    found, advice = explore(record, measure, given), verdict(record, given)
+    title = f"What if: {numbers.printable(given.name)}" if given and given.name else "What if"
+    sections = [found.section, Section("Options", verdict_view.blocks(advice))]
+    whole = Document(title, Findings(advice.sentence), sections, findings.environment(record))
+    return store(whole, found.explorer, found.sweeps, max_seconds=_GRID_SECONDS), found.explorer
 
 
 class WhatIfExplorer:

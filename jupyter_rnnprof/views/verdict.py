@@ -3,17 +3,12 @@
 from ..advice.options import Option, is_clear
 from ..advice.verdict import Verdict
 from . import numbers
-from .document import Bar, Block, Cell, Code, Color, Column, Details, Section, Table, Text
+from .document import Bar, Block, Cell, Code, Color, Column, Details, Table, Text
 
 _CAPTION = (
     "The advised option is first, and the rest follow by gain. A gain is the cell's time now over its time afterwards. "
     "The FLOP ceiling is the same ratio for FLOPs; time can fall by less than that, or by more."
 )
-
-
-def section(verdict: Verdict) -> Section:
-    """The verdict as a tab of its own."""
-    return Section("Verdict", [Text(verdict.sentence, "lead"), *blocks(verdict)])
 
 
 def blocks(verdict: Verdict) -> list[Block]:
@@ -29,7 +24,7 @@ def blocks(verdict: Verdict) -> list[Block]:
     return [*found, *(Text(note, "muted") for note in verdict.notes)]
 
 
-def table(verdict: Verdict, title: str = "", id: str = "") -> Table:
+def table(verdict: Verdict) -> Table:
     """The options, each with its gain, its FLOP ceiling and its cost."""
     top = max((option.gain or 0 for option in verdict.options if option.basis != "upper bound"), default=1)
     columns = [
@@ -49,7 +44,7 @@ def table(verdict: Verdict, title: str = "", id: str = "") -> Table:
         ]
         for option in verdict.options
     ]
-    return Table(columns, rows, title, _CAPTION if verdict.advised else _CAPTION.partition(". ")[2], id=id)
+    return Table(columns, rows, caption=_CAPTION if verdict.advised else _CAPTION.partition(". ")[2])
 
 
 def _gain(option: Option, top: float) -> Cell:

@@ -1,7 +1,5 @@
 """The what-if tab, on a made-up tagger whose figures are plain arithmetic."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -11,10 +9,10 @@ from jupyter_rnnprof.records.calibration import Prediction
 from jupyter_rnnprof.records.cost import Cost
 from jupyter_rnnprof.records.layer import Layer, Scaling
 from jupyter_rnnprof.views import verdict as verdict_view
-from jupyter_rnnprof.views.document import Code, Document, Findings, Table
+from jupyter_rnnprof.views.document import Code, Document, Findings, Section, Table
 from jupyter_rnnprof.views.document_grid import store
 from jupyter_rnnprof.views.document_json import plain, to_json
-from jupyter_rnnprof.views.explorer import explore
+from jupyter_rnnprof.views.explorer import document, explore
 from tests.advice.made_up import BYTES, HEAD, RNN, Clock, formula, shuffled, tagger
 
 FOUR = [[10, 90], [20, 100]]
@@ -48,6 +46,14 @@ def test_the_users_own_lengths_come_first_and_are_not_cut():
     tab = Tab(tagger(FOUR, width=120), lengths=[5, 300])
     assert (tab.values["distribution"], tab.values["max_length"], tab.values["high"]) == ("given", 300, 300)
     assert tab.at()["figures"].figures[0].value == "49%"
+
+
+def test_the_tab_alone_leads_with_the_verdict_on_the_lengths_given():
+    record = tagger([[3, 5]], calibration=Clock())
+    alone, _ = document(record, lengths="ud-ewt")
+    assert alone.findings.verdict == verdict(record, "ud-ewt").sentence != verdict(record).sentence
+    assert alone.controls()["distribution"].value == "given"
+    assert alone.grid
 
 
 def test_every_chart_shows_the_setting():
@@ -146,8 +152,8 @@ def test_the_stored_tab_takes_well_under_a_tenth_of_a_notebooks_allowance():
 
 
 def test_the_verdict_shows_each_option_with_its_code():
-    found = verdict(replace(tagger(), calibration=Clock()))
-    blocks = list(Document("", Findings(""), [verdict_view.section(found)]).blocks())
+    found = verdict(tagger(calibration=Clock()))
+    blocks = list(Document("", Findings(""), [Section("", verdict_view.blocks(found))]).blocks())
     table = next(block for block in blocks if isinstance(block, Table))
     assert [row[0].removesuffix(" (advised)") for row in table.rows] == [option.title for option in found.options]
     assert [block.code for block in blocks if isinstance(block, Code)] == [o.code for o in found.options if o.code]

@@ -1,0 +1,98 @@
+"""Predicted MACs against the count from really running the predicted batches."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+
+import jupyter_rnnprof as rp
+from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.advice.whatif import what_if
+
+ROWS = torch.randint(12, 140, (45,), generator=torch.Generator().manual_seed(0)).tolist()
+SEEN = [[31, 20, 14], [17, 40, 25]]
+
+
+class Tagger(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.rnn, self.head, self.pack = nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True), nn.Linear(12, 5), pack
+
+    def forward(self, x, lengths):
+        if not self.pack:
+            return self.head(self.rnn(x)[0])
+        out, _ = self.rnn(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+        return self.head(pad_packed_sequence(out, batch_first=True, total_length=x.size(1))[0])
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(8, 7, 5, 2), nn.ReLU(), nn.Conv1d(7, 6, 3, 3, padding=1))
+        self.rnn = nn.GRU(6, 4, batch_first=True)
+
+    def forward(self, x, lengths):
+        steps = ((lengths - 5) // 2) // 3 + 1
+        x = self.front(x.transpose(1, 2)).transpose(1, 2)
+        return self.rnn(pack_padded_sequence(x, steps, batch_first=True, enforce_sorted=False))[1]
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Conv1d(8, 8, 3, 2, padding=1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+
+    def forward(self, x, lengths):
+        x = self.front(x.transpose(1, 2)).transpose(1, 2)
+        return self.layer(x, src_key_padding_mask=torch.arange(x.size(1)) >= (lengths[:, None] + 1) // 2)
+
+
+def train(model, batches, width=None):
+    inputs = [pad_sequence([torch.randn(n, 8) for n in batch], batch_first=True) for batch in batches]
+    inputs = [nn.functional.pad(x, (0, 0, 0, (width or x.size(1)) - x.size(1))) for x in inputs]
+    with rp.profile() as run:
+        for x, batch in zip(inputs, batches, strict=True):
+            model(x, torch.tensor(batch)).sum().backward()
+    return run
+
+
+def chunks(rows):
+    return [rows[start : start + 8] for start in range(0, len(rows), 8)]
+
+
+def counts(run):
+    return run.forward.macs, run.forward.useful_macs, run.backward.macs
+
+
+@pytest.mark.parametrize("build", [lambda: Tagger(False), lambda: Tagger(True), Speech, Attention])
+def test_predicted_macs_are_those_of_the_real_batches(build):
+    model = build()
+    record = train(model, SEEN)._record
+    cut = [min(n, 77) for n in ROWS]
+    for options, batches, width in [
+        ({"batching": "sorted"}, chunks(sorted(ROWS)), None),
+        ({"batching": "sorted", "max_length": 77}, chunks(sorted(cut)), None),
+        ({"batching": "fixed", "max_length": 150}, chunks(ROWS), 150),
+        ({"batching": "bucketed"}, [[ROWS[i] for i in batch] for batch in rp.BucketBatchSampler(ROWS, 8)], None),
+    ]:
+        found = what_if(record, ROWS, 8, **options)
+        assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(model, batches, width)), options
+        assert found.exact
+
+
+@pytest.mark.parametrize(("pack", "way"), [(False, "packed"), (True, "dense")])
+def test_the_other_way_is_predicted_without_running_it(pack, way):
+    found = what_if(train(Tagger(pack), SEEN)._record, ROWS, 8, "sorted", way=way)
+    assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
+
+
+def test_a_calibrated_profile_predicts_time_and_times_every_option():
+    run = train(Tagger(True), chunks(ROWS))
+    run.compare(budget=0.5)
+    run._calibrate(budget=1.0)
+    once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))
+    assert 0 < once.interval[0] <= once.seconds <= once.interval[1]
+    assert tenfold.seconds == pytest.approx(10 * once.seconds)
+    gains = {option.name: option.gain for option in verdict(run._record).options}
+    assert all(gains[name] > 0 for name in ("accelerate", "unpack", "bucket", "sort", "token-budget", "truncate"))
