@@ -8,12 +8,11 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..errors import InputError
-from .patch import install, is_accelerated, remove
+from .patch import KINDS, install, is_accelerated, remove
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_KINDS = (nn.LSTM, nn.GRU, nn.RNN)
-_NAMES = tuple(kind.__name__ for kind in _KINDS)
+_NAMES = tuple(kind.__name__ for kind in KINDS)
 
 
 def accelerate(model: Model, *, undo: bool = False, verbose: bool = False) -> Model:
@@ -34,7 +33,7 @@ def accelerate(model: Model, *, undo: bool = False, verbose: bool = False) -> Mo
         elif reason := obstacle(layer):
             outcome = f"left alone, because {reason}"
         else:
-            assert isinstance(layer, _KINDS)
+            assert isinstance(layer, KINDS)
             if not is_accelerated(layer):
                 install(layer)
             outcome = f"accelerated{_caveat(layer)}"
@@ -53,7 +52,7 @@ def obstacle(layer: nn.Module) -> str:
         return "it is quantised"
     if isinstance(layer, nn.RNNCellBase):
         return "a cell takes no PackedSequence"
-    if type_before_parametrizations(layer) not in _KINDS:
+    if type_before_parametrizations(layer) not in KINDS:
         return "it is a subclass, which may compute something else"
     if "forward" in vars(layer) and not is_accelerated(layer):
         return "other code has replaced its forward method"

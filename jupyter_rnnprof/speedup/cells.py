@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .direction import Weights
+from .layout import Layout
 from .products import StepProduct, WeightGradient, project
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
@@ -43,12 +44,12 @@ class Cell:
 
     activation_widths: tuple[int, ...] = ()  # in units of the hidden size
 
-    def __init__(self, weights: Weights[Tensor], batch: int, positions: int, *, backward: bool) -> None:
+    def __init__(self, weights: Weights[Tensor], layout: Layout, *, backward: bool) -> None:
         self.weights = weights
-        self.recurrent = StepProduct(weights.w_hh.t() if backward else weights.w_hh, batch, positions)
+        self.recurrent = StepProduct(weights.w_hh.t() if backward else weights.w_hh, layout)
         self.grad_w_hr: WeightGradient | None = None
         if weights.w_hr is not None:
-            self.projection = StepProduct(weights.w_hr.t() if backward else weights.w_hr, batch, positions)
+            self.projection = StepProduct(weights.w_hr.t() if backward else weights.w_hr, layout)
 
     def _both_biases(self) -> Tensor | None:
         b_ih, b_hh = self.weights.b_ih, self.weights.b_hh

@@ -7,15 +7,13 @@ to which it adds exactly nothing. The hidden state needs no such care, as `h_n` 
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .direction import Direction, Request, Weights
-from .layout import Indices, Layout
+from .layout import Layout
 from .rectangles import Rectangle
 
 _GATE_OVERRIDE = 1e30
@@ -32,25 +30,32 @@ def is_tame(tensors: Iterable[Tensor]) -> bool:
     return all(array.min() > -_LARGEST_VALUE and array.max() < _LARGEST_VALUE for array in arrays)
 
 
-class _Tile(NamedTuple):
-    """A rectangle with its contents: the positions `start:stop`, the cell that each lies in, and the padded cells."""
+class _Tile:
+    """A rectangle and its contents: the positions `start:stop` in time order, and the cell that each lies in."""
 
-    steps: int
-    rows: int
-    start: int
-    stop: int
-    cells: Indices
-    padded: NDArray[np.bool_]
+    def __init__(self, layout: Layout, rectangle: Rectangle) -> None:
+        self.layout, self.steps, self.rows = layout, rectangle.steps, rectangle.rows
+        counts = layout.counts[rectangle.first : rectangle.first + self.steps]
+        real = np.zeros((self.steps, self.rows), dtype=np.bool_)
+        real[: len(counts)] = np.arange(self.rows) < counts[:, None]
+        cells = np.flatnonzero(real)
+        self.start = int(layout.starts[rectangle.first])
+        self.stop = self.start + len(cells)
+        self.cells, self.padded = torch.from_numpy(cells), ~real
+        self.flags = torch.from_numpy(self.padded.astype(np.float32)[:, :, None])
+        self._sources = torch.from_numpy(real.cumsum() + (self.start - 1))
+        last = layout.last.numpy()
+        self.ending_rows = np.flatnonzero((last >= self.start) & (last < self.stop))
+        self.ending_cells = cells[last[self.ending_rows] - self.start]
 
-    def spread(self, values: Tensor, width: int) -> Tensor:
-        """A dense block of `width` channels that holds `values` in the real cells, and zero elsewhere."""
-        block = values.new_zeros((self.steps, self.rows, width))
-        block.numpy().reshape(-1, width)[self.cells, : values.shape[1]] = values.numpy()
-        return block
+    def spread(self, packed: Tensor, reverse: bool) -> Tensor:
+        """A dense block of this tile's positions. A padded cell repeats the real cell before it."""
+        sources = self.layout.mirror.index_select(0, self._sources) if reverse else self._sources
+        return packed.index_select(0, sources).view(self.steps, self.rows, -1)
 
-    def collect(self, block: Tensor, width: int) -> Tensor:
-        """The inverse of `spread`."""
-        return torch.from_numpy(block.numpy().reshape(self.steps * self.rows, -1)[self.cells, :width])
+    def collect(self, block: Tensor) -> Tensor:
+        """The real cells of a block, in time order."""
+        return block.flatten(0, 1).index_select(0, self.cells)
 
 
 class Fused:
@@ -71,15 +76,7 @@ class Fused:
 
     @cached_property
     def _tiles(self) -> list[_Tile]:
-        tiles, start = [], 0
-        for rectangle in self._rectangles:
-            counts = self._layout.counts[rectangle.first : rectangle.first + rectangle.steps]
-            real = np.zeros((rectangle.steps, rectangle.rows), dtype=np.bool_)
-            real[: len(counts)] = np.arange(rectangle.rows) < counts[:, None]
-            cells = np.flatnonzero(real)
-            tiles.append(_Tile(rectangle.steps, rectangle.rows, start, start + len(cells), cells, ~real))
-            start += len(cells)
-        return tiles
+        return [_Tile(self._layout, rectangle) for rectangle in self._rectangles]
 
     def forward(self, direction: Direction, out: Tensor, keep: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         weights = _kernel_weights(direction.weights)
@@ -92,7 +89,7 @@ class Fused:
             if keep:
                 kept += [h, c] if self._recompute else [h, c, block, *results]
             y, h, c = results[:3]
-            direction.write(out, tile.start, tile.stop, tile.collect(y, h.shape[1]))
+            direction.write(out, tile.start, tile.stop, tile.collect(y))
             final_c[: tile.rows] = c
         layout = direction.layout
         return [out[: layout.batch] if direction.reverse else out.index_select(0, layout.last), final_c], kept
@@ -103,7 +100,6 @@ class Fused:
         size, channels = grad_h.shape[1], direction.data.shape[1]
         grad_final_h = grad_h.numpy().copy()
         grad_h.zero_()
-        last = direction.layout.last.numpy()
         totals: list[Tensor] = []
         for index, tile in reversed(list(enumerate(self._tiles))):
             h, c, *rest = kept[index * each : (index + 1) * each]
@@ -114,9 +110,9 @@ class Fused:
             if request.grad_output is None:
                 grad_y = torch.zeros_like(y)
             else:
-                grad_y = tile.spread(direction.read(request.grad_output, tile.start, tile.stop), size)
-            ending = (last >= tile.start) & (last < tile.stop)
-            grad_y.numpy().reshape(-1, size)[tile.cells[last[ending] - tile.start]] += grad_final_h[ending]
+                grad_y = tile.spread(request.grad_output, direction.reverse)
+                grad_y.numpy()[tile.padded] = 0
+            grad_y.numpy().reshape(-1, size)[tile.ending_cells] += grad_final_h[tile.ending_rows]
             carry = grad_h[: tile.rows], grad_c[: tile.rows]
             grads = torch.ops.aten.mkldnn_rnn_layer_backward.default(
                 *(block, *weights, h, c, y, next_h, next_c, grad_y, *carry),
@@ -130,7 +126,7 @@ class Fused:
             else:
                 totals = list(grads[1:4])
             if request.grad_data is not None:
-                direction.deliver(request, tile.start, tile.stop, tile.collect(grads[0], channels))
+                direction.deliver(request, tile.start, tile.stop, tile.collect(grads[0])[:, :channels])
         return Weights(totals[0][:, :channels].contiguous(), totals[1], totals[2], totals[2].clone())
 
 
@@ -144,9 +140,7 @@ def _kernel_weights(weights: Weights[Tensor]) -> list[Tensor]:
 
 
 def _input_block(direction: Direction, tile: _Tile) -> Tensor:
-    block = tile.spread(direction.read(direction.data, tile.start, tile.stop), direction.data.shape[1] + 1)
-    block.numpy()[:, :, -1] = tile.padded
-    return block
+    return torch.cat((tile.spread(direction.data, direction.reverse), tile.flags), 2)
 
 
 def _run(block: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, workspace: bool) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """One layer of a stack, in both directions, as a single autograd node."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from .direction import Direction, Request, Strategy, Weights, name_weights
 from .layout import Layout
 from .memory import buffer
-from .stock import STOCK, is_plain, transform_in_force, uncompiled
+from .stock import STOCK, below_autograd, is_plain, transform_in_force, uncompiled
 
 T = TypeVar("T")
 
@@ -44,8 +45,7 @@ class Setup:
 def run_layer(setup: Setup, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The layer's output and final states."""
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
-        with torch.no_grad():
-            return _forward(setup, inputs, keep=False)[0]
+        return _forward(setup, inputs, keep=False)[0]
     if not all(setup.weights(inputs, index).w_ih.requires_grad for index in range(setup.directions)):
         # Stock does not keep the data for a frozen input weight, so the caller is free to overwrite it.
         inputs = [inputs[0].clone(), *inputs[1:]]
@@ -58,7 +58,7 @@ def _forward(setup: Setup, inputs: Sequence[Tensor], keep: bool) -> tuple[tuple[
     width = inputs[1].shape[2]
     out = buffer(inputs[0], setup.layout.positions, setup.directions * width)
     finals, kept = [], list[Tensor]()
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), below_autograd():
         for index in range(setup.directions):
             columns = out[:, index * width : (index + 1) * width]
             final, tensors = setup.strategy.forward(setup.direction(inputs, index), columns, keep)
@@ -79,7 +79,7 @@ def _backward(
         if grad is not None:
             carry.copy_(grad)
     grad_params: list[Tensor | None] = []
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), below_autograd():
         for index in reversed(range(setup.directions)):
             direction = setup.direction(inputs, index)
             request = Request(
@@ -122,20 +122,24 @@ def _stock_backward(
     return [next(found) if wanted else None for wanted in wants]
 
 
+def _gradients(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    saved, wants = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
+    inputs, kept = saved[: len(wants)], saved[len(wants) :]
+    if torch.is_grad_enabled() or transform_in_force() or not all(grad is None or is_plain(grad) for grad in grads):
+        return _stock_backward(ctx.setup, inputs, grads, wants)
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+        return _backward(ctx.setup, inputs, kept, grads, wants)
+
+
 class PackedRnn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setup: Setup, *inputs: Tensor) -> tuple[Tensor, ...]:
         results, kept = _forward(setup, inputs, keep=True)
-        ctx.setup = setup
+        ctx.setup, ctx.gradients = setup, uncompiled(_gradients)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *kept)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, wants = ctx.saved_tensors, list(ctx.needs_input_grad[1:])
-        inputs, kept = saved[: len(wants)], saved[len(wants) :]
-        if torch.is_grad_enabled() or transform_in_force() or not all(g is None or is_plain(g) for g in grads):
-            return None, *_stock_backward(ctx.setup, inputs, grads, wants)
-        with torch.autocast("cpu", enabled=False):
-            return None, *uncompiled(_backward)(ctx.setup, inputs, kept, grads, wants)
+        return None, *ctx.gradients(ctx, grads)

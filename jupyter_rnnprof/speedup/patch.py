@@ -7,7 +7,7 @@ to bind them to the copy.
 
 import functools
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import InputError
 from .kernel import packed_rnn
+from .layer import PackedRnn
 from .stock import uncompiled
+from .unpacking import BatchSizes, plain
 
+KINDS = (nn.LSTM, nn.GRU, nn.RNN)
 _PICKLE_VERSION = 1
 
 
@@ -26,7 +29,7 @@ def is_accelerated(layer: nn.Module) -> bool:
 
 
 def install(layer: nn.RNNBase) -> None:
-    kind = next(kind for kind in (nn.LSTM, nn.GRU, nn.RNN) if isinstance(layer, kind))
+    kind = next(kind for kind in KINDS if isinstance(layer, kind))
     vars(layer).update({name: MethodType(method, layer) for name, method in _methods(kind).items()})
 
 
@@ -37,22 +40,26 @@ def remove(layer: nn.Module) -> None:
             del vars(layer)[name]
 
 
-class _Forward:
-    """The new `forward`. To tools that read source code, TorchScript among them, it is the stock one."""
+def _forward_like(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The new `forward`. To TorchScript it is the stock one: it has that function's source, names and globals."""
+    route = _route
 
-    def __init__(self, stock: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, stock)
-        self.stock = stock
-        self.__globals__, self.__code__ = stock.__globals__, stock.__code__
+    def forward(self: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+        return route(stock, self, input, hx)
 
-    def __call__(self, layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
-        if isinstance(input, PackedSequence) and not torch.compiler.is_compiling() and is_accelerated(layer):
-            return uncompiled(_forward_packed)(layer, input, hx)
-        return self.stock(layer, input, hx)
+    disguised = FunctionType(forward.__code__, stock.__globals__, None, forward.__defaults__, forward.__closure__)
+    return functools.update_wrapper(disguised, stock)
+
+
+def _route(stock: Callable[..., Any], layer: nn.RNNBase, input: Any, hx: Any) -> Any:
+    if isinstance(input, PackedSequence) and not torch.compiler.is_compiling() and is_accelerated(layer):
+        return uncompiled(_forward_packed)(layer, input, hx)
+    return stock(layer, input, hx)
 
 
 def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
     data, batch_sizes, sorted_indices, unsorted_indices = packed
+    batch_sizes = plain(batch_sizes)
     if torch.jit.is_tracing() or type(batch_sizes) is not torch.Tensor:
         return type(layer).forward(layer, packed, hx)  # type: ignore[no-any-return]
     layer._update_flat_weights()
@@ -69,7 +76,9 @@ def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[Packed
     options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
     result = packed_rnn(layer.mode, data, batch_sizes, hx, layer._flat_weights, *options)
     final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
-    return PackedSequence(result[0], batch_sizes, sorted_indices, unsorted_indices), final
+    if isinstance(result[0].grad_fn, PackedRnn._backward_cls):
+        batch_sizes = batch_sizes.as_subclass(BatchSizes)
+    return PackedSequence._make((result[0], batch_sizes, sorted_indices, unsorted_indices)), final
 
 
 def _extra_repr(layer: nn.RNNBase) -> str:
@@ -100,7 +109,7 @@ def restore(version: int, kind: type[nn.RNNBase]) -> nn.RNNBase:
 @functools.cache
 def _methods(kind: type[nn.RNNBase]) -> dict[str, Callable[..., Any]]:
     return {
-        "forward": _Forward(kind.forward),
+        "forward": _forward_like(kind.forward),
         "extra_repr": _extra_repr,
         "_replicate_for_data_parallel": _replicate_for_data_parallel,
         "__reduce_ex__": _reduce_ex,
@@ -108,5 +117,4 @@ def _methods(kind: type[nn.RNNBase]) -> dict[str, Callable[..., Any]]:
 
 
 def _is_ours(value: object) -> bool:
-    function = value.__func__ if isinstance(value, MethodType) else None
-    return isinstance(function, _Forward) or function in (_extra_repr, _replicate_for_data_parallel, _reduce_ex)
+    return isinstance(value, MethodType) and any(value.__func__ in _methods(kind).values() for kind in KINDS)

@@ -2,7 +2,7 @@
 
 oneDNN uses the full vector width of every x86 CPU, where MKL does so on Intel's alone. Against that, a call has a
 fixed cost of ten BLAS calls, and each new shape compiles a kernel. So small products stay with the BLAS, and large ones
-hand oneDNN a multiple of `_ROW_GRANULE` rows, which keeps the shapes few however the lengths vary.
+hand oneDNN a round number of rows, which keeps the shapes few however the lengths vary.
 """
 
 from functools import cache
@@ -10,11 +10,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_ROW_GRANULE = 32
+from .layout import Layout
+
 _ONEDNN_FROM_MACS = 1 << 20
-# Laying a weight out for oneDNN costs about as much as this many multiply-accumulates, plus some steps' worth.
-_REORDER_MACS = 16 << 20
-_REORDER_ROWS = 48
+# A weight of this many numbers no longer fits the second-level cache. It is worth a finer choice of shapes, and a copy
+# in oneDNN's own layout if enough steps will read it.
+_LARGE_WEIGHT = 180_000
+_REORDER_FROM_STEPS = 12
 
 
 @cache
@@ -39,7 +41,8 @@ def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _onednn_rows(rows: Tensor, macs_per_row: int) -> int:
     """How many of the leading rows go to oneDNN."""
-    count = rows.shape[0] // _ROW_GRANULE * _ROW_GRANULE
+    granule = 8 if macs_per_row >= 4 * _LARGE_WEIGHT else 16 if macs_per_row >= _LARGE_WEIGHT else 32
+    count = rows.shape[0] // granule * granule
     return count if count * macs_per_row >= 2 * _ONEDNN_FROM_MACS and onednn_takes(rows) else 0
 
 
@@ -62,26 +65,26 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> T
 class StepProduct:
     """`rows @ weight.T` for the few rows of one time step, with the weight prepared once for all the steps."""
 
-    def __init__(self, weight: Tensor, batch: int, positions: int) -> None:
-        self._transposed = weight.t()
-        self._onednn_from = batch + 1
+    def __init__(self, weight: Tensor, layout: Layout) -> None:
+        self._weight, self._transposed = weight, weight.t()
         macs = weight.numel()
-        pays = batch * macs >= _ONEDNN_FROM_MACS and (positions - _REORDER_ROWS) * macs >= _REORDER_MACS
-        if pays and onednn_takes(weight):
-            self._reordered = torch.ops.mkldnn._reorder_linear_weight.default(weight, _ROW_GRANULE)
-            self._onednn_from = _ONEDNN_FROM_MACS // macs
+        self._onednn_from = max(2, _ONEDNN_FROM_MACS // macs) if onednn_takes(weight) else layout.batch + 1
+        # oneDNN reads a transposed weight well as it lies, and takes three times as long to copy one.
+        large = macs >= _LARGE_WEIGHT * (1 if weight.is_contiguous() else 3)
+        if large and len(layout.sizes) >= _REORDER_FROM_STEPS and self._onednn_from <= layout.batch:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight.default(weight, 32)
 
     def add(self, rows: Tensor, count: int, out: Tensor) -> None:
         """Add the product of `count` rows to `out`."""
         if count >= self._onednn_from:
-            out.add_(_linear(rows, self._reordered))
+            out.add_(_linear(rows, self._weight))
         else:
             out.addmm_(rows, self._transposed)
 
     def write(self, rows: Tensor, count: int, out: Tensor) -> None:
         """Write the product of `count` rows to `out`."""
         if count >= self._onednn_from:
-            out.copy_(_linear(rows, self._reordered))
+            out.copy_(_linear(rows, self._weight))
         else:
             torch.mm(rows, self._transposed, out=out)
 

@@ -10,7 +10,7 @@ from .layout import Layout
 _CALL_CELLS = 112
 _STEP_CELLS = 2
 # A rectangle's workspace should stay in the cache between the kernel's passes over it.
-_MOST_CELLS = 1024
+_MOST_CELLS = 2048
 _HEIGHTS = 8
 
 

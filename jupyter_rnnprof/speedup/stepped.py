@@ -51,7 +51,7 @@ class Stepped:
     def forward(self, direction: Direction, out: Tensor, keep: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         layout, data = direction.layout, direction.data
         batch, chunks = layout.batch, list(layout.chunks(_CHUNK_POSITIONS))
-        cell = CELLS[direction.mode](direction.weights, batch, layout.positions, backward=False)
+        cell = CELLS[direction.mode](direction.weights, layout, backward=False)
         state = direction.initial
         states = [buffer(data, batch + layout.positions, initial.shape[1]) for initial in state]
         rows = layout.positions if keep else _largest(chunks)
@@ -71,7 +71,7 @@ class Stepped:
         layout, data, weights, wants = direction.layout, direction.data, direction.weights, request.wants
         batch, chunks = layout.batch, list(layout.chunks(_CHUNK_POSITIONS))
         states, activations = kept[: len(direction.initial)], kept[len(direction.initial) :]
-        cell = CELLS[direction.mode](weights, batch, layout.positions, backward=True)
+        cell = CELLS[direction.mode](weights, layout, backward=True)
         grad_w_ih, grad_w_hh, grad_w_hr = WeightGradient(), WeightGradient(), WeightGradient()
         cell.grad_w_hr = grad_w_hr if wants.w_hr else None
         grad_b_ih = grad_b_hh = None

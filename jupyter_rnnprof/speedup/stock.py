@@ -17,6 +17,9 @@ STOCK: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "RNN_RELU": torch.rnn_relu,
 }
 
+# Within it, views and in-place edits skip autograd's bookkeeping, which is a sixth of a small operator's cost.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
 _TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 

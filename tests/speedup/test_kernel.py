@@ -1,0 +1,251 @@
+"""The faster kernels against the stock one."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from jupyter_rnnprof.speedup import kernel, planning, rectangles, stepped
+from jupyter_rnnprof.speedup.fused import Fused
+from jupyter_rnnprof.speedup.layout import Layout
+from tests.speedup.batches import (
+    LENGTHS,
+    assert_same,
+    initial_states,
+    plan_of,
+    ragged,
+    results,
+    results_and_gradients,
+    twins,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+LAYERS = {
+    "lstm": (nn.LSTM, {}),
+    "projected": (nn.LSTM, {"proj_size": 5}),
+    "gru": (nn.GRU, {}),
+    "tanh": (nn.RNN, {}),
+    "relu": (nn.RNN, {"nonlinearity": "relu"}),
+}
+STRATEGIES = {
+    "stepped": lambda layout: stepped.Stepped(),
+    "fused": lambda layout: Fused(layout, rectangles.cover(layout), recompute=False),
+    "recomputed": lambda layout: Fused(layout, rectangles.cover(layout), recompute=True),
+}
+CASES = [*((name, "stepped") for name in LAYERS), ("lstm", "fused"), ("lstm", "recomputed")]
+
+
+def force(patch, strategy):
+    """Use one strategy whatever the shape, and cut time so finely that small batches cross many boundaries."""
+
+    def choose(call):
+        layout = Layout(call.batch_sizes)
+        return STRATEGIES[strategy](layout), layout
+
+    patch.setattr(kernel, "choose", choose)
+    patch.setattr(planning, "choose", choose)
+    patch.setattr(stepped, "_CHUNK_POSITIONS", 16)
+    patch.setattr(rectangles, "_MOST_CELLS", 32)
+    patch.setattr(rectangles, "_CALL_CELLS", 4)
+
+
+@pytest.fixture(params=CASES, ids="-".join)
+def make(request, monkeypatch):
+    """Makes a stock layer and its twin, for each cell under each strategy."""
+    name, strategy = request.param
+    if strategy != "stepped" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of PyTorch has no oneDNN")
+    force(monkeypatch, strategy)
+    kind, fixed = LAYERS[name]
+    return lambda **options: twins(kind, 6, 8, **fixed, **options)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    case=st.sampled_from(CASES),
+    lengths=st.lists(st.integers(1, 24), min_size=1, max_size=20),
+    layers=st.integers(1, 3),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_results_and_gradients_are_the_stock_ones(case, lengths, layers, flags):
+    (kind, fixed), (bias, bidirectional, has_state) = LAYERS[case[0]], flags
+    stock, fast = twins(kind, 6, 8, layers, bias=bias, bidirectional=bidirectional, **fixed)
+    packed, hx = ragged(lengths=lengths), initial_states(stock, len(lengths)) if has_state else None
+    with pytest.MonkeyPatch.context() as patch:
+        force(patch, case[1])
+        assert_same(results_and_gradients(fast, packed, hx), results_and_gradients(stock, packed, hx))
+        with torch.inference_mode():
+            assert_same(results(fast, packed, hx), results(stock, packed, hx))
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "options", "strategy"),
+    [
+        (nn.LSTM, 64, {}, "fused"),
+        (nn.LSTM, 384, {}, "stepped"),
+        (nn.LSTM, 256, {"proj_size": 130}, "stepped"),
+        (nn.GRU, 200, {}, "stepped"),
+        (nn.RNN, 256, {}, "stepped"),
+    ],
+)
+def test_layers_of_a_real_size_match(kind, hidden, options, strategy):
+    stock, fast = twins(kind, 50, hidden, bidirectional=True, **options)
+    packed = ragged(50, [1 + 7 * row % 61 for row in range(37)])
+    assert plan_of(fast, packed).strategy == strategy
+    assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradcheck_passes_to_the_second_order(name, monkeypatch):
+    force(monkeypatch, "stepped")
+    kind, fixed = LAYERS[name]
+    _, fast = twins(kind, 3, 6, 2, bidirectional=True, dtype=torch.float64, **fixed)
+    packed, hx = ragged(3, [4, 1, 3], torch.float64), initial_states(fast, 3)
+    states = hx if kind is nn.LSTM else (hx,)
+
+    def run(data, *rest):
+        given_hx = rest[:2] if kind is nn.LSTM else rest[0]
+        return kernel.packed_rnn(fast.mode, data, packed.batch_sizes, given_hx, rest[len(states) :], True, 2, 0, 1, 1)
+
+    inputs = (packed.data, *states, *fast.parameters())
+    assert torch.autograd.gradcheck(run, inputs, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dropout", [0.4, 1.0])
+def test_dropout_draws_the_same_random_numbers(make, dropout):
+    seen = []
+    for layer in make(num_layers=3, dropout=dropout, bidirectional=True):
+        torch.manual_seed(5)
+        seen.append([*results_and_gradients(layer, ragged()), torch.rand(4)])
+    assert_same(seen[1], seen[0])
+
+
+def test_a_gradient_penalty_matches_when_a_layer_feeds_itself(make):
+    seen = []
+    for layer in make():
+        packed = ragged()
+        again = packed._replace(data=nn.functional.pad(layer(packed)[0].data, (0, 1))[:, :6])
+        grads = torch.autograd.grad(layer(again)[0].data.square().sum(), list(layer.parameters()), create_graph=True)
+        penalty = sum(grad.square().sum() for grad in grads)
+        seen.append([*grads, *torch.autograd.grad(penalty, [packed.data, *layer.parameters()])])
+    assert_same(seen[1], seen[0])
+
+
+def test_backward_can_run_twice_and_leaves_its_arguments_alone(make):
+    seen = []
+    for layer in make(bidirectional=True):
+        packed = ragged()
+        outputs = results(layer, packed)
+        grads = [torch.full_like(out, 0.5) for out in outputs]
+        torch.autograd.backward(outputs, [grad.cos() for grad in grads], retain_graph=True)
+        torch.autograd.backward(outputs, grads)
+        seen.append([*grads, packed.data.grad, *(param.grad for param in layer.parameters())])
+    assert_same(seen[1], seen[0])
+
+
+def test_outputs_can_be_edited_in_place(make):
+    seen = []
+    for layer in make():
+        sum(out.mul_(3).relu_().sum() for out in results(layer, ragged())).backward()
+        seen.append([param.grad for param in layer.parameters()])
+    assert_same(seen[1], seen[0])
+
+
+def test_the_input_of_a_frozen_layer_can_be_overwritten_before_backward(make):
+    seen = []
+    for layer in make():
+        packed = ragged()
+        data = packed.data * 2
+        out = layer.requires_grad_(False)(packed._replace(data=data))[0].data
+        seen.append(torch.autograd.grad(data.add_(out[:, :1]).square().sum(), packed.data))
+    assert_same(seen[1], seen[0])
+
+
+@pytest.mark.parametrize("used", [slice(0, 1), slice(1, 2), slice(-1, None)], ids=["output", "h_n", "last state"])
+def test_outputs_can_go_unused(make, used):
+    stock, fast = make(num_layers=2, bidirectional=True)
+    assert_same(results_and_gradients(fast, ragged(), used=used), results_and_gradients(stock, ragged(), used=used))
+
+
+@pytest.mark.parametrize("frozen", ["weight", "bias", "_ih", "_hh", "_l0", "_l1", "reverse"])
+def test_any_weights_can_be_frozen(make, frozen):
+    seen = []
+    for layer in make(num_layers=2, bidirectional=True):
+        for name, param in layer.named_parameters():
+            param.requires_grad_(frozen not in name)
+        seen.append(results_and_gradients(layer, ragged(requires_grad=False)))
+    assert_same(seen[1], seen[0])
+
+
+def test_strided_arguments_are_read_correctly(make):
+    stock, fast = make(bidirectional=True)
+    packed, hx = ragged(), initial_states(stock, 1)
+    packed = PackedSequence(packed.data.t().contiguous().t(), packed.batch_sizes)
+    hx = torch.utils._pytree.tree_map(lambda state: state.expand(-1, len(LENGTHS), -1), hx)
+    fast.weight_hh_l0.data = fast.weight_hh_l0.data.t().contiguous().t()
+    assert_same(results_and_gradients(fast, packed, hx), results_and_gradients(stock, packed, hx))
+
+
+def test_tiny_activations_keep_their_relative_accuracy(make):
+    stock, fast = make(bias=False)
+    packed = ragged()
+    packed = packed._replace(data=packed.data * 1e-6)
+    assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e35, 1e9])
+@pytest.mark.parametrize("place", ["data", "weight_hh_l0", "bias_ih_l0"])
+@pytest.mark.filterwarnings("error")
+def test_extreme_values_have_the_stock_effect(kind, value, place):
+    stock, fast = twins(kind, 6, 8, bidirectional=True)
+    packed = ragged(requires_grad=False)
+    hx = initial_states(stock, len(LENGTHS), requires_grad=False)
+    with torch.no_grad():
+        for layer in (stock, fast):
+            (packed.data if place == "data" else getattr(layer, place)).view(-1)[-3] = value
+    assert plan_of(fast, packed).strategy != "stock"
+    assert_same(results(fast, packed, hx), results(stock, packed, hx))
+
+
+def test_padding_cannot_move_a_cell_state_however_large_the_biases():
+    stock, fast = twins(nn.LSTM, 6, 8)
+    for layer in (stock, fast):
+        layer.bias_ih_l0.data[:16] = torch.tensor([1e9, -1e9]).repeat_interleave(8)
+    assert plan_of(fast, ragged()).strategy == "fused"
+    assert_same(results_and_gradients(fast, ragged()), results_and_gradients(stock, ragged()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing(make, reentrant):
+    seen = []
+    for layer in make(num_layers=2, dropout=0.3):
+        packed = ragged()
+        torch.manual_seed(2)
+
+        def run(data, layer=layer, packed=packed):
+            return layer(packed._replace(data=data))[0].data
+
+        checkpoint(run, packed.data, use_reentrant=reentrant).square().sum().backward()
+        seen.append([packed.data.grad, *(param.grad for param in layer.parameters())])
+    assert_same(seen[1], seen[0])
+
+
+def test_a_function_mode_can_claim_the_whole_call():
+    class Claim(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append((func, len(args)))
+            return func(*args, **(kwargs or {}))
+
+    seen, (stock, fast), packed = [], twins(nn.GRU, 6, 8), ragged()
+    with Claim():
+        outputs = results(fast, packed)
+    assert seen.count((kernel.packed_rnn, 10)) == 1
+    assert not any(func in (torch.gru, torch.lerp) for func, _ in seen)
+    assert_same(outputs, results(stock, packed))
