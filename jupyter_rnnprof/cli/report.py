@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..files import replacing
 from ..notebook import pdf, sources
-from ..notebook.exporter import ReportExporter
+from ..notebook.exporter import export
 from ..views import html
 
 
@@ -40,8 +40,7 @@ def execute(args: argparse.Namespace) -> int:
         else:
             if args.execute:
                 sources.execute(notebook, source)
-            resources = {"metadata": {"name": source.stem, "path": str(source.parent)}}
-            page, _ = ReportExporter(exclude_input=args.hide_code).from_notebook_node(notebook, resources)
+            page = export(notebook, source.stem, source.parent, exclude_input=args.hide_code)
         scratch.write_bytes(pdf.print_page(page, browser) if browser else page.encode())
     print(f"Wrote {target}")
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 import traitlets
 from markupsafe import Markup
 from nbconvert.exporters import Exporter, TemplateExporter
+from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from nbformat import NotebookNode
 
 from ..errors import InputError
@@ -35,8 +36,8 @@ class ReportExporter(TemplateExporter):
         self, nb: NotebookNode, resources: dict[str, Any] | None = None, **kw: Any
     ) -> tuple[str, dict[str, Any]]:
         """The page, and nbconvert's resources. A notebook without profiles is an ``InputError``."""
-        self.register_preprocessor("nbconvert.preprocessors.CoalesceStreamsPreprocessor", enabled=True)
         notebook, resources = Exporter.from_notebook_node(self, nb, resources, **kw)
+        notebook, resources = CoalesceStreamsPreprocessor().preprocess(notebook, resources)
         name, path = resources["metadata"]["name"], resources["metadata"].get("path")
         folder = None if path is None else Path(path)
         cells = list(notebook.cells)
@@ -58,6 +59,12 @@ class ReportExporter(TemplateExporter):
         hidden = self.exclude_input or cell.metadata.get("transient", {}).get("remove_source")
         parts = [] if hidden or not cell.source.strip() else [outputs.code(cell.source)]
         return parts + [outputs.output(each, report, folder) for each in cell.outputs if not self.exclude_output]
+
+
+def export(notebook: NotebookNode, name: str, folder: Path | None, **options: Any) -> str:
+    """A notebook's report. Images that it links to are looked for from ``folder``."""
+    exporter = ReportExporter(**options)  # type: ignore[no-untyped-call]
+    return exporter.from_notebook_node(notebook, {"metadata": {"name": name, "path": folder and str(folder)}})[0]
 
 
 def _take_title(cells: list[NotebookNode]) -> str:

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pygments
 from markupsafe import Markup
 from nbconvert.filters.ansi import ansi2html
-from pygments.formatters import HtmlFormatter
-from pygments.lexers.python import PythonLexer
+from nbconvert.filters.highlight import Highlight2HTML
 
 from ..views import html
 from ..views.document_json import MIME_TYPE
@@ -26,7 +24,8 @@ MAPS = re.compile("choropleth.*|densitymap.*|scatter(geo|map.*)")
 
 def code(source: str) -> Markup:
     """A cell's highlighted code."""
-    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(cssclass="highlight input")))
+    # IPython's own lexer leaves the body of a cell magic plain.
+    return Markup('<div class="input">{}</div>').format(Markup(Highlight2HTML(pygments_lexer="python")(source)))
 
 
 def output(item: Mapping[str, Any], report: html.Report, folder: Path | None) -> Markup:

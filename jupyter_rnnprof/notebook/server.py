@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized
@@ -29,7 +29,17 @@ class _Handler(APIHandler):
     auth_resource = "contents"
 
     async def read(self, path: str, **options: Any) -> Any:
-        return await ensure_async(self.contents_manager.get(path, **options))
+        return await ensure_async(self.contents_manager.get(path, **options))  # type: ignore[no-untyped-call]
+
+    async def off_the_loop(self, work: Any, *arguments: Any) -> Any:
+        try:
+            return await asyncio.to_thread(work, *arguments)
+        except InputError as error:
+            self.refuse(str(error))
+
+    def refuse(self, message: str) -> NoReturn:
+        self.set_status(400)
+        raise web.Finish(json.dumps({"message": message}))
 
 
 class _DocumentHandler(_Handler):
@@ -37,9 +47,9 @@ class _DocumentHandler(_Handler):
     @authorized
     async def get(self, path: str) -> None:
         if ((await self.read(path, content=False)).get("size") or 0) > MAX_PROFILE_BYTES:
-            raise web.HTTPError(400, "%s", f"{path} is over {MAX_PROFILE_BYTES // 10**6} MB. Use rnnprof report.")
+            self.refuse(f"{path} is over {MAX_PROFILE_BYTES // 10**6} MB. Use rnnprof report.")
         content = base64.b64decode((await self.read(path, type="file", format="base64"))["content"])
-        await self.finish(await _off_the_loop(_document, PurePosixPath(path).name, content))
+        await self.finish(await self.off_the_loop(_document, PurePosixPath(path).name, content))
 
 
 class _ReportHandler(_Handler):
@@ -48,17 +58,10 @@ class _ReportHandler(_Handler):
     async def get(self, path: str) -> None:
         notebook = (await self.read(path, type="notebook"))["content"]
         root = getattr(self.contents_manager, "root_dir", None)
-        metadata = {"name": PurePosixPath(path).stem, "path": root and str(Path(root, path).parent)}
-        page = await _off_the_loop(_report, notebook, metadata, self.config)
-        self.set_attachment_header(f"{metadata['name']}.html")
+        name = PurePosixPath(path).stem
+        page = await self.off_the_loop(_report, notebook, name, root and Path(root, path).parent, self.config)
+        self.set_attachment_header(f"{name}.html")
         await self.finish(page, set_content_type="text/html; charset=utf-8")
-
-
-async def _off_the_loop(work: Any, *arguments: Any) -> Any:
-    try:
-        return await asyncio.to_thread(work, *arguments)
-    except InputError as error:
-        raise web.HTTPError(400, "%s", str(error)) from None
 
 
 def _document(name: str, content: bytes) -> bytes:
@@ -75,10 +78,10 @@ def _document(name: str, content: bytes) -> bytes:
     return done.stdout
 
 
-def _report(notebook: Any, metadata: dict[str, Any], config: Any) -> str:
-    from .exporter import ReportExporter
+def _report(notebook: Any, name: str, folder: Path | None, config: Any) -> str:
+    from .exporter import export  # nbconvert would slow the server's start.
 
-    return ReportExporter(config=config).from_notebook_node(notebook, {"metadata": metadata})[0]
+    return export(notebook, name, folder, config=config)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

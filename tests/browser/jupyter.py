@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nbformat
+from nbformat.sign import NotebookNotary
 
 ROOT = Path(__file__).parents[2]
-WAIT_MS = 90_000
+WAIT_MS = 20_000
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
@@ -80,20 +81,17 @@ class Lab:
         nbformat.write(nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": kernel}), path)
         return path
 
-    def disable_extension(self):
-        """Later pages load as if the labextension were not installed."""
+    def set_extension(self, enabled):
+        """Switch the labextension on or off for later pages, as ``jupyter labextension disable`` does."""
+        path = self.server.folder.parent / "jupyter_config_dir" / "labconfig" / "page_config.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"disabledExtensions": {"jupyter_rnnprof": not enabled}}))
 
-        def without(route):
-            response = route.fetch()
-            before, config, after = re.split(
-                r'(?s)(?<=type="application/json">)(.*?)(?=</script>)', response.text(), maxsplit=1
-            )
-            data = json.loads(config)
-            others = [each for each in data["federated_extensions"] if each["name"] != "jupyter_rnnprof"]
-            assert others != data["federated_extensions"]
-            route.fulfill(response=response, body=before + json.dumps({**data, "federated_extensions": others}) + after)
-
-        self.page.route(re.compile(r"/lab/workspaces/.*token="), without)
+    def trust(self, path):
+        """Sign a notebook, as ``jupyter trust`` does."""
+        data = self.server.folder.parent / "jupyter_data_dir"
+        data.mkdir(exist_ok=True)
+        NotebookNotary(data_dir=str(data)).sign(nbformat.read(path, 4))
 
     def start(self):
         """Load JupyterLab with an empty workspace."""
@@ -116,10 +114,9 @@ class Lab:
 
     def evaluate(self, expression):
         """The ``repr`` of a Python expression in the notebook's kernel."""
-        result = self.notebook(
-            f"sessionContext.session.kernel.requestExecute({json.dumps({'code': '', 'user_expressions': {'it': expression}})})"
-            ".done.then(reply => reply.content.user_expressions.it)"
-        )
+        request = json.dumps({"code": "", "user_expressions": {"it": expression}})
+        reply = self.notebook(f"sessionContext.session.kernel.requestExecute({request}).done")
+        result = reply["content"]["user_expressions"]["it"]
         assert result["status"] == "ok", result
         return result["data"]["text/plain"]
 
@@ -132,6 +129,7 @@ class Lab:
 
     def close(self):
         """Shut down every kernel."""
+        self.set_extension(True)
         self.page.goto("about:blank")
         api, headers = f"{self.server.url}/api/sessions", {"Authorization": f"token {self.server.token}"}
         for session in self.page.request.get(api, headers=headers).json():

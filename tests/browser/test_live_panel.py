@@ -13,8 +13,7 @@ panel
 
 @pytest.mark.parametrize("extension", [True, False])
 def test_controls_and_traits_follow_each_other(lab, extension):
-    if not extension:
-        lab.disable_extension()
+    lab.set_extension(extension)
     lab.open(lab.write(SHOW))
     lab.run_all()
     panel = lab.panel

@@ -38,6 +38,8 @@ export async function saveWithoutWidget(model: WidgetModel, panel: string): Prom
     for (let index = 0; index < (area?.model?.length ?? 0); index++) {
       const output = area?.model?.get?.(index);
       if (output?.data[WIDGET_VIEW]?.model_id !== panel || Object.hasOwn(output, "toJSON")) continue;
+      // What is drawn comes from `data`, and what is saved from `toJSON`.
+      Object.defineProperty(output, "data", { value: output.data });
       const whole = output.toJSON.bind(output);
       output.toJSON = () => {
         const { data = {}, ...rest } = whole();
