@@ -191,7 +191,9 @@ def layer_seconds(layer: nn.Module, packed: PackedSequence, trains: bool) -> flo
 def small(threads: list[int]) -> None:
     modes = list(itertools.product(threads, (False, True)))
     columns = [f"{'Training' if trains else 'Inference'}, threads: {count}" for count, trains in modes]
-    header("Small shapes: gain over stock packed", "Layer", "Hidden", "Rows", "Longest", "Strategy", *columns)
+    header(
+        "Small shapes: gain over stock packed", "Layer", "Hidden", "Rows", "Longest", "Strategy in training", *columns
+    )
     shapes = [(16, 2, 3), (16, 4, 12), (16, 4, 24), (64, 1, 40), (64, 32, 16), (128, 32, 60), (512, 4, 16)]
     lowest = float("inf")
     for kind, (hidden, rows, longest) in itertools.product((*KINDS, nn.RNN), shapes):

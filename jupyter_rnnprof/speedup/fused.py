@@ -59,12 +59,10 @@ class _Tile:
 
 
 class Fused:
-    """With `recompute`, backward runs each rectangle again in place of keeping its workspace."""
-
     name = "fused"
 
-    def __init__(self, layout: Layout, rectangles: Sequence[Rectangle], recompute: bool) -> None:
-        self._layout, self._rectangles, self._recompute = layout, rectangles, recompute
+    def __init__(self, layout: Layout, rectangles: Sequence[Rectangle]) -> None:
+        self._layout, self._rectangles = layout, rectangles
 
     def forward_macs(self, layout: Layout, weights: Weights[Tensor]) -> int:
         gates, channels = weights.w_ih.shape
@@ -72,7 +70,7 @@ class Fused:
 
     def backward_macs(self, layout: Layout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
         # The kernel forms every gradient, wanted or not.
-        return (2 + self._recompute) * self.forward_macs(layout, weights)
+        return 2 * self.forward_macs(layout, weights)
 
     @cached_property
     def _tiles(self) -> list[_Tile]:
@@ -84,10 +82,10 @@ class Fused:
         final_c, kept = torch.empty_like(c), []
         for tile in self._tiles:
             h, c = h[: tile.rows], c[: tile.rows]
-            block = _input_block(direction, tile)
-            results = _run(block, weights, h, c, workspace=keep and not self._recompute)
+            block = torch.cat((tile.spread(direction.data, direction.reverse), tile.flags), 2)
+            results = _run(block, weights, h, c, workspace=keep)
             if keep:
-                kept += [h, c] if self._recompute else [h, c, block, *results]
+                kept += [h, c, block, *results]
             y, h, c = results[:3]
             direction.write(out, tile.start, tile.stop, tile.collect(y))
             final_c[: tile.rows] = c
@@ -102,11 +100,7 @@ class Fused:
         grad_h.zero_()
         totals: list[Tensor] = []
         for index, tile in reversed(list(enumerate(self._tiles))):
-            h, c, *rest = kept[index * each : (index + 1) * each]
-            if self._recompute:
-                block = _input_block(direction, tile)
-                rest = [block, *_run(block, weights, h, c, workspace=True)]
-            block, y, next_h, next_c, workspace = rest
+            h, c, block, y, next_h, next_c, workspace = kept[index * each : (index + 1) * each]
             if request.grad_output is None:
                 grad_y = torch.zeros_like(y)
             else:
@@ -137,10 +131,6 @@ def _kernel_weights(weights: Weights[Tensor]) -> list[Tensor]:
     by_gate[0], by_gate[1] = -_GATE_OVERRIDE, _GATE_OVERRIDE
     biases = [override.new_zeros(gates) if bias is None else bias.contiguous() for bias in (weights.b_ih, weights.b_hh)]
     return [torch.cat((weights.w_ih, override), 1), weights.w_hh.contiguous(), *biases]
-
-
-def _input_block(direction: Direction, tile: _Tile) -> Tensor:
-    return torch.cat((tile.spread(direction.data, direction.reverse), tile.flags), 2)
 
 
 def _run(block: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, workspace: bool) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .layer import Setup, run_layer
+from .memory import warm_allocator
 from .planning import Call, Plan, choose, make_plan
 from .stock import STOCK
 
@@ -49,6 +50,7 @@ def packed_rnn(
     choice = choose(Call(mode, data, batch_sizes, states, params, has_biases, num_layers, directions))
     if isinstance(choice, str):
         return STOCK[mode](*args)
+    warm_allocator()
     setup = Setup(mode, *choice, has_biases, directions)
     if num_layers == 1:
         return run_layer(setup, [data, *states, *params])

@@ -6,6 +6,7 @@ to bind them to the copy.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -57,28 +58,39 @@ def _route(stock: Callable[..., Any], layer: nn.RNNBase, input: Any, hx: Any) ->
     return stock(layer, input, hx)
 
 
-def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
+def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
+    """What the stock `forward` does with packed input.
+
+    Short calls go to the stock kernel, and must not pay for the detour. So this skips the slower of the stock checks
+    whenever a glance shows that they would find nothing.
+    """
     data, batch_sizes, sorted_indices, unsorted_indices = packed
     batch_sizes = plain(batch_sizes)
-    if torch.jit.is_tracing() or type(batch_sizes) is not torch.Tensor:
-        return type(layer).forward(layer, packed, hx)  # type: ignore[no-any-return]
-    layer._update_flat_weights()
+    if type(batch_sizes) is not torch.Tensor or torch._C._is_tracing():
+        return type(layer).forward(layer, packed, hx)
+    weights = layer._flat_weights
+    if len(weights) != len(layer._parameters) or not all(map(operator.is_, weights, layer._parameters.values())):
+        layer._update_flat_weights()
+        weights = layer._flat_weights
     is_lstm = layer.mode == "LSTM"
     if hx is None:
-        rows = (layer.num_layers * (2 if layer.bidirectional else 1), int(batch_sizes[0]))
-        hx = data.new_zeros((*rows, layer.proj_size or layer.hidden_size))
+        stack, batch = layer.num_layers * (2 if layer.bidirectional else 1), batch_sizes[0].item()
+        hx = data.new_zeros((stack, batch, layer.proj_size or layer.hidden_size))
         if is_lstm:
-            hx = (hx, data.new_zeros((*rows, layer.hidden_size)))
+            hx = (hx, data.new_zeros((stack, batch, layer.hidden_size)))
+        elif data.dtype is not weights[0].dtype or data.shape[1:] != (layer.input_size,):
+            layer.check_input(data, batch_sizes)
     else:
         hx = layer.permute_hidden(hx, sorted_indices)
-    if not is_lstm:
-        layer.check_forward_args(data, hx, batch_sizes)
+        if not is_lstm:
+            layer.check_forward_args(data, hx, batch_sizes)
     options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
-    result = packed_rnn(layer.mode, data, batch_sizes, hx, layer._flat_weights, *options)
-    final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
-    if isinstance(result[0].grad_fn, PackedRnn._backward_cls):
+    result = packed_rnn(layer.mode, data, batch_sizes, hx, weights, *options)
+    data = result[0]
+    if data.requires_grad and isinstance(data.grad_fn, PackedRnn._backward_cls):
         batch_sizes = batch_sizes.as_subclass(BatchSizes)
-    return PackedSequence._make((result[0], batch_sizes, sorted_indices, unsorted_indices)), final
+    final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
+    return PackedSequence._make((data, batch_sizes, sorted_indices, unsorted_indices)), final
 
 
 def _extra_repr(layer: nn.RNNBase) -> str:

@@ -1,7 +1,6 @@
 """Choosing how a call runs, and counting the products that it will execute.
 
-The choice depends on shapes and dtypes, never on a clock, nor on whether gradients are on: a checkpointed forward pass
-and its recomputation must agree.
+The choice never depends on a clock: a run must be repeatable, and a checkpointed call must agree with its recomputation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,27 +10,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .crossover import FEWEST_STEPS, Shape, fusing_beats_stepping, fusing_may_pay, stepping_pays
 from .direction import Strategy, Weights, name_weights
 from .fused import Fused, is_tame
 from .layout import Layout
 from .products import onednn_takes
 from .rectangles import cover
 from .stepped import Stepped
-from .stock import is_plain, transform_in_force
+from .stock import inside_custom_function, is_plain, transform_in_force
 
 _GATES = {"LSTM": 4, "GRU": 3, "RNN_TANH": 1, "RNN_RELU": 1}
-_FEWEST_STEPS = 8
-# oneDNN's workspace takes about 16 floats for each cell and hidden unit. Past this size the allocator gets it fresh
-# from the system every time, which is slower than running each rectangle twice.
-_WORKSPACE_BYTES_PER_UNIT = 64
-_MOST_WORKSPACE_BYTES = 64 << 20
+_MISFIT = "the arguments' shapes do not fit together"
+_TOO_SMALL = "the stock kernel is as fast at this size"
 
 
 @dataclass(frozen=True)
 class Plan:
     """How one call runs: `strategy` is "stepped", "fused", or "stock" with a `reason`.
 
-    The multiply-accumulates are those really executed, padding and recomputation included; None for stock.
+    The multiply-accumulates are those really executed, padding included; None for stock.
     """
 
     strategy: str
@@ -54,28 +51,44 @@ class Call(NamedTuple):
 
 
 def choose(call: Call) -> tuple[Strategy, Layout] | str:
-    """The strategy for a call, or the reason to leave it to the stock kernel."""
-    data, batch_sizes = call.data, call.batch_sizes
+    """The strategy for a call, or the reason to leave it to the stock kernel.
+
+    The cheapest tests come first, as the calls that they send to the stock kernel are the shortest.
+    """
+    mode, data, batch_sizes, states, params, _, _, _ = call
     if not data.is_cpu:
         return "only the CPU has a faster kernel"
-    if reason := transform_in_force():
-        return reason
-    if batch_sizes.dim() != 1 or batch_sizes.shape[0] < _FEWEST_STEPS:
-        return "the stock kernel is as fast on so few steps"
-    if reason := _unsupported(call):
+    steps = batch_sizes.numel()
+    if steps < FEWEST_STEPS:
+        return _TOO_SMALL
+    try:
+        (positions, channels), (_, batch, width), hidden = data.shape, states[0].shape, states[-1].shape[2]
+    except (ValueError, IndexError):
+        return _MISFIT
+    fusable = mode == "LSTM" and width == hidden and onednn_takes(data)
+    if fusable and positions == steps * batch:
+        return "the stock kernel is already fused when all lengths are equal"
+    shape = Shape(steps, positions, hidden, _GATES[mode] * hidden * (channels + width))
+    can_step = stepping_pays(mode, shape, _trains(call), data)
+    if not (can_step or (fusable and fusing_may_pay(shape))):
+        return _TOO_SMALL
+    if reason := transform_in_force() or _unsupported(call):
         return reason
     layout = Layout(batch_sizes)
     if not _well_formed(call, layout):
-        return "the arguments' shapes do not fit together"
-    hidden = call.states[-1].shape[2]
-    if call.mode == "LSTM" and call.states[0].shape[2] == hidden and onednn_takes(data):
-        if layout.sizes[-1] == layout.batch:
-            return "the stock kernel is already fused when all lengths are equal"
-        rectangles = cover(layout)
-        if hidden <= 160 and is_tame((data, *call.states, *call.params)):
-            units = sum(rectangle.cells for rectangle in rectangles) * hidden * call.layers * call.directions
-            return Fused(layout, rectangles, units * _WORKSPACE_BYTES_PER_UNIT > _MOST_WORKSPACE_BYTES), layout
-    return Stepped(), layout
+        return _MISFIT
+    if fusable:
+        rectangles = cover(layout, hidden)
+        if fusing_beats_stepping(shape, rectangles) and is_tame((data, *states, *params)):
+            return Fused(layout, rectangles), layout
+    return (Stepped(), layout) if can_step else _TOO_SMALL
+
+
+def _trains(call: Call) -> bool:
+    """Whether a backward pass may follow, directly or after this call is run again by a reentrant checkpoint."""
+    if not (torch.is_grad_enabled() or inside_custom_function()):
+        return False
+    return call.data.requires_grad or any(tensor.requires_grad for tensor in (*call.params, *call.states))
 
 
 def _unsupported(call: Call) -> str:
@@ -89,15 +102,16 @@ def _unsupported(call: Call) -> str:
             return "an argument is not an ordinary dense tensor"
         if tensor.dtype != dtype or not tensor.is_cpu:
             return "the arguments differ in dtype or device"
-    if not (is_plain(call.batch_sizes) and call.batch_sizes.is_cpu and call.batch_sizes.dtype == torch.int64):
-        return "the batch sizes are not an int64 tensor on the CPU"
+    sizes = call.batch_sizes
+    if not (is_plain(sizes) and sizes.is_cpu and sizes.dtype == torch.int64 and sizes.dim() == 1):
+        return "the batch sizes are not a vector of int64 on the CPU"
     return ""
 
 
 def _well_formed(call: Call, layout: Layout) -> bool:
     """Whether this is a call that a layer could have made. Any other gets the stock kernel's result or error."""
     states, sizes = call.states, layout.sizes
-    if call.data.dim() != 2 or call.data.shape[0] != layout.positions or call.data.shape[1] == 0:
+    if call.data.shape[0] != layout.positions or call.data.shape[1] == 0:
         return False
     if sizes[-1] < 1 or sizes != sorted(sizes, reverse=True) or len(states) != (2 if call.mode == "LSTM" else 1):
         return False

@@ -29,9 +29,16 @@ def _onednn_is_built() -> bool:
     )
 
 
+@cache
+def onednn_beats_blas() -> bool:
+    """Whether this is a CPU on which MKL leaves half of the vector width unused: AMD's, with AVX-512."""
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return "AMD" in name and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def onednn_takes(tensor: Tensor) -> bool:
     """Whether oneDNN is present, switched on, and able to work in this tensor's dtype."""
-    return tensor.dtype == torch.float32 and _onednn_is_built() and bool(torch.backends.mkldnn.enabled)
+    return tensor.dtype == torch.float32 and _onednn_is_built() and torch._C._get_mkldnn_enabled()
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -9,8 +9,10 @@ from .layout import Layout
 # What a kernel call and a time step cost, each in cells (one step of one row).
 _CALL_CELLS = 112
 _STEP_CELLS = 2
-# A rectangle's workspace should stay in the cache between the kernel's passes over it.
+# A rectangle's workspace, 64 bytes for each cell and hidden unit, should stay in the cache between the kernel's passes
+# over it, and below the 32 MB from which every allocation comes fresh from the system.
 _MOST_CELLS = 2048
+_MOST_UNITS = 400_000
 _HEIGHTS = 8
 
 
@@ -31,7 +33,7 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def cover(layout: Layout) -> list[Rectangle]:
+def cover(layout: Layout, hidden: int) -> list[Rectangle]:
     """Rectangles, in time order, that hold every position at the least cost in padding and calls.
 
     Their sides lie on a coarse grid, because oneDNN compiles a kernel for each shape that it has not seen.
@@ -54,7 +56,7 @@ def cover(layout: Layout) -> list[Rectangle]:
     end = len(cuts) - 1
     while end:
         start = best[end][1]
-        most = max(2 * grid, _MOST_CELLS // heights[start] // grid * grid)
+        most = max(2 * grid, min(_MOST_CELLS, _MOST_UNITS // hidden) // heights[start] // grid * grid)
         rectangles[:0] = [
             Rectangle(first, min(most, cuts[end] - first), min(batch, _round_up(layout.sizes[first], granule)))
             for first in range(cuts[start], cuts[end], most)

@@ -25,15 +25,18 @@ _TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 def transform_in_force() -> str:
     """What is tracing or rewriting operators just now, or "". None of these can follow a hand-written kernel."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return "the model is being traced"
-    if any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACERS)):
         return "the model is being traced"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is running"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation is on"
     return ""
+
+
+def inside_custom_function() -> bool:
+    """Whether an `autograd.Function`'s forward is running. Apart from inference mode, nothing else turns this off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def is_plain(tensor: object) -> bool:

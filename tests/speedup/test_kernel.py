@@ -34,10 +34,9 @@ LAYERS = {
 }
 STRATEGIES = {
     "stepped": lambda layout: stepped.Stepped(),
-    "fused": lambda layout: Fused(layout, rectangles.cover(layout), recompute=False),
-    "recomputed": lambda layout: Fused(layout, rectangles.cover(layout), recompute=True),
+    "fused": lambda layout: Fused(layout, rectangles.cover(layout, 8)),
 }
-CASES = [*((name, "stepped") for name in LAYERS), ("lstm", "fused"), ("lstm", "recomputed")]
+CASES = [*((name, "stepped") for name in LAYERS), ("lstm", "fused")]
 
 
 def force(patch, strategy):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from jupyter_rnnprof.speedup import planning
 from jupyter_rnnprof.speedup.layout import Layout
@@ -34,20 +35,17 @@ class Products(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("kind", "hidden", "options", "recompute"),
+    ("kind", "hidden", "options"),
     [
-        (nn.LSTM, 8, {}, False),
-        (nn.LSTM, 8, {}, True),
-        (nn.LSTM, 8, {"proj_size": 3}, False),
-        (nn.LSTM, 8, {"dtype": torch.float64, "bias": False}, False),
-        (nn.GRU, 320, {}, False),
-        (nn.RNN, 8, {}, False),
+        (nn.LSTM, 8, {}),
+        (nn.LSTM, 8, {"proj_size": 3}),
+        (nn.LSTM, 8, {"dtype": torch.float64}),
+        (nn.GRU, 320, {}),
+        (nn.RNN, 8, {}),
     ],
 )
 @pytest.mark.parametrize("trained", ["", "_l1", "weight_hh_l0_reverse", "bias", "data", "state"])
-def test_a_plan_counts_the_products_that_run(kind, hidden, options, recompute, trained, monkeypatch):
-    if recompute:
-        monkeypatch.setattr(planning, "_MOST_WORKSPACE_BYTES", 0)
+def test_a_plan_counts_the_products_that_run(kind, hidden, options, trained):
     _, layer = twins(kind, 6, hidden, 2, bidirectional=True, **options)
     for name, param in layer.named_parameters():
         param.requires_grad_(trained in name)
@@ -70,18 +68,28 @@ def test_stepping_costs_what_packing_costs():
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("longest", [2, 9, 14, 40])
-def test_the_strategy_does_not_depend_on_gradients(kind, longest):
-    layer, packed = twins(kind, 6, 8)[1], ragged(lengths=[longest, 1])
-    training = plan_of(layer, packed)
-    with torch.no_grad():
-        inference = plan_of(layer, packed)
-    assert (inference.strategy, inference.forward_macs) == (training.strategy, training.forward_macs)
-    assert not inference.backward_macs
+def test_a_reentrant_checkpoint_gets_the_same_strategy_twice(kind, longest):
+    layer, packed, seen = twins(kind, 6, 8)[1], ragged(lengths=[longest, 1]), []
+
+    def run(data):
+        seen.append(plan_of(layer, packed._replace(data=data * 2)).strategy)
+        return data * 2
+
+    checkpoint(run, packed.data, use_reentrant=True).sum().backward()
+    assert seen == [plan_of(layer, packed).strategy] * 2
+
+
+@pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
+def test_inference_leaves_the_stock_kernel_only_for_longer_sequences(no_gradients):
+    layer, short, long = twins(nn.LSTM, 6, 8)[1], ragged(), ragged(lengths=[200, 9])
+    with no_gradients():
+        assert plan_of(layer, short).strategy == "stock"
+        assert (plan_of(layer, long).strategy, plan_of(layer, long).backward_macs) == ("fused", 0)
 
 
 @pytest.mark.parametrize(
     ("lengths", "dtype", "reason"),
-    [([2, 1], torch.float32, "few steps"), ([40, 40], torch.float32, "equal"), (LENGTHS, torch.bfloat16, "bfloat16")],
+    [([2, 1], torch.float32, "this size"), ([40, 40], torch.float32, "equal"), (LENGTHS, torch.bfloat16, "bfloat16")],
 )
 def test_a_stock_call_says_why_and_is_bit_identical(lengths, dtype, reason):
     (stock, fast), packed = twins(nn.LSTM, 6, 8, dtype=dtype), ragged(lengths=lengths, dtype=dtype)
@@ -122,7 +130,7 @@ def test_bad_arguments_raise_the_stock_error(kind, fault):
 def test_rectangles_follow_each_other_and_hold_every_position(lengths):
     sizes = [sum(length > step for length in lengths) for step in range(max(lengths))]
     step, rows = 0, len(lengths)
-    for rectangle in cover(Layout(torch.tensor(sizes))):
+    for rectangle in cover(Layout(torch.tensor(sizes)), 256):
         assert rectangle.first == step
         assert sizes[step] <= rectangle.rows <= rows
         step, rows = step + rectangle.steps, rectangle.rows
