@@ -9,6 +9,7 @@ from .. import __version__
 from ..errors import InputError
 
 # Each is a module of this package with configure(parser) and execute(args) -> exit status.
+# One that has own_words(words) -> count parses only that many, and gets the others untouched as args.rest.
 # Only the chosen one is imported, since torch and Jupyter are slow to load and may be absent.
 COMMANDS = {
     "run": "profile an unchanged script",
@@ -26,11 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    own = len(words)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if words[:1] == [name]:
-            import_module(f".{name}", __package__).configure(command)
-    args = parser.parse_args(words)
+            module = import_module(f".{name}", __package__)
+            module.configure(command)
+            own = 1 + getattr(module, "own_words", len)(words[1:])
+    args = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
     try:
         return int(import_module(f".{args.command}", __package__).execute(args))
     except InputError as error:

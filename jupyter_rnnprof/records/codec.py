@@ -240,6 +240,7 @@ def _fraction(data: Any) -> Fraction:
 
 
 _SCALARS: dict[Any, Codec] = {
+    Any: Codec(lambda value: value, lambda data: data),
     bool: _exactly(bool, "true or false"),
     str: _exactly(str, "text"),
     int: Codec(operator.index, _integer),

@@ -3,11 +3,13 @@
 import os
 import platform
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .cost import Cost
 
 MAX_RANKS = 1 << 20
+_NAMED_RUNS = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +94,16 @@ def this_rank(started: float | None = None) -> Ranks | None:
     job = "/".join(os.environ[name] for name in names if name in os.environ)
     now = time.time()
     return Ranks(world_size, Origin(rank, job, platform.node(), now if started is None else started, now))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Ascending ranks in words: ``rank 3``, or ``ranks 1, 4-7``."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    named = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_NAMED_RUNS]]
+    more = sum(last - first + 1 for first, last in runs[_NAMED_RUNS:])
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(named)}" + (f" and {more:,} more" if more else "")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .batch import Batch, Evidence
+from .calibration import Fit, Reach
 from .codec import Mismatch
 from .comparison import Comparison
 from .cost import Cost
@@ -78,6 +79,11 @@ def _comparison(comparison: Comparison) -> None:
     _require(all(comparison.seconds.values()), "seconds", "holds a time of zero")
 
 
+def _fit(fit: Fit) -> None:
+    _amounts(fit, "error", "gradients", "setup")
+    _require(all(map(math.isfinite, fit.coefficients.values())), "coefficients", "holds a number that is not finite")
+
+
 def _member(member: Member) -> None:
     _amounts(member, "steps", "padding_share", "forward_seconds", "backward_seconds", "waiting_seconds")
     _amounts(member, "slowest_steps")
@@ -111,11 +117,13 @@ CHECKS: dict[type, Callable[[Any], None]] = {
     Environment: _only_amounts("threads"),
     Evidence: _only_amounts("calls"),
     Factor: _factor,
+    Fit: _fit,
     Formula: _formula,
     Layer: _layer,
     Member: _member,
     Origin: _only_amounts("started", "finished"),
     Ranks: _ranks,
+    Reach: _only_amounts("fewest_rows", "most_rows", "narrowest", "widest", "most_steps"),
     Record: _record,
     Span: _only_amounts("start", "seconds"),
     Step: _only_amounts("start", "forward_seconds", "backward_seconds", "macs"),

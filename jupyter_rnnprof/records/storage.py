@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,18 +21,16 @@ MAX_BYTES = 256 * 2**20
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 _CODECS = Codecs(CHECKS, tables=(Batch, Step, Span))
-_ENVELOPE = ("format", "version", "document")
+_ENVELOPE = ("format", "version")
 
 
 class ForeignFileError(InputError):
     """A file that was never a profile, as opposed to one that is damaged or too new."""
 
 
-def save(record: Record, path: str | os.PathLike[str], document: Mapping[str, Any] | None = None) -> None:
-    """Write the profile, all of it or none. ``document`` is its panel, for viewers that have no Python."""
+def save(record: Record, path: str | os.PathLike[str]) -> None:
+    """Write the profile, all of it or none."""
     data = {"format": FORMAT, "version": VERSION, **_CODECS[Record].encode(record)}
-    if document is not None:
-        data["document"] = document
     text = json.dumps(data, separators=(",", ":"), allow_nan=False) + "\n"
     if len(text) > MAX_BYTES:
         raise InputError(f"{path} would be larger than the limit of {MAX_BYTES >> 20} MiB. Profile fewer steps.")

@@ -1,0 +1,50 @@
+"""``rnnprof diff``: what changed between two saved profiles, with limits for CI."""
+
+import argparse
+from pathlib import Path
+
+from ..advice.diff import diff
+from ..advice.diff_limits import Figure, rulings
+from ..advice.ranks import read_folder
+from ..errors import InputError
+from ..files import write_text
+from ..records import storage
+from ..records.record import Record
+from ..views import diff as view
+from ..views import diff_words, numbers
+from .options import percentage
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("before", metavar="BEFORE", help="a saved profile, or a folder of ranks")
+    add("after", metavar="AFTER", help="another")
+    add("-o", "--output", metavar="PAGE.html", help="also write the diff as a page")
+    limit = parser.add_argument_group("limits", "Exit with 1 if a figure grows by more, or is unknown.").add_argument
+    limit("--max-flops", type=percentage, metavar="PERCENT", help="growth in FLOPs, forward and backward")
+    limit("--max-waste", type=percentage, metavar="POINTS", help="growth in padding waste, in percentage points")
+    limit("--max-time", type=percentage, metavar="PERCENT", help="growth in the model's time, unless it is noise")
+    limit("--per-layer", action="store_true", help="hold each layer to the limits, as well as the total")
+
+
+def execute(args: argparse.Namespace) -> int:
+    given: dict[Figure, float | None] = {"FLOPs": args.max_flops, "waste": args.max_waste, "time": args.max_time}
+    limits = {figure: limit for figure, limit in given.items() if limit is not None}
+    if args.per_layer and not limits:
+        raise InputError("--per-layer has no limit to apply. Add --max-flops, --max-waste or --max-time.")
+    if args.output and Path(args.output).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{args.output} is not the name of a page. End it with .html.")
+    changes = diff(_read(args.before), _read(args.after))
+    if args.output:
+        from ..views.html import page
+
+        write_text(args.output, page(view.document(changes)))
+    print(view.text(changes))
+    ruled = list(rulings(changes, limits, per_layer=args.per_layer))
+    if shown := [each for each in ruled if each.layer is None or not each.passed]:
+        print("", *(numbers.printable(diff_words.ruling(each)) for each in shown), sep="\n")
+    return int(not all(each.passed for each in ruled))
+
+
+def _read(path: str) -> Record:
+    return read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path)

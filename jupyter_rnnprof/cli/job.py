@@ -1,0 +1,222 @@
+"""The profile of one script in one process: when it starts, and how it is saved however the script ends."""
+
+import argparse
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import InputError
+from ..records.ranks import this_rank
+from ..replay.recording.limits import DEFAULT_BYTES
+from ..views.numbers import printable
+from .script import Script
+from .termination import Termination
+from .torch_import import TorchImport
+
+if TYPE_CHECKING:
+    from ..records.record import Record
+    from ..replay.recording.recorder import Recorder
+    from ..result import Profile
+    from .expression import Expression
+
+
+class SIGTERM(BaseException):
+    """Never raised: it is what a profile says that the run was stopped by."""
+
+
+class Job:
+    """No failure in here reaches the script."""
+
+    def __init__(self, args: argparse.Namespace, script: Script, output: Path | None, recording: Path | None) -> None:
+        self._args, self._script, self._output, self._recording = args, script, output, recording
+        self._process, self._started = os.getpid(), time.time()
+        self._ranks = this_rank(self._started)  # Before the script can change its environment.
+        self._leads = self._ranks is None or (self._ranks.origin is not None and self._ranks.origin.rank == 0)
+        self._import = TorchImport(self._start)
+        self._termination = Termination(self._terminated)
+        self._run: Profile | None = None
+        self._recorder: Recorder | None = None
+        self._lengths: Expression | None = None
+        self._saved: Path | None = None
+        self._begun = self._ending = self._lost = False
+        self._unwatched_seconds = 0.0  # The time of a script that never imported torch.
+
+    def begin(self) -> None:
+        """Call just before the script."""
+        self._termination.install()
+        self._import.wait()
+
+    def end(self, error: BaseException | None) -> bool:
+        """Save, measure if the script succeeded, and print the summary. False if something asked for was not saved."""
+        if os.getpid() != self._process:
+            return True  # A child of os.fork() has run to the script's end.
+        self._import.cancel()
+        if not self._begun:
+            if "torch" in sys.modules:
+                self._tell("torch was first imported in another thread, so nothing was watched. Import it at the top.")
+            self._unwatched_seconds = time.time() - self._started
+            self._start()
+        with self._termination.deferred():
+            self._stop(error)
+        if self._run is None:
+            return not self._output and not self._recording
+        if error is None and self._args.compare and self._leads:
+            self._measure(self._run)
+        self._report(self._run)
+        return not self._lost
+
+    def _start(self) -> None:
+        if threading.current_thread() is not threading.main_thread() or os.getpid() != self._process:
+            return
+        self._begun = True
+        args, namespace = self._args, vars(self._script.main)
+        with self._reported("starting the profiler"), self._script.unshadowed():
+            from ..capture.options import Options
+            from ..result import Profile
+            from .expression import Expression
+
+            self._lengths = Expression(args.lengths, namespace) if args.lengths else None
+            self._start_recorder()
+            on_step = self._recorder.on_step if self._recorder else None
+            options = Options(
+                self._lengths, args.pad_id, args.skip, args.steps, namespace, on_step, self._stopped_early
+            )
+            self._run = Profile(options).__enter__()
+
+    def _start_recorder(self) -> None:
+        if self._recording is None:
+            return
+        with self._reported("starting the recording", loses=True):
+            from ..replay.recording.recorder import Recorder
+
+            args = self._args
+            self._recorder = Recorder(
+                self._recording,
+                layers=[
+                    name.strip() for names in args.record_layers or () for name in names.split(",") if name.strip()
+                ],
+                steps=args.record_steps or 1,
+                max_bytes=round(args.record_limit * 2**20) if args.record_limit else DEFAULT_BYTES,
+                namespace=vars(self._script.main),
+            ).__enter__()
+
+    def _stopped_early(self) -> None:
+        """``--steps`` has been reached. The job may run for days more, or be killed, so the files are written now."""
+        if self._run is not None and not self._ending and os.getpid() == self._process:
+            with self._termination.deferred():
+                self._save_all(self._run)
+            if self._saved and self._leads:
+                self._tell(f"stopped watching after --steps {self._args.steps}, and saved {self._saved}.")
+
+    def _terminated(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        if not self._ending and self._run is not None:
+            self._stop(SIGTERM())
+            self._report(self._run)
+
+    def _stop(self, error: BaseException | None) -> None:
+        self._ending = True
+        if self._run is not None:
+            with self._reported("stopping the profiler"):
+                self._run.__exit__(error and type(error), error, None)
+            self._save_all(self._run, failed=error is not None)
+
+    def _save_all(self, run: "Profile", *, failed: bool = False) -> None:
+        if self._recorder is not None:
+            self._recorder.__exit__()
+        record = None
+        with self._reported("saving the profile", loses=True), self._script.unshadowed():
+            record = run._record
+            if self._output and failed and not record.layers and self._output.exists():
+                self._tell(f"no model ran, so the earlier {self._output} was kept.")
+            else:
+                self._save(record)
+        if (recorder := self._recorder) is not None:
+            self._recorder = None
+            with self._reported("saving the recording", loses=True):
+                sentences = recorder.save(record)
+                if self._leads:
+                    self._tell(sentences)
+
+    def _save(self, record: "Record") -> None:
+        from ..records import storage
+
+        if self._output is None:
+            return
+        try:
+            storage.save(self._placed(record), self._output)
+        except (InputError, OSError) as error:
+            self._tell(str(error))
+            self._output, self._lost = Path(tempfile.mkdtemp(prefix="rnnprof-")) / self._output.name, True
+            storage.save(self._placed(record), self._output)
+        self._saved = self._output
+
+    def _placed(self, record: "Record") -> "Record":
+        if self._unwatched_seconds:
+            record = replace(record, timing=replace(record.timing, wall=self._unwatched_seconds))
+        if (ranks := self._ranks) is None or ranks.origin is None:
+            return record
+        return replace(record, ranks=replace(ranks, origin=replace(ranks.origin, finished=time.time())))
+
+    def _measure(self, run: "Profile") -> None:
+        try:
+            _join_threads()
+            with self._reported("timing the replays"), self._script.unshadowed():
+                try:
+                    if any(layer.recurrent for layer in run._record.layers):
+                        run.compare(budget=self._args.budget)
+                    if run._record.layers:
+                        run._calibrate(budget=self._args.budget)
+                finally:
+                    with self._termination.deferred():
+                        self._save(run._record)
+        except KeyboardInterrupt:
+            self._tell("the timed replays were interrupted. The script had finished, and its profile is complete.")
+
+    def _report(self, run: "Profile") -> None:
+        if self._leads:
+            with self._reported("writing the summary"), self._script.unshadowed():
+                from ..views.text import summary
+
+                _write(f"\n{summary(self._placed(run._record))}\n")
+            if self._lengths and self._lengths.complaint:
+                self._tell(self._lengths.complaint)
+        if self._saved and (self._leads or self._lost):
+            self._tell(f"saved {self._saved}")
+
+    @contextmanager
+    def _reported(self, work: str, *, loses: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._lost |= loses
+            cause = str(error).strip().partition("\n")[0]
+            self._tell(f"{work} failed ({type(error).__name__}: {cause}). The script was not affected.")
+
+    def _tell(self, message: str) -> None:
+        rank = f" (rank {self._ranks.origin.rank})" if self._ranks and self._ranks.origin else ""
+        _write(f"rnnprof{rank}: {printable(message)}")
+
+
+def _write(text: str) -> None:
+    """To the real standard error, after the script's output. The script may have redirected or closed either."""
+    with suppress(Exception):
+        sys.stdout.flush()
+    with suppress(Exception):
+        if sys.__stderr__ is not None:
+            print(text, file=sys.__stderr__, flush=True)
+
+
+def _join_threads() -> None:
+    """Wait for the script's threads as the interpreter would, since a replay silences output and rewinds the RNG."""
+    if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+        vars(threading)["_shutdown"]()

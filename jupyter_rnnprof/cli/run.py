@@ -1,0 +1,99 @@
+"""``rnnprof run``: profile an unchanged script. Nothing imported here may import torch or numpy."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from ..paths import writable
+from ..records.ranks import this_rank
+from ..replay.recording.limits import DEFAULT_BYTES, MAX_FILE_BYTES
+from .job import Job
+from .options import positive, whole_number
+from .script import Script, print_error
+
+_SWITCHES = ("-h", "--help", "-m", "--no-compare")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "rnnprof run [OPTIONS] (SCRIPT | -m MODULE) [ARGUMENTS ...]"
+    parser.epilog = "Everything after SCRIPT or MODULE goes to the script. The summary goes to standard error."
+    parser.allow_abbrev = False
+    add = parser.add_argument
+    add("-o", "--output", metavar="PATH", help="where to save the profile; under torchrun, a folder")
+    add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
+    add("--skip", type=whole_number(0), default=0, metavar="N", help="warm-up steps to leave out")
+    add("--steps", type=whole_number(1), metavar="N", help="stop watching after this many steps; the script runs on")
+    add("--lengths", type=_expression, metavar="EXPR", help="the rows' real lengths, evaluated at each model call")
+    add("--pad-id", type=int, metavar="ID", help="the token id that fills the padding")
+    add("--no-compare", dest="compare", action="store_false", help="skip the timed replays after the script")
+    add("--budget", type=positive, default=3.0, metavar="SECONDS", help="for each of the two replays (default: 3)")
+    add = parser.add_argument_group("recording").add_argument
+    add("--record", metavar="PATH", help="also store layers' tensors there; under torchrun, a folder")
+    add("--record-layers", action="append", metavar="NAMES", help="names, patterns or classes, with commas between")
+    add("--record-steps", type=whole_number(1), metavar="N", help="the steps to record (default: 1)")
+    add("--record-limit", type=positive, metavar="MIB", help=f"the size cap (default: {DEFAULT_BYTES >> 20})")
+
+
+def own_words(words: Sequence[str]) -> int:
+    """How many come before the script's name. argparse would look for its own flags among the script's."""
+    count = 0
+    while count < len(words) and words[count].startswith("-") and words[count] != "--":
+        word = words[count]
+        joined = "=" in word or (len(word) > 2 and not word.startswith("--"))
+        count += 1 if joined or word in _SWITCHES else 2
+    return count
+
+
+def execute(args: argparse.Namespace) -> int:
+    words = args.rest[1:] if args.rest[:1] == ["--"] else args.rest
+    if not words:
+        raise InputError("No script is named. Write rnnprof run -o run.json script.py, or -m and a module.")
+    if args.record is None and (args.record_layers or args.record_steps or args.record_limit):
+        raise InputError("The recording has no file to go to. Add --record PATH.")
+    if (args.record_limit or 0) > MAX_FILE_BYTES >> 20:
+        raise InputError(f"--record-limit is above {MAX_FILE_BYTES >> 20:,} MiB, the most that a recording can hold.")
+    script = Script(words[0], words[1:], as_module=args.as_module)
+    output, recording = _destination(args.output, ".json"), _destination(args.record, ".safetensors")
+    taken = [path.resolve() for path in (output, recording, None if args.as_module else Path(words[0])) if path]
+    if len(set(taken)) < len(taken):
+        raise InputError("The script, the profile and the recording must be different files. Check -o and --record.")
+
+    job = Job(args, script, output, recording)
+    job.begin()
+    try:
+        script.run()
+    except SystemExit as stop:
+        succeeded = stop.code is None or stop.code == 0
+        if not job.end(None if succeeded else stop) and succeeded:
+            return 2
+        raise
+    except BaseException as error:
+        print_error(error)
+        job.end(error)
+        if isinstance(error, KeyboardInterrupt):
+            script.die_interrupted()
+        return 1
+    return 0 if job.end(None) else 2
+
+
+def _expression(text: str) -> str:
+    try:
+        compile(text, "--lengths", "eval")
+    except (SyntaxError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a Python expression") from None
+    return text
+
+
+def _destination(given: str | None, suffix: str) -> Path | None:
+    """The file that this process writes, checked now so that a long run is not lost."""
+    if given is None:
+        return None
+    if (ranks := this_rank()) is None or ranks.origin is None:
+        return writable(given)
+    folder = Path(given).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be the ranks' folder: {error.strerror}. Choose another.") from None
+    return writable(folder / f"rank-{ranks.origin.rank:05d}{suffix}")

@@ -1,0 +1,137 @@
+"""A diff as text, and as a panel."""
+
+from collections.abc import Callable, Sequence
+
+from ..advice.diff import Change, Diff, LayerChange
+from . import diff_words as words
+from . import numbers
+from .document import Block, Cell, Chart, Color, Column, Document, Figure, Findings, Row, Section, Table, Text, literal
+from .tables_text import aligned
+
+_TEXT_LAYERS = 40
+_CHART_LAYERS = 10
+_LABEL_LENGTH = 32
+_HEADLINES = ("FLOPs", "Padding waste", "Model time")
+_COLUMNS = (
+    Column("Layer", "code"),
+    Column("FLOPs", "number", "counted", "The layer's own, forward and backward"),
+    Column("Change", "number"),
+    Column("Waste", "number", "counted", "The share of its forward work that is padding"),
+    Column("Forward time", "number", "measured"),
+    Column("Change", "number", help=words.NOISE),
+)
+
+
+def text(diff: Diff) -> str:
+    """The verdict, the totals and the layers, for a terminal."""
+    totals = [("Per step" if diff.per_step else "Whole run", "Before", "After", "Change", "Basis")]
+    totals += [
+        (label, show(change.before), show(change.after), said, basis)
+        for label, change, show, said, basis in words.totals(diff)
+    ]
+    lines = [words.verdict(diff), "", *aligned(totals, "<>>><")]
+    if layers := _by_importance(diff.layers):
+        rows = [[column.label for column in _COLUMNS], *map(words.layer_cells, layers[:_TEXT_LAYERS])]
+        lines += ["", *aligned(rows, "<>>>>>")]
+    if rest := layers[_TEXT_LAYERS:]:
+        lines.append(
+            f"{numbers.plural(len(rest), 'more layer')}, {sum(map(words.is_changed, rest)):,} of them changed."
+        )
+    return "\n".join([*lines, "", *map(numbers.printable, words.caveats(diff)), words.NOISE])
+
+
+def document(diff: Diff) -> Document:
+    """The same, with charts of the layers that changed most."""
+    totals = words.totals(diff)
+    figures = [
+        Figure(
+            label + " per step" * (diff.per_step and basis != "unknown" and label != "Padding waste"),
+            said,
+            basis,
+            words.both(change, show),
+        )
+        for label, change, show, said, basis in totals
+        if label in _HEADLINES
+    ]
+    layers = _by_importance(diff.layers)
+    blocks: list[Block] = [Text(caveat, "note") for caveat in words.caveats(diff)]
+    if layers:
+        blocks += [Row([_flops_chart(layers), _time_chart(layers)]), _layer_table(layers)]
+    columns = [Column("Figure"), *(Column(label, "number") for label in ("Before", "After", "Change")), Column("Basis")]
+    rows = [
+        [label, show(change.before), show(change.after), said, basis] for label, change, show, said, basis in totals
+    ]
+    blocks.append(Table(columns, rows, "Totals per step" if diff.per_step else "Totals"))
+    labels = {"Hardware": "hardware", "Device": "device", "PyTorch": "torch", "Threads": "threads"}
+    environment = {
+        label: " → ".join(dict.fromkeys(str(getattr(each, field)) for each in diff.environments))
+        for label, field in labels.items()
+    }
+    return Document(
+        "Before and after", Findings(words.verdict(diff), figures), [Section("Changes", blocks)], environment
+    )
+
+
+def _by_importance(layers: Sequence[LayerChange]) -> list[LayerChange]:
+    """Changed layers first, the largest change first; the rest in the order in which they ran."""
+
+    def weight(layer: LayerChange) -> tuple[float, ...]:
+        sizes = (abs(change.difference or 0) for change in (layer.flops, layer.seconds))
+        return (1, *sizes) if words.is_changed(layer) else (0,)
+
+    return sorted(layers, key=weight, reverse=True)
+
+
+def _layer_table(layers: Sequence[LayerChange]) -> Table:
+    rows = []
+    for layer in layers:
+        keys = (layer.flops.after, layer.flops.difference, layer.waste.after if layer.waste else None)
+        name, *cells = words.layer_cells(layer)
+        pairs = zip(cells, (*keys, layer.seconds.after, layer.seconds.difference), strict=True)
+        rows.append([Cell(name, help=layer.kind), *(Cell(text, key) for text, key in pairs)])
+    return Table(_COLUMNS, rows, "By layer", words.NOISE)
+
+
+def _flops_chart(layers: Sequence[LayerChange]) -> Block:
+    divisor, unit = numbers.flop_unit(max(max(layer.flops.before or 0, layer.flops.after or 0) for layer in layers))
+    return _chart("FLOPs", layers, lambda layer: layer.flops, divisor, unit)
+
+
+def _time_chart(layers: Sequence[LayerChange]) -> Block:
+    return _chart("Forward time", layers, lambda layer: layer.seconds, 1e-3, "ms")
+
+
+def _chart(
+    title: str, layers: Sequence[LayerChange], pick: Callable[[LayerChange], Change], divisor: float, unit: str
+) -> Block:
+    known = [layer for layer in layers if pick(layer).status != "unknown" and (pick(layer).before or pick(layer).after)]
+    if not known:
+        return Text(f"{title}: no layer has a figure in both runs.", "muted")
+    known.sort(key=lambda layer: (abs(pick(layer).difference or 0), pick(layer).after or 0), reverse=True)
+    shown = known[:_CHART_LAYERS]
+    changes, places = [pick(layer) for layer in shown], list(range(len(shown)))
+    timed = unit == "ms"
+    common = {"type": "bar", "orientation": "h", "y": places, "hovertemplate": f"%{{x:.3r}} {unit}"}
+    before = {
+        "name": "Before",
+        "x": [(each.before or 0) / divisor for each in changes],
+        "marker": {"color": Color.UNKNOWN},
+    }
+    after = {"name": "After", "x": [(each.after or 0) / divisor for each in changes], "marker": {"color": Color.REAL}}
+    if timed:
+        after["error_x"] = {"array": [each.noise and each.noise / divisor for each in changes], "color": Color.TEXT}
+    labels = [name if len(name := layer.name) <= _LABEL_LENGTH else "…" + name[1 - _LABEL_LENGTH :] for layer in shown]
+    layout = {
+        "barmode": "group",
+        "xaxis": {"title": {"text": unit}, "rangemode": "nonnegative"},
+        "yaxis": {"tickvals": places, "ticktext": list(map(literal, labels)), "autorange": "reversed"},
+    }
+    caption = f"The {len(shown)} of {len(known):,} layers that changed most. " if len(known) > len(shown) else ""
+    if not timed:
+        caption += "Each layer's own work, forward and backward."
+    elif any(each.noise for each in changes):
+        caption += "A change is noise if the first bar ends within the whisker."
+    else:
+        caption += "The noise in these times is unknown."
+    figure = {"data": [{**common, **before}, {**common, **after}], "layout": layout}
+    return Chart(f"{title} by layer", figure, caption, "measured" if timed else "counted", 110 + 34 * len(shown))

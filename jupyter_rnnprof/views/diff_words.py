@@ -1,0 +1,119 @@
+"""A diff's figures in words, the same in text and in the panel."""
+
+import math
+from collections.abc import Callable
+
+from ..advice.diff import DRIFT, Change, Diff, LayerChange
+from ..advice.diff_limits import Ruling
+from . import numbers
+from .document import Basis
+
+Format = Callable[[float | None], str]
+
+
+def growth(change: Change) -> str:
+    """``+12%``, with noise marked."""
+    if (relative := change.relative) is None or not relative:
+        return change.status
+    amount = "new" if math.isinf(relative) else ("+" if relative > 0 else "-") + numbers.share(abs(relative))
+    amount = amount.replace("+<", "up <").replace("-<", "down <").replace("->", "down >").replace("+>", "up >")
+    return {"noise": f"noise ({amount})", "unjudged": f"{amount} (noise unknown)"}.get(change.status, amount)
+
+
+def points(change: Change) -> str:
+    """A change in a share: ``-12.0 points``."""
+    if not (difference := change.difference):
+        return change.status
+    return f"{100 * difference:+.1f} points" if abs(difference) >= 5e-4 else f"{100 * difference:+.1g} points"
+
+
+def both(change: Change | None, show: Format) -> str:
+    """``1.2 ms → 3.4 ms``, or the one value if it has not changed."""
+    if change is None:
+        return ""
+    same = change.before == change.after
+    return show(change.after) if same else f"{show(change.before)} → {show(change.after)}"
+
+
+def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:
+    """Each headline figure's label, values, format, change in words, and basis."""
+    counts = {"FLOPs": diff.flops, "Forward FLOPs": diff.forward_flops, "Backward FLOPs": diff.backward_flops}
+    shares = {"Padding waste": diff.waste, "Padding share": diff.padding_share}
+    times = {"Model time": diff.seconds, "Forward time": diff.forward_seconds, "Backward time": diff.backward_seconds}
+    groups: list[tuple[dict[str, Change], Format, Callable[[Change], str], Basis]] = [
+        (counts, numbers.flops, growth, "counted"),
+        (shares, numbers.share, points, "counted"),
+        (times, numbers.seconds, growth, "measured"),
+    ]
+    return [
+        (label, change, show, say(change), "unknown" if change.status == "unknown" else basis)
+        for changes, show, say, basis in groups
+        for label, change in changes.items()
+    ]
+
+
+def layer_cells(layer: LayerChange) -> list[str]:
+    """Name, FLOPs, their change, waste, time, its change."""
+    there = layer.presence == "both"
+    return [
+        layer.name,
+        both(layer.flops, numbers.flops),
+        growth(layer.flops) if there else layer.presence,
+        both(layer.waste, numbers.share),
+        both(layer.seconds, numbers.seconds),
+        growth(layer.seconds) if there else layer.presence,
+    ]
+
+
+def is_changed(layer: LayerChange) -> bool:
+    changes = (layer.flops, layer.waste, layer.seconds)
+    return layer.presence != "both" or any(change is not None and change.status == "changed" for change in changes)
+
+
+def verdict(diff: Diff) -> str:
+    """The changes in a sentence or two."""
+    each = " per step" if diff.per_step else ""
+    flops = f"FLOPs{each} are unchanged" if diff.flops.status == "same" else f"FLOPs{each} {_moved(diff.flops)}"
+    waste = {"unknown": "padding waste is unknown", "same": "padding waste is unchanged"}.get(
+        diff.waste.status,
+        f"padding waste went from {numbers.share(diff.waste.before)} to {numbers.share(diff.waste.after)}",
+    )
+    time = {
+        "unknown": "is unknown",
+        "same": "is unchanged",
+        "noise": "is the same within noise",
+        "unjudged": "cannot be compared" if diff.time_doubt else f"{_moved(diff.seconds)}, which may be noise",
+    }.get(diff.seconds.status, _moved(diff.seconds))
+    counts = {word: sum(layer.presence == word for layer in diff.layers) for word in ("added", "removed")}
+    layers = " and ".join(f"{numbers.plural(count, 'layer')} {word}" for word, count in counts.items() if count)
+    return f"{flops}, {waste}, and the model's time{each} {time}." + (f" {layers}." if layers else "")
+
+
+def _moved(change: Change) -> str:
+    relative = change.relative or 0.0
+    if math.isinf(relative):
+        return "rose from nothing"
+    return f"{'rose' if relative > 0 else 'fell'} by {numbers.share(abs(relative))}"
+
+
+def caveats(diff: Diff) -> list[str]:
+    """What qualifies the figures."""
+    doubts = (("FLOPs may not compare", diff.flops_doubt), ("Times do not compare", diff.time_doubt))
+    lines = [f"{start}: {doubt}." for start, doubt in doubts if doubt]
+    if not diff.time_doubt and diff.seconds.status == "unjudged":
+        lines.append("The noise in the times is unknown: it takes at least two timed steps in each run.")
+    return [*lines, *diff.notes]
+
+
+NOISE = (
+    f"A change in time is noise if it is under {DRIFT:.0%}, or within the 95% interval from the spread between steps."
+)
+
+
+def ruling(each: Ruling) -> str:
+    """One figure against its limit, starting with the result."""
+    subject = each.figure if each.layer is None else f"{each.figure} of {each.layer}"
+    if each.result == "unknown":
+        return f"FAIL  {subject} cannot be checked: {each.reason}."
+    change, limit = (points(each.change), " points") if each.figure == "waste" else (growth(each.change), "%")
+    return f"{'ok  ' if each.passed else 'FAIL'}  {subject}: {change}; the limit is +{100 * each.limit:g}{limit}."

@@ -1,0 +1,78 @@
+"""A run's timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ..files import write_text
+from ..records.record import Record
+from ..records.timing import Span
+
+_PROCESS, _STEPS, _CALLS = 1, 1, 2
+Event = dict[str, Any]
+
+
+def write_trace(record: Record, path: str | os.PathLike[str]) -> None:
+    """One track of steps, one of the layers' first calls, and counters for each step's FLOPs and padding."""
+    events = [*_names(record), *_steps(record), *_calls(record)]
+    trace = {"traceEvents": [{"pid": _PROCESS, **event} for event in events], "displayTimeUnit": "ms"}
+    write_text(path, json.dumps(trace, separators=(",", ":"), allow_nan=False))
+
+
+def _names(record: Record) -> Iterator[Event]:
+    steps, calls = "Steps", "Layers"
+    if record.ranks and record.ranks.members:
+        steps, calls = "Steps (mean over ranks)", f"Layers (rank {record.ranks.members[0].rank})"
+    if not record.environment.device.startswith("cpu"):
+        calls += ", as launched by the host"
+    rank = f", rank {record.ranks.origin.rank}" if record.ranks and record.ranks.origin else ""
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"rnnprof on {record.environment.device}{rank}"}}
+    yield {"ph": "M", "name": "thread_name", "tid": _STEPS, "args": {"name": steps}}
+    yield {"ph": "M", "name": "thread_name", "tid": _CALLS, "args": {"name": calls}}
+
+
+def _microseconds(seconds: float) -> int:
+    """Whole ones: a viewer drops a slice that rounding has pushed past its parent's end."""
+    return round(seconds * 1e6)
+
+
+def _slice(name: str, track: int, start: int, end: int, args: Event) -> Event:
+    return {"ph": "X", "name": name, "tid": track, "ts": start, "dur": max(0, end - start), "args": args}
+
+
+def _steps(record: Record) -> Iterator[Event]:
+    sizes: dict[int, tuple[int, int]] = {}
+    for batch in record.batches:
+        real, padded = sizes.get(batch.step, (0, 0))
+        sizes[batch.step] = real + batch.real_steps, padded + batch.padded_steps
+    ends = [step.start for step in record.steps[1:]] + [record.timing.wall + record.timing.profiler]
+    for index, (step, end) in enumerate(zip(record.steps, ends, strict=False)):
+        args = {
+            "flops": 2 * step.macs,
+            "forward_seconds": step.forward_seconds,
+            "backward_seconds": step.backward_seconds,
+        }
+        start = _microseconds(step.start)
+        yield {"ph": "C", "name": "Forward", "ts": start, "args": {"FLOPs": 2 * step.macs}}
+        if index in sizes:
+            real, padded = sizes[index]
+            args |= {"real_steps": real, "padding_steps": padded - real}
+            yield {"ph": "C", "name": "Steps", "ts": start, "args": {"real": real, "padding": padded - real}}
+        known = {name: value for name, value in args.items() if value is not None}
+        yield _slice(f"step {index}", _STEPS, start, _microseconds(end), known)
+
+
+def _calls(record: Record) -> Iterator[Event]:
+    kinds = {layer.name: layer.kind for layer in record.layers}
+    open_ends: list[int] = []
+    for span in sorted(record.spans, key=_outermost_first):
+        start, end = _microseconds(span.start), _microseconds(span.start + span.seconds)
+        while open_ends and open_ends[-1] <= start:
+            open_ends.pop()
+        open_ends.append(min([end, *open_ends[-1:]]))
+        yield _slice(span.name, _CALLS, start, open_ends[-1], {"kind": kinds[span.name]} if span.name in kinds else {})
+
+
+def _outermost_first(span: Span) -> tuple[int, float]:
+    return _microseconds(span.start), -span.seconds
