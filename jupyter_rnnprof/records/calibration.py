@@ -1,23 +1,78 @@
 """The model's measured speed, as a function of the batch's shape."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+WRITTEN = "written"
+# How far past the timed batches a prediction may reach and not count as an extrapolation.
+_ROWS_REACH = 2.0
+_WIDTH_REACH = 1.5
+_STEPS_REACH = 2.0
+_NARROW_REACH = 3.0
+
+
+class Histogram(Protocol):
+    @property
+    def values(self) -> NDArray[np.int64]: ...
+    @property
+    def counts(self) -> NDArray[np.int64]: ...
 
 
 class Epoch(Protocol):
     """One pass over a data set, with an entry for each shape of batch."""
 
     @property
+    def policy(self) -> str: ...
+    @property
+    def lengths(self) -> Histogram: ...
+    @property
     def rows(self) -> NDArray[np.int64]: ...
     @property
     def widths(self) -> NDArray[np.int64]: ...
     @property
-    def batches(self) -> NDArray[np.float64]: ...
+    def batches(self) -> Floats: ...
     @property
-    def mean_real_steps(self) -> NDArray[np.float64]: ...
+    def mean_real_steps(self) -> Floats: ...
+
+
+class Sizes(NamedTuple):
+    """What the time of a batch depends on, for several batches or kinds of batch."""
+
+    rows: Floats
+    width: Floats
+    longest: Floats  # Less than the width under fixed padding. A packed layer stops there.
+    real: Floats
+    ragged: Floats  # The chance that its rows differ in length. A packed LSTM is far quicker on CPU if they do not.
+
+
+# The names are stored in profiles, so each keeps its meaning for good.
+TERMS: dict[str, Callable[[Sizes], Floats]] = {
+    "call": lambda s: np.ones_like(s.rows),
+    "rows": lambda s: s.rows,
+    "width": lambda s: s.width,
+    "padded": lambda s: s.rows * s.width,
+    "few_rows": lambda s: s.width * s.rows / (s.rows + 4),  # Products are least efficient on the first few rows.
+    "large": lambda s: (s.rows * s.width) ** 2 / (s.rows * s.width + 2048),  # The price a step of leaving the cache.
+    "pairs": lambda s: s.rows * s.width**2,
+    "longest": lambda s: s.longest,
+    "span": lambda s: s.rows * s.longest,
+    "real": lambda s: s.real,
+    "ragged_steps": lambda s: s.ragged * s.longest,
+    "ragged_real": lambda s: s.ragged * s.real,
+    "even_real": lambda s: (1 - s.ragged) * s.real,
+    # The backward of unpacking copies the whole batch once for each distinct length.
+    "unpacking": lambda s: s.ragged * s.rows * s.longest * s.rows * _spread(s) / (s.rows + _spread(s)),
+}
+
+
+def _spread(sizes: Sizes) -> Floats:
+    return np.asarray(np.minimum(sizes.longest, 2 * np.maximum(0.0, sizes.longest - sizes.real / sizes.rows) + 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +86,49 @@ class Prediction:
     timed_batches: int = 0  # How many of the pass's own batches were run; none for a prediction from a calibration.
 
 
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """The extremes of the batches that were timed."""
+
+    fewest_rows: int
+    most_rows: int
+    narrowest: int
+    widest: int
+    most_steps: int
+
+    def beyond(self, sizes: Sizes) -> tuple[Floats, Floats]:
+        """By what factor each batch lies outside them: in any respect, and in width alone. 1 if it is within."""
+        wide = np.maximum(1.0, sizes.width / (_WIDTH_REACH * max(1, self.widest)))
+        rows = np.maximum(sizes.rows / max(1, self.most_rows), self.fewest_rows / sizes.rows) / _ROWS_REACH
+        steps = sizes.rows * sizes.width / (_STEPS_REACH * max(1, self.most_steps))
+        narrow = self.narrowest / (_NARROW_REACH * sizes.width)
+        return np.maximum(np.maximum(wide, rows), np.maximum(steps, narrow)), wide
+
+
 @dataclass(frozen=True)
 class Fit:
-    """One way's seconds a batch, as a sum of powers of the batch's rows, width and real steps."""
+    """One way's seconds a batch: a sum of ``TERMS``, and the gradients of a packed backward on CPU."""
 
-    powers: tuple[tuple[float, ...], ...]
-    coefficients: tuple[float, ...]
-    error: float  # Relative.
+    coefficients: dict[str, float]
+    error: float = 0.1  # The relative half-width of the interval, within reach.
+    reach: Reach | None = None  # None if so few batches were timed that every prediction is an extrapolation.
+    # At some numbers of real steps: the seconds for each real step and step of the longest row, even and ragged.
+    gradients: tuple[tuple[float, float, float], ...] = ()
+    setup: float = 0.0  # The extra seconds of the first batch of each shape.
+
+    def seconds(self, sizes: Sizes) -> Floats:
+        total = self.gradient_seconds(sizes)
+        for name, coefficient in self.coefficients.items():
+            total += coefficient * TERMS[name](sizes)
+        return total
+
+    def gradient_seconds(self, sizes: Sizes) -> Floats:
+        if not self.gradients:
+            return np.zeros_like(sizes.rows)
+        steps, even, ragged = np.array(self.gradients).T
+        rate = np.interp(sizes.real, steps, even) * (1 - sizes.ragged)
+        rate += np.interp(sizes.real, steps, ragged) * sizes.ragged
+        return np.asarray(rate * sizes.real * sizes.longest)
 
 
 @dataclass(frozen=True)
@@ -51,15 +142,42 @@ class Calibration:
     @property
     def ways(self) -> tuple[str, ...]:
         """The ways of running the recurrent layers that can be predicted. Empty for a model that has none."""
-        written = (self.written,) if self.written and "written" in self.fits else ()
-        return written + tuple(way for way in self.fits if way != "written")
+        written = (self.written,) if self.written and WRITTEN in self.fits else ()
+        return written + tuple(way for way in self.fits if way != WRITTEN)
 
     def predict(self, epoch: Epoch, way: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a way that was not calibrated."""
-        fit = self.fits.get("written" if way in (None, self.written) else str(way))
-        if fit is None:
+        fit = self.fits.get(WRITTEN if way is None or way == self.written else way)
+        if fit is None or not fit.coefficients.keys() <= TERMS.keys():  # A later release may have more terms.
             return None
-        shapes = np.stack([epoch.rows, epoch.widths, epoch.mean_real_steps], axis=1)
-        terms = (shapes[:, None, :] ** np.array(fit.powers)).prod(axis=2)
-        seconds = float(epoch.batches @ terms @ np.array(fit.coefficients))
-        return Prediction(seconds, seconds / (1 + fit.error), seconds * (1 + fit.error), False)
+        sizes = sizes_of(epoch)
+        each = epoch.batches * fit.seconds(sizes)
+        seconds = float(each.sum())
+        if not 0 < seconds < np.inf:
+            return None
+        beyond, wide = fit.reach.beyond(sizes) if fit.reach else (np.full_like(each, 2.0), np.ones_like(each))
+        gradients = float(epoch.batches @ fit.gradient_seconds(sizes)) / seconds
+        doubt = (1 + fit.error + 0.6 * gradients) * (1 + 0.15 * np.log2(beyond))
+        # Past the widest batch there may be attention that was too cheap to notice.
+        high = float(each @ (doubt * np.sqrt(wide))) + fit.setup * float(np.minimum(epoch.batches, 1).sum())
+        extrapolated = float(each @ (beyond > 1)) > 0.1 * seconds
+        return Prediction(seconds, float(each @ (1 / doubt)), high, extrapolated)
+
+
+def sizes_of(epoch: Epoch) -> Sizes:
+    """An epoch gives each shape's mean real steps, from which the longest row and the raggedness are inferred."""
+    rows, width = epoch.rows.astype(np.float64), np.maximum(epoch.widths, 1).astype(np.float64)
+    real = np.maximum(epoch.mean_real_steps, rows)
+    if epoch.policy == "fixed":
+        values, shares = epoch.lengths.values, epoch.lengths.counts / epoch.lengths.counts.sum()
+        within = np.minimum(shares.cumsum(), 1.0)
+        longest = np.array([np.diff(within**count, prepend=0) @ values for count in rows])
+        ragged = np.array([1 - (shares**count).sum() for count in rows])
+        return Sizes(rows, width, np.maximum(longest, 1.0), real, np.clip(ragged, 0, 1))
+    # Of the sorted batches of one width, only the first can hold shorter rows. Nearly sorted ones are alike: a ragged
+    # batch that straddles two neighbouring lengths is short by half a step a row.
+    missing = rows * width - real
+    ragged = 1 / np.maximum(epoch.batches, 1)
+    if epoch.policy != "sorted":
+        ragged = np.clip(2 * missing / rows, 0 if epoch.policy == "random" else ragged, 1)
+    return Sizes(rows, width, width, real, ragged * (missing > 1e-6))

@@ -1,6 +1,7 @@
 """Packed against dense, as measured."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,11 @@ class Comparison:
     macs: dict[str, int] = field(default_factory=dict)  # Forward; "packed" and "dense" only.
     written: str | None = None  # The way the cell ran them.
     winner: str | None = None  # "packed", "dense", or None for no clear difference.
-    output_difference: float | None = None  # Between dense and packed, on real steps, relative.
+    output_difference: float | None = None  # On real steps: the largest difference over the largest packed value.
     state_difference: float | None = None  # Likewise for the final states. Each is 0.0 if only rounding differs.
     notes: tuple[str, ...] = ()
     backward: bool = False  # Whether ``seconds`` includes any backward.
-    extrapolated: tuple[str, ...] = ()  # The ways that were too slow for the budget, and were timed on smaller batches.
+    extrapolated: tuple[str, ...] = ()  # The ways that were too slow for the budget, and were timed in part.
     method: str = ""  # A sentence that says what was timed, and how often.
 
     @property
@@ -36,4 +37,18 @@ class Comparison:
         return self.macs["dense"] / self.macs["packed"] if self.macs.get("packed") else None
 
     def __str__(self) -> str:
-        return self.verdict
+        lines = [self.verdict]
+        for way, seconds in self.seconds.items():
+            low, high = self.spread.get(way, (seconds, seconds))
+            basis = "extrapolated" if way in self.extrapolated else "measured"
+            rate = self.steps_per_second[way]
+            lines.append(f"  {way:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
+        if self.flop_ratio is not None:
+            lines.append(f"Dense does {self.flop_ratio:.2f}x the FLOPs of packed.")
+        for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
+            if gap:
+                lines.append(f"Its {name} differ by up to {100 * gap:.3g}% of the largest value.")
+        return "\n".join(filter(None, [*lines, self.method, *self.notes]))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

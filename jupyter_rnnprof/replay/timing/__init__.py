@@ -1,0 +1,1 @@
+"""Timing replays within a budget: the parts behind ``compare``, ``calibrate`` and ``measure``."""
