@@ -53,6 +53,8 @@ class ReportExporter(TemplateExporter):
     def _parts(self, cell: NotebookNode, report: html.Report, folder: Path | None) -> list[Markup]:
         if cell.cell_type == "markdown" and not self.exclude_markdown:
             prose = markup.from_markdown(cell.source, folder, cell.get("attachments", {}))
+            for heading in re.findall(r"(?s)<h[1-6]\b.*?</h[1-6]>", prose):
+                report.topic = Markup(heading).striptags()
             return [Markup('<div class="prose">{}</div>').format(prose)]
         if cell.cell_type != "code" or self.exclude_code_cell:
             return []

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from markupsafe import Markup
@@ -45,13 +46,15 @@ class Report:
         self.title = title
         self.headings: list[Heading] = []
         self.has_maths = False
+        # The notebook's latest heading, which tells apart profiles of the same model.
+        self.topic = ""
         # Another build of plotly.js, for a notebook's own figures that the viewer's build cannot draw.
         self.full_plotly = ""
 
     def panel(self, stored: Any) -> Markup:
         """The markup that shows a stored document, or says that it is damaged."""
         heading = read_heading(stored)
-        self.headings.append(heading)
+        self.headings.append(replace(heading, title=f"{self.topic} · {heading.title}") if self.topic else heading)
         shown = {key: part for key, part in stored.items() if key != "panel"} if isinstance(stored, dict) else None
         return Markup(
             TEMPLATES.get_template("panel.html").render(number=len(self.headings), heading=heading, data=data(shown))

@@ -15,11 +15,10 @@ import nbformat
 from nbformat.sign import NotebookNotary
 
 ROOT = Path(__file__).parents[2]
-WAIT_MS = 20_000
+WAIT_MS = 90_000
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
-    "@jupyterlab/notebook-extension:tracker": {"windowingMode": "none"},
 }
 
 

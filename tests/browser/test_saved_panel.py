@@ -122,10 +122,12 @@ def test_the_file_menu_exports_the_notebook(lab, tmp_path):
     assert download.value.suggested_filename == f"{path.stem}.html"
     assert "Packing is 9× slower" in download.value.path().read_text()
 
-    lab.open(lab.write("1 + 1"))
     lab.command("apputils:activate-command-palette")
-    lab.page.locator(".lm-CommandPalette-input").fill("Export rnnprof report")
-    lab.page.locator(".lm-CommandPalette-item", has_text="Export rnnprof report").first.click()
+    lab.page.locator(".lm-CommandPalette-input").fill("rnnprof")
+    expect(lab.page.locator(".lm-CommandPalette-item", has_text="Export rnnprof report")).to_be_visible()
+
+    lab.open(lab.write("1 + 1"))
+    lab.page.evaluate("void jupyterapp.commands.execute('rnnprof:export-report')")
     expect(lab.page.get_by_role("dialog")).to_contain_text("holds no profiles")
 
 

@@ -13,7 +13,7 @@ from tests.views import sample
 
 STORED = {MIME_TYPE: to_json(sample.document())}
 PROFILED = new_code_cell("my_own_code()", outputs=[new_output("display_data", STORED)])
-GOOD = nbformat.writes(new_notebook(cells=[new_markdown_cell("Some *prose*"), PROFILED]))
+GOOD = nbformat.writes(new_notebook(cells=[new_markdown_cell("## Speech\nSome *prose*"), PROFILED]))
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,10 @@ def refused(folder, capsys):
 def test_the_report_opens_with_the_findings_and_is_named_after_the_notebook(folder):
     assert main(["report", "book.ipynb"]) == 0
     page = (folder / "book.html").read_text(encoding="utf-8")
-    places = [page.index(text) for text in ("1.24 GFLOP", "<dt>Threads</dt>", "<em>prose</em>", "my_own_code")]
+    places = [
+        page.index(text)
+        for text in ("Speech · model.rnn", "1.24 GFLOP", "<dt>Threads</dt>", "<em>prose</em>", "my_own_code")
+    ]
     assert places == sorted(places)
 
 

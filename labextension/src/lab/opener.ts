@@ -2,11 +2,13 @@
 
 import { ABCWidgetFactory, DocumentWidget, type DocumentRegistry } from "@jupyterlab/docregistry";
 import type { ServerConnection } from "@jupyterlab/services";
-import { Widget } from "@lumino/widgets";
+import { BoxLayout, Widget } from "@lumino/widgets";
 import { reason } from "../viewer/checks";
 import { mount, showProblem, type Mounted } from "../viewer/viewer";
 import { loadPlotly } from "./renderer";
 import { request } from "./server";
+
+const PROFILE_START = /^\s*\{\s*"format"\s*:\s*"rnnprof\.profile"/;
 
 class ProfileFile extends Widget {
   private mounted?: Mounted;
@@ -43,6 +45,23 @@ class ProfileFile extends Widget {
     this.mounted?.dispose();
     this.mounted = show();
   }
+}
+
+/** Shows the profile, not its tree, when a file such as `run.json` opens in the JSON viewer and turns out to be one. */
+export function recogniseProfiles(
+  settings: ServerConnection.ISettings,
+): DocumentRegistry.IWidgetExtension<DocumentWidget, DocumentRegistry.IModel> {
+  return {
+    createNew(widget, context) {
+      void context.ready.then(() => {
+        if (widget.isDisposed || !PROFILE_START.test(context.model.toString())) return;
+        const file = new ProfileFile(context, settings);
+        widget.content.hide();
+        BoxLayout.setStretch(file, 1);
+        (widget.layout as BoxLayout).addWidget(file);
+      });
+    },
+  };
 }
 
 export class ProfileFactory extends ABCWidgetFactory<DocumentWidget> {

@@ -7,7 +7,7 @@ import type { DocumentWidget } from "@jupyterlab/docregistry";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { reason } from "../viewer/checks";
-import { ProfileFactory } from "./opener";
+import { ProfileFactory, recogniseProfiles } from "./opener";
 import { MIME_TYPE, ProfileRenderer } from "./renderer";
 import { request } from "./server";
 
@@ -43,6 +43,7 @@ const opener: JupyterFrontEndPlugin<void> = {
       icon,
     });
     app.docRegistry.addWidgetFactory(factory);
+    app.docRegistry.addWidgetExtension("JSON", recogniseProfiles(app.serviceManager.serverSettings));
     factory.widgetCreated.connect((_, widget) => {
       widget.title.icon = icon;
       widget.context.pathChanged.connect(() => void tracker.save(widget));

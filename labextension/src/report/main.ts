@@ -1,6 +1,6 @@
 /** Brings an exported report to life: its panels, the notebook's own plotly figures, and printing. */
 
-import { PLOTLY_CONFIG, type Plotly } from "../viewer/chart";
+import type { Plotly } from "../viewer/chart";
 import { reason, record } from "../viewer/checks";
 import { mount, showProblem, type Mounted } from "../viewer/viewer";
 
@@ -17,7 +17,7 @@ function mountFigure(host: HTMLElement): Mounted {
     try {
       const layout = record(figure.layout);
       const width = Math.min(Number(layout.width) || Infinity, host.clientWidth);
-      const config = { ...PLOTLY_CONFIG, modeBarButtons: false };
+      const config = { displaylogo: false, showSendToCloud: false };
       plotly.react(host, { ...figure, layout: { height: 450, ...layout, width }, config }).catch(fail);
     } catch (error) {
       fail(error);

@@ -123,12 +123,13 @@ export function tiles(figures: Figure[]): HTMLElement {
     element(
       "div",
       "rp-tile",
-      element("dt", "", label),
-      element("dd", basis === "unknown" ? "rp-value rp-unknown" : "rp-value", value),
-      element("dd", "rp-detail", basis !== value.toLowerCase() && basisTag(basis), detail),
+      element("div", "rp-label", label),
+      element("div", basis === "unknown" ? "rp-value rp-unknown" : "rp-value", value),
+      element("div", "rp-detail", detail),
+      basis !== value.toLowerCase() && basisTag(basis),
     ),
   );
-  return element("dl", "rp-tiles", ...drawn);
+  return element("div", "rp-tiles", ...drawn);
 }
 
 function code(lines: string, title: string): HTMLElement {

@@ -11,12 +11,7 @@ export interface Plotly {
   purge(node: HTMLElement): void;
 }
 
-export const PLOTLY_CONFIG = {
-  displaylogo: false,
-  showSendToCloud: false,
-  showTips: false,
-  modeBarButtons: [["toImage", "resetScale2d"]],
-};
+const CONFIG = { displayModeBar: false, showTips: false };
 
 const waiting = new Set<ChartView>();
 // A channel yields to input between charts without the delay that nested timers are given.
@@ -90,7 +85,7 @@ export class ChartView {
     try {
       const { data, layout } = themed(chart.figure, palette(plot), getComputedStyle(plot).fontFamily);
       const sized = { ...layout, width: this.drawnWidth, height: chart.height };
-      plotly.react(plot, { data, layout: sized, config: PLOTLY_CONFIG }).catch((error: unknown) => this.fail(error));
+      plotly.react(plot, { data, layout: sized, config: CONFIG }).catch((error: unknown) => this.fail(error));
     } catch (error) {
       this.fail(error);
     }

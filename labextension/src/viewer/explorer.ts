@@ -24,6 +24,7 @@ export class Explorer {
   private greeted = false;
   private unsent = new Map<string, Value>();
   private asked = "";
+  private overdue = false;
   private patience?: number;
 
   constructor(
@@ -96,9 +97,8 @@ export class Explorer {
 
   private disconnect(): void {
     this.live = false;
-    this.asked = "";
     this.progress = undefined;
-    clearTimeout(this.patience);
+    this.stopWaiting();
     const moved = [...this.values].find(([name, is]) => this.view.values.get(name) !== is);
     if (moved) this.showStored(moved[0]);
     this.changed();
@@ -106,9 +106,9 @@ export class Explorer {
 
   /** One question is out at a time, so a fast drag costs the kernel only the positions it has time for. */
   private ask(): void {
-    clearTimeout(this.patience);
-    this.patience = setTimeout(() => this.showWaiting(), this.stale ? 0 : PATIENCE_MS);
+    if (this.overdue) this.showWaiting();
     if (this.asked) return;
+    this.patience = setTimeout(() => this.showWaiting(), PATIENCE_MS);
     this.asked = Math.random().toString(36);
     if (this.link?.send({ kind: "move", ticket: this.asked, changes: Object.fromEntries(this.unsent) })) {
       this.unsent.clear();
@@ -123,7 +123,7 @@ export class Explorer {
       this.notice = text(message.error);
     } else if (message.kind === "view") {
       this.live = true;
-      if (message.ticket === this.asked) this.asked = "";
+      if (message.ticket === this.asked) this.stopWaiting();
       const values = new Map(Object.entries(record(message.values)).map(([name, is]) => [name, value(is)]));
       const error = text(message.error);
       if (!error) {
@@ -132,7 +132,6 @@ export class Explorer {
       this.notice = error;
       if (this.unsent.size) this.ask();
       else if (!this.asked) {
-        clearTimeout(this.patience);
         this.values = new Map(values);
         this.stale = Boolean(error);
       }
@@ -140,7 +139,14 @@ export class Explorer {
     this.changed();
   }
 
+  private stopWaiting(): void {
+    this.asked = "";
+    this.overdue = false;
+    clearTimeout(this.patience);
+  }
+
   private showWaiting(): void {
+    this.overdue = true;
     const stored = this.attempt(() => this.grid.exact(this.values));
     if (stored) this.view = stored;
     this.stale = !stored;

@@ -33,14 +33,15 @@ export function themed(figure: PlotlyFigure, color: (role: string) => string, fa
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       margin: { l: 48, r: 16, t: 12, b: 40, pad: 3 },
-      legend: { orientation: "h", x: 0, xref: "container", y: 1.02, yanchor: "bottom", traceorder: "normal" },
+      legend: { orientation: "h", x: 0, y: 1.02, font: { size: 11 }, yanchor: "bottom", traceorder: "normal" },
       hoverlabel: {
         bgcolor: color("background"),
         bordercolor: color("line"),
         font: { family, color: color("text") },
         namelength: -1,
       },
-      modebar: { bgcolor: "rgba(0,0,0,0)", color: color("muted"), activecolor: color("text") },
+      // Dragging would zoom by accident, and would keep a finger from scrolling the page.
+      dragmode: false,
       annotationdefaults: { font: { size: 11 }, arrowcolor: color("muted") },
       shapedefaults: { line: { color: color("muted"), width: 1 } },
       xaxis: axis,

@@ -1,0 +1,82 @@
+"""A real ``%%rnnprof`` cell, from a live panel to a saved file and an offline report."""
+
+import nbformat
+from playwright.sync_api import expect
+
+from jupyter_rnnprof.cli.main import main
+
+SET_UP = """
+%load_ext jupyter_rnnprof
+import torch
+from torch import nn
+
+model = nn.LSTM(8, 16, batch_first=True)
+lengths = [[10, 6, 3, 1], [8, 8, 2, 2]]
+"""
+PROFILED = """%%rnnprof -o run --budget 0.3
+for each in lengths:
+    model(nn.utils.rnn.pack_padded_sequence(torch.ones(4, max(each), 8), each, batch_first=True))
+"""
+# 40 real steps of 4 gates of 16 x (8 + 16) multiply-accumulates, at 2 FLOPs each, are 122,880.
+FORWARD = "123 kFLOP"
+
+
+def tile(panel, label):
+    return panel.locator(".rp-tile", has=panel.page.get_by_text(label, exact=True)).locator(".rp-value")
+
+
+def check_figures_and_controls(panel):
+    """Rows alone need no padding, and padding all eight to 10 steps makes half of them padding."""
+    expect(tile(panel, "Forward")).to_have_text(FORWARD)
+    panel.get_by_role("tab", name="Overview").click()
+    expect(panel.locator(".rp-current .bars .point").first).to_be_attached()
+    panel.get_by_role("tab", name="What if").click()
+    panel.get_by_label("Batching", exact=True).select_option("fixed")
+    expect(tile(panel, "Padding share")).to_have_text("50%")
+    panel.get_by_label("Batching", exact=True).select_option("random")
+    panel.get_by_role("slider", name="Batch size").press("Home")
+    expect(tile(panel, "Padding share")).to_have_text("0%")
+
+
+def test_a_profile_works_in_every_state(lab):
+    path = lab.write(SET_UP, PROFILED, "run.save('run.json'); run.save('run.rnnprof.json')")
+    lab.open(path)
+    lab.run_all()
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    check_figures_and_controls(lab.panel)
+    lab.save()
+
+    lab.open(path)
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    check_figures_and_controls(lab.panel)
+
+    lab.notebook("sessionContext.restartKernel()")
+    expect(lab.panel).to_have_attribute("data-state", "saved")
+    check_figures_and_controls(lab.panel)
+
+    # Any change voids the notebook's signature.
+    untrusted = lab.write(*nbformat.read(path, 4).cells, "# Sent by a colleague")
+    lab.open(untrusted, app="notebook")
+    assert not lab.notebook("model.cells.get(1).trusted")
+    expect(lab.panel).to_have_attribute("data-state", "saved")
+    check_figures_and_controls(lab.panel)
+
+    (lab.server.folder / "damaged.rnnprof.json").write_text("{")
+    lab.start()
+    for name in ("run.json", "run.rnnprof.json"):
+        lab.page.locator(".jp-DirListing-itemText").get_by_text(name, exact=True).dblclick()
+        check_figures_and_controls(lab.panel)
+        lab.command("application:close-all")
+    lab.command("docmanager:open", path="damaged.rnnprof.json")
+    expect(lab.panel.get_by_role("alert")).to_contain_text("damaged.rnnprof.json")
+
+
+def test_an_executed_notebook_and_its_saved_profile_give_reports_that_work_offline(open_report, tmp_path):
+    cells = [nbformat.v4.new_code_cell(source) for source in (SET_UP, PROFILED, "run.save('run.json')")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "book.ipynb")
+    assert main(["report", str(tmp_path / "book.ipynb"), "--execute"]) == 0
+    assert main(["report", str(tmp_path / "run.json")]) == 0
+    for name in ("book.html", "run.html"):
+        page = open_report(tmp_path / name)
+        expect(page.locator(".environment")).to_contain_text("Threads")
+        check_figures_and_controls(page.locator(".rnnprof"))
