@@ -13,7 +13,7 @@ from ..records.record import Environment, Record
 # Two runs of one program differ by more than the spread of their steps shows: clocks, caches and neighbours drift.
 DRIFT = 0.10
 # A layer's change below this share of the whole forward time is within the cost of timing it.
-_NEGLIGIBLE = 0.01
+NEGLIGIBLE = 0.01
 _STUDENT_95 = {1: 12.71, 2: 4.30, 3: 3.18}
 
 Status = Literal["unknown", "same", "noise", "unjudged", "changed"]
@@ -40,7 +40,7 @@ class Change:
 
     @property
     def status(self) -> Status:
-        """ "unjudged" is a difference in time whose noise is unknown."""
+        """A difference in time whose noise is unknown is "unjudged"."""
         if (difference := self.difference) is None:
             return "unknown"
         if not difference:
@@ -201,7 +201,7 @@ def _layer(name: str, old: Layer | None, new: Layer | None, sides: Sequence[_Sid
     flops = [side.flops(layer.forward, layer.backward) if layer else 0 for side, layer in pairs]
     seconds = [side.seconds(layer.seconds) if layer else 0.0 for side, layer in pairs]
     errors: list[Any] = [side.seconds(layer.seconds_error) for side, layer in pairs if layer]
-    floor = _NEGLIGIBLE * (sides[0].seconds(sides[0].record.timing.forward) or 0)
+    floor = NEGLIGIBLE * (sides[0].seconds(sides[0].record.timing.forward) or 0)
     noise = _noise(seconds[0], None if None in errors else math.hypot(*errors), reach, floor)
     waste = None
     if old and new and old.forward.macs and new.forward.macs:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..replay.recording.file import Recording, open_recording
@@ -47,7 +46,7 @@ def execute(args: argparse.Namespace) -> int:
         print("", *_listing(recording, call), sep="\n")
         for name, _, key in _tensors(call):
             if args.values and name_matches(name, args.values):
-                print(f"\n  {numbers.printable(name)} =", _values(_array(recording, key)), sep="\n")
+                print(f"\n  {numbers.printable(name)} =", _values(recording, key), sep="\n")
     return 0
 
 
@@ -86,16 +85,14 @@ def _listing(recording: Recording, call: Call) -> list[str]:
     return lines + [f"  {line}" for line in aligned(rows, "<<<<>")]
 
 
-def _array(recording: Recording, key: str) -> NDArray[Any]:
-    """The values, mapped from the file: only those that are printed are read."""
+def _values(recording: Recording, key: str) -> str:
+    """The file is mapped, so only the values that are printed are read."""
     stored = recording.tensors[key]
     if not stored.size:
-        return np.empty(0)
-    # numpy has no bfloat16, which is the upper half of a float32. The field's name marks it for ``_values``.
-    dtype = np.dtype([("bfloat16", "<u2")]) if stored.dtype == "bfloat16" else np.dtype(stored.dtype).newbyteorder("<")
-    return np.memmap(recording.path, dtype, "r", stored.start, (math.prod(stored.shape),)).reshape(stored.shape)
-
-
-def _values(array: NDArray[Any]) -> str:
-    formatter: Any = {"void": lambda item: f"{np.uint32(int(item[0]) << 16).view(np.float32):.4g}"}
+        return "    []"
+    formatter: Any = None
+    if stored.dtype == "bfloat16":  # numpy lacks it. It is the upper half of a float32.
+        formatter = {"int": lambda half: f"{np.uint32(int(half) << 16).view(np.float32):.4g}"}
+    dtype = np.dtype("uint16" if formatter else stored.dtype).newbyteorder("<")
+    array = np.memmap(recording.path, dtype, "r", stored.start, (math.prod(stored.shape),)).reshape(stored.shape)
     return "    " + np.array2string(array, 116, threshold=_VALUES_IN_FULL, prefix="    ", formatter=formatter)

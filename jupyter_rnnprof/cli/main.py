@@ -1,6 +1,8 @@
 """Parses the command line and hands over to one command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -29,14 +31,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     own = len(words)
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
             module = import_module(f".{name}", __package__)
             module.configure(command)
             own = 1 + getattr(module, "own_words", len)(words[1:])
     args = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
+    # A script's standard output stays as it is. For the rest, a terminal that lacks a character must not be an error.
+    if args.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(import_module(f".{args.command}", __package__).execute(args))
+    except BrokenPipeError:
+        # The reader, such as head, has gone. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except InputError as error:
         print(f"rnnprof: {error}", file=sys.stderr)
         return 2

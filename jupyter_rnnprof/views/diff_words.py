@@ -3,12 +3,16 @@
 import math
 from collections.abc import Callable
 
-from ..advice.diff import DRIFT, Change, Diff, LayerChange
+from ..advice.diff import DRIFT, NEGLIGIBLE, Change, Diff, LayerChange
 from ..advice.diff_limits import Ruling
 from . import numbers
 from .document import Basis
 
 Format = Callable[[float | None], str]
+NOISE = (
+    f"A change in time is noise if it is under {DRIFT:.0%}, under {NEGLIGIBLE:.0%} of the forward time, "
+    "or within the 95% interval from the spread between steps."
+)
 
 
 def growth(change: Change) -> str:
@@ -103,11 +107,6 @@ def caveats(diff: Diff) -> list[str]:
     if not diff.time_doubt and diff.seconds.status == "unjudged":
         lines.append("The noise in the times is unknown: it takes at least two timed steps in each run.")
     return [*lines, *diff.notes]
-
-
-NOISE = (
-    f"A change in time is noise if it is under {DRIFT:.0%}, or within the 95% interval from the spread between steps."
-)
 
 
 def ruling(each: Ruling) -> str:

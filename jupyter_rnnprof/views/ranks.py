@@ -1,5 +1,6 @@
 """The ranks of a distributed job, in the panel and as text."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from .tables_text import aligned
 _BARS = 32  # More ranks than this are drawn as lines.
 _TABLE_ROWS = 64
 _TEXT_ROWS = 8
+_TEXT_WIDTH = 100
 _CHART_STEPS = 400
 _COLUMNS = (
     Column("Rank", "number"),
@@ -49,7 +51,7 @@ def text(record: Record) -> str:
     """The summary's part on the ranks."""
     ranks = record.ranks
     assert ranks is not None
-    lines = [_finding(ranks)]
+    lines = [textwrap.fill(_finding(ranks), _TEXT_WIDTH)]
     if ranks.members:
         shown, which = _shown(ranks.members, _TEXT_ROWS)
         rows = [[column.label for column in _COLUMNS], *([cell.text for cell in _row(member)] for member in shown)]
@@ -68,8 +70,8 @@ def _finding(ranks: Ranks) -> str:
     if all(rank is None for rank in waiting.slowest):
         return f"The ranks had equal work in all {steps}, so none waits for a longer batch."
     sentence = (
-        f"A rank waits a predicted {numbers.seconds(waiting.seconds)} over {steps} for the one with the longest batch, "
-        f"{numbers.share(waiting.share)} of its time in the model."
+        f"The average rank waits a predicted {numbers.seconds(waiting.seconds)} over {steps} for the one with the "
+        f"longest batch, {numbers.share(waiting.share)} of its time in the model."
     )
     if (recovered := waiting.recovered_seconds) is None:
         return f"{sentence} What bucketing would recover is unknown, since the lengths do not explain the time."

@@ -17,7 +17,7 @@ from ... import __version__
 from ...errors import InputError
 from ...files import replacing
 from ...records.batch import Batch
-from .gradients import Edge, GradientTap, edge_of
+from .gradients import GradientTap, Source
 from .limits import MAX_CALLS, MAX_HEADER_BYTES
 from .manifest import Call, Entry, Manifest, Role
 
@@ -36,8 +36,8 @@ class Opening:
 
     first_node: int
     random_state: Tensor | None = None
-    # By id, the arguments and buffers that ``forward`` may change in place: each with its copy and its edge.
-    before: dict[int, tuple[Tensor, Tensor, Edge]] = field(default_factory=dict)
+    # By id, the arguments and buffers that ``forward`` may change in place: a copy, and its place in the graph.
+    before: dict[int, tuple[Tensor, Source]] = field(default_factory=dict)
 
 
 def flatten(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -94,11 +94,11 @@ class Collector:
         entries: dict[str, Entry] = {}
         keys: dict[tuple[bool, int], str] = {}
         new: dict[str, Tensor] = {}
-        sources: dict[Edge, str] = {}
+        sources: dict[str, Source] = {}
         outputs: dict[str, Tensor] = {}
         size = 0
         for name, (role, tensor) in tensors.items():
-            _, value, edge = (role != "output" and opening.before.get(id(tensor))) or (tensor, tensor, edge_of(tensor))
+            value, source = (role != "output" and opening.before.get(id(tensor))) or (tensor, Source(tensor))
             needs_grad = tensor.requires_grad and call.grad_enabled
             if (identity := (role == "output", id(tensor))) not in keys:
                 key = self._unchanged(call.layer, name, value) if role == "parameter" else None
@@ -109,7 +109,7 @@ class Collector:
                 if needs_grad and role == "output":
                     outputs[key] = tensor
                 elif needs_grad:
-                    sources[edge] = key
+                    sources[key] = source
             entries[name] = Entry(role, keys[identity], needs_grad)
         if opening.random_state is not None:
             new[prefix + "(random state)"] = opening.random_state

@@ -24,6 +24,25 @@ def edge_of(tensor: Tensor) -> Edge:
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
+def _layouts(base: Tensor, view: Tensor) -> Any:
+    """What it takes to cut the view's gradient out of its base's."""
+    return base.stride(), (view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+
+
+class Source:
+    """Where the gradient of an input or a parameter goes, noted before a layer can change it in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._base = tensor, internals.base_of(tensor)
+        self._edge, self._base_edge = edge_of(tensor), edge_of(self._base)
+
+    def after_call(self) -> tuple[Edge, Any]:
+        """The edge, and the layouts if it is that of the base: a view that is changed in place reports to its base."""
+        if self._base is self._tensor or edge_of(self._base) == self._base_edge:
+            return self._edge, None
+        return self._base_edge, _layouts(self._base, self._tensor)
+
+
 def backward_pass() -> int | None:
     """The identity of the backward pass that is running in this thread."""
     identity = torch._C._current_graph_task_id()
@@ -41,8 +60,10 @@ class GradientTap:
         self._current: dict[str, Tensor] = {}
         self._differentiable = False
 
-    def attach(self, sources: Mapping[Edge, str], outputs: Mapping[str, Tensor], first_node: int) -> None:
+    def attach(self, sources: Mapping[str, Source], outputs: Mapping[str, Tensor], first_node: int) -> None:
         """Watch what reaches the outputs, and what the nodes numbered from ``first_node`` pass on to the sources."""
+        ends = {key: source.after_call() for key, source in sources.items()}
+        keys, layouts = {edge: key for key, (edge, _) in ends.items()}, {key: each for key, (_, each) in ends.items()}
         made = {key: tensor for key, tensor in outputs.items() if _is_new(tensor.grad_fn, first_node)}
         pending: list[Any] = list({tensor.grad_fn for tensor in made.values()})
         seen = set(pending)
@@ -51,13 +72,13 @@ class GradientTap:
             node, feeds = pending.pop(), defaultdict(list)
             for index, (following, slot) in enumerate(node.next_functions):
                 users[following, slot] += 1
-                if (key := _source(following, slot, sources)) is not None:
+                if (key := _source(following, slot, keys)) is not None:
                     feeds[key].append(index)
                 elif following not in seen and _is_new(following, first_node):
                     seen.add(following)
                     pending.append(following)
             if feeds:
-                self._handles.append(node.register_hook(partial(self._after_node, feeds)))
+                self._handles.append(node.register_hook(partial(self._after_node, feeds, layouts)))
         for key, tensor in made.items():
             self._watch_output(key, tensor, lambda base: users[edge_of(base)] == 1 and base.grad_fn in seen)
 
@@ -65,8 +86,7 @@ class GradientTap:
         # Changing a view in place takes its node out of the graph; its base's node stays in.
         base, layouts = internals.base_of(tensor), None
         if base is not tensor and base.numel() == tensor.numel() and is_private(base):
-            layouts = base.stride(), (tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset())
-            tensor = base
+            tensor, layouts = base, _layouts(base, tensor)
         node: Any = tensor.grad_fn
         self._handles.append(node.register_prehook(partial(self._before_node, key, tensor.output_nr, layouts)))
 
@@ -77,12 +97,14 @@ class GradientTap:
         except Exception as error:
             self._failed(error)
 
-    def _after_node(self, feeds: Mapping[str, list[int]], gradients: _Gradients, _: _Gradients) -> None:
+    def _after_node(
+        self, feeds: Mapping[str, list[int]], layouts: Mapping[str, Any], gradients: _Gradients, _: _Gradients
+    ) -> None:
         try:
             for key, indices in feeds.items():
                 for index in indices:
                     if (gradient := gradients[index]) is not None and self._wanted():
-                        self._add(key, gradient)
+                        self._add(key, gradient, layouts[key])
         except Exception as error:
             self._failed(error)
 
@@ -95,16 +117,16 @@ class GradientTap:
             self._pass, self._differentiable = running, torch.is_grad_enabled()
         return True
 
-    @internals.unobserved()
-    def _add(self, key: str, gradient: Tensor, layouts: Any = None) -> None:
-        gradient = gradient.detach().to_dense()
-        if layouts is not None:
-            base_strides, view = layouts
-            gradient = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient).as_strided(*view)
-        if key in self._current:
-            self._current[key] += gradient.cpu()
-        else:
-            self._current[key] = gradient.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    def _add(self, key: str, gradient: Tensor, layouts: Any) -> None:
+        with internals.unobserved():
+            gradient = gradient.detach().to_dense()
+            if layouts is not None:
+                base_strides, view = layouts
+                gradient = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient).as_strided(*view)
+            if key in self._current:
+                self._current[key] += gradient.cpu()
+            else:
+                self._current[key] = gradient.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     @property
     def gradients(self) -> dict[str, Tensor]:

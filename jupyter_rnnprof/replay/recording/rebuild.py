@@ -124,6 +124,8 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
     if isinstance(layer, nn.RNNBase):
         # On the meta device these run step by step, far more slowly than for real.
         leading, directions = tuple(leaves["input"].shape[:-1]), 1 + layer.bidirectional
+        if recorded.keys() != set(sketch.standard.outputs):
+            raise ValueError("it has other outputs")
         if recorded["output"] != (*leading, directions * (layer.proj_size or layer.hidden_size)):
             raise ValueError("its output has another shape")
         return math.prod(max(1, size) for size in (*leading, 4 * layer.hidden_size, directions))

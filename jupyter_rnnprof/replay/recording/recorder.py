@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
+from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
 from ... import internals
@@ -21,7 +22,7 @@ from ...rules.registry import RECORDERS
 from ...speedup.patch import is_accelerated
 from . import standard
 from .collector import Collector, Opening, can_store, copy_of, flatten
-from .gradients import backward_pass, edge_of
+from .gradients import Source, backward_pass
 from .limits import DEFAULT_BYTES, MAX_CALLS, MAX_FILE_BYTES
 from .manifest import Call, Role, name_matches
 
@@ -167,12 +168,12 @@ class Recorder:
         if sum(tensor.nbytes for tensor in fragile) > self._collector.room:
             self._left_out[self._identity(layer).name] += 1
             return
-        opening.before = {id(tensor): (tensor, copy_of(tensor), edge_of(tensor)) for tensor in fragile}
+        opening.before = {id(tensor): (copy_of(tensor), Source(tensor)) for tensor in fragile}
         self._open.setdefault(id(layer), []).append(opening)
 
     def _rule_for(self, layer: nn.Module) -> Any:
         """The function that says what to store, or None for a layer that is not recorded."""
-        if unwrapped(layer) is not layer:
+        if unwrapped(layer) is not layer or isinstance(layer, parametrize.ParametrizationList):
             return None
         if (identity := self._identity(layer)) not in self._rules:
             classes = {cls.__name__ for cls in type(layer).__mro__}
