@@ -30,8 +30,8 @@ HIDDEN = (64, 128, 256, 512)
 # Each data set's batch size, and whether its model is bidirectional.
 SETS = {"ud-ewt": (32, True), "ljspeech": (32, True), "librispeech": (16, False)}
 VOCABULARY, CLASSES = 1000, 20
-SECONDS_A_ROW, FEWEST_ROUNDS, MOST_ROUNDS = 2.0, 3, 40
-GIVE_UP_AT = 1.5  # times the dense step
+SECONDS_A_ROW, FEWEST_ROUNDS, MOST_ROUNDS = 1.5, 3, 40
+GIVE_UP_AT = 1.25  # times the dense step
 
 Batch = tuple[Tensor, Tensor, Tensor]
 
@@ -202,7 +202,7 @@ def small(threads: list[int]) -> None:
         for count, trains in modes:
             torch.set_num_threads(count)
             seconds: tuple[list[float], list[float]] = ([], [])
-            for done in rounds(0.25, 9, 400):
+            for done in rounds(0.2, 9, 400):
                 lengths = torch.cat([torch.tensor([longest]), torch.randint(1, longest + 1, (rows - 1,))])
                 packed = pack_random(stock, lengths)
                 for index in (done % 2, 1 - done % 2):

@@ -129,8 +129,8 @@ def _kernel_weights(weights: Weights[Tensor]) -> list[Tensor]:
     override = weights.w_ih.new_zeros((gates, 1))
     by_gate = override.numpy().reshape(4, -1)
     by_gate[0], by_gate[1] = -_GATE_OVERRIDE, _GATE_OVERRIDE
-    biases = [override.new_zeros(gates) if bias is None else bias.contiguous() for bias in (weights.b_ih, weights.b_hh)]
-    return [torch.cat((weights.w_ih, override), 1), weights.w_hh.contiguous(), *biases]
+    biases = [override.new_zeros(gates) if bias is None else bias for bias in (weights.b_ih, weights.b_hh)]
+    return [torch.cat((weights.w_ih, override), 1), weights.w_hh, *biases]
 
 
 def _run(block: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, workspace: bool) -> tuple[Tensor, ...]:

@@ -49,12 +49,18 @@ def run_layer(setup: Setup, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if not all(setup.weights(inputs, index).w_ih.requires_grad for index in range(setup.directions)):
         # Stock does not keep the data for a frozen input weight, so the caller is free to overwrite it.
         inputs = [inputs[0].clone(), *inputs[1:]]
-    results: tuple[Tensor, ...] = PackedRnn.apply(setup, *inputs)
+    results: tuple[Tensor, ...] = PackedRnn.apply(setup, *inputs)  # type: ignore[no-untyped-call]
     return results
 
 
+def _bare(setup: Setup, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs detached, with the parameters contiguous: oneDNN takes only some strides."""
+    first = 1 + setup.states
+    return [*map(Tensor.detach, inputs[:first]), *(param.detach().contiguous() for param in inputs[first:])]
+
+
 def _forward(setup: Setup, inputs: Sequence[Tensor], keep: bool) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-    inputs = [tensor.detach() for tensor in inputs]
+    inputs = _bare(setup, inputs)
     width = inputs[1].shape[2]
     out = buffer(inputs[0], setup.layout.positions, setup.directions * width)
     finals, kept = [], list[Tensor]()
@@ -70,7 +76,7 @@ def _forward(setup: Setup, inputs: Sequence[Tensor], keep: bool) -> tuple[tuple[
 def _backward(
     setup: Setup, inputs: Sequence[Tensor], kept: Sequence[Tensor], grads: Sequence[Tensor | None], wants: list[bool]
 ) -> list[Tensor | None]:
-    inputs, kept = [tensor.detach() for tensor in inputs], [tensor.detach() for tensor in kept]
+    inputs, kept = _bare(setup, inputs), [tensor.detach() for tensor in kept]
     data, initial = inputs[0], inputs[1 : 1 + setup.states]
     width, each = initial[0].shape[2], len(kept) // setup.directions
     grad_data = buffer(data, *data.shape) if wants[0] else None

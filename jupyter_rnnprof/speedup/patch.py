@@ -74,7 +74,7 @@ def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
         weights = layer._flat_weights
     is_lstm = layer.mode == "LSTM"
     if hx is None:
-        stack, batch = layer.num_layers * (2 if layer.bidirectional else 1), batch_sizes[0].item()
+        stack, batch = layer.num_layers * (2 if layer.bidirectional else 1), int(batch_sizes[0])
         hx = data.new_zeros((stack, batch, layer.proj_size or layer.hidden_size))
         if is_lstm:
             hx = (hx, data.new_zeros((stack, batch, layer.hidden_size)))

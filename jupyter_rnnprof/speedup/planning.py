@@ -1,6 +1,6 @@
 """Choosing how a call runs, and counting the products that it will execute.
 
-The choice never depends on a clock: a run must be repeatable, and a checkpointed call must agree with its recomputation.
+The choice never depends on a clock: a run must be repeatable, and a checkpointed call must match its recomputation.
 """
 
 from collections.abc import Iterator, Sequence

@@ -32,7 +32,7 @@ def _onednn_is_built() -> bool:
 @cache
 def onednn_beats_blas() -> bool:
     """Whether this is a CPU on which MKL leaves half of the vector width unused: AMD's, with AVX-512."""
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

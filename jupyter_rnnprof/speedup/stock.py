@@ -25,7 +25,7 @@ _TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 def transform_in_force() -> str:
     """What is tracing or rewriting operators just now, or "". None of these can follow a hand-written kernel."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACERS)):
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACERS)):
         return "the model is being traced"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is running"

@@ -26,7 +26,7 @@ class BatchSizes(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is torch._pad_packed_sequence and len(args) == 5 and _gains(args[0]):
                 data, batch_sizes, batch_first, padding_value, total_length = args
-                padded, lengths = Unpack.apply(data, plain(batch_sizes), padding_value, total_length)
+                padded, lengths = _unpack(data, plain(batch_sizes), padding_value, total_length)
                 return padded.transpose(0, 1) if batch_first else padded, lengths
             if func in (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__):
                 args = (plain(args[0]), *args[1:])
@@ -58,3 +58,6 @@ class Unpack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return torch._pack_padded_sequence(grads[0], ctx.lengths, False)[0], None, None, None
+
+
+_unpack: Callable[..., tuple[Tensor, Tensor]] = Unpack.apply

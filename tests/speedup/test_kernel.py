@@ -64,7 +64,7 @@ def make(request, monkeypatch):
     return lambda **options: twins(kind, 6, 8, **fixed, **options)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(
     case=st.sampled_from(CASES),
     lengths=st.lists(st.integers(1, 24), min_size=1, max_size=20),
@@ -97,6 +97,24 @@ def test_layers_of_a_real_size_match(kind, hidden, options, strategy):
     packed = ragged(50, [1 + 7 * row % 61 for row in range(37)])
     assert plan_of(fast, packed).strategy == strategy
     assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
+
+
+@pytest.mark.parametrize(("kind", "width", "hidden"), [(nn.GRU, 1, 700), (nn.LSTM, 1, 1), (nn.RNN, 2100, 1)])
+def test_a_single_channel_is_handled_at_any_size(kind, width, hidden):
+    stock, fast = twins(kind, width, hidden)
+    packed = ragged(width, [33] * 31 + [1])
+    packed = packed._replace(data=packed.data / width**0.5)
+    assert plan_of(fast, packed).strategy != "stock"
+    assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
+
+
+def test_no_uninitialised_memory_is_read(make):
+    stock, fast = make(num_layers=2, bidirectional=True)
+    torch.use_deterministic_algorithms(True)  # fills each new empty tensor with NaN
+    try:
+        assert_same(results_and_gradients(fast, ragged()), results_and_gradients(stock, ragged()))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -81,3 +81,13 @@ def test_a_compiled_model_can_unpack_it():
         assert_same(torch.compile(step, backend="aot_eager")(fast, ragged()), step(stock, ragged()))
     finally:
         torch.compiler.reset()
+
+
+def test_another_tensor_subclass_still_gets_its_turn():
+    class Marked(torch.Tensor):
+        pass
+
+    out, expected = both_outputs(ragged())
+    padded = pad_packed_sequence(out._replace(data=out.data.as_subclass(Marked)))[0]
+    assert type(padded) is Marked
+    assert torch.equal(padded, pad_packed_sequence(expected)[0])
