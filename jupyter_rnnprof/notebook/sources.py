@@ -49,7 +49,7 @@ def _validated(content: dict[str, Any], path: Path) -> NotebookNode:
                 cell["id"] = f"cell-{number}"
             nbformat.validate(notebook, relax_add_props=True)
     except Exception as error:  # nbformat fails in many ways on a damaged notebook.
-        cause = str(getattr(error, "message", error)).partition("\n")[0][-160:]
+        cause = str(getattr(error, "message", error)).partition("\n")[0][-160:] or "its version cannot be read"
         raise InputError(f"{path} is not a valid notebook: {cause}. Open it in Jupyter and save it again.") from None
     return notebook
 

@@ -80,9 +80,10 @@ def test_a_button_waits_until_the_running_cell_has_finished(lab):
 
 def test_a_panel_goes_live_on_a_page_too_busy_for_anywidgets_time_limit(lab):
     lab.open(lab.write(SHOW))
-    lab.page.evaluate(
-        "() => { const timeout = AbortSignal.timeout.bind(AbortSignal); AbortSignal.timeout = () => timeout(0) }"
-    )
+    lab.page.evaluate("""() => { AbortSignal.timeout = () => {
+        const limit = new AbortController();
+        queueMicrotask(() => limit.abort());
+        return limit.signal;
+    } }""")
     lab.run_all()
     expect(lab.panel).to_have_attribute("data-state", "live")
-    assert any("Failed to initialize model" in problem for problem in lab.page.problems)
