@@ -157,11 +157,13 @@ class Calibration:
             return None
         beyond, wide = fit.reach.beyond(sizes) if fit.reach else (np.full_like(each, 2.0), np.ones_like(each))
         gradients = float(epoch.batches @ fit.gradient_seconds(sizes)) / seconds
-        doubt = (1 + fit.error + 0.6 * gradients) * (1 + 0.15 * np.log2(beyond))
-        # Past the widest batch there may be attention that was too cheap to notice.
+        doubt = (1 + fit.error + 0.6 * gradients) * beyond**0.25
+        # Past the widest batch there may be attention that was too cheap to notice, or a cache taken for attention.
+        pairs = epoch.batches * fit.coefficients.get("pairs", 0.0) * TERMS["pairs"](sizes)
+        low = float((each - pairs + pairs / np.sqrt(wide)) @ (1 / doubt))
         high = float(each @ (doubt * np.sqrt(wide))) + fit.setup * float(np.minimum(epoch.batches, 1).sum())
         extrapolated = float(each @ (beyond > 1)) > 0.1 * seconds
-        return Prediction(seconds, float(each @ (1 / doubt)), high, extrapolated)
+        return Prediction(seconds, low, high, extrapolated)
 
 
 def sizes_of(epoch: Epoch) -> Sizes:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..capture.recurrent_calls import RecurrentLayer
 from ..records.batch import Batch
-from ..records.calibration import WRITTEN, Calibration, Fit, Reach
+from ..records.calibration import WRITTEN, Calibration, Fit, Reach, Sizes
 from .timing.fitting import fit_terms, sizes_of
 from .timing.model import LayersSubject, ModelSubject, place
 from .timing.recurrent import WAYS
@@ -26,6 +26,7 @@ from .whole import WholeModel
 _MODEL_SHARE = 0.55  # Of the budget, when there are recurrent layers to time as well.
 _FITTING_SHARE = 0.04
 _LEAST_SHAPES = 4
+_FURTHEST = 100  # The most steps in the run's own batches, over those of the largest batch timed.
 _MOST_ROUNDS = 8
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
 _PACKED_TERMS = ("real", "call", "longest", "span", "ragged_steps", "ragged_real", "even_real", "unpacking")
@@ -39,11 +40,11 @@ def calibrate(
     budget: float = 3.0,
     progress: Progress = None,
 ) -> Calibration | None:
-    """None if nothing can be timed. If too little could be, it predicts nothing, and its notes say why."""
+    """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why."""
     watch = Stopwatch(budget, progress)
-    calibration = None
-    if model.device.type != "meta" and any(batch.real_steps for batch in batches):
-        calibration = _calibrate(model, layers, batches, watch)
+    # With no lengths known, the model can still be timed, around a usual batch size.
+    batches = [batch for batch in batches if batch.real_steps] or [Batch((model.longest,) * 32, model.longest)]
+    calibration = None if model.device.type == "meta" else _calibrate(model, layers, batches, watch)
     watch.finish()
     return calibration
 
@@ -53,6 +54,7 @@ def _calibrate(
 ) -> Calibration:
     ground, gradient_cost = _ground(model, batches), GradientCost(watch)
     with model.replaying() as prepare:
+        watch.restart()
         written, placed = place(layers, batches, model.training)
         subjects = {way: LayersSubject(placed, way, watch, gradient_cost) for way in WAYS if placed}
         curve, subjects = _usable(subjects, written, batches)
@@ -67,9 +69,10 @@ def _calibrate(
             survey.explore(each, at_most=each)
         _repeat([whole, *surveys.values()], watch)
 
-    if len(whole.runs) < _LEAST_SHAPES:
+    if not _sufficient(whole, ground):
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
-        return Calibration(written, notes=(f"{cause}: only {len(whole.runs)} could be timed in {watch.budget:g} s.",))
+        note = f"{cause}: only {len(whole.runs)} small batches could be timed in {watch.budget:g} s."
+        return Calibration(written, notes=(note,))
     curves = {way: curve if way == "packed" else () for way in WAYS}
     packed = any(layer.written != "dense" for layer in layers)
     terms = (*_DENSE_TERMS, *(_PACKED_TERMS if packed else ()), *_OTHER_TERMS)
@@ -77,7 +80,7 @@ def _calibrate(
     alone = {
         way: _fit(survey, _DENSE_TERMS if way == "dense" else (*_PACKED_TERMS, "padded"), ground.rows, curves[way])
         for way, survey in surveys.items()
-        if len(survey.runs) >= _LEAST_SHAPES
+        if _sufficient(survey, ground)
     }
     if written in alone:
         rest = _fit(whole, (*_DENSE_TERMS, *_OTHER_TERMS), ground.rows, (), less=alone[written])
@@ -128,6 +131,13 @@ def _repeat(surveys: Sequence[Survey], watch: Stopwatch) -> None:
             survey.repeat(batch)
 
 
+def _sufficient(survey: Survey, ground: Ground) -> bool:
+    """The time of tiny batches is nearly all fixed cost, from which that of real ones cannot be told."""
+    if len(survey.runs) < _LEAST_SHAPES:
+        return False
+    return _FURTHEST * max(batch.padded_steps for batch in survey.runs) >= ground.rows * ground.widths[1]
+
+
 def _fit(
     survey: Survey,
     terms: Sequence[str],
@@ -143,7 +153,10 @@ def _fit(
     known = less.seconds(sizes) if less else Fit({}, gradients=gradients).seconds(sizes)
     weights = np.where(sizes.rows == own_rows, 1.5, 1.0) * np.array([1.0 if len(each) > 1 else 0.6 for each in runs])
     weights *= (seconds / seconds.max()) ** 0.15  # Most of a pass's time goes on its larger batches.
-    coefficients, error = fit_terms(terms, sizes, seconds - known, seconds, weights)
+    terms = [name for name in terms if _can_tell(name, sizes)]
+    # The gradients' cost is known only roughly, so a batch in which they are large says little about the other terms.
+    scale = seconds + 3 * (less or Fit({}, gradients=gradients)).gradient_seconds(sizes)
+    coefficients, error = fit_terms(terms, sizes, seconds - known, scale, weights)
     setup = max(0.0, statistics.median([each[0] - min(each[1:]) for each in runs if len(each) > 1] or [0.0]))
     if len(batches) < ENOUGH_SHAPES:
         return Fit(coefficients, max(0.6, 3 * error), None, gradients, setup)
@@ -152,11 +165,20 @@ def _fit(
     return Fit(coefficients, max(0.12, 2 * error), Reach(*map(int, extremes)), gradients, setup)
 
 
+def _can_tell(term: str, sizes: Sizes) -> bool:
+    """A term that grows faster than the batch would be fitted to noise on small batches, and blow up on real ones."""
+    if term == "pairs":
+        return bool(sizes.width.max() >= 48)
+    return term not in ("large", "unpacking") or bool((sizes.rows * sizes.width).max() >= 1024)
+
+
 def _sum(rest: Fit, layers: Fit) -> Fit:
     coefficients = dict(rest.coefficients)
     for name, value in layers.coefficients.items():
         coefficients[name] = coefficients.get(name, 0.0) + value
     error = float(np.hypot(rest.error, layers.error))
-    return replace(
-        rest, coefficients=coefficients, error=error, gradients=layers.gradients, reach=layers.reach and rest.reach
-    )
+    reach = None
+    if rest.reach and layers.reach:
+        # A recurrent layer's time is known to be linear in the width, so its fit carries further than the model's.
+        reach = replace(rest.reach, most_steps=min(rest.reach.most_steps, 2 * layers.reach.most_steps))
+    return Fit(coefficients, error, reach, layers.gradients, rest.setup)

@@ -10,7 +10,7 @@ from ..lengths.batching import Epoch, example_batches
 from ..records.batch import Batch
 from ..records.calibration import Prediction
 from .timing import timetable
-from .timing.model import LayersSubject, ModelSubject, place
+from .timing.model import LayersSubject, ModelSubject, accelerating, place
 from .timing.recurrent import WAYS
 from .timing.step_gradients import GradientCost
 from .timing.stopwatch import Progress, Stopwatch
@@ -31,8 +31,9 @@ def measure(
 ) -> Prediction | None:
     """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
 
-    The model runs as it is written. For another ``way``, its recurrent layers are timed both ways on the same batches,
-    and the difference is added. ``batches``, those that the run saw, tell how far strides shorten each layer's rows.
+    The model runs as it is written, or with its packed calls accelerated. For any other ``way``, its recurrent layers
+    are timed both ways on the same batches, and the difference is added. ``batches``, those that the run saw, tell how
+    far strides shorten each layer's rows.
     """
     if way is not None and way not in WAYS:
         raise InputError(f"{way!r} is not a way to run a recurrent layer. Choose one of {', '.join(WAYS)}.")
@@ -54,8 +55,12 @@ def _measure(
 ) -> Prediction | None:
     weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(watch)
     with model.replaying() as prepare:
+        watch.restart()
         seen = seen or _widest_layers_batches(layers)
         written, placed = place(layers, seen, model.training) if seen else (None, [])
+        if written == "packed" and way not in (None, written):
+            # The stock packed backward can be so slow that its noise would drown the rest of the model.
+            prepare, written = accelerating(prepare), "accelerated"
         as_written = LayersSubject(placed, written, watch, gradient_cost) if written else None
         tasks = [timetable.Task(ModelSubject(prepare, model.device, model.shortest, watch, as_written), weights)]
         if way is not None and way != written:
@@ -76,7 +81,7 @@ def _measure(
     _, before, after = estimates
     rest = max(0.0, whole.seconds - before.seconds)
     doubt = math.hypot(whole.high - whole.seconds, before.high - before.seconds)
-    if doubt > 2 * (rest + after.seconds):  # The difference of two large times says nothing about a small one.
+    if doubt > rest + after.seconds:  # The difference of two large times says nothing about a small one.
         return None
     low, high = after.low + max(0.0, rest - doubt), after.high + rest + doubt
     return Prediction(rest + after.seconds, low, high, extrapolated, whole.batches)

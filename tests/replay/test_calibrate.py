@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.lengths.batching import plan_epoch
@@ -11,6 +12,8 @@ from jupyter_rnnprof.records.batch import Batch
 from jupyter_rnnprof.replay.calibrate import calibrate
 from jupyter_rnnprof.replay.measure import measure
 from jupyter_rnnprof.replay.timing.step_gradients import GradientCost
+from jupyter_rnnprof.speedup import kernel
+from jupyter_rnnprof.speedup.stock import STOCK
 from tests.replay.timing.machine import Clock, PricedModel, layer_of
 
 ROWS = np.random.default_rng(0).permutation(preset("ud-ewt").sample(8192))
@@ -178,9 +181,10 @@ def test_a_gpu_model_is_never_given_a_longer_row_than_it_has_taken(monkeypatch):
     assert max(width for _, width in model.asked) == model.longest
 
 
-def test_there_is_no_calibration_without_lengths_or_on_the_meta_device(monkeypatch):
+def test_a_model_is_calibrated_without_lengths_but_not_on_the_meta_device(monkeypatch):
     clock = Clock(monkeypatch)
-    assert calibrate(PricedModel(clock, dense), [], []) is None
+    found = calibrate(PricedModel(clock, dense), [], []).predict(epoch_of())
+    assert found.seconds == pytest.approx(real_epoch(dense), rel=0.05)
     assert calibrate(PricedModel(clock, dense, device="meta"), [], SEEN) is None
 
 
@@ -211,3 +215,31 @@ def test_measuring_gives_nothing_for_refused_batches_or_a_way_that_the_model_lac
     assert measure(PricedModel(clock, dense), [], epoch_of(), "packed") is None
     with pytest.raises(InputError, match="Choose one of packed, dense, accelerated"):
         measure(PricedModel(clock, dense), [], epoch_of(), "sparse")
+
+
+def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypatch):
+    clock, module = Clock(monkeypatch), nn.GRU(1, 1)
+
+    def packed_rnn(mode, data, *args):
+        clock.advance(1e-4 * len(data))
+        return STOCK[mode](data, *args)
+
+    def cost(lengths, width):
+        inputs = torch.ones(width, len(lengths), 1)
+        module(inputs)
+        module(pack_padded_sequence(inputs, lengths, enforce_sorted=False))
+        return 0.0
+
+    monkeypatch.setattr(kernel, "packed_rnn", packed_rnn)
+    layers = [layer_of(module, [9, 4], written="packed")]
+    found = measure(PricedModel(clock, cost), layers, epoch_of("sorted", 2, [9, 4, 3, 2]), "accelerated")
+    assert found.seconds == pytest.approx(18e-4)
+
+
+def test_growth_among_a_few_short_batches_is_not_taken_for_attention(monkeypatch):
+    def cost(lengths, width):
+        return 0.03 + 1e-3 * len(lengths) * width * (1.5 if width > 4 else 1)
+
+    found = calibrate(PricedModel(Clock(monkeypatch), lambda *batch: 2 * cost(*batch)), [], SEEN)
+    prediction = found.predict(epoch_of("fixed", rows=[1600] * 32))
+    assert prediction.low < 2 * cost([1600] * 32, 1600) < prediction.high

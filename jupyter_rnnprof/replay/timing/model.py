@@ -5,18 +5,23 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ...capture.recurrent_calls import RecurrentLayer
 from ...records.batch import Batch
+from ...speedup import kernel
+from ...speedup.stock import STOCK
 from .recurrent import Copy, LayerSubject, macs_a_step, signature
 from .step_gradients import GradientCost
 from .stopwatch import Stopwatch
 from .subject import Run, Subject, resized
 
 Prepare = Callable[[Sequence[int], int], Callable[[], object]]
+_MODES = {function: mode for mode, function in STOCK.items()}
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,29 @@ class LayersSubject(Subject):
             )
             curve.append((steps, even / steps, ragged / steps))
         return tuple(curve)
+
+
+class _Accelerating(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Only the packed overloads have integers, the batch sizes, as their second argument.
+        if func in _MODES and not kwargs and getattr(args[1], "dtype", None) == torch.int64:
+            return kernel.packed_rnn(_MODES[func], *args)
+        return func(*args, **(kwargs or {}))
+
+
+def accelerating(prepare: Prepare) -> Prepare:
+    """The same model, with its packed calls run as ``accelerate`` would run them."""
+
+    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], object]:
+        step = prepare(lengths, width)
+
+        def accelerated_step() -> object:
+            with _Accelerating():
+                return step()
+
+        return accelerated_step
+
+    return prepare_accelerated
 
 
 class ModelSubject(Subject):

@@ -19,8 +19,10 @@ from .stopwatch import Stopwatch
 from .subject import Run
 
 _MIB = 2**20
-# The sizes that are measured. glibc maps each block over 32 MiB afresh, so that every page of it faults.
-KNOTS = (_MIB // 4, 2 * _MIB, 8 * _MIB, 16 * _MIB, 31 * _MIB, 33 * _MIB)
+# The sizes that are measured. Unless its heap has a gap that large, glibc maps each block over 32 MiB afresh, so that
+# every page of it faults. Using the start of a block is enough to tell.
+KNOTS = (_MIB // 4, 2 * _MIB, 8 * _MIB, 16 * _MIB, 31 * _MIB, 33 * _MIB, 128 * _MIB, 512 * _MIB)
+_TOUCHED = 20 * _MIB
 _LEAST_STEPS = 6  # To tell the pace of a backward.
 
 
@@ -42,10 +44,16 @@ class GradientCost:
 
     def _rate(self, size: int) -> float:
         if size not in self._rates:
-            total = torch.zeros(size, dtype=torch.uint8, device="cpu").view(torch.float32)
-            repeats = 2 if size > 8 * _MIB else 4
-            runs = [self._watch.time(lambda: total.add_(torch.zeros_like(total)), total.device) for _ in range(repeats)]
-            self._rates[size] = min(runs) / size
+            # Once glibc has freed a large block, it serves smaller ones from its heap, as it will in a long backward.
+            torch.empty(31 * _MIB, dtype=torch.uint8, device="cpu")
+            count = min(size, _TOUCHED) // 4
+            total = torch.zeros(count, dtype=torch.float32, device="cpu")
+
+            def step() -> None:
+                total.add_(total.new_empty(size // 4)[:count].zero_())
+
+            runs = [self._watch.time(step, total.device) for _ in range(2 if size > 32 * _MIB else 3)]
+            self._rates[size] = min(runs) / (4 * count)
         return self._rates[size]
 
 

@@ -35,6 +35,10 @@ class Stopwatch:
         self._began = self.now()
         self._reported = 0.0
 
+    def restart(self) -> None:
+        """For after a set-up that may have had to import half of torch, which would leave no time for timing."""
+        self._began = self.now()
+
     def now(self) -> float:
         return perf_counter()
 

@@ -203,7 +203,7 @@ def _doubt(subject: Subject, job: _Job, timed: Batch) -> float:
     if timed.width < job.real.width:
         halvings = math.log2(job.real.width / timed.width)
         rough = not subject.linear or subject.gradient_seconds(job.real)
-        doubt += (0.5 + 0.25 * halvings) if rough else (0.1 + 0.08 * halvings)
+        doubt += (0.5 + 0.25 * halvings) if rough else (0.1 + 0.13 * halvings)
     return doubt
 
 
