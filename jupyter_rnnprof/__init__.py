@@ -14,7 +14,7 @@ _HOMES = {
     "load_ipython_extension": ".notebook.magic",
     "profile": ".result",
     "read_lengths": ".lengths.reading",
-    "register_rule": ".rules.registry",
+    "register_rule": ".rules.catalog",
     "unload_ipython_extension": ".notebook.magic",
 }
 

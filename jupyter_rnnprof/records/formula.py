@@ -94,7 +94,9 @@ class Shapes:
         """Every row that has any steps as a batch of its own: a formula's total on these is the useful work."""
         real = self.lengths.any(axis=1)
         lengths, weights = self.lengths[real], self.weights[real]
-        return Shapes(np.ones(len(lengths), np.int64), lengths, lengths, weights, lengths, weights, np.arange(real.sum()))
+        return Shapes(
+            np.ones(len(lengths), np.int64), lengths, lengths, weights, lengths, weights, np.arange(real.sum())
+        )
 
     def filled(self) -> "Shapes":
         """The same batches with every row as long as the padded width: what a packed layer would cost dense."""

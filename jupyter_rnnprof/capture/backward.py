@@ -1,0 +1,191 @@
+"""Runs the user's backward pass and counts it."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from .. import internals
+from . import graph
+from .modes import Args, FunctionMode, Kwargs, OperatorMode
+from .names import Identity, Names
+from .visit import Visit
+
+Phase = Literal["forward", "recompute", "backward"]
+
+
+class Host(Protocol):
+    """The counter that a backward pass reports to."""
+
+    active: bool
+    backward_depth: int
+    functions: FunctionMode
+    operators: OperatorMode
+    names: Names
+    stack: list[Any]
+    visit: Visit
+
+    def fail(self, error: Exception) -> None: ...
+    def drop_dead(self, frame: Any) -> None: ...
+    def begin_backward(self, roots: list[Tensor]) -> None: ...
+    def end_backward(self) -> None: ...
+    def loose_visit(self, operands: list[Tensor], output: Any) -> Visit: ...
+    def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None: ...
+
+
+class Backward:
+    """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
+
+    def __init__(self, host: Host) -> None:
+        self.key = object()
+        self.sees_recomputation = True
+        self.number = 0  # Of outermost passes so far.
+        self.floor = 0  # How many modules were running when the pass began.
+        self.visit: Visit | None = None  # Where the opaque node that is running came from.
+        self._layer: Identity | None = None
+        self._node: Any = None
+        self._builds_graph = False
+        self._host = host
+        # Unmarked work, by the number that the next autograd node would have had.
+        self._origins: deque[tuple[int, Identity, Visit]] = deque(maxlen=4096)
+
+    def phase(self) -> Phase | None:
+        """What an operator that runs now is part of; None if it is already counted by a mark."""
+        host = self._host
+        if not host.backward_depth:
+            # A pass that starts from gradient edges, or in C++, never shows itself to the function mode.
+            return "forward" if internals.current_node() is None else "backward"
+        if len(host.stack) > self.floor or (torch.is_grad_enabled() and not self._builds_graph):
+            return "recompute"
+        return "backward" if self._node is not None and internals.current_node() is self._node else None
+
+    def remember(self, layer: Identity, visit: Visit) -> None:
+        number = internals.next_node_number()
+        if not self._origins or self._origins[-1][0] != number:
+            self._origins.append((number, layer, visit))
+
+    def add_watched(self, layer: Identity | None, macs: int) -> None:
+        """Count an operator that ran inside an opaque node."""
+        host = self._host
+        layer = self._layer or layer or host.names.stand_in("autograd", "operator")
+        host.add_backward(self.visit or host.loose_visit([], None), layer, macs, None)
+
+    def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        host = self._host
+        with ExitStack() as undo:
+            try:
+                reach = self._begin(func, args, kwargs, undo)
+            except Exception as error:
+                host.fail(error)
+                reach = graph.Reach([], [], [])
+            if self.sees_recomputation and any(mark.hooked for mark, _ in reach.costs):
+                output = self._run_watched(func, args, kwargs)
+            else:
+                lifted = internals.lift_dispatch(host.operators)
+                try:
+                    output = func(*args, **kwargs)
+                finally:
+                    if lifted:
+                        internals.push_dispatch(host.operators)
+            try:
+                for mark, macs in reach.costs:
+                    host.add_backward(mark.visit, mark.layer, macs, mark.payload)
+            except Exception as error:
+                host.fail(error)
+        return output
+
+    def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run with both modes on, so that a checkpoint is recomputed exactly as it first ran.
+
+        If the function mode were back on now, ``func`` would only hand itself to it again. So the mode goes back on
+        when ``func`` reads its initial gradients, which it does after that check and before it starts the engine.
+        """
+        __tracebackhide__ = True
+        mode = self._host.functions
+        name = {torch.autograd.grad: "grad_outputs", torch.autograd.backward: "grad_tensors"}.get(func, "gradient")
+        given = kwargs.get(name)
+
+        def initial_gradients() -> Iterator[Any]:
+            internals.push_function(mode)
+            if given is None:
+                yield from [None] * len(_listed(args[0]))
+            else:
+                yield from [given] if isinstance(given, Tensor) else given
+
+        try:
+            return func(*args, **{**kwargs, name: initial_gradients()})
+        finally:
+            internals.remove_mode(mode)
+
+    def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.Reach:
+        host = self._host
+        roots = _listed(args[0])
+        wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        if isinstance(wanted, Iterator):  # Such as model.parameters(), which can be read only once.
+            wanted = kwargs["inputs"] = list(wanted)
+        targets = None if wanted is None else [graph.vertex(end) for end in _listed(wanted)]
+        if not host.backward_depth:
+            host.drop_dead(inspect.currentframe())
+            self.number, self.floor = self.number + 1, len(host.stack)
+            self._builds_graph = bool(kwargs.get("create_graph"))
+            host.visit.holds_backward |= bool(host.stack)
+        with internals.functions_off():
+            reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
+            for node in reach.opaque:
+                undo.enter_context(node.register_prehook(partial(self._open, self._origin(node))))
+            if not host.backward_depth:
+                host.begin_backward([root for root in roots if isinstance(root, Tensor)])
+        host.backward_depth += 1
+        undo.callback(self._end, self._node, self._layer, self.visit)
+        return reach
+
+    def _end(self, node: Any, layer: Identity | None, visit: Visit | None) -> None:
+        host = self._host
+        self._node, self._layer, self.visit = node, layer, visit
+        try:
+            if host.backward_depth == 1:
+                host.drop_dead(None)
+        finally:
+            host.backward_depth -= 1
+        if not host.backward_depth:
+            try:
+                host.end_backward()
+            except Exception as error:
+                host.fail(error)
+
+    def _origin(self, node: Any) -> tuple[Identity | None, Visit | None]:
+        """The first work that ran after the node was made. A custom function makes no other node in between."""
+        number = internals.node_number(node)
+        found = None
+        for origin in reversed(self._origins):
+            if origin[0] <= number:
+                break
+            found = origin
+        if found is None or (isinstance(node, BackwardCFunction) and found[0] != number + 1):
+            return None, None
+        return (found[1] if isinstance(node, BackwardCFunction) else None), found[2]
+
+    def _open(self, origin: tuple[Identity | None, Visit | None], gradients: Any) -> None:
+        """Turn the modes on for one node. The engine restores the thread's modes when the node ends."""
+        host = self._host
+        if host.active:
+            self._node, (self._layer, self.visit) = internals.current_node(), origin
+            if host.operators not in internals.dispatch_modes():
+                internals.push_dispatch(host.operators)
+            if host.functions not in internals.function_modes():
+                internals.push_function(host.functions)
+
+
+def _listed(ends: Any) -> list[Any]:
+    if isinstance(ends, dict):
+        return list(ends.values())
+    if isinstance(ends, Tensor | torch.autograd.graph.GradientEdge):
+        return [ends]
+    return list(ends)

@@ -1,0 +1,1 @@
+"""Works out the real lengths of a batch from whatever evidence a call offers."""

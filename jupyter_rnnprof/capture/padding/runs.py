@@ -1,0 +1,43 @@
+"""Reads lengths off a table of which steps are padding."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...records.batch import Side
+from .model import Leaf, Rows
+
+Flags = NDArray[np.bool_]
+
+
+def array_of(leaf: Leaf) -> NDArray[Any]:
+    tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def trailing(flags: Flags) -> NDArray[np.int64]:
+    """For each row, how many of its last entries are set."""
+    runs: NDArray[np.int64] = np.where(flags.all(axis=1), flags.shape[1], flags[:, ::-1].argmin(axis=1))
+    return runs
+
+
+def one_sided(is_pad: Flags) -> tuple[Rows, Side] | None:
+    """The lengths, if every row has all of its padding at the same end."""
+    counts = is_pad.sum(axis=1)
+    sides: tuple[tuple[Side, Flags], ...] = (("right", is_pad), ("left", is_pad[:, ::-1]))
+    for side, flags in sides:
+        if (trailing(flags) == counts).all():
+            return tuple((is_pad.shape[1] - counts).tolist()), side
+    return None
+
+
+def outer_runs(is_pad: Flags) -> tuple[Rows, Side]:
+    """The lengths when the pad value may also stand among the real steps, as an unknown word or a start token."""
+    right, left = trailing(is_pad), trailing(is_pad[:, ::-1])
+    # A start token that doubles as padding opens every row once; left padding differs between rows.
+    if left.sum() > right.sum() and left.max() > (left.min() == 1):
+        return tuple((is_pad.shape[1] - left).tolist()), "left"
+    return tuple((is_pad.shape[1] - right).tolist()), "right"

@@ -1,0 +1,106 @@
+"""Finds the tensors in a call's arguments, however they are nested, and copies the nesting around them."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+MOST_ITEMS = 1024  # A larger container is data of some other kind, and is shared as it is.
+_DEEPEST = 6
+_MOST_VISITS = 4096
+_OPAQUE = (str, bytes, float, type(None), type, nn.Module, FunctionType, MethodType, ModuleType, Enum)
+
+
+def copy_container(value: Any, each: Callable[[Any, Any], Any]) -> Any:
+    """A list, tuple, deque or dict of the same class with ``each(key, item)`` for its items; else NotImplemented."""
+    if isinstance(value, tuple):
+        items = [each(key, item) for key, item in zip(getattr(value, "_fields", range(len(value))), value, strict=True)]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, list | deque | dict):
+        twin = copy.copy(value)
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            twin[key] = each(key, item)
+        return twin
+    return NotImplemented
+
+
+def is_integers(value: Any) -> bool:
+    """A plain list of whole numbers, such as lengths."""
+    return type(value) in (list, tuple) and len(value) > 0 and all(isinstance(n, int | np.integer) for n in value)
+
+
+def rebuild(arguments: dict[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """The arguments in fresh containers, with ``change(path, leaf)`` for each leaf, in a fixed order.
+
+    Leaves are tensors, packed sequences, arrays, lists of whole numbers, whole numbers and flags.
+    """
+    visits = 0
+
+    def visit(path: str, value: Any, depth: int) -> Any:
+        nonlocal visits
+        visits += 1
+        if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or is_integers(value):
+            return value if isinstance(value, Enum) else change(path, value)
+        if isinstance(value, _OPAQUE) or depth > _DEEPEST or visits > _MOST_VISITS:
+            return value
+
+        def each(key: Any, item: Any) -> Any:
+            return visit(f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]", item, depth + 1)
+
+        if isinstance(value, tuple | list | deque | dict):
+            return copy_container(value, each) if len(value) <= MOST_ITEMS else value
+        return _copy_object(value, each)
+
+    return {name: visit(name, value, 0) for name, value in arguments.items()}
+
+
+def _copy_object(value: Any, each: Callable[[Any, Any], Any]) -> Any:
+    """None of the object's own code runs, and one that would close something when its copy dies is shared."""
+    cls = type(value)
+    if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
+        return value
+    fields = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
+    if dataclasses.is_dataclass(cls):
+        fields |= {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if hasattr(value, f.name)}
+    elif not fields or any(getattr(base, "__slots__", ()) for base in cls.__mro__):
+        return value
+    twin = object.__new__(cls)
+    for name, item in fields.items():
+        object.__setattr__(twin, name, each(name, item))
+    return twin
+
+
+def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+    """The tensors in an output or a list of arguments; for a packed sequence, its data."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, PackedSequence):
+        yield value.data
+    elif depth < 4 and not isinstance(value, _OPAQUE):
+        if isinstance(value, tuple | list):
+            items: Any = value
+        else:
+            items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+        if len(items) <= 64 * MOST_ITEMS:
+            for item in items:
+                if isinstance(item, Tensor):
+                    yield item
+                elif not isinstance(item, int):
+                    yield from tensors_in(item, depth + 1)
+
+
+def first_shape(value: Any) -> tuple[int, ...] | None:
+    """The shape of the first tensor, if there is one and it has a shape."""
+    tensor = next(tensors_in(value), None)
+    if not isinstance(tensor, Tensor) or tensor.is_nested:
+        return None
+    return tuple(int(size) for size in tensor.shape)

@@ -1,0 +1,75 @@
+"""The host clock and CUDA events, behind one small interface."""
+
+from time import perf_counter
+from typing import Any, Protocol
+
+import torch
+
+
+class Clock(Protocol):
+    """Marks points in one device's stream of work, and later tells the time between two of them."""
+
+    name: str
+
+    def mark(self) -> Any:
+        """A point after all the work given so far; None if none can be made now. It never waits."""
+
+    def reached(self, mark: Any) -> bool:
+        """Whether the device has got that far."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """The time between two marks that have been reached."""
+
+    def wait(self) -> None:
+        """Return when all marks have been reached."""
+
+
+class HostClock:
+    """For the CPU, whose work is done when a call returns."""
+
+    name = "host"
+
+    def mark(self) -> float:
+        return perf_counter()
+
+    def reached(self, mark: float) -> bool:
+        return True
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+    def wait(self) -> None:
+        return
+
+
+class CudaClock:
+    """Events on the device's current stream."""
+
+    name = "CUDA events"
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def mark(self) -> Any:
+        # An event recorded now would become part of the user's CUDA graph.
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def reached(self, mark: Any) -> bool:
+        return not torch.cuda.is_current_stream_capturing() and bool(mark.query())
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+
+def clock_for(device: torch.device) -> Clock | None:
+    """None for a device whose work the host clock would not measure, such as meta or MPS."""
+    if device.type == "cuda":
+        return CudaClock(device)
+    return HostClock() if device.type == "cpu" else None

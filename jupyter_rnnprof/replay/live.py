@@ -1,0 +1,72 @@
+"""A run in this process, whose model can still be probed and timed."""
+
+from collections.abc import Callable
+
+from ..capture.options import Options
+from ..capture.session import Session
+from ..lengths.batching import Epoch
+from ..records.calibration import Calibration, Prediction
+from ..records.comparison import Comparison
+from .assemble import Outcome, assemble
+from .calibrate import calibrate
+from .compare import compare
+from .measure import measure
+
+Progress = Callable[[float], None] | None
+
+
+class LiveRun:
+    """The waste is worked out when first asked for, so that the ``with`` block ends at once."""
+
+    def __init__(self, options: Options | None, home: int) -> None:
+        self._session = Session(options or Options(), home)
+        self._outcome: Outcome | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self._session.stopped
+
+    def start(self) -> None:
+        self._session.start()
+
+    def stop(self, error: BaseException | None) -> str | None:
+        """Returns why the profiler failed, if it did."""
+        self._session.stop(error)
+        ledger = self._session.ledger
+        models = [account.sample.model for account in ledger.accounts.values() if account.sample is not None]
+        # A large model's weights are not held, so it is probed now, while its user surely still has it.
+        if error is None and not all(model.small for model in models):
+            self.outcome()
+        for model in models:
+            model.release()
+        return ledger.failure
+
+    def outcome(self) -> Outcome:
+        if self._outcome is None:
+            self._outcome = assemble(self._session.ledger)
+        return self._outcome
+
+    def compare(self, budget: float, progress: Progress) -> Comparison:
+        outcome = self.outcome()
+        comparison = compare(outcome.recurrent, budget, progress)
+        hidden = [layer.name for layer in outcome.record.layers if layer.recurrent]
+        if hidden and not outcome.recurrent:
+            return Comparison(
+                f"{hidden[0]} is scripted, quantised or empty, so it cannot be timed packed against dense."
+            )
+        return comparison
+
+    def calibrate(self, budget: float, progress: Progress) -> Calibration | None:
+        outcome = self.outcome()
+        if outcome.model is None:
+            return None
+        return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
+
+    def measurer(self) -> Callable[[Epoch, str | None, Progress], Prediction | None] | None:
+        outcome = self.outcome()
+        model, batches = outcome.model, outcome.record.batches
+        if model is None:
+            return None
+        return lambda epoch, way, progress: measure(
+            model, outcome.recurrent, epoch, way, progress=progress, batches=batches
+        )

@@ -1,0 +1,114 @@
+"""The cell's model, ready to be run on batches of any lengths, for timing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from ..capture.accounts import Account
+from ..capture.names import Names
+from ..capture.sample import Sample
+from .analysis import Analysis
+from .player import Player, roots_of
+from .probe import observe
+from .sandbox import sandbox
+from .survey import Footing
+from .synthesis import Shape, arguments_at
+
+Prepare = Callable[[Sequence[int], int], Callable[[], None]]
+_LEAST_COVERED = 0.95
+
+
+@dataclass
+class _Part:
+    """One of the outermost calls that a batch goes through."""
+
+    sample: Sample
+    footing: Footing
+    backward: bool
+    repeats: int
+
+
+class WholeModel:
+    """Private copies that share no gradient, buffer or hook with the user's."""
+
+    def __init__(self, parts: list[_Part], names: Names, training: bool, ratios: tuple[float, ...]) -> None:
+        self._parts, self._names, self._ratios = parts, names, ratios
+        self.training = training
+        self.shortest = 1
+        self.longest = 1
+        self.device = torch.device("cpu")
+
+    @classmethod
+    def of(
+        cls,
+        main: list[Analysis],
+        shares: dict[Account, Fraction],
+        names: Names,
+        training: bool,
+        ratios: tuple[float, ...],
+    ) -> "WholeModel | None":
+        """None unless the calls that can be run again did nearly all of the work."""
+        parts, covered, total, longest = [], 0, 0, 1
+        busiest: dict[Any, Analysis] = {}
+        for analysis in main:
+            work = sum(tally.forward for tally in analysis.account.tallies.values())
+            total += work
+            if analysis.footing is not None and analysis.shapes is not None:
+                covered += work
+                longest = max(longest, int(analysis.shapes.widths[:, 0].max()))
+                best = busiest.setdefault(analysis.account.root, analysis)
+                if len(analysis.account.entries) > len(best.account.entries):
+                    busiest[analysis.account.root] = analysis
+        for root, analysis in busiest.items():
+            account, footing = analysis.account, analysis.footing
+            assert account.sample is not None and footing is not None  # noqa: PT018
+            repeats = max(1, round(sum(share for other, share in shares.items() if other.root is root)))
+            parts.append(_Part(account.sample, footing, any(entry.passes for entry in account.entries), repeats))
+        if not parts or covered < _LEAST_COVERED * total:
+            return None
+        model = cls(parts, names, training, ratios)
+        model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
+        model.device = next((root.device for root in busiest if root.device is not None), model.device)
+        return None if model.device.type == "meta" else model
+
+    @contextmanager
+    def replaying(self) -> Iterator[Prepare]:
+        """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
+        with sandbox(), torch.compiler.set_stance("force_eager"):
+            players = [Player(part.sample) for part in self._parts]
+            try:
+                for part, player in zip(self._parts, players, strict=True):
+                    # One watched run shows what the model writes to, so that it is restored after the timed ones.
+                    shape = Shape.even(tuple(least + 2 for least in part.footing.shortest), part.footing.rows or 2)
+                    observe(player, self._names, part.footing.layout, shape, part.backward, True)
+                yield lambda lengths, width: self._prepare(players, lengths, width)
+            finally:
+                for player in players:
+                    player.reset()
+
+    def _prepare(self, players: list[Player], lengths: Sequence[int], width: int) -> Callable[[], None]:
+        runs = []
+        for part, player in zip(self._parts, players, strict=True):
+            player.reset()
+            runs += [(part, player, self._shape(part, sorted(lengths, reverse=True), width))] * part.repeats
+        made = [arguments_at(part.sample, part.footing.layout, shape) for part, _, shape in runs]
+
+        def step() -> None:
+            for (part, player, _), arguments in zip(runs, made, strict=True):
+                player.rewind()
+                output = player.forward(arguments)
+                if part.backward and (roots := roots_of(output)):
+                    player.backward(roots)
+
+        return step
+
+    def _shape(self, part: _Part, lengths: list[int], width: int) -> Shape:
+        """Any further sequence keeps the proportion to the first that it had in the cell."""
+        axes = part.sample.axes
+        ratios = (*self._ratios, *[1.0] * len(axes))[: len(axes)]
+        columns = [[max(1, round(length * ratio)) for length in lengths] for ratio in ratios]
+        return part.footing.shape(axes, [max(1, round(width * ratio)) for ratio in ratios], columns)

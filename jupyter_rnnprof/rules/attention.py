@@ -1,0 +1,85 @@
+"""Fused attention. A masked or causal product counts in full, like any product with zeros."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registry import operators
+from .work import Work
+
+
+def _work(query: Tensor, key: Tensor, value: Tensor, scores: int) -> Work:
+    matching, mixing = scores * query.size(-1), scores * value.size(-1)
+    gradients = ((matching, (query,)), (matching, (key,)), (mixing, (query, key)), (mixing, (value,)))
+    return Work(matching + mixing, gradients)
+
+
+@operators(
+    "scaled_dot_product_attention _scaled_dot_product_attention_math _scaled_dot_product_attention_math_for_mps"
+    " _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu"
+    " _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
+    " _scaled_dot_product_fused_attention_overrideable"
+)
+def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+    query, key, value = inputs[:3]
+    if query.is_nested:
+        pairs = zip(query.unbind(), key.unbind(), strict=True)
+        return _work(query, key, value, sum(prod(q.shape[:-1]) * k.size(-2) for q, k in pairs))
+    # With grouped queries the key has fewer heads; any other difference is a broadcast.
+    axes = zip((1,) * key.dim() + query.shape[:-2], (1,) * query.dim() + key.shape[:-2], strict=True)
+    work = _work(
+        query, key, value, prod(max(pair) if all(pair) else 0 for pair in axes) * query.size(-2) * key.size(-2)
+    )
+    if query.dim() == 4:
+        work.rows, work.widths = query.size(0), (query.size(2), key.size(2))
+    # An additive mask that is learnt needs the scores' gradient too.
+    mask = inputs[3] if len(inputs) > 3 and isinstance(inputs[3], Tensor) else None
+    if mask is not None and work.gradients:
+        work.gradients = [(macs, (*needs, mask) if len(needs) == 2 else needs) for macs, needs in work.gradients]
+    return work
+
+
+@operators("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
+def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+    """The kernels' own layouts: heads after time, except for cuDNN's dense form; rows end to end with offsets."""
+    query, key, value = inputs[:3]
+    first = 3 if "flash" in operator.__name__ else 4
+    query_offsets, key_offsets = inputs[first : first + 2]
+    if query_offsets is None:
+        time = 2 if "cudnn" in operator.__name__ else 1
+        return _work(query, key, value, prod(query.shape[:-1]) * key.size(time))
+    pairs = int(torch.dot(query_offsets.diff().cpu().long(), key_offsets.diff().cpu().long()))
+    return _work(query, key, value, pairs * query.size(-2))
+
+
+def _extent(x: Tensor, features: int) -> tuple[int, int, int]:
+    """Rows, the longest row, and the steps in all rows."""
+    longest = max((len(row) for row in x.unbind()), default=0) if x.is_nested else x.size(1)
+    return x.size(0), longest, x.numel() // features
+
+
+def _multi_head(query: Tensor, key: Tensor, features: int) -> Work:
+    rows, query_width, query_steps = _extent(query, features)
+    _, key_width, key_steps = _extent(key, features)
+    # Nested input is projected as it is, and padded again to its longest row for the scores.
+    macs = 2 * (query_steps + key_steps) * features**2 + 2 * rows * query_width * key_width * features
+    return Work(macs, (), rows=rows, widths=(query_width, key_width))
+
+
+@operators("_native_multi_head_attention _triton_multi_head_attention")
+def multi_head(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+    work = _multi_head(inputs[0], inputs[1], inputs[3])
+    work.weights = inputs[5:6]
+    return work
+
+
+@operators("_transformer_encoder_layer_fwd")
+def encoder_layer(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+    x, features = inputs[:2]
+    work = _multi_head(x, x, features)
+    work.macs += x.numel() // features * (inputs[14].numel() + inputs[16].numel())
+    # Its weights belong to several sublayers, so the first and the last together name the layer that holds them all.
+    work.weights = ((inputs[3], inputs[16]),)
+    return work
