@@ -17,7 +17,7 @@ FEWEST_STEPS = 4
 _TRAINING_STEPS = {"LSTM": 16, "GRU": 16, "RNN_TANH": 32, "RNN_RELU": 32}
 _FUSED_INFERENCE_STEPS = 96
 # With this much arithmetic in a direction, faster products alone repay the set-up, unless each has too few rows.
-_HEAVY_MACS = 250_000_000
+_HEAVY_MACS = {"LSTM": 250e6, "GRU": 500e6, "RNN_TANH": 500e6, "RNN_RELU": 500e6}
 _HEAVY_ROWS_A_STEP = 4
 
 
@@ -35,7 +35,7 @@ def stepping_pays(mode: str, shape: Shape, training: bool, data: Tensor) -> bool
     if training and shape.steps >= _TRAINING_STEPS[mode]:
         return True
     return (
-        shape.positions * shape.weights >= _HEAVY_MACS
+        shape.positions * shape.weights >= _HEAVY_MACS[mode]
         and FEWEST_STEPS <= shape.steps <= shape.positions // _HEAVY_ROWS_A_STEP
         and onednn_takes(data)
         and onednn_beats_blas()

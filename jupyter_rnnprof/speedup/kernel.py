@@ -9,6 +9,7 @@ from .layer import Setup, run_layer
 from .memory import warm_allocator
 from .planning import Call, Plan, choose, make_plan
 from .stock import STOCK
+from .unpacking import plain
 
 __all__ = ["Plan", "packed_rnn", "plan"]
 
@@ -26,7 +27,8 @@ def plan(
     bidirectional: bool,
 ) -> Plan:
     """What `packed_rnn` does with the same arguments, under the current gradient mode."""
-    return make_plan(Call(mode, data, batch_sizes, _states(hx), params, has_biases, num_layers, 1 + bidirectional))
+    directions = 1 + bidirectional
+    return make_plan(Call(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, directions))
 
 
 def packed_rnn(
@@ -47,7 +49,7 @@ def packed_rnn(
         claimed: tuple[Tensor, ...] = torch.overrides.handle_torch_function(packed_rnn, (data,), mode, *args)
         return claimed
     states, directions = _states(hx), 1 + bidirectional
-    choice = choose(Call(mode, data, batch_sizes, states, params, has_biases, num_layers, directions))
+    choice = choose(Call(mode, data, plain(batch_sizes), states, params, has_biases, num_layers, directions))
     if isinstance(choice, str):
         return STOCK[mode](*args)
     warm_allocator()

@@ -17,6 +17,9 @@ _ONEDNN_FROM_MACS = 1 << 20
 # in oneDNN's own layout if enough steps will read it.
 _LARGE_WEIGHT = 180_000
 _REORDER_FROM_STEPS = 12
+# Steps of up to this many rows each get a kernel of their own; taller ones are rounded down.
+_EXACT_STEP_ROWS = 48
+_STEP_GRANULE = 16
 
 
 @cache
@@ -76,6 +79,8 @@ class StepProduct:
         self._weight, self._transposed = weight, weight.t()
         macs = weight.numel()
         self._onednn_from = max(2, _ONEDNN_FROM_MACS // macs) if onednn_takes(weight) else layout.batch + 1
+        # With the largest weights, even a kernel that is used once repays its compilation.
+        self._rounded_above = _EXACT_STEP_ROWS if macs < 4 * _LARGE_WEIGHT else layout.batch
         # oneDNN reads a transposed weight well as it lies, and takes three times as long to copy one.
         large = macs >= _LARGE_WEIGHT * (1 if weight.is_contiguous() else 3)
         if large and len(layout.sizes) >= _REORDER_FROM_STEPS and self._onednn_from <= layout.batch:
@@ -83,17 +88,22 @@ class StepProduct:
 
     def add(self, rows: Tensor, count: int, out: Tensor) -> None:
         """Add the product of `count` rows to `out`."""
-        if count >= self._onednn_from:
-            out.add_(_linear(rows, self._weight))
-        else:
+        if count < self._onednn_from:
             out.addmm_(rows, self._transposed)
+        elif count > self._rounded_above and (rest := count % _STEP_GRANULE):
+            out[:-rest].add_(_linear(rows[:-rest], self._weight))
+            out[-rest:].addmm_(rows[-rest:], self._transposed)
+        else:
+            out.add_(_linear(rows, self._weight))
 
     def write(self, rows: Tensor, count: int, out: Tensor) -> None:
         """Write the product of `count` rows to `out`."""
-        if count >= self._onednn_from:
-            out.copy_(_linear(rows, self._weight))
-        else:
+        if count < self._onednn_from:
             torch.mm(rows, self._transposed, out=out)
+        elif count > self._rounded_above:
+            self.add(rows, count, out.zero_())
+        else:
+            out.copy_(_linear(rows, self._weight))
 
 
 class WeightGradient:

@@ -28,7 +28,7 @@ class BatchSizes(Tensor):
                 data, batch_sizes, batch_first, padding_value, total_length = args
                 padded, lengths = _unpack(data, plain(batch_sizes), padding_value, total_length)
                 return padded.transpose(0, 1) if batch_first else padded, lengths
-            if func in (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__):
+            if func in (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__format__):
                 args = (plain(args[0]), *args[1:])
             return func(*args, **(kwargs or {}))
 

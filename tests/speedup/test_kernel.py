@@ -94,7 +94,7 @@ def test_results_and_gradients_are_the_stock_ones(case, lengths, layers, flags):
 )
 def test_layers_of_a_real_size_match(kind, hidden, options, strategy):
     stock, fast = twins(kind, 50, hidden, bidirectional=True, **options)
-    packed = ragged(50, [1 + 7 * row % 61 for row in range(37)])
+    packed = ragged(50, [1 + 7 * row % 61 for row in range(59)])
     assert plan_of(fast, packed).strategy == strategy
     assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
 

@@ -60,7 +60,7 @@ def test_the_batch_sizes_print_copy_and_save_as_a_plain_tensor():
     for other in (torch.load(file, weights_only=True), copy.deepcopy(ours), ours + 0, torch.cat([ours]), ours[:]):
         assert type(other) is torch.Tensor
         assert torch.equal(other, theirs)
-    assert (repr(ours), ours.tolist()) == (repr(theirs), theirs.tolist())
+    assert (repr(ours), f"{ours}", ours.tolist()) == (repr(theirs), f"{theirs}", theirs.tolist())
 
 
 def test_the_output_feeds_other_layers():
