@@ -50,6 +50,6 @@ def fusing_may_pay(shape: Shape) -> bool:
 def fusing_beats_stepping(shape: Shape, rectangles: Sequence[Rectangle]) -> bool:
     """Compares two estimates in microseconds. Stepping pays by the step; fusing by the call, and for its padding."""
     cells = sum(rectangle.cells for rectangle in rectangles)
-    stepped = 500 + 35 * shape.steps + shape.positions * (0.035 * shape.hidden + 33e-6 * shape.weights)
+    stepped = 500 + 45 * shape.steps + shape.positions * (0.035 * shape.hidden + 33e-6 * shape.weights)
     calls = len(rectangles) * (480 + 3.5e-3 * shape.weights)
     return calls + 5 * shape.steps + cells * (0.012 * shape.hidden + 35e-6 * shape.weights) < stepped

@@ -24,7 +24,7 @@ _ONEDNN_LSTM = 2
 def is_tame(tensors: Iterable[Tensor]) -> bool:
     """Whether all values are finite, and too small to outweigh the extra channel or to overflow in a product.
 
-    Only then is this strategy exact: oneDNN's activations do not treat NaN as PyTorch's do.
+    Only then is this strategy exact: a padded cell computes on another row's input, and zero times NaN is not zero.
     """
     arrays = (tensor.detach().numpy() for tensor in tensors)
     return all(array.min() > -_LARGEST_VALUE and array.max() < _LARGEST_VALUE for array in arrays)
