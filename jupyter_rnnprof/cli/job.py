@@ -116,9 +116,6 @@ class Job:
                 self._tell(f"stopped watching after --steps {self._args.steps}, and saved {self._saved}.")
 
     def _terminated(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
         if not self._ending and self._run is not None:
             self._stop(SIGTERM())
             self._report(self._run)
@@ -153,14 +150,17 @@ class Job:
         if self._output is None:
             return
         try:
-            storage.save(self._placed(record), self._output)
+            storage.save(self._completed(record), self._output)
         except (InputError, OSError) as error:
             self._tell(str(error))
             self._output, self._lost = Path(tempfile.mkdtemp(prefix="rnnprof-")) / self._output.name, True
-            storage.save(self._placed(record), self._output)
+            storage.save(self._completed(record), self._output)
         self._saved = self._output
 
-    def _placed(self, record: "Record") -> "Record":
+    def _completed(self, record: "Record") -> "Record":
+        """With what only this command knows."""
+        if self._recording is not None:
+            record = replace(record, notes=(*record.notes, "The times include copying tensors for the recording."))
         if self._unwatched_seconds:
             record = replace(record, timing=replace(record.timing, wall=self._unwatched_seconds))
         if (ranks := self._ranks) is None or ranks.origin is None:
@@ -187,7 +187,7 @@ class Job:
             with self._reported("writing the summary"), self._script.unshadowed():
                 from ..views.text import summary
 
-                _write(f"\n{summary(self._placed(run._record))}\n")
+                _write(f"\n{summary(self._completed(run._record))}\n")
             if self._lengths and self._lengths.complaint:
                 self._tell(self._lengths.complaint)
         if self._saved and (self._leads or self._lost):

@@ -77,7 +77,9 @@ def _parse(path: Path) -> Any:
     except RecursionError:
         cause = "it is nested more deeply than any profile"
     except json.JSONDecodeError as error:
-        ended = not error.doc.rstrip().endswith("}") or error.pos >= len(error.doc.rstrip())
+        ended = error.msg.startswith("Unterminated") or (
+            error.msg != "Extra data" and "}" not in error.doc[error.pos :]
+        )
         cause = "it is cut short" if ended else f"its JSON is broken at line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError:
         cause = "it is cut short, or is not Unicode text"

@@ -168,7 +168,9 @@ class Collector:
         manifest = Manifest(torch.__version__, platform.machine(), __version__, tuple(calls), checksums, tuple(notes))
         with replacing(path) as scratch:
             try:
+                mode = scratch.stat().st_mode
                 save_file(tensors, scratch, metadata_for(manifest))
+                scratch.chmod(mode)  # The library makes a file that only its owner can read.
             except SafetensorError as error:
                 raise InputError(f"{path} cannot be written: {error}. Choose another folder.") from None
 

@@ -1,0 +1,204 @@
+"""``rnnprof run`` in real processes, with plain ``python`` as the oracle."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jupyter_rnnprof.cli.main import main
+from jupyter_rnnprof.records import storage
+from jupyter_rnnprof.replay.recording.file import open_recording
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+PROFILER = [sys.executable, "-m", "jupyter_rnnprof", "run"]
+BARE_PROFILER = [
+    sys.executable,
+    "-c",
+    "import sys; sys.modules.update(dict.fromkeys('IPython plotly ipywidgets anywidget pandas safetensors'.split()))\n"
+    "from jupyter_rnnprof.cli.main import main; sys.exit(main())",
+    "run",
+]
+MODEL = """
+import torch
+model = torch.nn.Linear(3, 5)
+model(torch.ones(2, 3)).sum().backward()
+"""
+MODEL_MACS = 2 * 3 * 5
+
+EVERYTHING = """
+import atexit, os, pickle, sys, threading
+
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "2"
+import jupyter_rnnprof as rp
+rp.BucketBatchSampler
+import torch
+from beside import ROWS
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return ROWS
+    def __getitem__(self, index):
+        return torch.full((3,), float(index))
+
+if __name__ == "__main__":
+    print(__file__, __spec__, __package__, sys.argv, sys.path[0], sorted(globals()), input())
+    print(torch.get_num_threads(), threading.active_count())
+    atexit.register(lambda: print("at exit", type(pickle.loads(pickle.dumps(Rows())))))
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 5)
+    for method in ("fork", "spawn"):
+        for rows in torch.utils.data.DataLoader(Rows(), 2, shuffle=True, num_workers=1, multiprocessing_context=method):
+            print(model(rows).tolist())
+    os.chdir("/")
+    print("last words", file=sys.stderr)
+    sys.exit(3)
+"""
+
+
+def execute(folder, *words, **options):
+    return subprocess.run(words, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=180, **options)
+
+
+def test_a_script_sees_and_does_what_it_would_under_python_with_no_jupyter_installed(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "train.py").write_text(EVERYTHING)
+    (tmp_path / "code" / "beside.py").write_text("ROWS = 4")
+    words = ["code/train.py", "-o", "mine", "--", "--help", "--steps", "-m", "a b"]
+    plain = execute(tmp_path, sys.executable, *words, input="typed")
+    profiled = execute(tmp_path, *BARE_PROFILER, "-o", "run.json", *words, input="typed")
+    assert "at exit <class '__main__.Rows'>" in plain.stdout
+    assert (profiled.returncode, profiled.stdout) == (3, plain.stdout)
+    assert profiled.stderr.startswith(plain.stderr)
+    assert "240 FLOP" in profiled.stderr
+    assert "failed" not in profiled.stderr
+    assert storage.read(tmp_path / "run.json").forward.macs == 4 * MODEL_MACS
+
+
+def test_a_module_that_fails_gives_pythons_traceback_and_leaves_its_profile(tmp_path):
+    (tmp_path / "package").mkdir()
+    source = f"import sys; print(__name__, __package__, sys.argv, sys.path[0]){MODEL}model(torch.ones(7))"
+    (tmp_path / "package" / "__main__.py").write_text(source)
+    plain = execute(tmp_path, sys.executable, "-m", "package", "-o")
+    profiled = execute(tmp_path, *PROFILER, "-orun.json", "-m", "package", "-o")
+    assert "RuntimeError" in plain.stderr
+    assert (profiled.returncode, profiled.stdout) == (1, plain.stdout)
+    # Any global hook sends a call down another path of torch's own Module.__call__.
+    ours, theirs = (re.sub(r'  File ".*module.py".*\n(    .*\n)+', "", done.stderr) for done in (profiled, plain))
+    assert ours.startswith(theirs)
+    record = storage.read(tmp_path / "run.json")
+    assert (record.forward.macs, record.stopped_by) == (MODEL_MACS, "RuntimeError")
+
+
+BUSY = "while True: idle(torch.ones(1, 1)).sum().backward()"
+# Like a collective whose peer has died, this waits in C, where Python runs no signal handler.
+STUCK = "torch.futures.Future().wait()"
+OWN_HANDLER = """
+import signal, sys
+def handler(number, frame):
+    if callable(previous):
+        previous(number, frame)
+    sys.exit(7)
+previous = signal.signal(signal.SIGTERM, handler)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "wait", "sent", "status", "cause", "cleans_up"),
+    [
+        ("", BUSY, signal.SIGINT, -signal.SIGINT, "KeyboardInterrupt", True),
+        ("", BUSY, signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
+        ("", STUCK, signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
+        (OWN_HANDLER, BUSY, signal.SIGTERM, 7, "SystemExit", True),
+    ],
+    ids=["interrupt", "terminate", "terminate while stuck", "the script's own handler"],
+)
+def test_a_signal_saves_the_profile_and_then_has_its_usual_effect(
+    tmp_path, setup, wait, sent, status, cause, cleans_up
+):
+    (tmp_path / "train.py").write_text(
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"{MODEL}{setup}idle = torch.nn.Linear(1, 1)\n"
+        f"try:\n    print('ready', flush=True)\n    {wait}\nfinally:\n    print('cleaned up')"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*PROFILER, "-o", "run.json", "train.py"], cwd=tmp_path, env=ENVIRONMENT, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.2)
+            process.send_signal(sent)
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, "cleaned up" in output) == (status, cleans_up), errors
+    assert errors.count("Traceback") == (sent == signal.SIGINT)
+    record = storage.read(tmp_path / "run.json")
+    assert (record.layers[0].forward.macs, record.stopped_by, record.failure) == (MODEL_MACS, cause, None)
+
+
+LOOP = """
+import os, threading, time, torch
+
+def train():
+    rnn = torch.nn.GRU(2, 3)
+    for width in range(2, 9):
+        sizes = [width, 1]
+        rnn(torch.randn(width, 2, 2))[0].sum().backward()
+    print("saved while running:", os.path.exists("run.json"), flush=True)
+
+train()
+if os.fork():
+    os.wait()
+    threading.Thread(target=lambda: (time.sleep(0.5), print("from a thread"))).start()
+"""
+
+
+def test_flags_choose_the_steps_the_lengths_and_the_recording(tmp_path):
+    (tmp_path / "statistics.py").write_text(LOOP)  # A name that the profiler's own imports must not pick up.
+    flags = "-o run.json --skip 2 --steps=3 --lengths sizes --budget 0.3 --record layers.st --record-steps 9"
+    done = execute(tmp_path, *PROFILER, *flags.split(), "--record-layers", "rnn,GRU", "statistics.py")
+    assert (done.returncode, done.stdout) == (0, "saved while running: True\nfrom a thread\n"), done.stderr
+    assert done.stderr.count("rnnprof: saved") == 1
+    record, per_step = storage.read(tmp_path / "run.json"), 3 * 3 * (2 + 3)
+    assert (record.forward.macs, record.forward.useful_macs) == (2 * (4 + 5 + 6) * per_step, (5 + 6 + 7) * per_step)
+    assert {"packed", "dense"} <= record.comparison.seconds.keys()
+    recording = open_recording(tmp_path / "layers.st")
+    assert [recording.tensors[call.tensors["input"].key].shape[0] for call in recording.manifest.calls] == [4, 5, 6]
+    assert all("lengths" in call.tensors for call in recording.manifest.calls)
+
+
+def test_a_script_that_fails_before_any_model_keeps_the_earlier_profile(tmp_path):
+    (tmp_path / "train.py").write_text("def broken(:")
+    (tmp_path / "run.json").write_text("earlier")
+    plain, profiled = (
+        execute(tmp_path, *start, "train.py") for start in ([sys.executable], [*PROFILER, "-o", "run.json"])
+    )
+    assert profiled.returncode == plain.returncode == 1
+    assert profiled.stderr.startswith(plain.stderr)
+    assert (tmp_path / "run.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("-o absent/run.json train.py", "absent/run.json cannot be written"),
+        ("-o . train.py", "is a folder"),
+        ("-o train.py train.py", "different files"),
+        ("-o run.json --record absent/layers train.py", "absent/layers cannot be written"),
+        ("--record-steps 2 train.py", "--record PATH"),
+        ("-o run.json other.py", "other.py cannot be read"),
+        ("-o run.json", "No script"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_script_starts(tmp_path, monkeypatch, capsys, words, named):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("open('ran', 'w')")
+    assert main(["run", *words.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert named in line
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
