@@ -194,6 +194,9 @@ class Options:
         if now is None or then is None or model is None or not now.seconds or not then.seconds:
             return None
         error = math.hypot(_error(now.low, now.high), _error(then.low, then.high))
+        if way is None:
+            # Both times come from one fit, whose error cancels as far as the two sets of batches are alike.
+            error *= min(1.0, 0.1 + 1.5 * abs(math.log(then.seconds / now.seconds)))
         basis: Basis = "extrapolated" if now.extrapolated or then.extrapolated else "predicted"
         return _Ratio(then.seconds / now.seconds, error, model, basis)
 

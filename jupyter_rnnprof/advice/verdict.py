@@ -8,7 +8,7 @@ from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
 from ..records.record import Record
 from . import fixes
-from .options import Option, Options, is_clear
+from .options import LEAST_GAIN, Option, Options, is_clear
 from .seen import Seen, Setting, seen_in, written_way
 from .whatif import lengths_for
 
@@ -125,19 +125,30 @@ def _advice(
         return "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths).", None
     untimed = [option for option in inside if option.gain is None and not option.harmful]
     if untimed and (now.padding_share > 0.05 or not any(option.gain for option in inside)):
-        most = max(untimed, key=lambda option: option.flop_ceiling or 0)
-        start = (
-            "Nothing that was timed is clearly faster" if any(o.gain for o in inside) else "No option has been timed"
-        )
-        if (most.flop_ceiling or 0) < 1.05:
-            return f"{start}, so no speed-up is known.", None
-        saved = 1 - 1 / (most.flop_ceiling or 1)
-        return f'{start}. "{most.title}" would save {saved:.0%} of the FLOPs, which need not save time.', None
+        return _without_times(now, untimed, any(option.gain for option in inside)), None
+    packing = [option for option in inside if option.name in ("pack", "accelerate") and option.gain]
+    if packing and written_way(record) == "dense" and record.comparison and record.comparison.output_difference:
+        fix = max(packing, key=lambda option: option.gain or 0)
+        start = "No option is clearly faster, but the outputs depend on the padding."
+        return f'{start} "{fix.title}" corrects that, at {times(fix.gain)} the speed.', fix
     if drastic := _best(inside):
         return f'Leave it. Only "{drastic.title}" is clearly faster, at {times(drastic.gain)}. {drastic.cost}', _LEAVE
     if not now.padding_share:
         return "Leave it: these batches have no padding, and no option is clearly faster.", _LEAVE
     return "Leave it: no option is clearly faster.", _LEAVE
+
+
+def _without_times(now: Epoch, untimed: list[Option], some_timed: bool) -> str:
+    share = min(now.padding_share, 0.99)
+    start = f"Padding is {share:.{0 if share >= 0.095 else 1}%} of the steps." if share else "There is no padding."
+    start += " Nothing that was timed is clearly faster." if some_timed else ""
+    # Packing often costs time, and a token budget changes the batch size, so they must save clearly more.
+    handicaps = dict.fromkeys(("pack", "token-budget"), _WORTH_THE_TROUBLE)
+    most = max(untimed, key=lambda option: (option.flop_ceiling or 0) / handicaps.get(option.name, 1))
+    if (most.flop_ceiling or 0) < LEAST_GAIN:
+        return f"{start} No speed-up is known until {'the other' if some_timed else 'the'} options have been timed."
+    saved = min(0.99, 1 - 1 / (most.flop_ceiling or 1))
+    return f'{start} "{most.title}" would save {saved:.0%} of the FLOPs; its effect on time has not been measured.'
 
 
 def _promise(option: Option) -> str:

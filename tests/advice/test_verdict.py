@@ -73,6 +73,7 @@ def test_dense_is_advised_only_where_it_keeps_the_outputs(outputs, advised):
 def test_a_dense_layer_that_reads_padding_is_a_matter_of_correctness():
     found = verdict(tagger([[10, 90]], comparison=compared("dense", 0.3, packed=8, dense=2)))
     assert "30%" in found.warning
+    assert (found.advised.name, found.advised.gain) == ("pack", pytest.approx(10 / 16))
     assert "final states" in verdict(tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2))).warning
     assert not verdict(tagger([[10, 10]], comparison=compared("dense", packed=8, dense=2))).warning
     assert not verdict(tagger(packed=True)).warning
@@ -85,6 +86,16 @@ def test_truncation_does_not_lead_by_being_fastest():
     assert truncate.gain == pytest.approx(10 / (1 + 9 * 310 / 1300))
     assert f"{990 / 1300:.1%} of the steps" in truncate.cost
     assert found.advised.name == "leave"
+
+
+def test_a_wide_interval_on_time_does_not_hide_a_gain_between_similar_batches():
+    found = verdict(
+        tagger(
+            shuffled(name="librispeech"),
+            calibration=Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 1e-4, 0)}, error=0.3),
+        )
+    )
+    assert (found.advised.name, found.advised.gain) == ("bucket", pytest.approx(1.23, abs=0.03))
 
 
 def test_a_gain_inside_the_noise_is_leave_it():

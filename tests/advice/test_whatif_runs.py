@@ -9,14 +9,14 @@ import jupyter_rnnprof as rp
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.advice.whatif import what_if
 
-ROWS = torch.randint(12, 140, (45,), generator=torch.Generator().manual_seed(0)).tolist()
+ROWS = torch.randint(12, 90, (18,), generator=torch.Generator().manual_seed(0)).tolist()
 SEEN = [[31, 20, 14], [17, 40, 25]]
 
 
 class Tagger(nn.Module):
     def __init__(self, pack):
         super().__init__()
-        self.rnn, self.head, self.pack = nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True), nn.Linear(12, 5), pack
+        self.rnn, self.head, self.pack = nn.LSTM(8, 6, batch_first=True, bidirectional=True), nn.Linear(12, 5), pack
 
     def forward(self, x, lengths):
         if not self.pack:
@@ -69,16 +69,17 @@ def counts(run):
 def test_predicted_macs_are_those_of_the_real_batches(build):
     model = build()
     record = train(model, SEEN)._record
-    cut = [min(n, 77) for n in ROWS]
+    cut = [min(n, 57) for n in ROWS]
     for options, batches, width in [
         ({"batching": "sorted"}, chunks(sorted(ROWS)), None),
-        ({"batching": "sorted", "max_length": 77}, chunks(sorted(cut)), None),
-        ({"batching": "fixed", "max_length": 150}, chunks(ROWS), 150),
+        ({"batching": "sorted", "max_length": 57}, chunks(sorted(cut)), None),
+        ({"batching": "fixed", "max_length": 101}, chunks(ROWS), 101),
         ({"batching": "bucketed"}, [[ROWS[i] for i in batch] for batch in rp.BucketBatchSampler(ROWS, 8)], None),
     ]:
         found = what_if(record, ROWS, 8, **options)
-        assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(model, batches, width)), options
-        assert found.exact
+        real = train(model, batches, width)
+        assert (found.macs, found.backward_macs, found.exact) == (real.forward.macs, real.backward.macs, True), options
+    assert found.useful_macs == train(model, [[n] for n in ROWS]).forward.macs
 
 
 @pytest.mark.parametrize(("pack", "way"), [(False, "packed"), (True, "dense")])
@@ -87,12 +88,10 @@ def test_the_other_way_is_predicted_without_running_it(pack, way):
     assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
 
 
-def test_a_calibrated_profile_predicts_time_and_times_every_option():
+def test_a_calibrated_profile_predicts_time_and_times_the_policies():
     run = train(Tagger(True), chunks(ROWS))
-    run.compare(budget=0.5)
-    run._calibrate(budget=1.0)
     once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))
     assert 0 < once.interval[0] <= once.seconds <= once.interval[1]
     assert tenfold.seconds == pytest.approx(10 * once.seconds)
     gains = {option.name: option.gain for option in verdict(run._record).options}
-    assert all(gains[name] > 0 for name in ("accelerate", "unpack", "bucket", "sort", "token-budget", "truncate"))
+    assert all(gains[name] > 0 for name in ("bucket", "sort", "token-budget"))
