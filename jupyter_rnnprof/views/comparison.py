@@ -7,6 +7,7 @@ from .bars import horizontal, row_axis
 from .document import Basis, Block, Cell, Chart, Color, Column, Figure, Stack, Table, Text
 
 TITLE = "Packed against dense"
+_LABEL = "Packing the RNN"
 _COLORS = {"dense": Color.DENSE, "packed": Color.PACKED, "accelerated": Color.ACCELERATED}
 _NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times it both ways on this machine."
 
@@ -22,15 +23,15 @@ def headline(record: Record) -> Figure | None:
     if not applies(record):
         return None
     if comparison is None or not {"packed", "dense"} <= comparison.seconds.keys():
-        return Figure("Packing", "not timed", "unknown", "see run.compare()")
+        return Figure(_LABEL, "not timed", "unknown", "see run.compare()" if comparison is None else "")
     gain = comparison.seconds["dense"] / comparison.seconds["packed"]
     ratio = comparison.flop_ratio
     saving = "" if ratio is None else f", which does {numbers.ratio(ratio)} the FLOPs"
     basis = _basis(comparison, "packed", "dense")
     if comparison.winner is None:
-        return Figure("Packing", "about as fast", basis, f"as dense{saving}")
+        return Figure(_LABEL, "about as fast", basis, f"as dense{saving}")
     value = f"{numbers.ratio(gain)} faster" if gain >= 1 else f"{numbers.ratio(1 / gain)} slower"
-    return Figure("Packing", value, basis, f"than dense{saving}")
+    return Figure(_LABEL, value, basis, f"than dense{saving}")
 
 
 def chart(record: Record) -> Block:
@@ -78,8 +79,8 @@ def qualifications(comparison: Comparison) -> list[str]:
     """Sentences that belong beside the times: results that differ, and times that were scaled up."""
     sentences = []
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
-    if differing := [f"{name} by {numbers.share(size)}" for name, size in parts.items() if size]:
-        sentences.append(f"Dense layers read the padding, which changes the {' and the '.join(differing)}.")
+    if differing := [f"{numbers.share(size)} in the {name}" for name, size in parts.items() if size]:
+        sentences.append(f"Reading the padding makes a difference of {' and '.join(differing)}.")
     elif None not in parts.values():
         sentences.append("Both give the same results.")
     if comparison.extrapolated:

@@ -30,7 +30,7 @@ def test_each_headline_figure_says_how_it_was_obtained():
         "Forward": ("8.00 kFLOP", "counted"),
         "Backward": ("12.0 kFLOP", "counted"),
         "Padding waste": ("12%", "counted"),
-        "Packing": ("4.0× slower", "measured"),
+        "Packing the RNN": ("4.0× slower", "measured"),
         "Time": ("10.0 s", "measured"),
     }
 
@@ -121,15 +121,15 @@ def test_throughput_is_in_real_steps_with_its_spread():
     [bars] = chart.figure["data"]
     assert chart.figure["layout"]["yaxis"]["ticktext"] == ["dense", "packed (as written)"]
     assert (bars["x"], bars["error_x"]["array"], bars["error_x"]["arrayminus"]) == ([2000, 500], [500, 125], [400, 100])
-    assert "outputs by 25% and the final states by 50%" in chart.caption
+    assert "25% in the outputs and 50% in the final states" in chart.caption
     assert "which does 2.0× the FLOPs" in comparison.headline(tagger()).detail
 
 
 def test_a_scaled_up_time_is_called_predicted_and_a_tie_is_no_gain():
     scaled = tagger(comparison=replace(COMPARISON, extrapolated=("packed",)))
-    assert headline(scaled)["Packing"] == ("4.0× slower", "predicted")
+    assert headline(scaled)["Packing the RNN"] == ("4.0× slower", "predicted")
     assert column(comparison.table(scaled.comparison), "Time was") == ["measured", "predicted"]
-    assert "×" not in headline(tagger(comparison=replace(COMPARISON, winner=None)))["Packing"][0]
+    assert "×" not in headline(tagger(comparison=replace(COMPARISON, winner=None)))["Packing the RNN"][0]
 
 
 def test_the_parts_of_the_time_add_up_to_the_whole():

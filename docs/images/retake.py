@@ -1,0 +1,38 @@
+"""Retakes panel.png from the tour's first profile, in a real JupyterLab: ``python docs/images/retake.py``."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+sys.path.insert(0, str(ROOT))
+
+from jupyter_rnnprof.notebook.pdf import BROWSERS  # noqa: E402
+from tests.browser.jupyter import WAIT_MS, Lab, serve  # noqa: E402
+
+
+def main() -> None:
+    tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
+    sources = [cell.source for cell in tour.cells if cell.cell_type == "code"]
+    profiled = next(at for at, source in enumerate(sources) if source.startswith("%%rnnprof"))
+    expect.set_options(timeout=WAIT_MS)
+    with tempfile.TemporaryDirectory() as home, serve(Path(home)) as server, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=next(filter(None, map(shutil.which, BROWSERS)), None))
+        page = browser.new_page(viewport={"width": 1440, "height": 2600}, device_scale_factor=1.5)
+        page.set_default_timeout(WAIT_MS)
+        lab = Lab(page, server)
+        lab.open(lab.write(*sources[: profiled + 1]))
+        lab.run_all()
+        expect(lab.panel).to_have_attribute("data-state", "live")
+        expect(lab.panel.locator(".rp-current .rp-plot .barlayer")).to_have_count(4)
+        page.locator(".jp-Cell", has=lab.panel).screenshot(path=HERE / "panel.png")
+        lab.close()
+
+
+if __name__ == "__main__":
+    main()
