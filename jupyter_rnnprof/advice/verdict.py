@@ -88,13 +88,15 @@ def _gain(option: Option) -> str:
 
 
 def _without_idle_pairs(options: list[Option]) -> list[Option]:
-    """Two changes together are listed only if they beat each of them alone."""
+    """Two changes together are listed only if they do no harm, and beat each of them alone."""
     gains = {option.name: option.gain or 0 for option in options}
-    return [
-        option
-        for option in options
-        if "+" not in option.name or (option.gain or 0) > 1.05 * max(1, *map(gains.__getitem__, option.name.split("+")))
-    ]
+
+    def is_worth_it(pair: Option) -> bool:
+        return not pair.harmful and gains[pair.name] > LEAST_GAIN * max(
+            1, *(gains[each] for each in pair.name.split("+"))
+        )
+
+    return [option for option in options if "+" not in option.name or is_worth_it(option)]
 
 
 def _best(options: list[Option]) -> Option | None:

@@ -99,7 +99,12 @@ class Work:
             return None
         epoch = self._epoch
         try:
-            total, useful = self._executed(formula, None, counts=False), formula.total(self._alone)
+            total = self._executed(formula, None, counts=False)
+            # What a batch keeps once, however many rows it has, is not kept again for each row.
+            rows = epoch.lengths.count / epoch.batches.sum()
+            useful = sum(
+                float(weight) * self._alone.sum(term) * rows ** (term.rows - 1) for weight, term in formula.terms
+            )
             each = sum((float(weight) * self._per_batch(term) for weight, term in formula.terms), 0.0 * epoch.rows)
         except LookupError:
             return None
@@ -148,9 +153,15 @@ class Work:
         return float(steps @ others)
 
     def _per_batch(self, term: Term) -> Floats:
-        """The term for a batch of each shape, taking its rows to be of equal length."""
+        """The term for the fullest batch of each shape, taking its rows to be of equal length."""
         epoch = self._epoch
-        mean = np.minimum(epoch.mean_real_steps / epoch.rows, epoch.widths)
+        mean = epoch.mean_real_steps / epoch.rows
+        if epoch.policy in (
+            "fixed",
+            "random",
+        ):  # The fullest of n shuffled batches is about sqrt(2 ln n) deviations up.
+            mean = mean + epoch.lengths.std * np.sqrt(2 * np.log(epoch.batch_count) / epoch.rows)
+        mean = np.minimum(mean, epoch.widths)
         value: Floats = epoch.rows.astype(np.float64) ** term.rows
         for factor in term.factors:
             value = value * factor.of((mean if factor.size == "L" else epoch.widths) * self._ratios[factor.sequence])

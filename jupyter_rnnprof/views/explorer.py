@@ -130,7 +130,8 @@ class WhatIfExplorer:
         return [distribution, *found, *parameters]
 
     def update(self, values: Values) -> Update:
-        lengths, setting = self._sources.lengths(values), controls.setting_of(values, self._written)
+        lengths = self._sources.lengths(values)
+        setting = controls.setting_of(values, lengths, self._written)
         epoch, cut = setting.plan(lengths), setting.max_length
         preset = PRESETS.get(str(values["distribution"]))
         blocks = [
@@ -139,13 +140,14 @@ class WhatIfExplorer:
             charts.padding(lengths, epoch, cut),
             *self._of_size(lengths, setting.batch_size, cut, setting.max_tokens),
             self._speed(lengths, setting, epoch, str(values.get("across"))),
-            self._verdict(lengths, setting.batch_size),
+            self._verdict(lengths, values["batch_size"]),
         ]
         return Update(blocks, [self._max_length(lengths.longest, self._start.max_length, cut or controls.NO_LIMIT)])
 
     def act(self, name: str, values: Values, progress: Callable[[float, str], None]) -> None:
         """The Measure button."""
-        lengths, setting = self._sources.lengths(values), controls.setting_of(values, self._written)
+        lengths = self._sources.lengths(values)
+        setting = controls.setting_of(values, lengths, self._written)
         epoch = setting.plan(lengths)
         time = self._measure(epoch, setting.way, lambda share: progress(share, "Running…")) if self._measure else None
         if time is None:
@@ -230,7 +232,7 @@ def _tiles(record: Record, epoch: Epoch, cost: Cost | None, time: Prediction | N
     span = f"{numbers.seconds(time.low)} to {numbers.seconds(time.high)}" if time else ""
     lost = epoch.lost_steps / (epoch.lost_steps + epoch.real_steps)
     return [
-        Figure("Padding share", numbers.share(epoch.padding_share), "predicted", f"of the steps in {batches}"),
+        Figure("Padding share", numbers.share(epoch.padding_share), "predicted", f"in {batches}"),
         Figure(
             "Forward, one pass",
             least + numbers.flops(cost.flops if cost else None),
@@ -258,4 +260,5 @@ def _measurement(measured: Prediction, predicted: Prediction | None) -> str:
         f"Measured: {numbers.seconds(measured.seconds)} a pass ({numbers.seconds(measured.low)} to "
         f"{numbers.seconds(measured.high)}), from {numbers.plural(measured.timed_batches, 'batch', 'batches')}."
     )
+    text += " They had to be made smaller to fit the time allowed." if measured.extrapolated else ""
     return text + (f" The prediction was {numbers.seconds(predicted.seconds)}." if predicted else "")

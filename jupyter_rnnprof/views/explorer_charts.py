@@ -74,7 +74,7 @@ def histogram(lengths: Lengths, cut: int | None, unit: str) -> Chart:
         f"{numbers.plural(lengths.count, 'row')}: median {lengths.quantile(0.5):,}, mean {lengths.mean:,.1f}, "
         f"longest {lengths.longest:,}."
     )
-    return Chart("Lengths", {"data": data, "layout": layout}, caption, height=230, id="whatif-lengths")
+    return Chart("Lengths", {"data": data, "layout": layout}, caption, id="whatif-lengths")
 
 
 def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
@@ -98,7 +98,7 @@ def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
             f"({numbers.share(epoch.lost_steps / lengths.total)}) from {numbers.plural(epoch.truncated_rows, 'row')} "
             f"({numbers.share(epoch.truncated_rows / lengths.count)})."
         )
-    return Chart("What truncation loses", {"data": data, "layout": layout}, caption, height=230, id="whatif-truncation")
+    return Chart("What truncation loses", {"data": data, "layout": layout}, caption, id="whatif-truncation")
 
 
 def curve_sizes(lengths: Lengths, batch_size: int) -> list[int]:
@@ -129,7 +129,7 @@ def padding(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
         "hovermode": "x unified",
     }
     caption = "The ring is this setting. The token budget's line takes the batch size times the mean length."
-    return Chart("Padding by policy", {"data": data, "layout": layout}, caption, "predicted", 230, id="whatif-padding")
+    return Chart("Padding by policy", {"data": data, "layout": layout}, caption, "predicted", 290, id="whatif-padding")
 
 
 def this_setting(x: float, y: float) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def layers(costs: Mapping[str, Cost | None]) -> Block:
     caption = "Useful work is what the same rows would cost alone."
     if len(known) < len(costs):
         caption += f" Unknown, and left out: {', '.join(name for name in costs if name not in known)}."
-    return Chart("FLOPs per layer", figure, caption, "predicted", 230, id="whatif-layers")
+    return Chart("FLOPs per layer", figure, caption, "predicted", 290, id="whatif-layers")
 
 
 def memory(by_policy: Mapping[str, Memory | None], note: str) -> Block:
@@ -169,7 +169,7 @@ def memory(by_policy: Mapping[str, Memory | None], note: str) -> Block:
     point = {"x": largest, "y0": 0, "dy": 1, "hovertemplate": f"%{{x:.3r}} {unit}", "marker": marker}
     figure["data"].append({"type": "scatter", "mode": "markers", "name": "Largest batch", **point})
     caption = "Bars are the mean batch, with the layers as written. It is the largest batch that must fit in memory."
-    return Chart("Activation memory", figure, caption, "predicted", 230, id="whatif-memory")
+    return Chart("Activation memory", figure, caption, "predicted", id="whatif-memory")
 
 
 def _stacked(names: Sequence[str], useful: Any, wasted: Any, title: str, unit: str) -> dict[str, Any]:

@@ -148,8 +148,8 @@ def policy_controls(start: Setting, lengths: Lengths, ways: Sequence[str]) -> li
             "Token budget",
             "slider",
             start.max_tokens or NO_LIMIT,
-            [Option(NO_LIMIT, "batch size × mean length"), *_options(budgets)],
-            help="The most steps in a batch, padding included",
+            [Option(NO_LIMIT, "automatic"), *_options(budgets)],
+            help="The most steps in a batch, padding included. Automatic is the batch size times the mean length",
             between=True,
             shown_when={"batching": ("token-budget",)},
             saved=[NO_LIMIT],
@@ -163,13 +163,11 @@ def policy_controls(start: Setting, lengths: Lengths, ways: Sequence[str]) -> li
     return found
 
 
-def setting_of(values: Values, written: str | None) -> Setting:
+def setting_of(values: Values, lengths: Lengths, written: str | None) -> Setting:
     """The setting that the controls show."""
     asked: Any = values
-    return Setting(
-        asked["batching"],
-        asked["batch_size"],
-        asked["max_length"] or None,
-        (asked["max_tokens"] or None) if asked["batching"] == "token-budget" else None,
-        None if asked.get("way") == written else asked.get("way"),
-    )
+    cut, size = asked["max_length"] or None, asked["batch_size"]
+    budget = (asked["max_tokens"] or None) if asked["batching"] == "token-budget" else None
+    if budget:  # It stands on the charts, and beside the other policies, at the batch size that it amounts to.
+        size = max(1, round(budget / lengths.truncated(cut).mean))
+    return Setting(asked["batching"], size, cut, budget, None if asked.get("way") == written else asked.get("way"))

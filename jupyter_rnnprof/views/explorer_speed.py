@@ -111,7 +111,7 @@ def throughput(
     by_size = found.across == "batch_size"
     layout = {
         "xaxis": batch_axis(x) if by_size else axis("Maximum length (steps)", rangemode="tozero"),
-        "yaxis": axis("Real steps a second", rangemode="tozero", tickformat="~s", hoverformat=".3~s"),
+        "yaxis": _rate_axis([y for trace in data if trace["mode"] != "none" for y in trace["y"]]),
         "hovermode": "x unified",
         "showlegend": True,
     }
@@ -122,7 +122,18 @@ def throughput(
     caption = (
         f"{_finding(found, crossings)} Bands are intervals, hollow points extrapolate, and the ring is this setting."
     )
-    return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", 230, id="whatif-speed")
+    return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", id="whatif-speed")
+
+
+def _rate_axis(rates: Sequence[float]) -> dict[str, Any]:
+    """It follows the lines, which a wide interval would flatten, and is logarithmic if they lie far apart."""
+    known = [rate for rate in rates if rate > 0] or [1.0]
+    least, most = min(known), max(known)
+    scale: dict[str, Any] = {"range": [0, float(f"{1.25 * most:.2g}")]}
+    if most > 10 * least:
+        ends = [round(math.log10(end), 1) for end in (least / 1.5, most * 1.5)]
+        scale = {"type": "log", "range": ends, "dtick": "D2" if most < 100 * least else 1}
+    return axis("Real steps a second", tickformat="~s", hoverformat=".3~s", **scale)
 
 
 def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:

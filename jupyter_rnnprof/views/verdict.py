@@ -6,7 +6,8 @@ from . import numbers
 from .document import Bar, Block, Cell, Code, Color, Column, Details, Table, Text
 
 _CAPTION = (
-    "The advised option is first, and the rest follow by gain. A gain is the cell's time now over its time afterwards. "
+    "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or does harm. "
+    "A gain is the cell's time now over its time afterwards. "
     "The FLOP ceiling is the same ratio for FLOPs; time can fall by less than that, or by more."
 )
 
@@ -52,7 +53,7 @@ def _gain(option: Option, top: float) -> Cell:
         return Cell(numbers.UNKNOWN)
     if option.basis == "upper bound":
         return Cell(f"up to {numbers.ratio(option.gain)}", round(option.gain, 3))
-    bar = Bar(option.gain / top, Color.REAL if is_clear(option) else Color.UNKNOWN)
+    bar = Bar(option.gain / top, Color.REAL if is_clear(option) and not option.harmful else Color.UNKNOWN)
     return Cell(numbers.ratio(option.gain), round(option.gain, 3), [bar])
 
 

@@ -101,6 +101,12 @@ def test_packing_and_unpacking_give_the_other_models_counts():
     assert what_if(DENSE, ROWS, way="packed").activation_bytes is None
 
 
+def test_the_largest_packed_batch_is_near_that_of_a_real_shuffle():
+    rows = preset("ud-ewt").sample(12_544).tolist()
+    fullest = BYTES * max(map(sum, chunks(rows, 32)))
+    assert fullest <= what_if(PACKED, rows).activation_bytes <= 1.3 * fullest
+
+
 def test_truncation():
     found = what_if(DENSE, [2, 5, 9, 30], 2, "sorted", 6)
     assert (found.lost_steps, found.truncated_rows, found.real_steps) == (27, 2, 19)

@@ -81,6 +81,12 @@ def test_every_chart_shows_the_setting():
     assert "5 steps (2.3%) from 1 row (25%)" in shown["truncation"].caption
 
 
+def test_useful_memory_is_the_same_under_every_policy_with_the_same_batch_size():
+    kept = formula(BYTES, "T") + formula(50 * BYTES, rows=0)
+    record = tagger(FOUR, scaling=(Scaling("net.rnn", formula(1, "T"), None, kept),))
+    assert list(traces(Tab(record).at()["memory"])["Useful"]["x"][:4]) == [220 / 2 + 50] * 4
+
+
 def test_a_crossover_is_marked_where_the_ways_cost_the_same():
     # Fixed batches of these rows cost 2 * cut dense, and 3 * (10 + cut) / 2 packed: the same at a cut of 30.
     clock = Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 1.5e-5, 0)}, longest=55)
