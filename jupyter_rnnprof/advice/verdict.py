@@ -16,6 +16,7 @@ from .whatif import lengths_for
 _WORTH_THE_TROUBLE = 1.1
 # Fewer batches than this leave a sampler little to choose from.
 _FEW_BATCHES = 20
+_LITTLE_PADDING = 0.05
 _LEAVE = Option("leave", "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
 
 
@@ -68,7 +69,7 @@ def judge(record: Record, seen: Seen | None, instead: Epoch | None = None) -> Ve
     finder = Options(record, now, setting, own=instead is None)
     outside = sorted(finder.of_outside(), key=lambda option: -(option.gain or 0))
     inside = _without_idle_pairs([*finder.of_ways(), *finder.of_batching(reorder)])
-    sentence, advised = _advice(record, now, outside, inside)
+    sentence, advised = _advice(record, now, outside, inside, reorder)
     rest = [option for option in (_LEAVE, *outside, *inside) if option is not advised]
     rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
     options = (advised, *rest) if advised else tuple(rest)
@@ -111,46 +112,57 @@ def _trouble(option: Option) -> tuple[bool, bool, float]:
 
 
 def _advice(
-    record: Record, now: Epoch | None, outside: list[Option], inside: list[Option]
+    record: Record, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool
 ) -> tuple[str, Option | None]:
-    timing, best = record.timing, _best([option for option in inside if not option.harmful])
+    timing = record.timing
     if outside and timing.outside is not None and timing.outside > timing.wall / 2:
         first, share = outside[0], timing.outside / timing.wall
         sentence = (
-            f"{first.title} first: {min(share, 0.99):.0%} of the cell's time is outside the model, "
+            f"{first.title} first: {_percent(share)} of the cell's time is outside the model, "
             f"so no change to the model or its padding can gain more than {times(1 / share)}."
         )
         return sentence, first
-    if best:
+    if best := _best([option for option in inside if not option.harmful]):
         return f"{best.title}: {_promise(best)}.", best
     if now is None:
         return "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths).", None
-    untimed = [option for option in inside if option.gain is None and not option.harmful]
-    if untimed and (now.padding_share > 0.05 or not any(option.gain for option in inside)):
-        return _without_times(now, untimed, any(option.gain for option in inside)), None
     packing = [option for option in inside if option.name in ("pack", "accelerate") and option.gain]
     if packing and written_way(record) == "dense" and record.comparison and record.comparison.output_difference:
         fix = max(packing, key=lambda option: option.gain or 0)
         start = "No option is clearly faster, but the outputs depend on the padding."
         return f'{start} "{fix.title}" corrects that, at {times(fix.gain)} the speed.', fix
+    timed, is_padded = any(option.gain for option in inside), now.padding_share > _LITTLE_PADDING
+    untimed = [option for option in inside if option.gain is None]
+    if (untimed and not timed) or (is_padded and any(not option.harmful for option in untimed)):
+        return f"{_padding(now, timed)} {_without_times(untimed)}", None
     if drastic := _best(inside):
         return f'Leave it. Only "{drastic.title}" is clearly faster, at {times(drastic.gain)}. {drastic.cost}', _LEAVE
+    if is_padded and not reorder:
+        return f"{_padding(now, timed)} It takes more than one batch to judge sorting or bucketing.", None
     if not now.padding_share:
         return "Leave it: these batches have no padding, and no option is clearly faster.", _LEAVE
     return "Leave it: no option is clearly faster.", _LEAVE
 
 
-def _without_times(now: Epoch, untimed: list[Option], some_timed: bool) -> str:
-    share = min(now.padding_share, 0.99)
-    start = f"Padding is {share:.{0 if share >= 0.095 else 1}%} of the steps." if share else "There is no padding."
-    start += " Nothing that was timed is clearly faster." if some_timed else ""
+def _percent(share: float) -> str:
+    """Some never reads as none, nor most as all."""
+    return f"{min(max(share, 0.001), 0.99):.{0 if share >= 0.095 else 1}%}"
+
+
+def _padding(now: Epoch, timed: bool) -> str:
+    start = f"Padding is {_percent(now.padding_share)} of the steps" if now.padding_share else "There is no padding"
+    return f"{start}, and no option that was timed is clearly faster." if timed else f"{start}."
+
+
+def _without_times(untimed: list[Option]) -> str:
     # Packing often costs time, and a token budget changes the batch size, so they must save clearly more.
     handicaps = dict.fromkeys(("pack", "token-budget"), _WORTH_THE_TROUBLE)
-    most = max(untimed, key=lambda option: (option.flop_ceiling or 0) / handicaps.get(option.name, 1))
-    if (most.flop_ceiling or 0) < LEAST_GAIN:
-        return f"{start} No speed-up is known until {'the other' if some_timed else 'the'} options have been timed."
-    saved = min(0.99, 1 - 1 / (most.flop_ceiling or 1))
-    return f'{start} "{most.title}" would save {saved:.0%} of the FLOPs; its effect on time has not been measured.'
+    saving = [option for option in untimed if not option.harmful and (option.flop_ceiling or 0) >= LEAST_GAIN]
+    if not saving:
+        return "What the options would gain has not been measured."
+    most = max(saving, key=lambda option: (option.flop_ceiling or 1) / handicaps.get(option.name, 1))
+    saved = _percent(1 - 1 / (most.flop_ceiling or 1))
+    return f'"{most.title}" would save {saved} of the FLOPs; its effect on time has not been measured.'
 
 
 def _promise(option: Option) -> str:

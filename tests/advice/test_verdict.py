@@ -100,7 +100,7 @@ def test_a_wide_interval_on_time_does_not_hide_a_gain_between_similar_batches():
 
 def test_a_gain_inside_the_noise_is_leave_it():
     assert verdict(tagger([[80, 90]], comparison=compared("dense", packed=5, dense=6))).advised.name == "pack"
-    noisy = verdict(tagger([[80, 90]], comparison=compared("dense", error=0.3, packed=5, dense=6)))
+    noisy = verdict(tagger([[85, 90]], comparison=compared("dense", error=0.3, packed=5, dense=6)))
     assert noisy.sentence.startswith("Leave it")
 
 
@@ -132,6 +132,20 @@ def test_one_batch_says_nothing_about_reordering():
     found = verdict(tagger(shuffled(1) * 5, width=200, calibration=Clock()))
     assert set(options(found)) == {"trim", "pack", "leave"}
     assert "One batch" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        tagger([[10, 90]], packed=True),
+        tagger([[10, 90]], layers=tagger().layers[1:], calibration=Clock()),
+        tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2)),
+    ],
+)
+def test_leave_it_is_not_said_of_options_that_were_never_judged(record):
+    found = verdict(record)
+    assert found.advised is None
+    assert found.sentence.startswith("Padding is 44% of the steps")
 
 
 def test_other_lengths_are_judged_under_the_cells_policy():
