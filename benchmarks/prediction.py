@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.lengths.presets import preset
 
-ROWS = {"ud-ewt": 4096, "ljspeech": 768, "squad": 384}  # In an epoch.
+ROWS = {"ud-ewt": 3072, "ljspeech": 640, "squad": 320}  # In an epoch.
 POLICIES = ("random", "fixed", "sorted", "bucketed")
 BATCH_SIZE, WORDS, FEATURES, TAGS = 32, 2000, 64, 32
 

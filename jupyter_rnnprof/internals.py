@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 
 DispatchMode = TorchDispatchMode
+Uninitialized: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 Operator: Any = torch._ops.OpOverloadPacket
 Overload: Any = torch._ops.OpOverload
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -57,7 +59,7 @@ def function_modes() -> list[Any]:
 def remove_mode(mode: object) -> bool:
     """Take a mode of either kind off its stack, leaving those above it, and say whether it was there."""
     if isinstance(mode, TorchDispatchMode):
-        modes, pop, push = dispatch_modes(), lambda: _pop_dispatch(None), push_dispatch
+        modes, pop, push = dispatch_modes(), partial(_pop_dispatch, None), push_dispatch
     else:
         modes, pop, push = function_modes(), _C._pop_torch_function_stack, push_function
     for index, found in enumerate(modes):
@@ -110,7 +112,7 @@ def modes_and_hooks_suspended() -> Iterator[None]:
 
 
 def call_keywords(frame: FrameType) -> dict[str, Any]:
-    """The keyword arguments of the module call that runs its pre-hooks in ``frame``; global hooks are not given them."""
+    """The keywords of the module call that runs its pre-hooks in ``frame``, which global hooks are not given."""
     keywords: dict[str, Any] = frame_variables(frame).get("kwargs", {})
     return keywords
 
@@ -154,7 +156,7 @@ def storage_of(tensor: Tensor) -> int | None:
 
 
 def operator_of(target: Any) -> Any:
-    """The ``torch.ops`` operator behind an overload, a custom op or a built-in function such as ``torch.mm``, or None."""
+    """The ``torch.ops`` operator behind an overload, a custom op or a built-in such as ``torch.mm``, or None."""
     target = getattr(target, "_opoverload", target)
     if isinstance(target, Overload):
         return target.overloadpacket
@@ -206,7 +208,9 @@ def packed_tensors(value: Any) -> list[Tensor]:
         methods = value._method_names()
         if "unpack" in methods:
             return packed_tensors(value.unpack())
-        return packed_tensors(value.__getstate__()[0]) if "__getstate__" in methods else []
+        state = value.__getstate__()[0] if "__getstate__" in methods else ()
+        # A recurrent layer's state lists its biases beside the packed products, which hold them again.
+        return packed_tensors(state[-1] if state and state[-1] else state)
     return [tensor for item in value for tensor in packed_tensors(item)] if isinstance(value, list | tuple) else []
 
 

@@ -1,9 +1,11 @@
 """Merges the profiles of a job's ranks: work is summed, and time is the mean over ranks."""
 
+import gc
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -26,7 +28,8 @@ _MAX_NOTES = 12
 def read_folder(path: str | os.PathLike[str]) -> Record:
     """The merge of the newest job whose ranks' files are in the folder. Its notes name what is missing or left out."""
     folder = Path(path).expanduser()
-    found = _read_all(folder)
+    with _collector_paused():
+        found = _read_all(folder)
     ranked = {file: record for file, record in found.items() if record.ranks and record.ranks.origin}
     if not ranked:
         if len(found) == 1:
@@ -38,8 +41,13 @@ def read_folder(path: str | os.PathLike[str]) -> Record:
     for file in sorted(ranked, key=lambda file: _origin(ranked[file]).started):
         if _same_job(ranked[file], newest):
             files[_origin(ranked[file]).rank] = file
-    records = [ranked[files[rank]] for rank in sorted(files)]
-    records[0] = storage.read(files[min(files)])
+    records: list[Record] = []
+    names: set[str] = set()
+    for _, file in sorted(files.items()):
+        # Only a rank with layers of its own, as in a pipeline, has formulas to add to the first one's.
+        own = {layer.name for layer in ranked[file].layers}
+        records.append(ranked[file] if records and own <= names else storage.read(file))
+        names |= own
 
     notes = []
     if stale := sorted(file.name for file in ranked.keys() - files.values()):
@@ -51,7 +59,20 @@ def read_folder(path: str | os.PathLike[str]) -> Record:
     return replace(merged, notes=(*notes, *merged.notes))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and searching a growing heap for some would take a quarter of the time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
 def _read_all(folder: Path) -> dict[Path, Record]:
+    """Without the bulky parts that a merge takes from one rank only."""
     try:
         files = sorted(file for file in folder.iterdir() if file.suffix == ".json" and not file.name.startswith("."))
     except OSError as error:
@@ -60,8 +81,7 @@ def _read_all(folder: Path) -> dict[Path, Record]:
     found = {}
     for file in named or files:
         try:
-            # A merge keeps one rank's spans, and they are most of a short run's file.
-            found[file] = storage.read(file, without=("spans",))
+            found[file] = storage.read(file, without=("spans", "scaling"))
         except storage.ForeignFileError:
             if named:
                 raise
@@ -139,6 +159,9 @@ def _member(record: Record) -> Member:
 
 def _notes(ranks: Ranks, records: Sequence[Record]) -> tuple[str, ...]:
     notes = [f"Work is summed over {len(records):,} of {ranks.world_size:,} ranks, and times are the mean of those."]
+    timed = [_origin(record).rank for record in records if record.comparison or record.calibration]
+    if timed:
+        notes[0] += f" Packed against dense and predicted times are for one device, rank {timed[0]}'s."
     if ranks.missing:
         notes.append(f"Missing: {name_ranks(ranks.missing)}. No figure includes what is missing.")
     if len({(record.environment.hardware, record.environment.threads) for record in records}) > 1:

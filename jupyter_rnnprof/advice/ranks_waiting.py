@@ -18,6 +18,8 @@ from ..records.record import Record
 
 Grid = NDArray[np.float64]  # (ranks, steps)
 _MACS = "MACs"
+_STEPS_FOR_A_LINE = 10
+_VARIETY_FOR_A_LINE = 0.15
 _STALL = 5  # Times the median distance from the line.
 
 
@@ -61,8 +63,7 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
     best = min(fits, key=lambda fit: fit.misfit, default=_Fit(_MACS, 0.0, 0.0))
     work = works[best.driver]
     slowest, uneven = work.argmax(axis=0), np.ptp(work, axis=0) > 0
-    # The rank with the most work waits for nobody, so its backward shows how backward compares with forward.
-    whole_step = 1 + float(np.median(_settled(np.take_along_axis(backward / forward, slowest[None], axis=0))))
+    whole_step = _whole_step(best, work, forward, backward)
     waits = np.minimum(whole_step * best.slope * _shortfall(work), backward)
     waiting = Waiting(
         best.driver,
@@ -119,6 +120,18 @@ def _fit(driver: str, work: Grid, seconds: Grid) -> _Fit | None:
         slope = float(centred @ (seconds[sound] - seconds[sound].mean()) / (centred @ centred))
     residuals = seconds - slope * work
     return _Fit(driver, slope, float(np.abs(residuals - np.median(residuals)).mean())) if slope > 0 else None
+
+
+def _whole_step(fit: _Fit, work: Grid, forward: Grid, backward: Grid) -> float:
+    """The time that more work adds to a step, over what it adds to the forward; from the ranks that did not wait."""
+    slowest = work.argmax(axis=0)[None]
+    most, ahead, back = (np.take_along_axis(grid, slowest, axis=0) for grid in (work, forward, backward))
+    ratio = 1 + float(np.median(_settled(back / ahead)))
+    # That counts communication as work. Where the slowest batch varies enough, its own line tells the two apart.
+    varied = most.size >= _STEPS_FOR_A_LINE and most.std() >= _VARIETY_FOR_A_LINE * most.mean()
+    if varied and fit.slope and (whole := _fit(fit.driver, most, ahead + back)):
+        return min(ratio, max(1.0, whole.slope / fit.slope))
+    return ratio
 
 
 def _shortfall(work: Grid) -> Grid:

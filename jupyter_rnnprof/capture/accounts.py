@@ -11,6 +11,8 @@ from .sample import Sample
 from .visit import Share, Visit
 
 _PER_ROW = Term(1)
+# TorchScript shows a packed RNN only as the products of its steps.
+_TAKEN_APART = ("operator", "RNN", "GRU", "LSTM")
 
 
 @dataclass(slots=True)
@@ -94,16 +96,15 @@ def _stepwise(
         if steps == 1 and share.calls > 1:  # One step at a call.
             repeats = [size for size in (axis.width, longest) if share.calls % size == 0]
             steps = repeats[0] if repeats and (layer.cell or share.calls == repeats[0]) else None
-        if steps in (axis.width, longest):
+        if axis.packed and positions <= axis.rows and layer.kind in _TAKEN_APART:
+            fits.append((share.macs, Term(1, (Factor("L", sequence),)), _ratio(share.macs, real)))
+        elif steps in (axis.width, longest):
             each = _ratio(share.macs, axis.rows * steps)
             fits.append((int(each * real), Term(1, (Factor("T" if steps == axis.width else "M", sequence),)), each))
         elif positions == real:
             fits.append((share.macs, Term(1, (Factor("L", sequence),)), _ratio(share.macs, real)))
         elif steps == 1 and share.calls == 1 and certain and not layer.cell:
             fits.append((share.macs, _PER_ROW, _ratio(share.macs, axis.rows)))
-        elif axis.packed and positions <= axis.rows and layer.kind == "operator":
-            # One step of a packed RNN, which TorchScript shows only as its products.
-            fits.append((share.macs, Term(1, (Factor("L", sequence),)), _ratio(share.macs, real)))
     return fits[0] if len({useful for useful, _, _ in fits}) == 1 else None
 
 

@@ -4,6 +4,7 @@ import inspect
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol
 
@@ -39,6 +40,15 @@ class Host(Protocol):
     def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None: ...
 
 
+@dataclass(slots=True)
+class _Origin:
+    """Forward work that may have no mark, by the number that the next autograd node would have had."""
+
+    number: int
+    visit: Visit
+    layers: dict[int, Identity] = field(default_factory=dict)  # By the MACs of their operators.
+
+
 class Backward:
     """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
 
@@ -47,13 +57,15 @@ class Backward:
         self.sees_recomputation = True
         self.number = 0  # Of outermost passes so far.
         self.floor = 0  # How many modules were running when the pass began.
-        self.visit: Visit | None = None  # Where the opaque node that is running came from.
-        self._layer: Identity | None = None
-        self._node: Any = None
+        self._node: Any = None  # The opaque node that is running, and where it came from.
+        self._origin: _Origin | None = None
         self._builds_graph = False
         self._host = host
-        # Unmarked work, by the number that the next autograd node would have had.
-        self._origins: deque[tuple[int, Identity, Visit]] = deque(maxlen=4096)
+        self._origins: deque[_Origin] = deque(maxlen=4096)
+
+    @property
+    def visit(self) -> Visit | None:
+        return self._origin.visit if self._origin else None
 
     def phase(self) -> Phase | None:
         """What an operator that runs now is part of; None if it is already counted by a mark."""
@@ -65,15 +77,20 @@ class Backward:
             return "recompute"
         return "backward" if self._node is not None and internals.current_node() is self._node else None
 
-    def remember(self, layer: Identity, visit: Visit) -> None:
+    def remember(self, layer: Identity, visit: Visit, macs: int) -> None:
         number = internals.next_node_number()
-        if not self._origins or self._origins[-1][0] != number:
-            self._origins.append((number, layer, visit))
+        if not self._origins or self._origins[-1].number != number:
+            self._origins.append(_Origin(number, visit))
+        layers = self._origins[-1].layers
+        if len(layers) < 64:
+            layers.setdefault(macs, layer)
 
-    def add_watched(self, layer: Identity | None, macs: int) -> None:
-        """Count an operator that ran inside an opaque node."""
-        host = self._host
-        layer = self._layer or layer or host.names.stand_in("autograd", "operator")
+    def add_watched(self, owner: Identity | None, macs: int) -> None:
+        """Count an operator that ran inside an opaque node. ``owner`` holds the weight that it read, if any."""
+        host, layers = self._host, self._origin.layers if self._origin else {}
+        # The gradient of a product is a product of the same size.
+        layer = owner or layers.get(macs) or next(iter(layers.values()), None)
+        layer = layer or host.names.stand_in("autograd", "operator")
         host.add_backward(self.visit or host.loose_visit([], None), layer, macs, None)
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -139,16 +156,16 @@ class Backward:
         with internals.functions_off():
             reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
-                undo.enter_context(node.register_prehook(partial(self._open, self._origin(node))))
+                undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
             if not host.backward_depth:
                 host.begin_backward([root for root in roots if isinstance(root, Tensor)])
         host.backward_depth += 1
-        undo.callback(self._end, self._node, self._layer, self.visit)
+        undo.callback(self._end, self._node, self._origin)
         return reach
 
-    def _end(self, node: Any, layer: Identity | None, visit: Visit | None) -> None:
+    def _end(self, node: Any, origin: _Origin | None) -> None:
         host = self._host
-        self._node, self._layer, self.visit = node, layer, visit
+        self._node, self._origin = node, origin
         try:
             if host.backward_depth == 1:
                 host.drop_dead(None)
@@ -160,23 +177,21 @@ class Backward:
             except Exception as error:
                 host.fail(error)
 
-    def _origin(self, node: Any) -> tuple[Identity | None, Visit | None]:
+    def _origin_of(self, node: Any) -> _Origin | None:
         """The first work that ran after the node was made. A custom function makes no other node in between."""
         number = internals.node_number(node)
         found = None
         for origin in reversed(self._origins):
-            if origin[0] <= number:
+            if origin.number <= number:
                 break
             found = origin
-        if found is None or (isinstance(node, BackwardCFunction) and found[0] != number + 1):
-            return None, None
-        return (found[1] if isinstance(node, BackwardCFunction) else None), found[2]
+        return None if found and isinstance(node, BackwardCFunction) and found.number != number + 1 else found
 
-    def _open(self, origin: tuple[Identity | None, Visit | None], gradients: Any) -> None:
+    def _open(self, origin: _Origin | None, gradients: Any) -> None:
         """Turn the modes on for one node. The engine restores the thread's modes when the node ends."""
         host = self._host
         if host.active:
-            self._node, (self._layer, self.visit) = internals.current_node(), origin
+            self._node, self._origin = internals.current_node(), origin
             if host.operators not in internals.dispatch_modes():
                 internals.push_dispatch(host.operators)
             if host.functions not in internals.function_modes():

@@ -75,7 +75,7 @@ def note_clues(clues: Clues, operator: Any, inputs: Args, work: Work) -> None:
 def note_attention(clues: Clues, args: Args) -> None:
     """``multi_head_attention_forward`` is always given time-major queries and keys."""
     for tensor in args[:2]:
-        if tensor.dim() == 3 and not tensor.is_nested and not internals.jit_tracing():
+        if tensor.dim() == 3 and not tensor.is_nested:
             clues.rows.add(tensor.size(1))
             clues.shapes.add((tensor.size(1), tensor.size(0)))
 

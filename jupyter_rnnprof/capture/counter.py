@@ -56,7 +56,7 @@ class Counter(Watch):
             self.drop_dead(frame)
         layer = self.names.known(module)
         if layer is None:
-            if unwrapped(module) is not module or internals.jit_tracing():
+            if unwrapped(module) is not module:
                 return
             with internals.unobserved():
                 layer = self.names.meet(module, stack[-1].layer if stack else None)
@@ -175,7 +175,7 @@ class Counter(Watch):
         if work.gradients is not None and output is not None and torch.is_grad_enabled():
             mark = graph.new_mark(layer, visit, work.gradients, operands)
         if mark is None or fine:
-            self.backward.remember(layer, visit)
+            self.backward.remember(layer, visit, work.macs)
         if mark is not None:
             self._unattached = (mark, output)
             if not fine:  # Below autograd an output has no node yet, so its mark waits for the next event.

@@ -32,17 +32,17 @@ def restore() -> None:
         torch.overrides.has_torch_function = _ORIGINAL
 
 
-def _stand_in(arguments: Iterable[Any]) -> bool:
+def _stand_in(args: Iterable[Any]) -> bool:
     if sys._getframe(1).f_code not in _ASKERS:
-        return bool(_ORIGINAL(arguments))
+        return bool(_ORIGINAL(args))
     restore()
     modes = internals.function_modes()
     if not all(type(mode).__module__.startswith(f"{__package__}.") for mode in modes):
-        return bool(_ORIGINAL(arguments))
+        return bool(_ORIGINAL(args))
     try:
         for mode in modes:
             internals.remove_mode(mode)
-        return bool(_ORIGINAL(arguments))
+        return bool(_ORIGINAL(args))
     finally:
         for mode in modes:
             internals.push_function(mode)

@@ -48,7 +48,8 @@ def new_mark(layer: Identity, visit: Visit, gradients: Gradients, operands: Iter
 def attach(mark: Mark, outputs: Iterable[Tensor], key: object) -> None:
     for output in outputs:
         # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
-        for node in (output.grad_fn, internals.base_of(output).grad_fn):
+        nodes: tuple[Any, Any] = (output.grad_fn, internals.base_of(output).grad_fn)
+        for node in nodes:
             if node is not None and not any(node is edge for edge in mark.edges.values()):
                 node.metadata[key] = mark
 
@@ -87,7 +88,7 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             sources = [item.variable]
         else:
             sources = [node for node, _ in item.next_functions if node is not None]
-            if _is_opaque(type(item)):
+            if _is_opaque(item.__class__):
                 opaque.append(item)
         todo += sources
         if targets is not None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from typing import Any
+
 from torch import Tensor
 
 from .. import internals
@@ -21,7 +23,7 @@ class Hints:
         return self._lengths is not None
 
     def at(self, step: int) -> Rows | None:
-        batches = self._lengths
+        batches: Any = self._lengths
         if callable(batches):
             try:
                 value = batches()

@@ -55,7 +55,7 @@ class Ledger:
     """A run's books. Skipping warm-up steps is starting a new one."""
 
     names: Names
-    began: float = field(default_factory=perf_counter)
+    began: float = 0.0
     wall: float = 0.0
     stats: dict[Identity, Stats] = field(default_factory=dict)
     accounts: dict[Any, Account] = field(default_factory=dict)
@@ -74,6 +74,7 @@ class Ledger:
     stopped_by: str | None = None
 
     def __post_init__(self) -> None:
+        self.began = perf_counter()
         self.recurrent = RecurrentLog(self.allowance)
         self._open: dict[int, tuple[Axis | None, Visit]] = {}
         self._samples = 0

@@ -41,7 +41,7 @@ class OperatorMode(internals.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, listener: Listener) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.listener = listener
         self.muted = 0
 
@@ -63,7 +63,7 @@ class OperatorMode(internals.DispatchMode):
                 output = func(*args, **kwargs)
                 if listener.following:
                     listener.follow(args, output)
-            elif plan.way is Way.WATCHED:
+            elif plan.way is Way.WATCHED and plan.rule is not None:
                 internals.push_dispatch(self)
                 try:
                     output = plan.rule(*args, **kwargs)
@@ -105,12 +105,12 @@ class FunctionMode(TorchFunctionMode):
         listener.flush()
         if way is Way.BACKWARD:
             return listener.run_backward(func, args, kwargs)
-        if types and not all(issubclass(cls, Tensor) for cls in types):
-            return self.unwatched(func, args, kwargs)  # A symbolic trace: nothing is computed.
+        if internals.jit_tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
+            return self.unwatched(func, args, kwargs)  # A trace would record the counting along with the model.
         if way is Way.ATTENTION:
             listener.after_call(plan, args, kwargs, None, None, False)
-        # Under vmap a call's shapes hide an axis, and under a tracer they are tensors. The operators have the truth.
-        if way is Way.WATCHED or way is Way.ATTENTION or internals.in_functorch() or internals.jit_tracing():
+        # Under vmap a call's shapes hide an axis. The operators have the truth.
+        if way is Way.WATCHED or way is Way.ATTENTION or internals.in_functorch():
             output = func(*args, **kwargs)
             listener.flush()
             return output

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import internals
 from ..rules.recurrent import gate_flops
@@ -152,7 +151,7 @@ class Names:
 
     def _describe(self, module: nn.Module, identity: Identity) -> None:
         own = dict(module.named_parameters(recurse=False))
-        identity.lazy = any(isinstance(weight, UninitializedTensorMixin) for weight in own.values())
+        identity.lazy = any(isinstance(weight, internals.Uninitialized) for weight in own.values())
         identity.scripted = isinstance(module, torch.jit.ScriptModule)
         identity.cell = identity.kind in ("RNNCell", "GRUCell", "LSTMCell") or isinstance(module, nn.RNNCellBase)
         if identity.lazy:
@@ -195,7 +194,7 @@ def _packed(module: nn.Module) -> list[Any]:
 
 def _own_weights(module: nn.Module) -> list[Any]:
     tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    return [tensor for tensor in tensors if not isinstance(tensor, UninitializedTensorMixin)] + _packed(module)
+    return [tensor for tensor in tensors if not isinstance(tensor, internals.Uninitialized)] + _packed(module)
 
 
 def _key(weight: Any) -> Any:

@@ -5,11 +5,10 @@ import weakref
 from collections import deque
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
 
 from .. import internals
 from .names import Names, unwrapped
@@ -32,7 +31,7 @@ def replicate(model: nn.Module, names: Names) -> nn.Module:
 
 def weight_bytes(model: nn.Module) -> int:
     tensors = (*model.parameters(), *model.buffers())
-    real = (tensor for tensor in tensors if not isinstance(tensor, UninitializedTensorMixin) and not tensor.is_meta)
+    real = (tensor for tensor in tensors if not isinstance(tensor, internals.Uninitialized) and not tensor.is_meta)
     return sum(tensor.numel() * tensor.element_size() for tensor in real)
 
 
@@ -86,14 +85,14 @@ class _Copier:
         if "fsdp" in type(module).__module__ or type(module).__name__.startswith("FSDP"):
             raise NotReplayable("its weights are sharded between ranks")
         if isinstance(module, torch.jit.ScriptModule):
-            twin = copy.deepcopy(module)
+            twin: nn.Module = copy.deepcopy(module)
             for new, old in zip(twin.parameters(), module.parameters(), strict=True):
                 new.requires_grad_(old.requires_grad)
             pairs = list(zip(twin.modules(), module.modules(), strict=True))
         else:
             twin = self._made[id(module)] = object.__new__(type(module))
             vars(twin).update({name: self.copy(item) for name, item in vars(module).items()})
-            twin._buffers.update({name: item.clone() for name, item in twin._buffers.items() if _is_state(item)})
+            twin._buffers.update({name: _own_if_small(item) for name, item in twin._buffers.items()})
             internals.uncompile(twin)
             for table in internals.hook_tables(twin):
                 for key in [key for key, hook in table.items() if not _home(hook).startswith("torch.nn.utils")]:
@@ -106,8 +105,8 @@ class _Copier:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, UninitializedTensorMixin):
-        return copy.deepcopy(tensor)
+    if isinstance(tensor, internals.Uninitialized):
+        return cast(Tensor, copy.deepcopy(tensor))
     if type(tensor).__name__ == "DTensor":
         raise NotReplayable("its weights are sharded between ranks")
     # Unlike detach(), .data has a version counter of its own.
@@ -119,9 +118,11 @@ def _alias(tensor: Tensor) -> Tensor:
     return twin
 
 
-def _is_state(buffer: Tensor | None) -> bool:
-    """Small enough to be running statistics rather than a table. A write to a shared one is still undone."""
-    return buffer is not None and not isinstance(buffer, UninitializedTensorMixin) and buffer.numel() <= 1 << 16
+def _own_if_small(buffer: Tensor | None) -> Tensor | None:
+    """Running statistics are copied. A large table stays shared, and a write to it is undone like one to a weight."""
+    if buffer is None or isinstance(buffer, internals.Uninitialized) or buffer.numel() > 1 << 16:
+        return buffer
+    return buffer.clone()
 
 
 def _home(hook: Any) -> str:

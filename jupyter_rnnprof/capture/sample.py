@@ -96,7 +96,7 @@ def source_row(axes: tuple[Axis, ...]) -> int:
     known = [(np.array(axis.lengths), axis.width) for axis in axes if axis.lengths is not None]
     if not known or any(len(lengths) != axes[0].rows for lengths, _ in known):
         return 0
-    padded = sum((lengths < width) & (lengths >= min(3, lengths.max())) for lengths, width in known)
+    padded = np.sum([(lengths < width) & (lengths >= min(3, lengths.max())) for lengths, width in known], axis=0)
     return int(np.lexsort((known[0][0], padded))[-1])
 
 

@@ -23,11 +23,11 @@ from .outside import Outside
 from .padding import evidence
 from .padding.carriers import Context
 from .padding.events import padded_batch
-from .padding.model import GIVEN, Reading
+from .padding.model import GIVEN, Axis, Reading
 from .roots import Root, is_time_major
 from .structure import first_shape, tensors_in
 from .timeline import BACKWARD
-from .variables import stack
+from .variables import call_site, stack
 from .visit import Visit
 
 _EAGER = (
@@ -55,6 +55,8 @@ class Session(Counter):
         self._time_major: dict[Identity, bool] = {}
         self._backward: tuple[Any, float] = (None, 0.0)
         self._peaks: dict[int, int] = {}
+        # A scripted function's operators share its one call site, and so the batch that it packed.
+        self._script_pack: tuple[object, Axis] | None = None
 
     def start(self) -> None:
         try:
@@ -242,7 +244,11 @@ class Session(Counter):
 
     def loose_visit(self, operands: list[Tensor], output: Any) -> Visit:
         followed = (tensor for tensor in operands if self.lineage.of(tensor) is not None)
-        self.visit = self._visit_for(next(followed, operands[0] if operands else None))
+        tensor = next(followed, None)
+        if tensor is None and self._script_pack is not None and self._script_pack[0] == call_site():
+            self.visit = self.ledger.loose(self._script_pack[1])
+        else:
+            self.visit = self._visit_for(operands[0] if tensor is None and operands else tensor)
         self.follow((operands,), output)
         return self.visit
 
@@ -329,6 +335,7 @@ class Session(Counter):
         if not self.stack:
             self.lineage.note(tensor, axis)
             self.following = True
+            self._script_pack = (call_site(), axis)
         elif len(packs := self.visit.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
             packs.append((str(axis.source), axis.lengths, axis.width))
 

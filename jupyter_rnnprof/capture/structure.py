@@ -65,7 +65,7 @@ def rebuild(arguments: dict[str, Any], change: Callable[[str, Any], Any]) -> dic
 
 def _copy_object(value: Any, each: Callable[[Any, Any], Any]) -> Any:
     """None of the object's own code runs, and one that would close something when its copy dies is shared."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
         return value
     fields = dict(object.__getattribute__(value, "__dict__")) if cls.__dictoffset__ else {}
@@ -73,7 +73,7 @@ def _copy_object(value: Any, each: Callable[[Any, Any], Any]) -> Any:
         fields |= {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if hasattr(value, f.name)}
     elif not fields or any(getattr(base, "__slots__", ()) for base in cls.__mro__):
         return value
-    twin = object.__new__(cls)
+    twin: Any = object.__new__(cls)
     for name, item in fields.items():
         object.__setattr__(twin, name, each(name, item))
     return twin

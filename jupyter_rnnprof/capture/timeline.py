@@ -39,6 +39,7 @@ class Timeline:
     def __init__(self) -> None:
         self.totals: dict[Any, Total] = {}
         self.untimed: set[Any] = set()
+        self.whole = True  # Whether every stretch could be timed.
         self.steps: dict[int, list[float]] = {}  # Forward and backward seconds.
         self.step = 0
         self.clock: Clock | None = None
@@ -69,6 +70,7 @@ class Timeline:
         if before is not None:
             if clock is None or now is None or self._since is None:
                 self.untimed.add(before)
+                self.whole = False
             elif type(now) is float:
                 self._add(before, now - self._since, self.step)
             else:

@@ -42,6 +42,12 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def call_site() -> tuple[int, int]:
+    """The instruction outside this package that is running."""
+    frame = next(frame for frame in stack() if not frame.f_code.co_filename.startswith(_NOT_THE_USERS[1]))
+    return id(frame.f_code), frame.f_lasti
+
+
 def _is_module(value: Any) -> bool:
     # isinstance would ask a lazy proxy for its class, and so run the user's code.
     return issubclass(type(value), nn.Module)

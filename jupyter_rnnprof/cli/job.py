@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from .expression import Expression
 
 
+_NOTABLE_SECONDS = 0.001
+
+
 class SIGTERM(BaseException):
     """Never raised: it is what a profile says that the run was stopped by."""
 
@@ -124,7 +127,7 @@ class Job:
         self._ending = True
         if self._run is not None:
             with self._reported("stopping the profiler"):
-                self._run.__exit__(error and type(error), error, None)
+                self._run.__exit__(None if error is None else type(error), error, None)
             self._save_all(self._run, failed=error is not None)
 
     def _save_all(self, run: "Profile", *, failed: bool = False) -> None:
@@ -159,6 +162,7 @@ class Job:
 
     def _completed(self, record: "Record") -> "Record":
         """With what only this command knows."""
+        record = _without_set_up(record)
         if self._recording is not None:
             record = replace(record, notes=(*record.notes, "The times include copying tensors for the recording."))
         if self._unwatched_seconds:
@@ -192,6 +196,8 @@ class Job:
                 self._tell(self._lengths.complaint)
         if self._saved and (self._leads or self._lost):
             self._tell(f"saved {self._saved}")
+        elif self._leads and self._output is None:
+            self._tell("the profile was not saved. To keep it, put -o PATH before the script's name.")
 
     @contextmanager
     def _reported(self, work: str, *, loses: bool = False) -> Iterator[None]:
@@ -205,6 +211,23 @@ class Job:
     def _tell(self, message: str) -> None:
         rank = f" (rank {self._ranks.origin.rank})" if self._ranks and self._ranks.origin else ""
         _write(f"rnnprof{rank}: {printable(message)}")
+
+
+def _without_set_up(record: "Record") -> "Record":
+    """Imports and reading the data happen once, and would pass for slow code around the model."""
+    timing = record.timing
+    if not record.steps or timing.outside is None:
+        return record
+    seconds = min(record.steps[0].start, timing.outside - timing.loading - timing.optimizer)
+    if seconds < _NOTABLE_SECONDS:
+        return record
+    return replace(
+        record,
+        timing=replace(timing, wall=timing.wall - seconds),
+        steps=tuple(replace(step, start=max(0.0, step.start - seconds)) for step in record.steps),
+        spans=tuple(replace(span, start=max(0.0, span.start - seconds)) for span in record.spans),
+        notes=(*record.notes, "The script's set-up, before its first model call, is left out of the time."),
+    )
 
 
 def _write(text: str) -> None:

@@ -32,6 +32,9 @@ def _unlink(entry: TracebackType | None) -> None:
             # A Python function that hands itself to a mode is then called a second time.
             if watching and len(kept) > 1 and kept[-1].tb_frame.f_code is entry.tb_frame.f_code:
                 kept.pop()
+            # Global hooks put a second frame into each module's call.
+            if len(kept) > 1 and entry.tb_frame.f_code.co_qualname == "Module._call_impl.<locals>.inner":
+                kept.pop()
             kept.append(entry)
             watching = False
         entry = entry.tb_next

@@ -31,7 +31,9 @@ def _require(holds: object, field: str, problem: str) -> None:
 def _amounts(value: Any, *fields: str) -> None:
     """Each field holds counts or times: one, a tuple or dict of them, or None."""
     for field in fields:
-        _amount(getattr(value, field), field)
+        held = getattr(value, field)
+        if not (type(held) in (int, float) and 0 <= held < _MAX_AMOUNT):
+            _amount(held, field)
 
 
 def _amount(held: Any, field: str) -> None:

@@ -25,7 +25,7 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One turn of the loop. A step begins when a model is called after a backward, or the first model is called again."""
+    """One turn of the loop: it begins when a model is called after a backward, or the first model again."""
 
     start: float  # Seconds since the run began, on the host clock.
     forward_seconds: float | None

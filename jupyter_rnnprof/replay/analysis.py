@@ -7,6 +7,7 @@ each distinct row is run alone; failing that, the count for layers that spend th
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 
 from ..capture.accounts import Account, Tally
 from ..capture.names import Identity, Names
@@ -172,9 +173,7 @@ class _Prober:
                 shape = seen.outputs.get(layer)
                 return shape[axis] if shape is not None and len(shape) == len(output) else None
 
-            finding.dimensions = [
-                self.fitter.size(lambda seen, axis=axis: size(seen, axis)) for axis in range(len(output))
-            ]  # type: ignore[misc]
+            finding.dimensions = [self.fitter.size(partial(size, axis=axis)) for axis in range(len(output))]
         assert self.account.sample is not None
         if not self.account.sample.modes.grad:
             return

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import numpy as np
 import torch
 
 from ..capture.accounts import Account
@@ -16,7 +17,7 @@ from ..capture.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..capture.recurrent_log import Logged
 from ..capture.timeline import BACKWARD
 from ..records.batch import Batch, Evidence
-from ..records.formula import Formula
+from ..records.formula import Formula, Term
 from ..records.layer import Scaling
 from ..records.record import Record
 from ..records.timing import Step, Timing
@@ -191,14 +192,14 @@ def _add_notes(ledger: Ledger, analyses: list[Analysis]) -> None:
 def _timing(ledger: Ledger) -> Timing:
     timeline = ledger.timeline
     clocks = [clock.name for clock in timeline.clocks.values() if clock is not None]
-    timed = len(clocks) == len(timeline.clocks)
+    timed = timeline.whole
     backward = timeline.totals[BACKWARD].seconds if BACKWARD in timeline.totals else 0.0
     forward = sum((total.seconds for owner, total in timeline.totals.items() if owner is not BACKWARD), 0.0)
     return Timing(
         clock=min(clocks, default="host") if timed else "none",
         wall=max(0.0, ledger.wall - ledger.profiler.seconds),
         forward=forward if timed else None,
-        backward=backward if timed and BACKWARD not in timeline.untimed else None,
+        backward=backward if timed else None,
         loading=ledger.loading.seconds,
         optimizer=ledger.optimizer.seconds,
         profiler=ledger.profiler.seconds,
@@ -207,7 +208,7 @@ def _timing(ledger: Ledger) -> Timing:
 
 def _steps(ledger: Ledger) -> tuple[Step, ...]:
     seconds: Iterable[list[float] | tuple[None, None]]
-    timed = None not in ledger.timeline.clocks.values()
+    timed = ledger.timeline.whole
     seconds = (
         ledger.timeline.steps.get(index, [0.0, 0.0]) if timed else (None, None) for index in range(len(ledger.steps))
     )
@@ -221,21 +222,29 @@ def _recurrent(logged: Logged, analyses: dict[Account, Analysis]) -> RecurrentLa
     for call, visit in zip(logged.layer.calls, logged.visits, strict=True):
         visit = visit.merged_into or visit
         if call.lengths is None and visit.account in analyses:
-            finding = analyses[visit.account].findings.get(logged.identity)
-            call = _with_lengths(call, visit.entry.axes, finding.forward if finding else None)
+            finding = analyses[visit.account].findings.get(logged.identity, Finding())
+            call = _with_lengths(call, visit.entry.axes, finding)
         calls.append(call)
     return replace(logged.layer, calls=calls)
 
 
-def _with_lengths(call: RecurrentCall, axes: tuple[Axis, ...], formula: Formula | None) -> RecurrentCall:
-    """A dense call's lengths are its batch's, through whatever stride the layer's formula shows."""
-    for factor in sorted(formula.factors) if formula else ():
-        axis = axes[factor.sequence]
-        if (
-            axis.lengths
-            and axis.rows == call.rows
-            and call.width in (factor.of(axis.width), factor.of(max(axis.lengths)))
-        ):
-            lengths = tuple(max(1, int(factor.of(length))) for length in axis.lengths)
-            return replace(call, lengths=lengths, side=axis.side)
+def _with_lengths(call: RecurrentCall, axes: tuple[Axis, ...], finding: Finding) -> RecurrentCall:
+    """A dense call's lengths are its batch's, through whatever gives the layer its width."""
+    factors = sorted(finding.forward.factors) if finding.forward else []
+    sizes = [*filter(None, finding.dimensions or ()), *(Formula(((Fraction(1), Term(0, (f,))),)) for f in factors)]
+    for size in sizes:
+        sequences = {factor.sequence for factor in size.factors}
+        if len(sequences) == 1 and not any(term.rows for _, term in size.terms):
+            axis = axes[sequences.pop()]
+            if axis.lengths and axis.rows == call.rows:
+                *lengths, widest, longest = _at(size, (*axis.lengths, axis.width, max(axis.lengths)))
+                if call.width in (widest, longest):
+                    return replace(call, lengths=tuple(max(1, length) for length in lengths), side=axis.side)
     return call
+
+
+def _at(size: Formula, lengths: tuple[int, ...]) -> list[int]:
+    """A size that depends on one sequence alone, at each of these lengths."""
+    steps = np.array(lengths)
+    terms = (float(w) * np.prod([np.ones(len(steps)), *(f.of(steps) for f in t.factors)], axis=0) for w, t in size.terms)
+    return [round(value) for value in np.sum(list(terms), axis=0)]

@@ -148,7 +148,7 @@ def _fit(
     """Noise only adds time, so each shape's best run gives the form, and the usual excess over the best the level."""
     batches, runs = list(survey.runs), list(survey.runs.values())
     sizes = sizes_of(batches)
-    excess = [min(2.0, run / min(each)) for each in runs if len(each) > 2 for run in each[1:]]
+    excess = [min(1.4, run / min(each)) for each in runs if len(each) > 2 for run in each[1:]]
     seconds = np.array([min(each) for each in runs]) * (statistics.fmean(excess) if excess else 1.0)
     known = less.seconds(sizes) if less else Fit({}, gradients=gradients).seconds(sizes)
     weights = np.where(sizes.rows == own_rows, 1.5, 1.0) * np.array([1.0 if len(each) > 1 else 0.6 for each in runs])

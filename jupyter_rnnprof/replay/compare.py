@@ -34,11 +34,9 @@ class _Group:
         self.layers = layers
         self.copy = Copy(layers[0])
         self.weights: dict[Batch, float] = defaultdict(float)
-        self.real_steps = 0.0
         for layer in layers:
             for call in _known(layer):
                 self.weights[_batch(call)] += _stands_for(layer)
-                self.real_steps += sum(call.lengths or ()) * _stands_for(layer)
         step = macs_a_step(layers[0])
         self.macs = {
             "packed": step * sum(n * batch.real_steps for batch, n in self.weights.items()),
@@ -141,7 +139,7 @@ def _comparison(groups: list[_Group], differences: list[Difference], notes: list
         verdict=f"{speed}{sentences.results(outputs, states)}.",
         seconds={way: total.seconds for way, total in totals.items()},
         spread={way: (total.low, total.high) for way, total in totals.items()},
-        real_steps=round(sum(group.real_steps for group in groups)),
+        real_steps=_real_steps(layers),
         macs=macs,
         written=_written(layers),
         winner=sentences.winner(totals["packed"], totals["dense"]),
@@ -199,6 +197,14 @@ def _left_out(layers: list[RecurrentLayer], reason: str) -> list[str]:
 def _largest(gaps: list[float | None]) -> float | None:
     known = [gap for gap in gaps if gap is not None]
     return max(known) if known and (any(known) or len(known) == len(gaps)) else None
+
+
+def _real_steps(layers: list[RecurrentLayer]) -> int:
+    """Those of the layer that saw the most, so that a step counts once however many layers it goes through."""
+    steps: dict[str, float] = defaultdict(float)
+    for layer in layers:
+        steps[layer.name] += sum(sum(call.lengths or ()) for call in layer.calls) * _stands_for(layer)
+    return round(max(steps.values()))
 
 
 def _written(layers: Sequence[RecurrentLayer]) -> str:

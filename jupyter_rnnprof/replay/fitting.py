@@ -69,7 +69,8 @@ class Fitter:
     def _cost_terms(self, strides: Sequence[Stride]) -> list[Term]:
         groups = self._factors(strides)
         factors = [factor for group in groups for factor in group]
-        products = [(factor,) for factor in factors] + [(factor, factor) for factor in factors]
+        products: list[tuple[Factor, ...]] = [(factor,) for factor in factors]
+        products += [(factor, factor) for factor in factors]
         products += [pair for one, other in combinations(groups, 2) for pair in product(one, other)]
         if len(groups) == 1:  # Decoding that attends to all it has written, with no cache.
             products += [(factor,) * 3 for factor in factors[:2]]
@@ -102,7 +103,7 @@ class Fitter:
         return None
 
     def _mixed(self, quantity: Quantity) -> Formula | None:
-        """For a layer that works at several resolutions. Every offset of a stride together gives any pattern of its period."""
+        """For a layer that works at several resolutions: a stride's offsets together give any pattern of its period."""
         if len(self._axes) > 1 or not self._repeats(quantity):
             return None
         for period in (2, 4, 3):

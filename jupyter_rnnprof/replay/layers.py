@@ -25,9 +25,9 @@ def build_layers(ledger: Ledger, analyses: list[Analysis], main: list[Analysis])
     parameters = dict.fromkeys(ledger.stats, 0)
     for layer in ledger.names.identities():
         # A sublayer that never ran on its own, as under a fused kernel, lends its weights to the layer that did.
-        holder = next((one for one in _line(layer) if one in parameters), None)
-        if holder is not None:
-            parameters[holder] += layer.parameters
+        nearest = next((one for one in _line(layer) if one in parameters), None)
+        if nearest is not None:
+            parameters[nearest] += layer.parameters
     return tuple(
         _layer(layer, stats, ledger, ranked, forward[layer], inside[layer], parameters[layer])
         for layer, stats in ledger.stats.items()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..capture.options import Options
+from ..capture.replica import NotReplayable
 from ..capture.session import Session
 from ..lengths.batching import Epoch
 from ..records.calibration import Calibration, Prediction
@@ -60,13 +61,21 @@ class LiveRun:
         outcome = self.outcome()
         if outcome.model is None:
             return None
-        return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
+        try:
+            return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
+        except NotReplayable:
+            return None
 
     def measurer(self) -> Callable[[Epoch, str | None, Progress], Prediction | None] | None:
         outcome = self.outcome()
         model, batches = outcome.model, outcome.record.batches
         if model is None:
             return None
-        return lambda epoch, way, progress: measure(
-            model, outcome.recurrent, epoch, way, progress=progress, batches=batches
-        )
+
+        def run(epoch: Epoch, way: str | None, progress: Progress) -> Prediction | None:
+            try:
+                return measure(model, outcome.recurrent, epoch, way, progress=progress, batches=batches)
+            except NotReplayable:
+                return None
+
+        return run

@@ -20,7 +20,7 @@ class _Discard(io.StringIO):
 
 @contextmanager
 def sandbox() -> Iterator[None]:
-    """No profiler, mode or global hook sees what runs inside, it raises no warnings, and every RNG is put back after it."""
+    """No profiler, mode or global hook sees what runs inside, it gives no warnings, and every RNG is put back."""
     with ExitStack() as stack:
         stack.enter_context(internals.modes_and_hooks_suspended())
         stack.callback(random.setstate, random.getstate())

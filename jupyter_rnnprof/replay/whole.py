@@ -10,6 +10,7 @@ import torch
 
 from ..capture.accounts import Account
 from ..capture.names import Names
+from ..capture.replica import NotReplayable
 from ..capture.sample import Sample
 from .analysis import Analysis
 from .player import Player, roots_of
@@ -18,7 +19,7 @@ from .sandbox import sandbox
 from .survey import Footing
 from .synthesis import Shape, arguments_at
 
-Prepare = Callable[[Sequence[int], int], Callable[[], None]]
+Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _LEAST_COVERED = 0.95
 
 
@@ -82,13 +83,19 @@ class WholeModel:
             players = [Player(part.sample) for part in self._parts]
             try:
                 for part, player in zip(self._parts, players, strict=True):
-                    # One watched run shows what the model writes to, so that it is restored after the timed ones.
-                    shape = Shape.even(tuple(least + 2 for least in part.footing.shortest), part.footing.rows or 2)
-                    observe(player, self._names, part.footing.layout, shape, part.backward, True)
+                    self._rehearse(part, player)
                 yield lambda lengths, width: self._prepare(players, lengths, width)
             finally:
                 for player in players:
                     player.reset()
+
+    def _rehearse(self, part: _Part, player: Player) -> None:
+        """One watched run shows what the model writes to, so that it is restored after the timed ones."""
+        shape = Shape.even(tuple(least + 2 for least in part.footing.shortest), part.footing.rows or 2)
+        try:
+            observe(player, self._names, part.footing.layout, shape, part.backward, True)
+        except Exception as error:
+            raise NotReplayable(f"it no longer runs ({error})") from error
 
     def _prepare(self, players: list[Player], lengths: Sequence[int], width: int) -> Callable[[], None]:
         runs = []

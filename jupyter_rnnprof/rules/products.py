@@ -54,12 +54,12 @@ def _factors(inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
 def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
     if left.layout not in _DENSE or right.layout not in _DENSE:
         return None
-    if left.is_nested and right.is_nested:
+    if right.is_nested:
         macs = sum(a.numel() * b.size(-1) for a, b in zip(left.unbind(), right.unbind(), strict=True))
         return product(macs, left, right)
     inner = right.size(-2 if right.dim() > 1 else 0) if left.is_nested else left.size(-1)
     base = internals.base_of(right)
-    shared = right.dim() <= 2 and inner and base.is_leaf and (base.requires_grad or isinstance(base, nn.Parameter))
+    shared = prod(right.shape[:-2]) == 1 and inner and base.is_leaf and (base.requires_grad or isinstance(base, nn.Parameter))
     return product(output.numel() * inner, left, right, left.numel() // inner if shared else None)
 
 

@@ -76,17 +76,14 @@ def sentence(record: Record) -> str:
 
 
 def qualifications(comparison: Comparison) -> list[str]:
-    """Sentences that belong beside the times: results that differ, and times that were scaled up."""
+    """Sentences that belong beside the times: how far the results differ, and the measurement's own notes."""
     sentences = []
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
     if differing := [f"{numbers.share(size)} in the {name}" for name, size in parts.items() if size]:
         sentences.append(f"Reading the padding makes a difference of {' and '.join(differing)}.")
     elif None not in parts.values():
         sentences.append("Both give the same results.")
-    if comparison.extrapolated:
-        ways = " and ".join(comparison.extrapolated)
-        sentences.append(f"The {ways} time is predicted from smaller batches, to stay within the budget.")
-    return sentences
+    return [*sentences, *comparison.notes]
 
 
 def table(comparison: Comparison) -> Table:
@@ -112,7 +109,7 @@ def table(comparison: Comparison) -> Table:
                 Cell("–" if macs is None else numbers.macs_as_flops(macs), macs),
             ]
         )
-    return Table(columns, rows, TITLE, " ".join(filter(None, [comparison.method, *comparison.notes])))
+    return Table(columns, rows, TITLE, comparison.method)
 
 
 def _ways(comparison: Comparison) -> list[str]:

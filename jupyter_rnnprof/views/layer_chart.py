@@ -37,6 +37,8 @@ def chart(record: Record) -> Block:
                 for layer, each in zip(named, macs, strict=True)
             ]
             traces.append(horizontal([2 * each / divisor for each in macs], color, hints, part))
+    if traces[-1]["name"] == _SAVED:
+        traces[-1]["marker"]["line"] = {"color": Color.PACKED, "width": 1}
     layout = {
         "barmode": "stack",
         "bargap": max(0.25, 1 - len(named) / 6.5),

@@ -34,7 +34,7 @@ def heaviest(layers: Sequence[Layer], limit: int) -> tuple[list[Layer], list[Lay
 def merged(name: str, layers: Sequence[Layer]) -> Layer:
     """Several layers as one row. It has no type, calls or parameters: layers can share those."""
     saved = [layer.saved_macs for layer in layers if layer.packed]
-    timed = [layer.seconds for layer in layers if layer.seconds is not None]
+    times = [layer.seconds for layer in layers]
     return Layer(
         name,
         "",
@@ -42,7 +42,7 @@ def merged(name: str, layers: Sequence[Layer]) -> Layer:
         0,
         total_cost(layer.forward for layer in layers),
         total_cost(layer.backward for layer in layers),
-        seconds=sum(timed) if timed else None,
+        seconds=None if None in times else sum(each or 0 for each in times),
         recomputed_macs=sum(layer.recomputed_macs for layer in layers),
         packed=bool(saved),
         saved_macs=None if None in saved else sum(each or 0 for each in saved),

@@ -9,7 +9,7 @@ from ..records.record import Record
 from . import numbers
 from .document import Bar, Cell, Column, Table
 from .layer_chart import PARTS, split
-from .layer_groups import heaviest, merged
+from .layer_groups import by_role, heaviest, merged
 
 _NONE = Cell("–")  # Does not apply, which is not the same as unknown.
 _Field = tuple[Column, Callable[[Layer], Cell]]
@@ -21,9 +21,11 @@ _SYMBOLS = (
 
 
 def costs(record: Record, limit: int | None = None) -> Table:
-    """Work and time. Past ``limit`` rows, the lightest layers share the last."""
-    named, rest = heaviest(record.layers, limit or len(record.layers))
-    layers = [*named, merged(f"({len(rest):,} other layers)", rest)] if rest else named
+    """Work and time. Past ``limit`` rows, repeated layers share a row, and then the lightest share the last."""
+    layers = list(record.layers)
+    if limit is not None and len(layers) > limit:
+        named, rest = heaviest(by_role(layers), limit)
+        layers = [*named, merged("(all the others)", rest)] if rest else named
     most = max((layer.forward.macs for layer in layers), default=0)
     fields: list[_Field] = [
         _NAME,
@@ -73,7 +75,9 @@ def memory(record: Record) -> Table | None:
         (Column("Kept for backward", "number", "measured"), lambda layer: _bytes(layer.activation_bytes)),
         (Column("Holding padding", "number", "predicted"), lambda layer: _bytes(layer.activation_padding_bytes)),
     ]
-    caption = "On one batch" + (", the one in the picture." if record.picture else ".")
+    caption = "On one batch" + (
+        f", {len(batch.lengths):,} × {batch.width:,} steps." if (batch := record.picture) else "."
+    )
     if unknown := sum(layer.activation_bytes is None and layer.backward.macs > 0 for layer in record.layers):
         caption += f" Unknown for {numbers.plural(unknown, 'other layer')}."
     return _table(fields, layers, "Activation memory", caption)

@@ -9,20 +9,23 @@ from .document import Block, Cell, Chart, Color, Column, Stack, Table, Text
 
 TITLE = "A real batch"
 HOW_TO_PASS = (
-    "To give them, write %%rnnprof --lengths NAME, where NAME holds each batch's lengths, or --pad-id ID for token "
-    "ids. profile() takes lengths= and pad_id=."
+    "Give %%rnnprof or rnnprof run --lengths NAME, where NAME holds each batch's lengths, or --pad-id ID for token "
+    "ids. rp.profile() takes lengths= and pad_id=."
 )
 _MAX_ROWS = 64
 _NAMED_SOURCES = 3
 
 
 def picture(record: Record) -> Block:
-    """One batch with a bar for each row, or how to reveal the lengths."""
-    batch = record.picture or next(iter(record.batches), None)
-    if batch is None or not batch.padded_steps:
+    """The batch whose padding is nearest to the run's, with a bar for each row; or how to reveal the lengths."""
+    overall = record.padding_share
+    if overall is None:
         return Stack([Text(TITLE, "heading"), Text(evidence(record), "note")])
+    batch = min((each for each in record.batches if each.padded_steps), key=lambda each: abs(_share(each) - overall))
     lengths = np.sort(batch.lengths)[::-1]
     caption = f"{numbers.plural(len(lengths), 'row')} of width {batch.width:,}: {numbers.share(_share(batch))} padding."
+    if len(record.batches) > 1:
+        caption = f"The most typical of {len(record.batches):,} batches has {caption}"
     axis = "Rows, by length"
     if len(lengths) > _MAX_ROWS:
         lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]

@@ -62,7 +62,7 @@ def _comparison(record: Record) -> list[str]:
     measured = record.comparison
     if measured is None or not measured.seconds:
         return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(record)}")]
-    sentences = [measured.verdict, *comparison.qualifications(measured), *measured.notes]
+    sentences = [measured.verdict, *comparison.qualifications(measured)]
     return [_wrapped(" ".join(sentences)), _table(comparison.table(measured))]
 
 

@@ -7,6 +7,7 @@ from jupyter_rnnprof.advice.ranks import merge, read_folder
 from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.cost import Cost
+from jupyter_rnnprof.records.layer import Scaling
 from jupyter_rnnprof.records.ranks import name_ranks, this_rank
 from jupyter_rnnprof.records.timing import Step
 from jupyter_rnnprof.speedup.sampler import BucketBatchSampler
@@ -84,6 +85,23 @@ def test_noise_and_stalls_in_the_times_are_not_taken_for_waiting():
 
     records = [replace(record, steps=tuple(map(shaken, record.steps))) for record in job(batches)]
     assert merge(records).ranks.waiting.seconds == pytest.approx(true_times(batches)[0], rel=0.1)
+
+
+def test_the_time_to_communicate_is_not_taken_for_waiting():
+    batches = random_batches(4, 30)
+    records = [
+        replace(each, steps=tuple(replace(step, backward_seconds=step.backward_seconds + 0.5) for step in each.steps))
+        for each in job(batches)
+    ]
+    assert merge(records).ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
+
+
+def test_a_pipelines_later_stages_keep_their_formulas(tmp_path):
+    records = [
+        replace(record, layers=(replace(record.layers[0], name=name),), scaling=(Scaling(name, None, None),))
+        for record, name in zip(job(random_batches(3, 2)), ["first", "first", "second"], strict=True)
+    ]
+    assert [each.layer for each in read_folder(write(tmp_path, records)).scaling] == ["first", "second"]
 
 
 def test_an_evaluation_on_one_rank_does_not_shift_its_steps():

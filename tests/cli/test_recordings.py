@@ -133,7 +133,6 @@ CLAIMS = {
     "layers": lambda tensors, calls: calls[0]["settings"].update({"config.num_layers": 10**12}),
     "text for a size": lambda tensors, calls: calls[0]["settings"].update({"config.input_size": "2"}),
     "padding": lambda tensors, calls: calls[1]["settings"].update({"config.padding": [10**11]}),
-    "padding and stride": lambda tensors, calls: calls[1]["settings"].update({"config.padding": [10**11, 1]}),
     "batch sizes": lambda tensors, calls: tensors["0/rnn/batch_sizes"].mul_(10**10),
     "order": lambda tensors, calls: tensors["0/rnn/sorted_indices"].add_(7),
     "lengths": lambda tensors, calls: tensors["0/rnn/lengths"].mul_(10**10),
@@ -149,6 +148,28 @@ CLAIMS = {
 def test_a_recording_whose_claims_cannot_be_is_refused(path, capsys, claim):
     rewrite(path, CLAIMS[claim])
     assert "damaged" in refusal(capsys, "replay", path)
+
+
+def many_names_for_one_tensor(tensors, calls):
+    tensors["large"] = torch.zeros(2**18)
+    calls[1]["tensors"] |= {f"copy{number}": {"role": "input", "key": "large"} for number in range(4000)}
+
+
+def vast_hidden_padding(tensors, calls):
+    calls[1]["settings"] |= {
+        "config.padding": [4 * 10**10],
+        "config.stride": [10**10],
+        "config.padding_mode": "replicate",
+    }
+
+
+@pytest.mark.parametrize("change", [many_names_for_one_tensor, vast_hidden_padding])
+def test_a_small_file_cannot_ask_for_a_vast_replay(path, capsys, change):
+    rewrite(path, change)
+    assert main(["replay", str(path), "--no-compare"]) == 0
+    shown = capsys.readouterr().out
+    assert "not checked: it would work on" in shown
+    assert "Calls: 1 matching, 1 not checked." in shown
 
 
 def test_a_replay_that_checks_nothing_does_not_pass(path, capsys):

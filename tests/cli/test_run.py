@@ -81,7 +81,8 @@ def test_a_script_sees_and_does_what_it_would_under_python_with_no_jupyter_insta
 
 def test_a_module_that_fails_gives_pythons_traceback_and_leaves_its_profile(tmp_path):
     (tmp_path / "package").mkdir()
-    source = f"import sys; print(__name__, __package__, sys.argv, sys.path[0]){MODEL}model(torch.ones(7))"
+    set_up = "import sys, time, torch; time.sleep(0.1); print(__name__, __package__, sys.argv, sys.path[0])"
+    source = f"{set_up}{MODEL}model(torch.ones(7))"
     (tmp_path / "package" / "__main__.py").write_text(source)
     plain = execute(tmp_path, sys.executable, "-m", "package", "-o")
     profiled = execute(tmp_path, *PROFILER, "-orun.json", "-m", "package", "-o")
@@ -92,6 +93,7 @@ def test_a_module_that_fails_gives_pythons_traceback_and_leaves_its_profile(tmp_
     assert ours.startswith(theirs)
     record = storage.read(tmp_path / "run.json")
     assert (record.forward.macs, record.stopped_by) == (MODEL_MACS, "RuntimeError")
+    assert record.steps[0].start < 0.1
 
 
 BUSY = "while True: idle(torch.ones(1, 1)).sum().backward()"

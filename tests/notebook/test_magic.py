@@ -145,7 +145,8 @@ def test_an_error_inside_torch_shows_none_of_the_profilers_frames(kernel, body):
     assert profiled.errors == plain.errors != []
     # Global hooks send a module's call down another branch of torch's own module.py.
     ours, theirs = (
-        [each for each in frames(r.traceback) if not each[0].endswith("module.py")] for r in (profiled, plain)
+        [(file, None if file.endswith("module.py") else line) for file, line in frames(reply.traceback)]
+        for reply in (profiled, plain)
     )
     assert ours == theirs
 

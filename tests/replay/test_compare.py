@@ -108,6 +108,7 @@ def test_many_equal_layers_are_timed_once(clock):
     module = nn.GRU(3, 4)
     found = compare([layer_of(module, LENGTHS, name=f"rnn{index}") for index in range(500)])
     assert found.seconds["dense"] == pytest.approx(500 * 0.04)
+    assert found.real_steps == 20
     assert clock.now <= 3
 
 

@@ -32,11 +32,14 @@ def test_without_a_model_it_says_so_and_shows_no_flops():
     assert "FLOP" not in summary(EMPTY)
 
 
+def test_the_copies_of_a_repeated_layer_share_a_row():
+    assert row(summary(huge()), "model.") == f"model.blocks.*.linear ×500 {500 * 501 / 1000:.0f} MFLOP 50% 2.00 s"
+
+
 def test_the_lightest_of_many_layers_share_a_row():
-    text = summary(huge())
-    assert len(text.splitlines()) < 60
-    assert row(text, "(476 other layers)").startswith(f"(476 other layers) {476 * 477 / 1000:.0f} MFLOP 50%")
-    assert "model.blocks.500.linear" in text
+    text = summary(tagger(layers=tuple(layer(f"part{at}", at, at) for at in range(1, 41))))
+    assert row(text, "part").startswith("part17 ")
+    assert row(text, "(all the others)") == f"(all the others) {2 * sum(range(17))} FLOP 0% unknown"
 
 
 def test_no_name_can_steer_the_terminal():

@@ -34,7 +34,7 @@ class Carrier:
         self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
         self.readable = not leaf.value.is_meta and internals.version_of(leaf.value) == leaf.version
         self.claims: list[Claim] = []
-        self._tails: dict[Axes, Axis, Claim | None] = {}
+        self._tails: dict[Axes, Claim | None] = {}
         self.pad_index = self._embedding()
 
     def _embedding(self) -> int | None:
@@ -92,6 +92,8 @@ class Carrier:
     def any_tail(self) -> Claim | None:
         """A constant tail along axes that the model was seen to treat as batch and time."""
         orders = [axes for axes in self.best_orders() if self.support(axes)]
+        if not self.context.positions and not self.context.clues.rows:  # The operators told nothing either way.
+            orders = [(0, 1), (1, 0)]
         if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
             orders = [axes for axes in orders if self.support(axes) == 3]
         found = next(filter(None, map(self.tail, orders[:4])), None)

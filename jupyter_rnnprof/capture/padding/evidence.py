@@ -180,7 +180,7 @@ def _settle(carrier: Carrier, reading: Reading, placed: list[Claim]) -> None:
 
 
 def _without_other_sequences(claims: list[Claim], carrier: Carrier) -> list[Claim]:
-    """Of two vectors of lengths, one that is named for something else or stops short of the width is not this tensor's."""
+    """Of two vectors of lengths, one named for something else, or short of the width, is not this tensor's."""
     vectors = [claim for claim in claims if claim.strength is Strength.ARGUMENT and claim.leaf is not None]
 
     def fit(claim: Claim) -> tuple[bool, bool, bool]:

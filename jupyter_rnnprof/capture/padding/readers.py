@@ -81,7 +81,7 @@ def _square_claims(leaf: Leaf, flags: Flags, additive: bool) -> list[Claim]:
     """A mask over pairs of steps: a step is real if any query may look at it."""
     pairs = flags.reshape(len(flags), -1, flags.shape[-1])
     allowed = pairs if additive or flags[..., 0, 0].all() or flags[..., -1, -1].all() else ~pairs
-    found = one_sided(~allowed.any(axis=1))
+    found = one_sided(np.asarray(~allowed.any(axis=1)))
     if found is None or min(found[0]) == 0:
         return []
     source = f"the mask `{leaf.path}`"
@@ -89,7 +89,7 @@ def _square_claims(leaf: Leaf, flags: Flags, additive: bool) -> list[Claim]:
 
 
 def _polarities(leaf: Leaf, table: Flags, axes: Axes, additive: bool, named: bool) -> Iterator[Claim]:
-    """Real steps then padding, read with the other polarity, is padding then real steps. So each mask has two readings."""
+    """Each mask has two readings: right padding, read with the other polarity, is left padding."""
     words = leaf.words
     says_real = additive or bool(words & _TRUE_IS_REAL)
     says_padding = not says_real and bool(words & _TRUE_IS_PADDING)
@@ -147,8 +147,9 @@ def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength
     tables = [table.reshape(*table.shape[:2], -1).all(axis=2) for table in tables]
     for axes, table in zip(orders, tables, strict=True):
         clean = one_sided(table)
-        if clean is not None and min(clean[0]) > 0 and (len(orders) == 1 or clean[1] == "right" or axes == orders[0]):
-            if clean[1] == "right" or clean == outer_runs(table) or strength is Strength.GIVEN:
-                return Claim(strength, source, clean[0], table.shape[1], clean[1], leaf, axes, pad_id)
+        if clean is None or min(clean[0]) == 0:
+            continue
+        if clean[1] == "right" or (axes == orders[0] and (clean == outer_runs(table) or strength is Strength.GIVEN)):
+            return Claim(strength, source, clean[0], table.shape[1], clean[1], leaf, axes, pad_id)
     lengths, side = outer_runs(tables[0])
     return Claim(strength, source, lengths, tables[0].shape[1], side, leaf, orders[0], pad_id)

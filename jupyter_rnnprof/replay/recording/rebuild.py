@@ -1,6 +1,7 @@
 """Builds a recorded standard layer again, after checking that its claims agree and need no absurd memory."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,8 @@ def rebuild(recording: Recording, call: Call, device: torch.device) -> Rebuilt:
     """The call, ready to run. ``InputError`` if the recording contradicts itself, found before any weight is loaded."""
     try:
         sketch = _assemble(recording, call, torch.device("meta"))
-        if (values := _working_values(recording, call, sketch)) > MAX_WORKING_VALUES:
+        values = max(_working_values(recording, call, sketch), _repeated_values(recording, call))
+        if values > MAX_WORKING_VALUES:
             raise TooLargeError(f"it would work on {values:,} values at once, and the limit is {MAX_WORKING_VALUES:,}")
     except _REFUSALS as error:
         raise contradiction(recording, call, error) from None
@@ -102,6 +104,8 @@ def _arguments(recording: Recording, call: Call, standard: Standard, leaves: dic
         sound = sizes.dim() == 1 and sizes.dtype is torch.int64 and bool((sizes[:-1] >= sizes[1:]).all())
         if not sound or sizes[-1] < 1 or sum(sizes.tolist()) != len(leaves["input"]):
             raise ValueError("its batch sizes do not describe its packed input")
+        if leaves["lengths"].shape != (int(sizes[0]),):
+            raise ValueError("it has more or fewer lengths than rows")
         stored_order = None if order is None else load(recording, call.tensors["sorted_indices"].key)
         if stored_order is not None and not torch.equal(stored_order.sort().values, torch.arange(int(sizes[0]))):
             raise ValueError("its sorted indices are not an order of its rows")
@@ -128,7 +132,8 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
             raise ValueError("it has other outputs")
         if recorded["output"] != (*leading, directions * (layer.proj_size or layer.hidden_size)):
             raise ValueError("its output has another shape")
-        return math.prod(max(1, size) for size in (*leading, 4 * layer.hidden_size, directions))
+        sizes: tuple[int, ...] = (*leading, 4 * layer.hidden_size, directions, layer.num_layers)
+        return math.prod(max(1, size) for size in sizes)
     with torch.no_grad():
         # Recorded under autocast, an input may be narrower than the weights.
         floats = {name: each.float() for name, each in sketch.arguments.items() if _is_real(each)}
@@ -141,11 +146,25 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
     if isinstance(layer, nn.MultiheadAttention):
         steps = leaves["key"].shape[-2 if layer.batch_first else 0]
         return largest + leaves["query"].numel() // layer.embed_dim * steps * layer.num_heads
-    if isinstance(padding := getattr(layer, "padding", None), tuple):
+    if padding := _padding(layer):
         shape = leaves["input"].shape
         padded = math.prod(size + 2 * pad for size, pad in zip(shape[-len(padding) :], padding, strict=True))
         return largest + int(math.prod(shape[: -len(padding)]) * padded)
     return largest
+
+
+def _padding(layer: Any) -> tuple[int, ...]:
+    """A convolution's, on each side of each axis, or more."""
+    padding = getattr(layer, "padding", ())
+    if isinstance(padding, str):
+        return tuple(gap * (size - 1) for gap, size in zip(layer.dilation, layer.kernel_size, strict=True))
+    return tuple(padding)
+
+
+def _repeated_values(recording: Recording, call: Call) -> int:
+    """Each name gets a copy of its own, and any number of names can point at one tensor."""
+    uses = Counter(entry.key for entry in call.tensors.values())
+    return sum((count - 1) * math.prod(recording.tensors[key].shape) for key, count in uses.items())
 
 
 def _is_real(value: Any) -> bool:

@@ -20,7 +20,7 @@ from .step_gradients import GradientCost
 from .stopwatch import Stopwatch
 from .subject import Run, Subject, resized
 
-Prepare = Callable[[Sequence[int], int], Callable[[], object]]
+Prepare = Callable[[Sequence[int], int], Callable[[], None]]
 _MODES = {function: mode for mode, function in STOCK.items()}
 
 
@@ -117,12 +117,12 @@ class _Accelerating(TorchFunctionMode):
 def accelerating(prepare: Prepare) -> Prepare:
     """The same model, with its packed calls run as ``accelerate`` would run them."""
 
-    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], object]:
+    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], None]:
         step = prepare(lengths, width)
 
-        def accelerated_step() -> object:
+        def accelerated_step() -> None:
             with _Accelerating():
-                return step()
+                step()
 
         return accelerated_step
 
