@@ -1,6 +1,6 @@
 """What watching costs: each loop bare and under each tool, interleaved, as ratios. Also how the cost grows.
 
-    python benchmarks/overhead.py [--rounds 9] [--cpu-time]
+python benchmarks/overhead.py [--rounds 9] [--cpu-time]
 """
 
 import argparse

@@ -179,8 +179,8 @@ class Profile:
 
     def panel(self, lengths: Any = None) -> Any:
         """The panel as an ipywidgets widget, whose controls are traits. With ``lengths``, the sliders for those."""
-        from .notebook.widget import Panel
         from .views import explorer
+        from .views.widget import Panel
 
         if lengths is None:
             return Panel(*self._view(), text=str(self))
@@ -270,7 +270,7 @@ class Difference:
         return view.text(self._found)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        from .notebook.widget import Panel
         from .views import diff as view
+        from .views.widget import Panel
 
         return Panel(view.document(self._found), text=repr(self))._repr_mimebundle_(**kwargs)

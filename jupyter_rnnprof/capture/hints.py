@@ -1,7 +1,6 @@
 """The lengths that the user passed, batch by batch."""
 
 from collections.abc import Callable
-
 from typing import Any
 
 from torch import Tensor

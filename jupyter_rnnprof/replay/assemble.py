@@ -246,5 +246,7 @@ def _with_lengths(call: RecurrentCall, axes: tuple[Axis, ...], finding: Finding)
 def _at(size: Formula, lengths: tuple[int, ...]) -> list[int]:
     """A size that depends on one sequence alone, at each of these lengths."""
     steps = np.array(lengths)
-    terms = (float(w) * np.prod([np.ones(len(steps)), *(f.of(steps) for f in t.factors)], axis=0) for w, t in size.terms)
+    terms = (
+        float(w) * np.prod([np.ones(len(steps)), *(f.of(steps) for f in t.factors)], axis=0) for w, t in size.terms
+    )
     return [round(value) for value in np.sum(list(terms), axis=0)]

@@ -59,7 +59,12 @@ def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
         return product(macs, left, right)
     inner = right.size(-2 if right.dim() > 1 else 0) if left.is_nested else left.size(-1)
     base = internals.base_of(right)
-    shared = prod(right.shape[:-2]) == 1 and inner and base.is_leaf and (base.requires_grad or isinstance(base, nn.Parameter))
+    shared = (
+        prod(right.shape[:-2]) == 1
+        and inner
+        and base.is_leaf
+        and (base.requires_grad or isinstance(base, nn.Parameter))
+    )
     return product(output.numel() * inner, left, right, left.numel() // inner if shared else None)
 
 

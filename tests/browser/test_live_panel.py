@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 SHOW = """
-from jupyter_rnnprof.notebook.widget import Panel
+from jupyter_rnnprof.views.widget import Panel
 from tests.views import sample
 panel = Panel(sample.document(), sample.Product())
 panel

@@ -163,6 +163,9 @@ def test_a_very_long_chain_of_cells_is_counted_and_freed():
 def test_activations_kept_for_backward_and_their_padding():
     model = nn.Sequential(nn.Linear(FEATURES, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, CLASSES))
     _, first, tanh, last = profiled(model, floats(), backward=True).layers
-    assert (first.activation_bytes, first.activation_padding_bytes) == (PADDED * FEATURES * 4, (PADDED - STEPS) * FEATURES * 4)
+    assert (first.activation_bytes, first.activation_padding_bytes) == (
+        PADDED * FEATURES * 4,
+        (PADDED - STEPS) * FEATURES * 4,
+    )
     # The last layer's input is the tensor that tanh already keeps.
     assert (tanh.activation_bytes, last.activation_bytes) == (PADDED * HIDDEN * 4, 0)

@@ -5,7 +5,22 @@ import torch
 from torch import nn
 
 import jupyter_rnnprof as rp
-from tests.profiling import CLASSES, FEATURES, HEAD_STEP, HIDDEN, LSTM_STEP, ROWS, WIDTH, WORDS, Dense, Tagger, by_name, floats, ids, profiled
+from tests.profiling import (
+    CLASSES,
+    FEATURES,
+    HEAD_STEP,
+    HIDDEN,
+    LSTM_STEP,
+    ROWS,
+    WIDTH,
+    WORDS,
+    Dense,
+    Tagger,
+    by_name,
+    floats,
+    ids,
+    profiled,
+)
 
 
 def names(run):

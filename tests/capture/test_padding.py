@@ -51,7 +51,12 @@ def test_a_repeated_vector_is_a_tail_too():
 
 @pytest.mark.parametrize(
     "x",
-    [torch.randn(4, 9, FEATURES), torch.zeros(4, 9, FEATURES), torch.ones(4, 9, FEATURES), floats() * floats(left=True)],
+    [
+        torch.randn(4, 9, FEATURES),
+        torch.zeros(4, 9, FEATURES),
+        torch.ones(4, 9, FEATURES),
+        floats() * floats(left=True),
+    ],
     ids=["noise", "zeros", "ones", "borders"],
 )
 def test_without_evidence_the_waste_is_unknown(x):
@@ -79,7 +84,13 @@ def test_zero_initial_states_are_not_padding():
 
 @pytest.mark.parametrize(
     "lengths",
-    [torch.tensor(LENGTHS), list(LENGTHS), np.array(LENGTHS), torch.tensor(LENGTHS) / WIDTH, torch.tensor(LENGTHS) * 1.0],
+    [
+        torch.tensor(LENGTHS),
+        list(LENGTHS),
+        np.array(LENGTHS),
+        torch.tensor(LENGTHS) / WIDTH,
+        torch.tensor(LENGTHS) * 1.0,
+    ],
     ids=["tensor", "list", "array", "fractions", "floats"],
 )
 def test_lengths_in_any_form(lengths):
@@ -197,7 +208,9 @@ def test_given_lengths_that_fit_nothing_are_reported(lengths):
     assert "fit none of the batches" in run.notes[0]
 
 
-@pytest.mark.parametrize("options", [{"lengths": [3, -1]}, {"lengths": [1.5]}, {"lengths": "x"}, {"lengths": []}, {"pad_id": "0"}])
+@pytest.mark.parametrize(
+    "options", [{"lengths": [3, -1]}, {"lengths": [1.5]}, {"lengths": "x"}, {"lengths": []}, {"pad_id": "0"}]
+)
 def test_bad_options_are_refused_before_anything_runs(options):
     with pytest.raises(ValueError, match="Pass "):
         rp.profile(**options)

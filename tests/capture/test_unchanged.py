@@ -19,7 +19,20 @@ from torch.utils.flop_counter import FlopCounterMode
 import jupyter_rnnprof as rp
 from jupyter_rnnprof import internals
 from jupyter_rnnprof.capture import sample, session
-from tests.profiling import FEATURES, HEAD_STEP, LENGTHS, LSTM_STEP, ROWS, STEPS, WIDTH, Dense, Tagger, floats, ids, is_real
+from tests.profiling import (
+    FEATURES,
+    HEAD_STEP,
+    LENGTHS,
+    LSTM_STEP,
+    ROWS,
+    STEPS,
+    WIDTH,
+    Dense,
+    Tagger,
+    floats,
+    ids,
+    is_real,
+)
 
 CALLS = []
 counter = 0

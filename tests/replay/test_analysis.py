@@ -8,7 +8,21 @@ from torch import nn
 from torch.nn import functional
 
 import jupyter_rnnprof as rp
-from tests.profiling import FEATURES, HIDDEN, LENGTHS, LSTM_STEP, ROWS, STEPS, WIDTH, Dense, Tagger, by_name, floats, ids, profiled
+from tests.profiling import (
+    FEATURES,
+    HIDDEN,
+    LENGTHS,
+    LSTM_STEP,
+    ROWS,
+    STEPS,
+    WIDTH,
+    Dense,
+    Tagger,
+    by_name,
+    floats,
+    ids,
+    profiled,
+)
 
 LONG = (97, 40, 61, 23)
 

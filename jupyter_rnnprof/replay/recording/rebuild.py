@@ -142,7 +142,7 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
         made = named_outputs(sketch.standard, layer.float()(**{**sketch.arguments, **floats}))
     if {name: tuple(each.shape) for name, each in made.items()} != recorded:
         raise ValueError("its output has another shape")
-    largest = max(math.prod(max(1, size) for size in each.shape) for each in made.values())
+    largest: int = max(math.prod(max(1, size) for size in each.shape) for each in made.values())
     if isinstance(layer, nn.MultiheadAttention):
         steps = leaves["key"].shape[-2 if layer.batch_first else 0]
         return largest + leaves["query"].numel() // layer.embed_dim * steps * layer.num_heads

@@ -20,7 +20,7 @@ from .step_gradients import GradientCost
 from .stopwatch import Stopwatch
 from .subject import Run, Subject, resized
 
-Prepare = Callable[[Sequence[int], int], Callable[[], None]]
+Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _MODES = {function: mode for mode, function in STOCK.items()}
 
 
@@ -117,7 +117,7 @@ class _Accelerating(TorchFunctionMode):
 def accelerating(prepare: Prepare) -> Prepare:
     """The same model, with its packed calls run as ``accelerate`` would run them."""
 
-    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], None]:
+    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], object]:
         step = prepare(lengths, width)
 
         def accelerated_step() -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from traitlets import TraitError
 
-from jupyter_rnnprof.notebook.widget import Panel
 from jupyter_rnnprof.views import document as d
 from jupyter_rnnprof.views.document_json import MIME_TYPE
+from jupyter_rnnprof.views.widget import Panel
 from tests.views import sample
 
 

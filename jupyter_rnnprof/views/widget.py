@@ -14,10 +14,10 @@ import traitlets
 from IPython.core.getipython import get_ipython
 
 from ..errors import InputError
-from ..views import html
-from ..views.assets import asset
-from ..views.document import Control, Document, Explorer, Value
-from ..views.document_json import MIME_TYPE, plain, to_json
+from . import html
+from .assets import asset
+from .document import Control, Document, Explorer, Value
+from .document_json import MIME_TYPE, plain, to_json
 
 PROGRESS_SECONDS = 0.1
 
