@@ -7,8 +7,7 @@ from ..errors import InputError
 from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
 from ..lengths.distribution import Lengths
 from ..lengths.presets import PRESETS
-from ..lengths.reading import note_on_zeros
-from ..lengths.sources import as_lengths
+from ..lengths.reading import note_on_zeros, read_lengths
 
 _ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
 
@@ -26,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Rows of length zero are printed below.
-            lengths = as_lengths(args.file, args.column)
+            lengths = read_lengths(args.file, args.column)
         epochs = [plan_epoch(lengths, name, args.batch_size, args.max_length, args.max_tokens) for name in _ORDER]
     except InputError as error:
         raise InputError(str(error).replace("column=.", "--column.").replace("column=", "--column ")) from None

@@ -1,7 +1,7 @@
 """Which column of a table holds the lengths, and whether another counts them. Doubt is an error, never a guess."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -79,27 +79,34 @@ class _Sample:
 
 
 def choose_columns(
-    label: str, names: Sequence[str] | None, rows: Sequence[Sequence[str]], column: Column, option: str = "column="
+    label: str,
+    names: Sequence[str] | None,
+    rows: Sequence[Sequence[str]],
+    column: Column,
+    option: Callable[[str], str] = "column={}".format,
 ) -> Choice:
-    """Choose from the header, if there is one, and the first rows, which all have the same number of cells."""
+    """Choose from the header, if there is one, and the first rows, which all have the same number of cells.
+
+    ``option`` spells, for an error, how the user asks for a column by name.
+    """
     width = len(rows[0]) if names is None else len(names)
     samples = [_Sample(None if names is None else names[i], [row[i] for row in rows]) for i in range(width)]
     if column is not None:
-        length = _asked_for(label, names, width, column, option)
+        length = _asked_for(label, names, width, column)
     elif names is None:
-        return Choice(_unnamed(label, samples, option))
+        return Choice(_unnamed(label, samples))
     else:
         length = _named(label, samples, option)
     return Choice(length, None if names is None else _counts_of(label, samples, length, column is not None, option))
 
 
-def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str | int, option: str) -> int:
+def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str | int) -> int:
     if isinstance(column, str):
         for spell in (str, lambda name: tidy(name).casefold(), words_of):
             found = [i for i, name in enumerate(names or ()) if spell(name) == spell(column)]
             if len(found) > 1:
                 raise InputError(
-                    f"{label} has several columns named {quoted(column)}. Give {option} a position, from 0."
+                    f"{label} has several columns named {quoted(column)}. Give column= a position, from 0."
                 )
             if found:
                 return found[0]
@@ -108,11 +115,11 @@ def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str 
     known = "It has no header" if names is None else f"Its columns are {_listed(names)}"
     raise InputError(
         f"{label} has no column {quoted(str(column))}. {known}; "
-        f"give {option} a name, or a position from 0 to {width - 1}."
+        f"give column= a name, or a position from 0 to {width - 1}."
     )
 
 
-def _unnamed(label: str, samples: list[_Sample], option: str) -> int:
+def _unnamed(label: str, samples: list[_Sample]) -> int:
     found = [i for i, sample in enumerate(samples) if sample.numeric]
     if len(found) > 1 and found[0] == 0:
         first, second = samples[0], samples[found[1]]
@@ -127,11 +134,11 @@ def _unnamed(label: str, samples: list[_Sample], option: str) -> int:
         raise InputError(f"{label} has no column of numbers. Give a file of lengths.")
     raise InputError(
         f"{label} is ambiguous: it has {len(found)} columns of numbers and no header. For a histogram, add the header "
-        f"length,count; otherwise choose with {option}{' or '.join(map(str, found[:5]))}."
+        f"length,count; otherwise choose with column={' or '.join(map(str, found[:5]))}."
     )
 
 
-def _named(label: str, samples: list[_Sample], option: str) -> int:
+def _named(label: str, samples: list[_Sample], option: Callable[[str], str]) -> int:
     if len(samples) == 1:
         return 0
     if len(samples) == 2 and samples[0].is_index and samples[1].words == "count" and not samples[0].counts_from_zero:
@@ -149,12 +156,14 @@ def _named(label: str, samples: list[_Sample], option: str) -> int:
         return found[0]
     if found:
         listed = _listed([samples[i].name for i in found])
-        raise InputError(f"{label} is ambiguous: the lengths could be in {listed}. Choose one with {option}.")
+        raise InputError(f"{label} is ambiguous: the lengths could be in {listed}. Choose one with {option('')}.")
     listed = _listed([sample.name for sample in samples])
-    raise InputError(f"{label} has no column of lengths among {listed}. Add one, or choose one with {option}.")
+    raise InputError(f"{label} has no column of lengths among {listed}. Add one, or choose one with {option('')}.")
 
 
-def _counts_of(label: str, samples: list[_Sample], length: int, asked: bool, option: str) -> int | None:
+def _counts_of(
+    label: str, samples: list[_Sample], length: int, asked: bool, option: Callable[[str], str]
+) -> int | None:
     lengths = samples[length]
     others = [i for i, sample in enumerate(samples) if i != length and not sample.is_index]
     counts = [i for i in others if names_a_count(samples[i].name)]
@@ -171,7 +180,7 @@ def _counts_of(label: str, samples: list[_Sample], length: int, asked: bool, opt
         raise InputError(
             f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length. "
             "For a histogram, keep only two columns, named length and count; "
-            f"otherwise give {option}{quoted(lengths.name)}."
+            f"otherwise give {option(quoted(lengths.name))}."
         )
     return None
 

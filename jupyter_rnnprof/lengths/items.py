@@ -5,7 +5,7 @@ varies from item to item. Candidates that disagree are an error, never a guess.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from numbers import Number
 from typing import Any, NamedTuple
@@ -16,11 +16,9 @@ from ..errors import InputError
 from .cells import number_in
 from .columns import is_the_length, names_a_length
 
-Key = str | int | Callable[[Any], Any] | None
-
 MAX_ITEMS = 50_000_000
 _MAX_DEPTH = 4
-_WAY_OUT = "Say which with key= (a field's name or position, or a function of the item), or give a list of lengths."
+_WAY_OUT = "Give a list of the lengths that you mean, one for each item."
 
 
 class _Candidate(NamedTuple):
@@ -32,18 +30,17 @@ class _Candidate(NamedTuple):
         return "item" + "".join(f"[{part!r}]" for part in self.path) + (f" axis {self.axis}" if self.axis else "")
 
 
-def measure_items(items: Iterable[Any], key: Key) -> list[Any]:
+def measure_items(items: Iterable[Any]) -> list[Any]:
     """One length for each item, not yet checked to be whole numbers."""
     seen: dict[_Candidate, list[Any]] = defaultdict(list)
     count, same_sizes, only_numerals = 0, True, True
     for count, item in enumerate(items, 1):
         if count > MAX_ITEMS:
             raise InputError(f"The data set has over {MAX_ITEMS:,} items, or no end. Give a part of it.")
-        chosen = item if key is None else _picked(item, key, count - 1)
-        only_numerals = only_numerals and isinstance(chosen, str) and number_in(chosen) is not None
-        found = list(_candidates(chosen, (), same_sizes))
+        only_numerals = only_numerals and isinstance(item, str) and number_in(item) is not None
+        found = list(_candidates(item, (), same_sizes))
         if not found:
-            raise InputError(f"lengths, item {count - 1}: {str(chosen)[:40]!r} has no length. Correct it or remove it.")
+            raise InputError(f"lengths, item {count - 1}: {str(item)[:40]!r} has no length. Correct it or remove it.")
         for candidate, value in found:
             seen[candidate].append(value)
             same_sizes = same_sizes and (candidate.kind != "size" or value == seen[candidate][0])
@@ -52,16 +49,6 @@ def measure_items(items: Iterable[Any], key: Key) -> list[Any]:
     if only_numerals:
         raise InputError("The items are numbers written as text. Convert them to integers.")
     return _decide({candidate: values for candidate, values in seen.items() if len(values) == count})
-
-
-def _picked(item: Any, key: str | int | Callable[[Any], Any], index: int) -> Any:
-    if callable(key):
-        return key(item)
-    try:
-        return getattr(item, key) if isinstance(key, str) and not isinstance(item, Mapping) else item[key]
-    except (LookupError, AttributeError, TypeError):
-        known = f" Its fields are {', '.join(map(repr, item))}." if isinstance(item, Mapping) else ""
-        raise InputError(f"Item {index} has no field {key!r}.{known} Choose another key=.") from None
 
 
 def _candidates(item: Any, path: tuple[Any, ...], trim: bool) -> Iterator[tuple[_Candidate, Any]]:

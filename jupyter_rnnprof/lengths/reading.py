@@ -17,6 +17,7 @@ from ..errors import InputError
 from .columns import Column, choose_columns
 from .distribution import Lengths
 from .json_lengths import as_json, read_json
+from .presets import PRESETS, preset, preset_key
 from .tables import read_table
 from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, check_bytes, check_rows
 
@@ -31,7 +32,7 @@ _OTHER_FORMATS = {
 
 
 def read_lengths(path: str | os.PathLike[str], column: str | int | None = None) -> Lengths:
-    """The sequence lengths in a text, CSV, TSV, Kaldi, JSON, JSON Lines or ``.npy`` file.
+    """The sequence lengths in a text, CSV, TSV, Kaldi, JSON, JSON Lines or ``.npy`` file, or in a named preset.
 
     ``column`` is a name, or a position from 0, and is needed only where several columns could hold the lengths.
     The result has ``.count``, ``.total``, ``.longest`` and ``.zeros``. Rows of length zero also give a warning.
@@ -40,6 +41,11 @@ def read_lengths(path: str | os.PathLike[str], column: str | int | None = None) 
         raise InputError(f"read_lengths takes a file's path, not a value of type {type(path).__name__}.")
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise InputError(f"column is {column!r}. Give a column's name, or its position from 0.")
+    if isinstance(path, str) and not os.path.isfile(path):
+        if preset_key(path):
+            return preset(path)
+        if path.replace("-", "").isalnum() and not os.path.exists(path):
+            raise InputError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
     label = os.fspath(path)
     try:
         lengths = _read(Path(os.path.expanduser(label)), label, column)

@@ -17,53 +17,47 @@ import numpy as np
 from ..errors import InputError
 from .columns import choose_columns, names_a_length, names_an_id
 from .distribution import Lengths, whole_numbers
-from .items import Key, measure_items
-from .presets import PRESETS, preset, preset_key
+from .items import measure_items
 from .reading import read_lengths
 
 
-def as_lengths(source: Any, key: Key = None) -> Lengths:
+def as_lengths(source: Any) -> Lengths:
     """The lengths in a list, array, tensor, pandas column or table, ``Dataset``, ``DataLoader``, file or preset.
 
-    ``key`` says where the length is: a column, a field or position of each item, or a function of the item.
     Random generators, and a loader's sampler, are left as they were.
     """
     if isinstance(source, Lengths):
         return source
     if isinstance(source, str | os.PathLike):
-        return _of_name(source, key)
+        return _of_name(source)
     if hasattr(source, "columns") and hasattr(source, "iloc"):
-        return _of_table(source, key)
+        return _of_table(source)
     if isinstance(source, Mapping):
-        return _of_mapping(source, key)
+        return _of_mapping(source)
     if hasattr(source, "batch_sizes") and hasattr(source, "unsorted_indices"):
         return _of_packed(source)
     if hasattr(source, "iloc") and source.name == "count" and _is_tally_of_lengths(source):
         return Lengths.from_histogram(source.index.to_numpy(), source.to_numpy())
-    if key is None and (numbers := _numbers(source)) is not None:
+    if (numbers := _numbers(source)) is not None:
         return Lengths.from_rows(numbers)
     with _random_state_kept():
         is_loader = hasattr(source, "dataset") and hasattr(source, "collate_fn")
-        return Lengths.from_rows(measure_items(_loader_items(source, key) if is_loader else _items(source), key))
+        return Lengths.from_rows(measure_items(_loader_items(source) if is_loader else _items(source)))
 
 
-def _of_name(source: str | os.PathLike[str], key: Key) -> Lengths:
-    if callable(key):
-        raise InputError("key is a function, which a file cannot use. Give a column's name or position.")
-    if isinstance(source, str) and not os.path.isfile(source):
-        if preset_key(source):
-            return preset(source)
-        if source.replace("-", "").isalnum() and not os.path.exists(source):
-            raise InputError(f"{source} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
-    return read_lengths(source, column=key)
+def _of_name(source: str | os.PathLike[str]) -> Lengths:
+    try:
+        return read_lengths(source)
+    except InputError as error:
+        if "column=" not in str(error):
+            raise
+        raise InputError(f"{error} rp.read_lengths takes column=; give its result in place of the path.") from None
 
 
-def _of_table(table: Any, key: Key) -> Lengths:
-    if callable(key):
-        return as_lengths(table.to_dict("records"), key)
+def _of_table(table: Any) -> Lengths:
     names = [str(name) for name in table.columns]
     first_rows = [[str(cell) for cell in row] for row in table.head(1000).itertuples(index=False)]
-    chosen = choose_columns("The table", names, first_rows, key, option="key=")
+    chosen = choose_columns("The table", names, first_rows, None, lambda name: f"table[{name or 'name'}]")
     if chosen.count_column is None:
         return as_lengths(table.iloc[:, chosen.length].rename(None))
     return Lengths.from_histogram(
@@ -83,13 +77,11 @@ def _is_tally_of_lengths(column: Any) -> bool:
     )
 
 
-def _of_mapping(mapping: Mapping[Any, Any], key: Key) -> Lengths:
-    if not callable(key) and key in mapping:
-        return as_lengths(mapping[key])
+def _of_mapping(mapping: Mapping[Any, Any]) -> Lengths:
     if mapping and all(isinstance(name, Number) for name in mapping) and hasattr(mapping, "most_common"):
         return Lengths.from_histogram(list(mapping), list(mapping.values()))
     if all(isinstance(name, str) and not name.isdigit() and np.ndim(mapping[name]) == 0 for name in mapping):
-        return as_lengths(list(mapping.values()), key)
+        return as_lengths(list(mapping.values()))
     raise InputError(
         "This dict could hold lengths in several ways. "
         "Give its column of lengths, list(d.values()), or collections.Counter(d) for {length: count}."
@@ -137,16 +129,16 @@ def _items(source: Any) -> Iterable[Any]:
     )
 
 
-def _loader_items(loader: Any, key: Key) -> Iterator[Any]:
+def _loader_items(loader: Any) -> Iterator[Any]:
     """The rows that a loader would draw, before it pads them. No worker is started."""
-    if loader.batch_sampler is None and key is None:
+    if loader.batch_sampler is None:
         raise InputError("This DataLoader has batch_size=None, so its items may be whole batches. Give their lengths.")
     dataset = loader.dataset
     items = _items(dataset) if _is_a(dataset, "IterableDataset") else (dataset[index] for index in _drawn(loader))
     collates_itself = getattr(loader.collate_fn, "__name__", "") not in ("default_collate", "default_convert")
     for item in items:
         # Text is counted in the loader's own tokens: a batch of one has no padding.
-        yield loader.collate_fn([item]) if key is None and collates_itself and _is_raw_text(item) else item
+        yield loader.collate_fn([item]) if collates_itself and _is_raw_text(item) else item
 
 
 def _drawn(loader: Any) -> list[Any]:

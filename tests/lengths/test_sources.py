@@ -79,19 +79,24 @@ def test_tallies_are_histograms(source):
 def test_a_name_is_a_file_or_a_preset(tmp_path):
     (tmp_path / "squad").write_text("5\n")
     assert as_lengths(str(tmp_path / "squad")).count == 1
-    assert as_lengths("SQuAD").count == 88_641
+    assert as_lengths("SQuAD").count == rp.read_lengths("squad").count == 88_641
 
 
 def test_equal_lengths_are_not_taken_for_padding():
     assert as_lengths(TensorDataset(torch.ones(4, 6, 2), torch.arange(4))).rows().tolist() == [6] * 4
 
 
-@pytest.mark.parametrize("key", ["source", 0, lambda pair: len(pair.source)])
-def test_key_settles_which_sequence_is_meant(key):
-    pairs = [Pair(ids, ids[1:]) for ids in IDS]
-    with pytest.raises(InputError, match=r"source.*target.*key="):
-        as_lengths(pairs)
-    assert as_lengths(pairs, key).rows().tolist() == ROWS
+def test_an_ambiguous_source_names_a_way_out_that_works(tmp_path):
+    with pytest.raises(InputError, match=r"source.*target.*Give a list of the lengths"):
+        as_lengths([Pair(ids, ids[1:]) for ids in IDS])
+    table = pd.DataFrame({"src_len": ROWS, "tgt_len": ROWS[::-1]})
+    with pytest.raises(InputError, match=r"Choose one with table\[name\]"):
+        as_lengths(table)
+    assert as_lengths(table["src_len"]).rows().tolist() == ROWS
+    table.to_csv(path := tmp_path / "pairs.csv")
+    with pytest.raises(InputError, match=r"rp\.read_lengths takes column="):
+        as_lengths(path)
+    assert as_lengths(rp.read_lengths(path, column="src_len")).rows().tolist() == ROWS
 
 
 def test_measuring_a_loader_moves_no_generator_or_sampler():
