@@ -86,6 +86,14 @@ def way(record: Record, written: str, wanted: str) -> str:
     return pack if wanted == "packed" else f"{accelerate}\n\n{pack}"
 
 
+def joined(snippets: list[str]) -> str:
+    """One piece of code, with each import once and at the top."""
+    lines = "\n\n".join(snippets).splitlines()
+    imports = dict.fromkeys(line for line in lines if line.startswith(("import ", "from ")))
+    paragraphs = "\n".join(line for line in lines if line not in imports).split("\n\n")
+    return "\n\n".join(filter(None, map(str.strip, ["\n".join(imports), *paragraphs])))
+
+
 def batching_cost(record: Record, epoch: Epoch) -> str:
     if epoch.policy == "random":
         return "Nothing, if the model ignores padding."

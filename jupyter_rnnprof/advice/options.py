@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from ..lengths.batching import Epoch
-from ..records.calibration import Prediction
 from ..records.record import Record
 from . import fixes
+from .forecast import Basis, Forecast
 from .seen import Setting, written_way
-from .whatif import predict, work_of
+from .whatif import work_of
 from .work import merged, parts_of
 
 # A smaller gain is not worth a change of code, however well it was measured.
@@ -23,8 +22,6 @@ _TITLES = {
     "sorted": ("sort", "Sort by length"),
     "token-budget": ("token-budget", "Batch by token budget"),
 }
-
-Basis = Literal["measured", "predicted", "extrapolated", "upper bound", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -42,36 +39,24 @@ class Option:
     harmful: bool = False  # It loses data, stops shuffling for training, or can give wrong results.
 
 
-@dataclass(frozen=True)
-class _Ratio:
-    """Time afterwards over time now, for ``seconds`` of the cell; ``error`` is in natural logarithms."""
-
-    value: float
-    error: float
-    seconds: float
-    basis: Basis
-
-
 def is_clear(option: Option) -> bool:
     """Whether its gain is outside the noise, and worth having."""
     return option.interval is not None and option.interval[0] > 1 and (option.gain or 0) >= LEAST_GAIN
 
 
 class Options:
-    """Changes from one way of batching some lengths. ``own`` says that ``now`` is the cell's own batches."""
+    """Changes from one way of batching some lengths."""
 
-    def __init__(self, record: Record, now: Epoch | None, setting: Setting, own: bool) -> None:
-        self._record, self._now, self._setting, self._own = record, now, setting, own
+    def __init__(self, record: Record, now: Epoch | None, setting: Setting, forecast: Forecast) -> None:
+        self._record, self._now, self._setting, self._forecast = record, now, setting, forecast
         self._parts, self._written = merged(parts_of(record)), written_way(record)
         self._macs_now = self._macs(now, None)
-        self._time_now = predict(record, now) if now else None
 
     def of_ways(self) -> Iterator[Option]:
         """Pack, unpack and accelerate. Acceleration is offered only where it has been timed."""
         for way in self._other_ways():
             name, title = self._way_title(way)
-            ratio = self._compared(way) if self._own else None
-            yield self._option(name, title, self._now, way, ratio)
+            yield self._option(name, title, self._now, way)
 
     def of_batching(self, reorder: bool) -> Iterator[Option]:
         """Other policies, alone and with another way of running, and truncation."""
@@ -88,7 +73,8 @@ class Options:
             yield self._option(name, title, epoch, None)
             for way in self._other_ways() if policy == grouping[0] else ():
                 way_name, way_title = self._way_title(way)
-                yield self._option(f"{name}+{way_name}", f"{name.title()}, and {way_title.lower()}", epoch, way)
+                joint = "," if " and " in way_title else " and"
+                yield self._option(f"{name}+{way_name}", f"{name.title()}{joint} {way_title.lower()}", epoch, way)
         cut = now.lengths.quantile(_KEPT_ROWS)
         if reorder and 0 < cut < now.lengths.longest:
             epoch = replace(setting, max_length=cut).plan(now.lengths)
@@ -131,8 +117,7 @@ class Options:
         record, written = self._record, self._written
         if written is None or self._now is None:
             return []
-        timed = {*(record.comparison.seconds if record.comparison else ())}
-        timed |= {*(record.calibration.ways if record.calibration else ())}
+        timed = {*(record.comparison.seconds if record.comparison else ()), *self._forecast.ways}
         ways = ["accelerated"] if "accelerated" in timed and written != "accelerated" else []
         return [*ways, "packed" if written == "dense" else "dense"]
 
@@ -141,9 +126,7 @@ class Options:
             return "accelerate", "Pack and use rp.accelerate" if self._written == "dense" else "Use rp.accelerate"
         return ("pack", "Pack the sequences") if way == "packed" else ("unpack", "Run dense, without packing")
 
-    def _option(
-        self, name: str, title: str, epoch: Epoch | None, way: str | None, ratio: _Ratio | None = None
-    ) -> Option:
+    def _option(self, name: str, title: str, epoch: Epoch | None, way: str | None) -> Option:
         record, costs, code, harmful = self._record, [], [], False
         if epoch is not None and epoch is not self._now:
             costs.append(fixes.batching_cost(record, epoch))
@@ -157,14 +140,16 @@ class Options:
             harmful = way == "dense" and (record.comparison is None or record.comparison.output_difference != 0)
         macs = self._macs(epoch, way)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
-        ratio = ratio or self._predicted(epoch, way)
-        if ratio is None:
-            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), "\n\n".join(code), harmful)
-        wall = record.timing.wall
+        ratio = self._forecast.ratio(self._now, epoch, way) if self._now and epoch else None
+        wall, outside = record.timing.wall, record.timing.outside
+        if ratio is None or outside is None or not wall:
+            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), fixes.joined(code), harmful)
         low, gain, high = (
-            wall / (wall - ratio.seconds * (1 - ratio.value * math.exp(sign * ratio.error))) for sign in (1, 0, -1)
+            wall / (outside + (wall - outside) * ratio.value * math.exp(sign * ratio.error)) for sign in (1, 0, -1)
         )
-        return Option(name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), "\n\n".join(code), harmful)
+        return Option(
+            name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), fixes.joined(code), harmful
+        )
 
     def _macs(self, epoch: Epoch | None, way: str | None) -> int | None:
         if epoch is None:
@@ -172,34 +157,3 @@ class Options:
         work = work_of(self._record, self._parts, epoch, way)
         forward, backward = work.cost(self._parts), work.cost(self._parts, backward=True)
         return forward.macs + (backward.macs if backward else 0) if forward else None
-
-    @property
-    def _model_seconds(self) -> float | None:
-        timing = self._record.timing
-        return None if timing.outside is None or not timing.wall else timing.wall - timing.outside
-
-    def _compared(self, way: str) -> _Ratio | None:
-        comparison, model = self._record.comparison, self._model_seconds
-        if comparison is None or model is None or not {comparison.written, way} <= comparison.seconds.keys():
-            return None
-        ways = (str(comparison.written), way)
-        now, then = (comparison.seconds[each] for each in ways)
-        error = math.hypot(*(_error(*comparison.spread.get(each, (1, 1))) for each in ways))
-        basis: Basis = "extrapolated" if set(ways) & set(comparison.extrapolated) else "measured"
-        return _Ratio(then / now, error, min(now, model), basis)
-
-    def _predicted(self, epoch: Epoch | None, way: str | None) -> _Ratio | None:
-        now, model = self._time_now, self._model_seconds
-        then: Prediction | None = predict(self._record, epoch, way) if epoch else None
-        if now is None or then is None or model is None or not now.seconds or not then.seconds:
-            return None
-        error = math.hypot(_error(now.low, now.high), _error(then.low, then.high))
-        if way is None:
-            # Both times come from one fit, whose error cancels as far as the two sets of batches are alike.
-            error *= min(1.0, 0.1 + 1.5 * abs(math.log(then.seconds / now.seconds)))
-        basis: Basis = "extrapolated" if now.extrapolated or then.extrapolated else "predicted"
-        return _Ratio(then.seconds / now.seconds, error, model, basis)
-
-
-def _error(low: float, high: float) -> float:
-    return math.log(high / low) / 2 if low > 0 else 10.0

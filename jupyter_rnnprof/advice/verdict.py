@@ -8,6 +8,7 @@ from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
 from ..records.record import Record
 from . import fixes
+from .forecast import Forecast
 from .options import LEAST_GAIN, Option, Options, is_clear
 from .seen import Seen, Setting, seen_in, written_way
 from .whatif import lengths_for
@@ -66,7 +67,7 @@ def judge(record: Record, seen: Seen | None, instead: Epoch | None = None) -> Ve
     now = instead or (seen.epoch if seen else None)
     setting = Setting(now.policy, now.batch_size, None, now.max_tokens) if now else Setting()
     reorder = instead is not None or (seen is not None and seen.distinct_batches > 1)
-    finder = Options(record, now, setting, own=instead is None)
+    finder = Options(record, now, setting, Forecast(record, seen))
     outside = sorted(finder.of_outside(), key=lambda option: -(option.gain or 0))
     inside = _without_idle_pairs([*finder.of_ways(), *finder.of_batching(reorder)])
     sentence, advised = _advice(record, now, outside, inside, reorder)
@@ -102,6 +103,9 @@ def _without_idle_pairs(options: list[Option]) -> list[Option]:
 
 def _best(options: list[Option]) -> Option | None:
     clear = [option for option in options if is_clear(option)]
+    # Running dense changes the final states and accelerating changes nothing, so dense must be surely the faster.
+    exact = max((option.interval[1] for option in clear if option.interval and "accelerate" in option.name), default=0)
+    clear = [one for one in clear if "unpack" not in one.name or (one.interval and one.interval[0] > exact)]
     top = max((option.gain or 0 for option in clear), default=0)
     near = [option for option in clear if (option.gain or 0) * _WORTH_THE_TROUBLE >= top]
     return min(near, key=_trouble, default=None)

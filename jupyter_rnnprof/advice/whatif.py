@@ -8,9 +8,9 @@ from ..errors import InputError
 from ..lengths.batching import Epoch, policy_named
 from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
-from ..records.calibration import Prediction
 from ..records.cost import Cost
 from ..records.record import Record
+from .forecast import Forecast
 from .seen import WAYS, Setting, seen_in, written_way
 from .work import Part, Work, parts_of
 
@@ -39,8 +39,10 @@ class WhatIf:
         macs = "unknown" if self.macs is None else f"{'' if self.exact else 'about '}{self.macs:,}"
         time = "unknown"
         if self.seconds is not None and self.interval is not None:
-            low, high = self.interval
-            time = f"{self.seconds:,.4g} s ({low:,.4g} to {high:,.4g}{'; extrapolated' if self.extrapolated else ''})"
+            seconds, low, high = (
+                f"{each:,.{'0f' if each >= 99.5 else '3g'}}" for each in (self.seconds, *self.interval)
+            )
+            time = f"{seconds} s ({low} to {high}{'; extrapolated' if self.extrapolated else ''})"
         lines = [
             f"One pass: {self.real_steps:,} real steps in {self.batches:,} batches, {self.padding_share:.2%} padding",
             f"Predicted forward MACs: {macs}",
@@ -76,7 +78,7 @@ def what_if(
     parts = parts_of(record)
     work = work_of(record, parts, epoch, way)
     forward, backward, memory = work.cost(parts), work.cost(parts, backward=True), work.memory()
-    time = predict(record, epoch, way)
+    time = Forecast(record, seen_in(record)).predict(epoch, way)
     return WhatIf(
         padding_share=epoch.padding_share,
         real_steps=epoch.real_steps,
@@ -111,10 +113,6 @@ def lengths_for(record: Record, source: Any) -> Lengths:
 
 def work_of(record: Record, parts: Sequence[Part], epoch: Epoch, way: str | None) -> Work:
     return Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
-
-
-def predict(record: Record, epoch: Epoch, way: str | None = None) -> Prediction | None:
-    return record.calibration.predict(epoch, way) if record.calibration else None
 
 
 def why_no_time(record: Record, way: str | None) -> str:

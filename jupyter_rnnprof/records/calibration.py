@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 WRITTEN = "written"
+REST = "rest"  # The model less its recurrent layers.
 # How far past the timed batches a prediction may reach and not count as an extrapolation.
 _ROWS_REACH = 2.0
 _WIDTH_REACH = 1.5
@@ -136,14 +137,14 @@ class Calibration:
     """Predicts the whole model's time on this machine."""
 
     written: str | None = None  # "packed", "dense" or "accelerated"; None for a model with no recurrent layer.
-    fits: dict[str, Fit] = field(default_factory=dict)  # By way; the model as written is under "written".
+    fits: dict[str, Fit] = field(default_factory=dict)  # By way, and under ``WRITTEN`` and ``REST``.
     notes: tuple[str, ...] = ()
 
     @property
     def ways(self) -> tuple[str, ...]:
         """The ways of running the recurrent layers that can be predicted. Empty for a model that has none."""
         written = (self.written,) if self.written and WRITTEN in self.fits else ()
-        return written + tuple(way for way in self.fits if way != WRITTEN)
+        return written + tuple(way for way in self.fits if way not in (WRITTEN, REST))
 
     def predict(self, epoch: Epoch, way: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a way that was not calibrated."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..capture.recurrent_calls import RecurrentLayer
 from ..records.batch import Batch
-from ..records.calibration import WRITTEN, Calibration, Fit, Reach, Sizes
+from ..records.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
 from .timing.fitting import fit_terms, sizes_of
 from .timing.model import LayersSubject, ModelSubject, place
 from .timing.recurrent import WAYS
@@ -84,6 +84,7 @@ def _calibrate(
     }
     if written in alone:
         rest = _fit(whole, (*_DENSE_TERMS, *_OTHER_TERMS), ground.rows, (), less=alone[written])
+        fits[REST] = rest
         fits |= {way: _sum(rest, fit) for way, fit in alone.items() if way != written}
     notes = [f"The model refused some batches ({whole.refusal})."] if whole.refusal else []
     if surveys.keys() - {written, *fits}:

@@ -99,7 +99,7 @@ def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
     )
 
     alike: dict[Hashable, list[RecurrentLayer]] = defaultdict(list)
-    for layer in known:
+    for layer in sorted(known, key=lambda layer: not _runs_like(layer, written)):
         alike[signature(layer)].append(layer)
     groups = sorted(map(_Group, alike.values()), key=lambda group: -group.macs["dense"])
     gradient_cost = GradientCost(watch)
@@ -109,6 +109,8 @@ def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
     ready = [group for group in groups if group.ready]
     differences = []
     for group in ready:
+        if not _runs_like(group.layers[0], written):
+            continue  # A packed encoder's results say nothing of what packing the dense decoder would change.
         try:
             differences.append(group.difference(_DIFFERENCE_SHARE * watch.budget / len(ready)))
         except Exception as error:
@@ -172,7 +174,10 @@ def _totals(groups: list[_Group], notes: list[str]) -> dict[str, sentences.Total
 
 def _about_inputs(layers: list[RecurrentLayer], differences: list[Difference]) -> list[str]:
     calls = [call for layer in layers for call in layer.calls]
+    written = _written(layers)
     facts = {
+        f"Some layers ran packed and some dense. Each time is for all of them in that way; only the {written} ones' "
+        "results are compared.": not all(_runs_like(layer, written) for layer in layers),
         "Calls whose lengths are unknown are left out.": any(call.lengths is None for call in calls),
         "Empty rows cannot be packed, so each was given one step.": any(0 in (call.lengths or ()) for call in calls),
         "The padding is on the left. Packing needs it on the right, and moving it is not in the time.": any(
@@ -214,6 +219,11 @@ def _written(layers: Sequence[RecurrentLayer]) -> str:
         steps = sum(call.rows * call.width for call in layer.calls)
         work[layer.written] += macs_a_step(layer) * steps * _stands_for(layer)
     return max(work, key=work.__getitem__)
+
+
+def _runs_like(layer: RecurrentLayer, way: str) -> bool:
+    """Whether it gives the results of that way."""
+    return (layer.written == "dense") == (way == "dense")
 
 
 def _stands_for(layer: RecurrentLayer) -> float:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+from ..advice.forecast import Forecast
 from ..advice.seen import WAYS, Setting, seen_in, written_way
 from ..advice.verdict import judge, planned, verdict
-from ..advice.whatif import count_notes, lengths_for, predict, why_no_time, work_of
+from ..advice.whatif import count_notes, lengths_for, why_no_time, work_of
 from ..advice.work import Part, merged, parts_of
 from ..errors import InputError
 from ..lengths.batching import POLICIES, Epoch
@@ -98,6 +99,7 @@ class WhatIfExplorer:
     def __init__(self, record: Record, measure: Measure | None, given: Lengths | None) -> None:
         self._record, self._measure = record, measure
         self._seen, self._written = seen_in(record), written_way(record)
+        self._forecast = Forecast(record, self._seen)
         self._sources = controls.Sources(given, self._seen.epoch.lengths if self._seen else None)
         self._start = self._seen.setting if self._seen else Setting()
         if given is not None:  # The cell's width or budget may not hold these rows.
@@ -111,12 +113,12 @@ class WhatIfExplorer:
         self._max_length = cached(controls.max_length_control)
         self._of_cut, self._of_size = cached(self._blocks_of_cut), cached(self._blocks_of_size)
         self._verdict = cached(self._verdict_block)
-        self._rates = lru_cache(maxsize=1024)(partial(speed.rates_at, record))
+        self._rates = lru_cache(maxsize=1024)(partial(speed.rates_at, self._forecast))
 
     def controls(self) -> list[Control]:
         """Every control, at its starting value."""
         calibration, written = self._record.calibration, self._written
-        possible = {"packed", "dense", written, *(calibration.ways if calibration else ())} if written else set()
+        possible = {"packed", "dense", written, *self._forecast.ways} if written else set()
         lengths = self._sources.lengths({"distribution": self._sources.start})
         found = controls.policy_controls(replace(self._start, way=written), lengths, [w for w in WAYS if w in possible])
         distribution, *parameters = self._sources.controls()
@@ -157,7 +159,7 @@ class WhatIfExplorer:
     def _figures(self, lengths: Lengths, setting: Setting, epoch: Epoch) -> list[Block]:
         record = self._record
         work = work_of(record, self._parts, epoch, setting.way)
-        cost, time = work.cost(self._parts), predict(record, epoch, setting.way)
+        cost, time = work.cost(self._parts), self._forecast.predict(epoch, setting.way)
         notes = count_notes(record, self._parts if cost else self._every_part, work, epoch)
         if time is None:
             notes.append(why_no_time(record, setting.way))
@@ -186,9 +188,9 @@ class WhatIfExplorer:
         return [charts.memory(memory, note)]
 
     def _speed(self, lengths: Lengths, setting: Setting, epoch: Epoch, across: str) -> Block:
-        if predict(self._record, epoch) is None:
+        if self._forecast.predict(epoch) is None:
             return Text("Throughput is unknown without a calibration of the model's speed.", "muted", id="whatif-speed")
-        time = predict(self._record, epoch, setting.way)
+        time = self._forecast.predict(epoch, setting.way)
         here = (speed.position(lengths, setting, across), epoch.real_steps / time.seconds) if time else None
 
         def others(each: Setting) -> Setting:

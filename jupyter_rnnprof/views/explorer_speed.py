@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..advice.forecast import Forecast
 from ..advice.seen import Setting
-from ..advice.whatif import predict
 from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
 from ..records.calibration import Prediction
-from ..records.record import Record
 from . import numbers
 from .document import Chart, Color
 from .explorer_charts import axis, batch_axis, curve_sizes, this_setting, upright
@@ -43,10 +42,10 @@ def position(lengths: Lengths, setting: Setting, across: str) -> int:
     return limit if setting.batching == "fixed" else min(limit, lengths.longest)
 
 
-def rates_at(record: Record, lengths: Lengths, setting: Setting) -> Rates:
+def rates_at(forecast: Forecast, lengths: Lengths, setting: Setting) -> Rates:
     """One point of every way's curve."""
-    epoch, ways = setting.plan(lengths), record.calibration.ways if record.calibration else ()
-    return {way: _rates(epoch, predict(record, epoch, way)) for way in ways or (None,)}
+    epoch = setting.plan(lengths)
+    return {way: _rates(epoch, forecast.predict(epoch, way)) for way in forecast.ways or (None,)}
 
 
 def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting: Setting, across: str) -> Curves:
