@@ -18,6 +18,7 @@ _WORTH_THE_TROUBLE = 1.1
 # Fewer batches than this leave a sampler little to choose from.
 _FEW_BATCHES = 20
 _LITTLE_PADDING = 0.05
+_NO_LENGTHS = "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths)."
 _LEAVE = Option("leave", "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
 
 
@@ -125,11 +126,11 @@ def _advice(
             f"{first.title} first: {_percent(share)} of the cell's time is outside the model, "
             f"so no change to the model or its padding can gain more than {times(1 / share)}."
         )
-        return sentence, first
+        return sentence if now else f"{sentence} {_NO_LENGTHS}", first
     if best := _best([option for option in inside if not option.harmful]):
         return f"{best.title}: {_promise(best)}.", best
     if now is None:
-        return "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths).", None
+        return _NO_LENGTHS, None
     packing = [option for option in inside if option.name in ("pack", "accelerate") and option.gain]
     if packing and written_way(record) == "dense" and record.comparison and record.comparison.output_difference:
         fix = max(packing, key=lambda option: option.gain or 0)

@@ -88,13 +88,13 @@ def what_if(
         macs=forward.macs if forward else None,
         useful_macs=forward.useful_macs if forward else None,
         backward_macs=backward.macs if backward else None,
-        exact=forward is not None and work.exact and not record.uncounted,
+        exact=forward is not None and work.exact and not record.uncounted and not _is_accelerated(record, way),
         layers={part.name: work.cost([part]) for part in parts},
         activation_bytes=memory.largest if memory else None,
         seconds=time.seconds if time else None,
         interval=(time.low, time.high) if time else None,
         extrapolated=time is not None and time.extrapolated,
-        notes=(*count_notes(record, parts, work, epoch), *([] if time else [why_no_time(record, way)])),
+        notes=(*count_notes(record, parts, work, epoch, way), *([] if time else [why_no_time(record, way)])),
     )
 
 
@@ -115,6 +115,10 @@ def work_of(record: Record, parts: Sequence[Part], epoch: Epoch, way: str | None
     return Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
 
 
+def _is_accelerated(record: Record, way: str | None) -> bool:
+    return way == "accelerated" if way else any(layer.accelerated for layer in record.layers)
+
+
 def why_no_time(record: Record, way: str | None) -> str:
     calibration = record.calibration
     if calibration is None:
@@ -122,7 +126,7 @@ def why_no_time(record: Record, way: str | None) -> str:
     return " ".join([f"Time is unknown: the model was not calibrated {way or 'as written'}.", *calibration.notes])
 
 
-def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch) -> list[str]:
+def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch, way: str | None) -> list[str]:
     """What qualifies the MACs that ``work`` gave for these parts."""
     notes = []
     if unknown := [part.name for part in parts if work.cost([part]) is None]:
@@ -144,6 +148,8 @@ def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch)
         notes.append("FLOPs are the mean over all shuffles; one epoch differs a little.")
     if record.uncounted and parts and not unknown:
         notes.append(f"FLOPs are a lower bound: {', '.join(sorted(record.uncounted)[:3])} could not be counted.")
+    if _is_accelerated(record, way) and parts and not unknown:
+        notes.append("FLOPs are those of packed layers: rp.accelerate also runs some padding where that is quicker.")
     if epoch.lengths.zeros:
         notes.append(f"Rows of length zero: {epoch.lengths.zeros:,}. pack_padded_sequence refuses them.")
     return notes

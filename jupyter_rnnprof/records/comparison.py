@@ -44,7 +44,7 @@ class Comparison:
             rate = self.steps_per_second[way]
             lines.append(f"  {way:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
         if self.flop_ratio is not None:
-            lines.append(f"Dense does {self.flop_ratio:.2f}x the FLOPs of packed.")
+            lines.append(f"Dense does {self.flop_ratio:.2f}× the FLOPs of packed.")
         for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
             if gap:
                 lines.append(f"Its {name} differ by up to {100 * gap:.3g}% of the largest value.")

@@ -29,7 +29,7 @@ def headline(record: Record) -> Figure | None:
     saving = "" if ratio is None else f", which does {numbers.ratio(ratio)} the FLOPs"
     basis = _basis(comparison, "packed", "dense")
     if comparison.winner is None:
-        return Figure(_LABEL, "about as fast", basis, f"as dense{saving}")
+        return Figure(_LABEL, "no clear gap", basis, f"from dense{saving}")
     value = f"{numbers.ratio(gain)} faster" if gain >= 1 else f"{numbers.ratio(1 / gain)} slower"
     return Figure(_LABEL, value, basis, f"than dense{saving}")
 
@@ -57,12 +57,13 @@ def chart(record: Record) -> Block:
     }
     bars["marker"]["pattern"] = {"shape": ["/" if way in comparison.extrapolated else "" for way in ways]}
     ends = [max(rate, high) for rate, (_, high) in zip(rates, bounds, strict=True)]
+    labels = [f"{numbers.compact(rate)} ({_spread(comparison, way)})" for way, rate in zip(ways, rates, strict=True)]
     layout = {
-        "xaxis": {"title": {"text": "Real steps per second (more is better)"}, "range": [0, 1.22 * max(ends) or 1]},
+        "xaxis": {"title": {"text": "Real steps per second (more is better)"}, "range": [0, 1.6 * max(ends) or 1]},
         "yaxis": row_axis([_label(comparison, way) for way in ways]),
         "annotations": [
-            {"x": end, "y": row, "text": numbers.compact(rate), "showarrow": False, "xanchor": "left", "xshift": 3}
-            for row, (rate, end) in enumerate(zip(rates, ends, strict=True))
+            {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}
+            for row, (label, end) in enumerate(zip(labels, ends, strict=True))
         ],
         "showlegend": False,
     }
@@ -80,7 +81,7 @@ def qualifications(comparison: Comparison) -> list[str]:
     sentences = []
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
     if differing := [f"{numbers.share(size)} in the {name}" for name, size in parts.items() if size]:
-        sentences.append(f"Reading the padding makes a difference of {' and '.join(differing)}.")
+        sentences.append(f"The difference is up to {' and '.join(differing)}.")
     elif None not in parts.values():
         sentences.append("Both give the same results.")
     return [*sentences, *comparison.notes]

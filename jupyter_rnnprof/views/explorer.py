@@ -160,7 +160,7 @@ class WhatIfExplorer:
         record = self._record
         work = work_of(record, self._parts, epoch, setting.way)
         cost, time = work.cost(self._parts), self._forecast.predict(epoch, setting.way)
-        notes = count_notes(record, self._parts if cost else self._every_part, work, epoch)
+        notes = count_notes(record, self._parts if cost else self._every_part, work, epoch, setting.way)
         if time is None:
             notes.append(why_no_time(record, setting.way))
         elif time.extrapolated:

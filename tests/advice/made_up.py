@@ -7,7 +7,7 @@ import numpy as np
 
 from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.records.batch import Batch
-from jupyter_rnnprof.records.calibration import Prediction
+from jupyter_rnnprof.records.calibration import REST, Prediction
 from jupyter_rnnprof.records.cost import Cost
 from jupyter_rnnprof.records.formula import Factor, Formula, Term
 from jupyter_rnnprof.records.layer import Layer, Scaling
@@ -35,7 +35,7 @@ class Clock:
 
     @property
     def ways(self):
-        return tuple(way for way in self.rates if way)
+        return tuple(way for way in self.rates if way not in (None, REST))
 
     def predict(self, epoch, way=None):
         if (rates := self.rates.get(way or self.written)) is None:

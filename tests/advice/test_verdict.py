@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.advice.whatif import what_if
+from jupyter_rnnprof.records.calibration import REST
 from jupyter_rnnprof.records.comparison import Comparison
 from jupyter_rnnprof.records.timing import Timing
 from tests.advice.made_up import HEAD, RNN, Clock, shuffled, tagger
@@ -60,6 +62,7 @@ def test_two_changes_are_advised_together_when_that_beats_each():
     assert found.advised.name == "bucket+accelerate"
     assert "BucketBatchSampler" in found.advised.code
     assert "rp.accelerate" in found.advised.code
+    assert found.advised.code.count("import jupyter_rnnprof") == 1
     assert "bucket+unpack" not in options(found)
 
 
@@ -155,6 +158,24 @@ def test_other_lengths_are_judged_under_the_cells_policy():
 
 def test_what_is_unknown_is_said():
     assert "lengths are unknown" in verdict(tagger([])).sentence
+    assert "lengths are unknown" in verdict(tagger([], model_seconds=1)).sentence
     assert "No model ran" in str(verdict(tagger([], layers=(), scaling=())))
     unfitted = replace(tagger(calibration=Clock()), scaling=())
     assert (verdict(unfitted).advised.name, verdict(unfitted).advised.flop_ceiling) == ("bucket", None)
+
+
+def test_every_gain_from_a_way_agrees_with_the_comparison():
+    """The calibration has acceleration ten times too slow, and the cell's own time holds one-off set-up."""
+    rates = {"packed": (0, 1e-4, 0), "dense": (1e-4, 0, 0), "accelerated": (0, 2.8e-4, 0), REST: (0, 1e-5, 0)}
+    comparison = compared("packed", 0.3, packed=0.5, dense=0.4, accelerated=0.1)
+    record = tagger(packed=True, model_seconds=10, calibration=Clock("packed", rates), comparison=comparison)
+    expected = 1 / (0.1 + 0.9 * 0.1 / 0.5)
+    for found in (verdict(record), verdict(record, "ljspeech")):
+        assert (found.advised.name, found.advised.gain) == ("accelerate", pytest.approx(expected))
+    assert what_if(record).seconds / what_if(record, way="accelerated").seconds == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("dense", "advised"), [(1.6, "accelerate"), (0.5, "unpack")])
+def test_dense_displaces_acceleration_only_when_surely_faster(dense, advised):
+    comparison = compared("packed", error=0.2, packed=9, dense=dense, accelerated=2)
+    assert verdict(tagger([[10, 90]], packed=True, comparison=comparison)).advised.name == advised

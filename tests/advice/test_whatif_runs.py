@@ -88,6 +88,14 @@ def test_the_other_way_is_predicted_without_running_it(pack, way):
     assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
 
 
+def test_an_accelerated_models_macs_are_not_called_exact():
+    model = rp.accelerate(Tagger(True))
+    found, real = what_if(train(model, SEEN)._record, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
+    assert (found.exact, found.useful_macs) == (False, real.forward.useful_macs)
+    assert found.macs == train(Tagger(True), chunks(sorted(ROWS))).forward.macs <= real.forward.macs
+    assert "rp.accelerate" in found.notes[0]
+
+
 def test_a_calibrated_profile_predicts_time_and_times_the_policies():
     run = train(Tagger(True), chunks(ROWS))
     once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))

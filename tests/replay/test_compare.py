@@ -49,7 +49,7 @@ def test_the_figures_cover_all_of_the_runs_calls(clock):
 
 def test_a_win_is_put_down_to_the_padding(clock):
     assert compare([layer_of(nn.GRU(3, 4), LENGTHS)]).verdict == (
-        "Packing is 2.0x faster here, because it skips the 50% of the FLOPs that go on padding; "
+        "Packing is 2.0× faster here, because it skips the 50% of the FLOPs that go on padding; "
         "dense gives different final states."
     )
 
@@ -74,7 +74,7 @@ def test_a_loss_gets_only_a_reason_that_is_true_of_that_layer(monkeypatch, modul
     monkeypatch.setattr(GradientCost, "seconds", lambda self, size: 3e-6 * size)
     layers = [layer_of(module, LENGTHS, backward=backward)]
     found = compared(monkeypatch, layers, packed=real_steps(1.8e-3), dense=all_steps(1e-4))
-    assert found.verdict.startswith("Packing is 9.0x slower here, because")
+    assert found.verdict.startswith("Packing is 9.0× slower here, because")
     assert reason in found.verdict
     assert (found.winner, found.backward, "backward" in found.verdict) == ("dense", backward, backward)
 
@@ -84,14 +84,14 @@ def test_accelerate_is_the_third_way_and_layers_it_leaves_alone_keep_their_packe
     monkeypatch.setattr(Copy, "accelerates", lambda copy, batch: copy.layer.mode == "LSTM")
     found = compare([layer_of(nn.LSTM(3, 4), LENGTHS), layer_of(nn.GRU(3, 4), LENGTHS, name="top")])
     assert found.seconds == pytest.approx({"packed": 0.04, "dense": 0.08, "accelerated": 0.024})
-    assert "rp.accelerate is 1.7x faster than the better of the two" in found.verdict
+    assert "rp.accelerate is 1.7× faster than the better of the two" in found.verdict
 
 
 def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypatch):
     clock = Clock(monkeypatch)
     clock.price_layers(packed=real_steps(0.02), dense=all_steps(1e-4))
     found = compare([layer_of(nn.GRU(1, 1), [1000, 500])], budget=3)
-    bound = re.match(r"Packing is at least (\d+)x slower here \(about 1[45]\dx, .* \d+ of 1,000 steps\)", found.verdict)
+    bound = re.match(r"Packing is at least (\d+)× slower here \(about 1[45]\d×, .* \d+ of 1,000 steps\)", found.verdict)
     assert 30 < int(bound[1]) < 150
     assert found.extrapolated == ("packed",)
     assert "shortened" in found.notes[0]
@@ -138,7 +138,7 @@ def test_batches_without_padding_are_said_to_have_none(monkeypatch):
     layers = [layer_of(nn.LSTM(3, 4, bidirectional=True), [6, 6])]
     found = compared(monkeypatch, layers, packed=real_steps(1.5e-3), dense=all_steps(1e-3))
     assert found.verdict == (
-        "Packing is 1.5x slower here, because these batches have no padding to skip, and packing and unpacking take "
+        "Packing is 1.5× slower here, because these batches have no padding to skip, and packing and unpacking take "
         "time."
     )
     assert (found.flop_ratio, found.output_difference, found.state_difference) == (1, 0, 0)
@@ -183,5 +183,12 @@ def test_progress_rises_to_one(clock):
 def test_the_text_gives_each_figure_and_the_size_of_the_difference(clock):
     text = str(compare([layer_of(nn.GRU(3, 4, bidirectional=True), LENGTHS)]))
     assert "0.02 s (0.0194 to 0.0206), 1,000 real steps/s, measured" in text
-    assert "2.00x the FLOPs" in text
+    assert "2.00× the FLOPs" in text
     assert re.search(r"outputs on real steps differ by up to [\d.]+%", text)
+
+
+def test_a_layer_that_is_already_packed_raises_no_alarm_about_the_dense_ones(clock):
+    encoder = layer_of(nn.GRU(3, 4, bidirectional=True), LENGTHS, name="encoder", written="packed")
+    found = compare([encoder, layer_of(nn.GRU(3, 16), LENGTHS, name="decoder")])
+    assert (found.written, found.output_difference) == ("dense", 0.0)
+    assert any("Some layers ran packed and some dense" in note for note in found.notes)

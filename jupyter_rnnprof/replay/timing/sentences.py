@@ -83,18 +83,15 @@ def method(totals: dict[str, Total], calls: int, backward: bool) -> str:
 
 
 def caveats(totals: dict[str, Total]) -> list[str]:
-    notes = []
+    cuts = [
+        f"{way} on {total.shortened[0]:,} of {total.shortened[1]:,} steps"
+        if total.shortened
+        else f"{way} on part of its backward"
+        for way, total in totals.items()
+        if total.extrapolated
+    ]
+    notes = [f"Timed in part and scaled up: {', '.join(cuts)}. A larger budget times it in full."] if cuts else []
     for way, total in totals.items():
-        if total.shortened:
-            notes.append(
-                f"The {way} time is extrapolated from a batch shortened to {total.shortened[0]:,} of its "
-                f"{total.shortened[1]:,} steps, to keep to the budget. Raise the budget to time it in full."
-            )
-        elif total.extrapolated:
-            notes.append(
-                f"The {way} time is extrapolated: a full-size batch was run, but its backward was stopped to keep to "
-                "the budget, and the remaining steps were projected from its pace."
-            )
         extra = sum(part.first_run_extra for part in total.parts) / total.seconds
         # Only many batches tell a cost of new shapes from one slow run.
         if extra > 0.25 and sum(part.batches for part in total.parts) >= 4:
@@ -140,7 +137,7 @@ def _factor(fast: Total, slow: Total) -> str:
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:,.{0 if ratio >= 9.95 else 1 if ratio >= 1.195 else 2}f}x"
+    return f"{ratio:,.{0 if ratio >= 9.95 else 1 if ratio >= 1.195 else 2}f}×"
 
 
 def _percent(share: float) -> str:
