@@ -1,5 +1,6 @@
 """The host clock and CUDA events, behind one small interface."""
 
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -66,6 +67,14 @@ class CudaClock:
 
     def wait(self) -> None:
         torch.cuda.synchronize(self._device)
+
+
+def queued_seconds() -> float | None:
+    """How long this thread has so far been ready to run with no core free; None where the system does not say."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return None
 
 
 def clock_for(device: torch.device) -> Clock | None:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _module
 from torch.utils import checkpoint as _checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+_PROXY = _C._TorchDispatchModeKey.PROXY
 
 DispatchMode = TorchDispatchMode
 Uninitialized: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
@@ -25,7 +27,6 @@ RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
 
 functions_off: Callable[[], Any] = _C.DisableTorchFunction
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
-jit_tracing: Callable[[], Any] = _C._get_tracing_state
 current_node: Callable[[], Any] = _C._current_autograd_node
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
@@ -37,6 +38,16 @@ _dispatch_depth, _dispatch_at, _pop_dispatch = (
     _C._get_dispatch_stack_at,
     _C._pop_torch_dispatch_stack,
 )
+
+
+def tracing() -> bool:
+    """Whether calls are being recorded into a graph, by ``jit.trace``, ``export`` or ``make_fx``."""
+    return bool(_C._get_tracing_state() or _C._get_dispatch_mode(_PROXY) or torch.compiler._is_compiling_flag)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Meta and fake tensors have only shapes."""
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
 
 
 def lift_dispatch(mode: object) -> bool:

@@ -18,6 +18,7 @@ from .records.batch import Evidence
 from .records.comparison import Comparison
 from .records.cost import Cost
 from .records.layer import Layer
+from .records.ranks import Ranks, this_rank
 from .records.record import Record
 from .records.timing import Timing
 
@@ -54,6 +55,7 @@ class Profile:
         self._live: LiveRun | None = None
         self._finished: Record | None = None
         self._calibrated = False
+        self._ranks: Ranks | None = None
 
     @classmethod
     def _of(cls, record: Record) -> Self:
@@ -66,6 +68,7 @@ class Profile:
 
         if self._live is not None or self._finished is not None:
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
+        self._ranks = this_rank()
         self._live = LiveRun(self._options, id(sys._getframe(1)))
         self._live.start()
         return self
@@ -197,7 +200,8 @@ class Profile:
     def save(self, path: FilePath) -> None:
         """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
         self._calibrate()
-        storage.save(self._record, path)
+        record = self._record
+        storage.save(replace(record, ranks=record.ranks or (self._ranks and self._ranks.ended())), path)
 
     def to_html(self, path: FilePath) -> None:
         """Write the panel as one page that needs no network and no kernel."""

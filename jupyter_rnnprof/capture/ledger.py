@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .. import internals
+from ..clocks import queued_seconds
 from ..records.timing import Span
 from .accounts import Account
 from .names import Identity, Names
@@ -70,11 +72,12 @@ class Ledger:
     allowance: Allowance = field(default_factory=Allowance)
     fills: dict[Identity, dict[str, tuple[int, Axes]]] = field(default_factory=dict)
     peak_bytes: int | None = None
+    contention: float | None = None
     failure: str | None = None
     stopped_by: str | None = None
 
     def __post_init__(self) -> None:
-        self.began = perf_counter()
+        self.queued, self.began = queued_seconds(), perf_counter()
         self.recurrent = RecurrentLog(self.allowance)
         self._open: dict[int, tuple[Axis | None, Visit]] = {}
         self._samples = 0
@@ -138,7 +141,7 @@ class Ledger:
                 self.fills.setdefault(layer, {})[claim.leaf.path] = (claim.fill, claim.axes)
         if len(axes) == 1 and not reading.known and not reading.notes:
             leaf, order = reading.anchors[0]
-            if order is not None and order[0] >= 0 and not leaf.value.is_meta:
+            if order is not None and order[0] >= 0 and internals.has_values(leaf.value):
                 entry.edges = edge_values(leaf, order)
 
     def _sample(self, module: nn.Module, root: Root, reading: Reading, old: Sample | None) -> Sample:

@@ -105,7 +105,7 @@ class FunctionMode(TorchFunctionMode):
         listener.flush()
         if way is Way.BACKWARD:
             return listener.run_backward(func, args, kwargs)
-        if internals.jit_tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
+        if internals.tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
             return self.unwatched(func, args, kwargs)  # A trace would record the counting along with the model.
         if way is Way.ATTENTION:
             listener.after_call(plan, args, kwargs, None, None, False)

@@ -43,7 +43,7 @@ class Allowance:
 
     def take(self, tensors: list[Tensor]) -> int | None:
         """Charge for copies of the tensors, or give None if they do not fit."""
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors if not tensor.is_meta)
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors if internals.has_values(tensor))
         if size > self.left:
             return None
         self.left -= size

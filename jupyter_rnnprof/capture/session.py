@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import internals
+from ..clocks import queued_seconds
 from ..rules.recurrent import is_packed_call
 from ..rules.work import Work
 from . import graph
@@ -86,6 +87,13 @@ class Session(Counter):
             waiting = perf_counter()
             ledger.timeline.finish()
             ledger.wall = ended - ledger.began + perf_counter() - waiting
+            if (
+                ledger.queued is not None
+                and ledger.wall
+                and self.is_ours()
+                and (queued := queued_seconds()) is not None
+            ):
+                ledger.contention = min(1.0, max(0.0, queued - ledger.queued) / ledger.wall)
             self._close_books()
         except Exception as failure:
             self.fail(failure)

@@ -70,7 +70,7 @@ class Watch:
         )
 
     def _before_module(self, module: nn.Module, args: Args) -> None:
-        if self.active and not internals.jit_tracing():
+        if self.active and not internals.tracing():
             try:
                 with internals.functions_off():
                     if self.is_ours():

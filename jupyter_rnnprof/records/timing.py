@@ -14,6 +14,7 @@ class Timing:
     loading: float = 0.0  # Waiting for a DataLoader; part of ``outside``.
     optimizer: float = 0.0  # On the host clock; part of ``outside``.
     profiler: float = 0.0  # The profiler's own bookkeeping between calls.
+    contention: float | None = None  # The share of the run in which its thread was ready but had no core. Linux only.
 
     @property
     def outside(self) -> float | None:

@@ -34,6 +34,7 @@ class Outcome:
     record: Record
     recurrent: list[RecurrentLayer]
     model: WholeModel | None
+    obstacle: str | None  # Why some call could not be run again.
 
 
 def assemble(ledger: Ledger) -> Outcome:
@@ -69,7 +70,8 @@ def assemble(ledger: Ledger) -> Outcome:
     by_account = {analysis.account: analysis for analysis in analyses}
     recurrent = [_recurrent(logged, by_account) for logged in ledger.recurrent.layers.values()]
     model = WholeModel.of(main, shares, ledger.names, training, record.sequence_ratios)
-    return Outcome(record, recurrent, model)
+    heaviest = sorted(main, key=lambda one: -_work(one.account))
+    return Outcome(record, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
 
 
 def _analyse(account: Account, ledger: Ledger) -> Analysis:
@@ -203,6 +205,7 @@ def _timing(ledger: Ledger) -> Timing:
         loading=ledger.loading.seconds,
         optimizer=ledger.optimizer.seconds,
         profiler=ledger.profiler.seconds,
+        contention=ledger.contention,
     )
 
 

@@ -59,12 +59,13 @@ class LiveRun:
 
     def calibrate(self, budget: float, progress: Progress) -> Calibration | None:
         outcome = self.outcome()
-        if outcome.model is None:
-            return None
-        try:
-            return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
-        except NotReplayable:
-            return None
+        obstacle = outcome.obstacle
+        if outcome.model is not None:
+            try:
+                return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
+            except NotReplayable as error:
+                obstacle = str(error)
+        return Calibration(notes=(f"It could not be run again, because {obstacle}.",)) if obstacle else None
 
     def measurer(self) -> Callable[[Epoch, str | None, Progress], Prediction | None] | None:
         outcome = self.outcome()

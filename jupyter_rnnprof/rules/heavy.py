@@ -3,7 +3,7 @@
 import re
 
 # Words that mark a matrix product, a convolution or other heavy algebra, in the name of an operator or of a function
-# that is built from such operators. Checked against every operator of torch's own test database.
+# that is built from such operators.
 _HEAVY = re.compile(
     r"(^|_)(\w*mm|r?matmul|(add)?mv|addr|v?dot|tensordot|inner|einsum|q?(bi|tri)?linear|q?conv(\dd|olution)?"
     r"|rnn|lstm|gru|attention|transformer|linalg|[ihr]*fft[n2]?|i?stft|[cp]dist|euclidean|cov|corrcoef"

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.modules import module as hooks
 from torch.optim import optimizer as optimizer_hooks
 from torch.utils.checkpoint import checkpoint
@@ -287,3 +288,11 @@ def test_a_data_loader_with_workers_is_timed_as_loading():
             model(x)
     assert run.forward.macs == ROWS * WIDTH * LSTM_STEP
     assert 0 < run.timing.loading <= run.timing.outside
+
+
+def test_a_model_of_fake_tensors_is_counted():
+    with FakeTensorMode():
+        model, x = nn.Linear(FEATURES, 3), torch.empty(ROWS, WIDTH, FEATURES)
+        with rp.profile() as run:
+            model(x)
+    assert (run.forward.macs, run.notes) == (ROWS * WIDTH * FEATURES * 3, ())

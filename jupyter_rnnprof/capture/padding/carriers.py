@@ -32,7 +32,7 @@ class Carrier:
         self.leaf, self.context = leaf, context
         self.shape = tuple(leaf.value.shape)
         self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
-        self.readable = not leaf.value.is_meta and internals.version_of(leaf.value) == leaf.version
+        self.readable = internals.has_values(leaf.value) and internals.version_of(leaf.value) == leaf.version
         self.claims: list[Claim] = []
         self._tails: dict[Axes, Claim | None] = {}
         self.pad_index = self._embedding()

@@ -81,7 +81,7 @@ def _is_vector(leaf: Leaf) -> bool:
     if isinstance(value, Tensor):
         if (
             value.is_nested
-            or value.is_meta
+            or not internals.has_values(value)
             or value.layout != torch.strided
             or value.is_quantized
             or value.is_complex()
