@@ -14,6 +14,7 @@ from ..records.record import Environment, Record
 DRIFT = 0.10
 # A layer's change below this share of the whole forward time is within the cost of timing it.
 NEGLIGIBLE = 0.01
+_NOTABLE_CONTENTION = 0.05
 _STUDENT_95 = {1: 12.71, 2: 4.30, 3: 3.18}
 
 Status = Literal["unknown", "same", "noise", "unjudged", "changed"]
@@ -98,6 +99,19 @@ class _Side:
         return None if None in parts else float(sum(parts) / self.steps)
 
 
+@dataclass(frozen=True)
+class _Chance:
+    """How far two runs' times can differ with no change in the program."""
+
+    reach: float | None  # In standard errors. None if it is unknown.
+    drift: float  # As a fraction of the first time.
+
+    def noise(self, before: float | None, error: float | None, floor: float = 0.0) -> float | None:
+        if before is None or error is None or self.reach is None:
+            return None
+        return max(self.reach * error, self.drift * before, floor)
+
+
 def diff(before: Record, after: Record) -> Diff:
     """The changes from ``before`` to ``after``, in total and for each layer."""
     runs = before, after
@@ -105,8 +119,8 @@ def diff(before: Record, after: Record) -> Diff:
     per_rank = _rank_count(before) != _rank_count(after)
     sides = [_Side(run, len(run.steps) if per_step else 1, _rank_count(run) if per_rank else 1) for run in runs]
     time_doubt = _time_doubt(before, after)
-    # Each time's noise is its standard error times this.
     reach = None if time_doubt else _student(min(len(before.steps), len(after.steps)) - 1)
+    chance = _Chance(reach, DRIFT + _contention_drift(before, after))
 
     def flops(*parts: str) -> Change:
         old, new = (side.flops(*(getattr(side.record, part) for part in parts)) for side in sides)
@@ -114,7 +128,7 @@ def diff(before: Record, after: Record) -> Diff:
 
     def seconds(*parts: str) -> Change:
         old, new = (side.seconds(*(getattr(side.record.timing, part) for part in parts)) for side in sides)
-        return Change(old, new, _noise(old, _step_error(sides, parts), reach))
+        return Change(old, new, chance.noise(old, _step_error(sides, parts)))
 
     renamed = _renamed_model(before, after)
     return Diff(
@@ -126,7 +140,7 @@ def diff(before: Record, after: Record) -> Diff:
         seconds("forward", "backward"),
         seconds("forward"),
         seconds("backward"),
-        _layers(sides, renamed, reach),
+        _layers(sides, renamed, chance),
         per_step,
         (before.environment, after.environment),
         _flops_doubt(before, after),
@@ -148,8 +162,10 @@ def _student(freedom: int) -> float | None:
     return None if freedom < 1 else _STUDENT_95.get(freedom, 1.96 + 2.37 / freedom + 3.3 / freedom**2)
 
 
-def _noise(before: float | None, error: float | None, reach: float | None, floor: float = 0.0) -> float | None:
-    return None if before is None or error is None or reach is None else max(reach * error, DRIFT * before, floor)
+def _contention_drift(before: Record, after: Record) -> float:
+    """The change in time that comes from one run having waited more for a free core. Its steps all wait alike."""
+    old, new = before.timing.contention, after.timing.contention
+    return 0.0 if old is None or new is None or new == 1 else abs((1 - old) / (1 - new) - 1)
 
 
 def _step_error(sides: Sequence[_Side], parts: Sequence[str]) -> float | None:
@@ -186,23 +202,23 @@ def _renamed_model(before: Record, after: Record) -> tuple[str, str] | None:
     return names if old_parts & new_parts else None
 
 
-def _layers(sides: Sequence[_Side], renamed: tuple[str, str] | None, reach: float | None) -> tuple[LayerChange, ...]:
+def _layers(sides: Sequence[_Side], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
     def current(name: str) -> str:
         root, dot, rest = name.partition(".")
         return renamed[1] + dot + rest if renamed and root == renamed[0] else name
 
     old = {current(layer.name): layer for layer in sides[0].record.layers}
     new = {layer.name: layer for layer in sides[1].record.layers}
-    return tuple(_layer(name, old.get(name), new.get(name), sides, reach) for name in {**new, **old})
+    return tuple(_layer(name, old.get(name), new.get(name), sides, chance) for name in {**new, **old})
 
 
-def _layer(name: str, old: Layer | None, new: Layer | None, sides: Sequence[_Side], reach: float | None) -> LayerChange:
+def _layer(name: str, old: Layer | None, new: Layer | None, sides: Sequence[_Side], chance: _Chance) -> LayerChange:
     pairs = list(zip(sides, (old, new), strict=True))
     flops = [side.flops(layer.forward, layer.backward) if layer else 0 for side, layer in pairs]
     seconds = [side.seconds(layer.seconds) if layer else 0.0 for side, layer in pairs]
     errors: list[Any] = [side.seconds(layer.seconds_error) for side, layer in pairs if layer]
     floor = NEGLIGIBLE * (sides[0].seconds(sides[0].record.timing.forward) or 0)
-    noise = _noise(seconds[0], None if None in errors else math.hypot(*errors), reach, floor)
+    noise = chance.noise(seconds[0], None if None in errors else math.hypot(*errors), floor)
     waste = None
     if old and new and old.forward.macs and new.forward.macs:
         waste = _share_change(old.forward.waste, new.forward.waste)
@@ -252,6 +268,11 @@ def _notes(before: Record, after: Record, per_step: bool, renamed: tuple[str, st
         old, new = (statistics.fmean(batch.real_steps for batch in run.batches) for run in (before, after))
         if not math.isclose(old, new):
             notes.append(f"The data differ: a batch had {old:,.1f} real steps on average, and now has {new:,.1f}.")
+    if (drift := _contention_drift(before, after)) >= _NOTABLE_CONTENTION:
+        notes.append(
+            f"The machine was busy: the runs waited for a free core for {before.timing.contention:.0%} and "
+            f"{after.timing.contention:.0%} of their time, so a change of up to {DRIFT + drift:.0%} is noise."
+        )
     if renamed:
         notes.append(f"The model {renamed[0]} is taken to be the one now called {renamed[1]}.")
     if before.environment.torch != after.environment.torch:

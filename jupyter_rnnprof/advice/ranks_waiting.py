@@ -41,7 +41,8 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
         [index for index, step in enumerate(record.steps) if step.backward_seconds and step.forward_seconds]
         for record in records
     ]
-    if not (count := min(map(len, trained))):
+    meetings = _meetings(records, trained)
+    if not (count := meetings[-1] + 1 if meetings else 0):
         return replace(ranks, waiting_unknown="ranks meet in backward, and not all of them had one timed")
     steps = [[record.steps[index] for index in own[:count]] for record, own in zip(records, trained, strict=True)]
     forward, backward, macs = (
@@ -57,6 +58,8 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
         works = {**_drivers(rows, widths, real_steps, packed), **works}
 
     fits = [fit for driver, work in works.items() if (fit := _fit(driver, work, forward))]
+    works = {driver: _between(meetings, work) for driver, work in works.items()}
+    forward, backward = _between(meetings, forward), _between(meetings, backward)
     even = not any(np.ptp(work, axis=0).any() for work in works.values())
     if not fits and not even:
         return replace(ranks, waiting_unknown="the forward time did not grow with the work in a step")
@@ -72,7 +75,7 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
         float((forward + backward).mean(axis=0).sum()),
     )
     if shaped := min((fit for fit in fits if fit.driver != _MACS), key=lambda fit: fit.misfit, default=None):
-        bucketed = _bucketed(batches, macs.shape, packed)[shaped.driver]
+        bucketed = _between(meetings, _bucketed(batches, macs.shape, packed)[shaped.driver])
         waiting = _with_bucketing(waiting, works[shaped.driver], bucketed, whole_step * shaped.slope)
     held_up = np.bincount(slowest[uneven], minlength=len(records))
     members = zip(ranks.members, waits.sum(axis=1).tolist(), held_up.tolist(), strict=True)
@@ -81,6 +84,18 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
         members=tuple(replace(each, waiting_seconds=wait, slowest_steps=times) for each, wait, times in members),
         waiting=waiting,
     )
+
+
+def _meetings(records: Sequence[Record], trained: Sequence[Sequence[int]]) -> list[int]:
+    """Of the training steps that all the ranks ran, the places of those that did not only accumulate gradients."""
+    origin = records[0].ranks and records[0].ranks.origin
+    unsynced = set(origin.unsynced if origin else ())
+    return [place for place, step in enumerate(trained[0][: min(map(len, trained))]) if step not in unsynced]
+
+
+def _between(meetings: Sequence[int], grid: Grid) -> Grid:
+    """Summed from one meeting to the next, since a short batch makes up for a long one in between."""
+    return np.add.reduceat(grid, [0, *(place + 1 for place in meetings[:-1])], axis=1)
 
 
 def _batches(records: Sequence[Record], steps: Sequence[Sequence[int]]) -> list[Batch]:

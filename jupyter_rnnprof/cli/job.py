@@ -40,13 +40,14 @@ class Job:
     def __init__(self, args: argparse.Namespace, script: Script, output: Path | None, recording: Path | None) -> None:
         self._args, self._script, self._output, self._recording = args, script, output, recording
         self._process, self._started = os.getpid(), time.time()
-        self._ranks = this_rank(self._started)  # Before the script can change its environment.
+        self._ranks = this_rank()  # Before the script can change its environment.
         self._leads = self._ranks is None or (self._ranks.origin is not None and self._ranks.origin.rank == 0)
         self._import = TorchImport(self._start)
         self._termination = Termination(self._terminated)
         self._run: Profile | None = None
         self._recorder: Recorder | None = None
         self._lengths: Expression | None = None
+        self._unsynced: list[int] = []
         self._saved: Path | None = None
         self._begun = self._ending = self._lost = False
         self._unwatched_seconds = 0.0  # The time of a script that never imported torch.
@@ -62,6 +63,8 @@ class Job:
             return True  # A child of os.fork() has run to the script's end.
         self._import.cancel()
         if not self._begun:
+            if error is not None and "torch" not in sys.modules:
+                return True  # A mistyped argument, say. There is nothing to save, or to add to the script's message.
             if "torch" in sys.modules:
                 self._tell("torch was first imported in another thread, so nothing was watched. Import it at the top.")
             self._unwatched_seconds = time.time() - self._started
@@ -72,7 +75,7 @@ class Job:
             return not self._output and not self._recording
         if error is None and self._args.compare and self._leads:
             self._measure(self._run)
-        self._report(self._run)
+        self._report(self._run, failed=error is not None)
         return not self._lost
 
     def _start(self) -> None:
@@ -84,10 +87,17 @@ class Job:
             from ..capture.options import Options
             from ..result import Profile
             from .expression import Expression
+            from .no_sync import under_no_sync
 
             self._lengths = Expression(args.lengths, namespace) if args.lengths else None
             self._start_recorder()
-            on_step = self._recorder.on_step if self._recorder else None
+
+            def on_step(index: int) -> None:
+                if self._recorder is not None:
+                    self._recorder.on_step(index)
+                if self._ranks is not None and index >= 0 and under_no_sync():
+                    self._unsynced.append(index)
+
             options = Options(
                 self._lengths, args.pad_id, args.skip, args.steps, namespace, on_step, self._stopped_early
             )
@@ -167,9 +177,7 @@ class Job:
             record = replace(record, notes=(*record.notes, "The times include copying tensors for the recording."))
         if self._unwatched_seconds:
             record = replace(record, timing=replace(record.timing, wall=self._unwatched_seconds))
-        if (ranks := self._ranks) is None or ranks.origin is None:
-            return record
-        return replace(record, ranks=replace(ranks, origin=replace(ranks.origin, finished=time.time())))
+        return replace(record, ranks=self._ranks and self._ranks.ended(self._unsynced))
 
     def _measure(self, run: "Profile") -> None:
         try:
@@ -186,11 +194,13 @@ class Job:
         except KeyboardInterrupt:
             self._tell("the timed replays were interrupted. The script had finished, and its profile is complete.")
 
-    def _report(self, run: "Profile") -> None:
+    def _report(self, run: "Profile", *, failed: bool = False) -> None:
         if self._leads:
             with self._reported("writing the summary"), self._script.unshadowed():
                 from ..views.text import summary
 
+                if failed and not run._record.layers and not run._record.failure:
+                    return  # The script's own message is all that there is to read.
                 _write(f"\n{summary(self._completed(run._record))}\n")
             if self._lengths and self._lengths.complaint:
                 self._tell(self._lengths.complaint)

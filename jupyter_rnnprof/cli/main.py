@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError
@@ -23,10 +24,15 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status; bad input gives one line and status 2."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
+    parser = _Parser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     own = len(words)
@@ -36,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f".{name}", __package__)
             module.configure(command)
             own = 1 + getattr(module, "own_words", len)(words[1:])
-    args = parser.parse_args(words[:own], argparse.Namespace(rest=words[own:]))
+    args, unknown = parser.parse_known_args(words[:own], argparse.Namespace(rest=words[own:]))
+    if unknown:
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     # A script's standard output stays as it is. For the rest, a terminal that lacks a character must not be an error.
     if args.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

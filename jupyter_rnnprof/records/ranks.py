@@ -2,14 +2,23 @@
 
 import os
 import platform
+import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from .cost import Cost
 
 MAX_RANKS = 1 << 20
 _NAMED_RUNS = 24
+_STARTED = time.time()  # A job's processes overlap in time, even if their profiles do not.
+# The variables with a process's rank and the number of ranks, under torchrun, srun and Open MPI's mpirun.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+)
+_JOB_NAMES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +30,7 @@ class Origin:
     host: str = ""
     started: float = 0.0  # Unix time.
     finished: float = 0.0
+    unsynced: tuple[int, ...] = ()  # The steps under DDP's ``no_sync``, whose backward waits for no other rank.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,19 +91,33 @@ class Ranks:
         present = {member.rank for member in self.members} | ({self.origin.rank} if self.origin else set())
         return tuple(rank for rank in range(self.world_size) if rank not in present)
 
+    def ended(self, unsynced: Sequence[int] = ()) -> "Ranks":
+        """This rank's entry for a profile that is saved now."""
+        origin = self.origin and replace(self.origin, finished=time.time(), unsynced=tuple(unsynced))
+        return replace(self, origin=origin)
 
-def this_rank(started: float | None = None) -> Ranks | None:
-    """This process's place in a job, from the variables that torchrun sets; None outside one. It talks to no peer."""
-    try:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    except (KeyError, ValueError):
+
+def this_rank() -> Ranks | None:
+    """This process's place in a job; None outside one. It talks to no peer."""
+    place = next(((rank, size) for rank, size in _places() if 0 <= rank < size <= MAX_RANKS), None)
+    if place is None:
         return None
-    if not 0 <= rank < world_size <= MAX_RANKS:
-        return None
-    names = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-    job = "/".join(os.environ[name] for name in names if name in os.environ)
-    now = time.time()
-    return Ranks(world_size, Origin(rank, job, platform.node(), now if started is None else started, now))
+    job = "/".join(os.environ[name] for name in _JOB_NAMES if name in os.environ)
+    return Ranks(place[1], Origin(place[0], job, platform.node(), _STARTED, time.time()))
+
+
+def _places() -> Iterator[tuple[int, int]]:
+    """Each rank and world size that something claims for this process, the most reliable first."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        yield distributed.get_rank(), distributed.get_world_size()
+    for names in _LAUNCHERS:
+        try:
+            rank, size = (int(os.environ[name]) for name in names)
+        except (KeyError, ValueError):
+            continue
+        if size > 1 or names == _LAUNCHERS[0]:  # srun also starts plain scripts and shells.
+            yield rank, size
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -76,6 +76,11 @@ def _layer(layer: Layer) -> None:
     _amounts(layer, "recomputed_macs", "saved_macs", "deepspeed_flops", "activation_bytes", "activation_padding_bytes")
 
 
+def _timing(timing: Timing) -> None:
+    _amounts(timing, "wall", "forward", "backward", "loading", "optimizer", "profiler", "contention")
+    _require((timing.contention or 0) <= 1, "contention", "is above 1")
+
+
 def _comparison(comparison: Comparison) -> None:
     _amounts(comparison, "seconds", "spread", "real_steps", "macs")
     _require(all(comparison.seconds.values()), "seconds", "holds a time of zero")
@@ -123,13 +128,13 @@ CHECKS: dict[type, Callable[[Any], None]] = {
     Formula: _formula,
     Layer: _layer,
     Member: _member,
-    Origin: _only_amounts("started", "finished"),
+    Origin: _only_amounts("started", "finished", "unsynced"),
     Ranks: _ranks,
     Reach: _only_amounts("fewest_rows", "most_rows", "narrowest", "widest", "most_steps"),
     Record: _record,
     Span: _only_amounts("start", "seconds"),
     Step: _only_amounts("start", "forward_seconds", "backward_seconds", "macs"),
     Term: _term,
-    Timing: _only_amounts("wall", "forward", "backward", "loading", "optimizer", "profiler"),
+    Timing: _timing,
     Waiting: _waiting,
 }

@@ -32,11 +32,10 @@ def points(change: Change) -> str:
 
 
 def both(change: Change | None, show: Format) -> str:
-    """``1.2 ms → 3.4 ms``, or the one value if it has not changed."""
+    """``1.2 ms → 3.4 ms``, or the one value if they read the same."""
     if change is None:
         return ""
-    same = change.before == change.after
-    return show(change.after) if same else f"{show(change.before)} → {show(change.after)}"
+    return " → ".join(dict.fromkeys((show(change.before), show(change.after))))
 
 
 def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:

@@ -130,7 +130,7 @@ def _shown(members: Sequence[Member], limit: int) -> tuple[Sequence[Member], str
 
 
 def _row(member: Member) -> list[Cell]:
-    share = member.padding_share
+    share, slowest = member.padding_share, member.slowest_steps
     times = (member.forward_seconds, member.backward_seconds, member.waiting_seconds)
     return [
         Cell(str(member.rank), member.rank),
@@ -139,7 +139,7 @@ def _row(member: Member) -> list[Cell]:
         Cell(numbers.flops(member.forward.flops), member.forward.flops),
         Cell(numbers.share(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
         *(Cell(numbers.seconds(seconds), seconds) for seconds in times),
-        Cell(numbers.count(member.slowest_steps), member.slowest_steps),
+        Cell(numbers.count(slowest) if slowest is None else numbers.plural(slowest, "step"), slowest),
     ]
 
 
@@ -200,7 +200,7 @@ def _waiting_chart(waiting: Waiting) -> Chart:
 
 def _method(waiting: Waiting) -> str:
     return (
-        f"Waiting is predicted from how the forward time follows each batch's {waiting.driver}. It assumes that the "
-        "ranks meet at every backward, and leaves out slow hardware and slow loading. To bucket, give the DataLoader "
+        f"Waiting is predicted from how the forward time follows each batch's {waiting.driver}. It leaves out "
+        "slow hardware and slow loading. To bucket, give the DataLoader "
         "batch_sampler=rp.BucketBatchSampler(lengths, batch_size, rank=rank, world_size=world_size)."
     )

@@ -3,12 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jupyter_rnnprof.advice.ranks import merge, read_folder
+from jupyter_rnnprof.advice.ranks import read_folder
+from jupyter_rnnprof.advice.ranks_merge import merge
 from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.cost import Cost
 from jupyter_rnnprof.records.layer import Scaling
-from jupyter_rnnprof.records.ranks import name_ranks, this_rank
+from jupyter_rnnprof.records.ranks import Origin, Ranks, name_ranks
 from jupyter_rnnprof.records.timing import Step
 from jupyter_rnnprof.speedup.sampler import BucketBatchSampler
 from jupyter_rnnprof.views import ranks as view
@@ -96,6 +97,22 @@ def test_the_time_to_communicate_is_not_taken_for_waiting():
     assert merge(records).ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
 
 
+def test_ranks_that_accumulate_gradients_wait_only_for_the_sum_of_their_batches():
+    batches = random_batches(4, 13)
+    seconds = np.array([[3 * forward_seconds(lengths) for lengths in own] for own in batches])
+    groups = seconds[:, :12].reshape(4, 4, 3).sum(axis=2)  # The thirteenth step never reaches a meeting.
+    waits = np.zeros((4, 13))
+    waits[:, 2::3] = groups.max(axis=0) - groups
+    unsynced = [step for step in range(13) if step % 3 != 2]
+    records = [
+        run(own, (2 / 3 * seconds[rank] + waits[rank]).tolist(), Ranks(4, Origin(rank)).ended(unsynced))
+        for rank, own in enumerate(batches)
+    ]
+    waiting = merge(records).ranks.waiting
+    assert waiting.step_seconds == pytest.approx(waits[:, 2::3].mean(axis=0))
+    assert waiting.slowest == tuple(groups.argmax(axis=0))
+
+
 def test_a_pipelines_later_stages_keep_their_formulas(tmp_path):
     records = [
         replace(record, layers=(replace(record.layers[0], name=name),), scaling=(Scaling(name, None, None),))
@@ -160,13 +177,6 @@ def test_profiles_that_are_not_ranks_are_not_merged(tmp_path):
         storage.save(run(UNEVEN[0]), tmp_path / name)
     with pytest.raises(InputError, match="2 profiles that are not ranks"):
         read_folder(tmp_path)
-
-
-@pytest.mark.parametrize(("rank", "size", "found"), [("1", "4", 1), ("4", "4", None), ("gold", "4", None)])
-def test_the_rank_comes_from_the_environment(monkeypatch, rank, size, found):
-    monkeypatch.setenv("RANK", rank)
-    monkeypatch.setenv("WORLD_SIZE", size)
-    assert (this_rank() and this_rank().origin.rank) == found
 
 
 def test_1024_ranks_merge_exactly_and_their_panel_stays_small(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 
 SECONDS_PER_STEP = 0.004
 WIDTHS = [[30, 4, 30, 4, 30, 30], [4, 30, 4, 30, 4, 4, 4, 4]]  # By rank. The first runs out of batches early.
+ACCUMULATED_WIDTH = 4  # Of a step before those, in which the ranks do not meet.
 
 
 class Slow(nn.Module):
@@ -26,15 +27,21 @@ class Slow(nn.Module):
         return output
 
 
+def batch(width):
+    ids = torch.ones(2, width, dtype=torch.long)
+    ids[1, width // 2 :] = 0
+    return ids
+
+
 def main():
     dist.init_process_group("gloo")
     rank, group = dist.get_rank(), dist.group.WORLD
     model = nn.parallel.DistributedDataParallel(Slow())
+    with model.no_sync():
+        model(batch(ACCUMULATED_WIDTH)).sum().backward()
     with model.join():
         for width in WIDTHS[rank]:
-            ids = torch.ones(2, width, dtype=torch.long)
-            ids[1, width // 2 :] = 0
-            model(ids).sum().backward()
+            model(batch(width)).sum().backward()
     during = group._get_sequence_number_for_group()
     atexit.register(
         lambda: sys.stdout.write(f"{rank}: {during} then {group._get_sequence_number_for_group() - during}\n")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jupyter_rnnprof.advice.diff import diff
-from jupyter_rnnprof.advice.ranks import merge
+from jupyter_rnnprof.advice.ranks_merge import merge
 from jupyter_rnnprof.cli.main import main
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.cost import Cost
@@ -85,6 +85,20 @@ def test_a_change_in_time_is_noise_within_the_drift_or_the_spread(command, facto
     status, shown = command(steady, after, "--max-time", "1")
     assert status == (factors == 3.0)
     assert ("noise (" in shown.splitlines()[-1]) == (result == "noise")
+
+
+@pytest.mark.parametrize(
+    ("shares", "factor", "result"),
+    [((0, 0.5), 2, "noise"), ((0.5, 0), 0.5, "noise"), ((0, 0.5), 3, "changed"), ((0.5, 0.5), 1.3, "changed")],
+)
+def test_waiting_for_a_core_on_a_busy_machine_is_noise(command, shares, factor, result):
+    steady = run([[10, 5]] * 8)
+    before, after = (
+        replace(record, timing=replace(record.timing, contention=share))
+        for record, share in zip((steady, slowed(steady, factor)), shares, strict=True)
+    )
+    assert diff(before, after).seconds.status == diff(before, after).layers[0].seconds.status == result
+    assert ("The machine was busy" in command(before, after)[1]) == (shares[0] != shares[1])
 
 
 def test_varied_batches_do_not_hide_a_steady_slowdown():

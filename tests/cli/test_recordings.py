@@ -177,6 +177,14 @@ def test_a_replay_that_checks_nothing_does_not_pass(path, capsys):
     assert "no call that can be checked" in refusal(capsys, "replay", path)
 
 
+def test_a_folder_of_ranks_or_a_profile_is_named_for_what_it_is(path, capsys):
+    path.rename(path.with_name("rank-00000.safetensors"))
+    assert main(["replay", str(path.parent)]) == 2
+    assert capsys.readouterr().err.endswith("rank-00000.safetensors.\n")
+    path.write_text('{"format":"rnnprof.profile"}')
+    assert "rnnprof report" in refusal(capsys, "inspect", path)
+
+
 def test_a_device_that_is_not_here_is_one_line(path, capsys):
     assert main(["replay", str(path), "--device", "cuda:99"]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1

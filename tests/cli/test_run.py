@@ -1,20 +1,15 @@
 """``rnnprof run`` in real processes, with plain ``python`` as the oracle."""
 
-import os
 import re
-import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from jupyter_rnnprof.cli.main import main
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.replay.recording.file import open_recording
+from tests.cli.processes import MODEL, MODEL_MACS, execute
 
-ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 PROFILER = [sys.executable, "-m", "jupyter_rnnprof", "run"]
 BARE_PROFILER = [
     sys.executable,
@@ -23,12 +18,6 @@ BARE_PROFILER = [
     "from jupyter_rnnprof.cli.main import main; sys.exit(main())",
     "run",
 ]
-MODEL = """
-import torch
-model = torch.nn.Linear(3, 5)
-model(torch.ones(2, 3)).sum().backward()
-"""
-MODEL_MACS = 2 * 3 * 5
 
 EVERYTHING = """
 import atexit, os, pickle, sys, threading
@@ -58,10 +47,6 @@ if __name__ == "__main__":
     print("last words", file=sys.stderr)
     sys.exit(3)
 """
-
-
-def execute(folder, *words, **options):
-    return subprocess.run(words, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=180, **options)
 
 
 def test_a_script_sees_and_does_what_it_would_under_python_with_no_jupyter_installed(tmp_path):
@@ -96,53 +81,6 @@ def test_a_module_that_fails_gives_pythons_traceback_and_leaves_its_profile(tmp_
     assert record.steps[0].start < 0.1
 
 
-BUSY = "while True: idle(torch.ones(1, 1)).sum().backward()"
-# Like a collective whose peer has died, this waits in C, where Python runs no signal handler.
-STUCK = "torch.futures.Future().wait()"
-OWN_HANDLER = """
-import signal, sys
-def handler(number, frame):
-    if callable(previous):
-        previous(number, frame)
-    sys.exit(7)
-previous = signal.signal(signal.SIGTERM, handler)
-"""
-
-
-@pytest.mark.parametrize(
-    ("setup", "wait", "sent", "status", "cause", "cleans_up"),
-    [
-        ("", BUSY, signal.SIGINT, -signal.SIGINT, "KeyboardInterrupt", True),
-        ("", BUSY, signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
-        ("", STUCK, signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
-        (OWN_HANDLER, BUSY, signal.SIGTERM, 7, "SystemExit", True),
-    ],
-    ids=["interrupt", "terminate", "terminate while stuck", "the script's own handler"],
-)
-def test_a_signal_saves_the_profile_and_then_has_its_usual_effect(
-    tmp_path, setup, wait, sent, status, cause, cleans_up
-):
-    (tmp_path / "train.py").write_text(
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        f"{MODEL}{setup}idle = torch.nn.Linear(1, 1)\n"
-        f"try:\n    print('ready', flush=True)\n    {wait}\nfinally:\n    print('cleaned up')"
-    )
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*PROFILER, "-o", "run.json", "train.py"], cwd=tmp_path, env=ENVIRONMENT, **pipes) as process:
-        try:
-            assert process.stdout.readline() == "ready\n"
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(0.2)
-            process.send_signal(sent)
-            output, errors = process.communicate(timeout=60)
-        finally:
-            process.kill()
-    assert (process.returncode, "cleaned up" in output) == (status, cleans_up), errors
-    assert errors.count("Traceback") == (sent == signal.SIGINT)
-    record = storage.read(tmp_path / "run.json")
-    assert (record.layers[0].forward.macs, record.stopped_by, record.failure) == (MODEL_MACS, cause, None)
-
-
 LOOP = """
 import os, threading, time, torch
 
@@ -174,14 +112,14 @@ def test_flags_choose_the_steps_the_lengths_and_the_recording(tmp_path):
     assert all("lengths" in call.tensors for call in recording.manifest.calls)
 
 
-def test_a_script_that_fails_before_any_model_keeps_the_earlier_profile(tmp_path):
+def test_a_script_that_fails_before_importing_torch_keeps_the_earlier_profile(tmp_path):
     (tmp_path / "train.py").write_text("def broken(:")
     (tmp_path / "run.json").write_text("earlier")
     plain, profiled = (
         execute(tmp_path, *start, "train.py") for start in ([sys.executable], [*PROFILER, "-o", "run.json"])
     )
     assert profiled.returncode == plain.returncode == 1
-    assert profiled.stderr.startswith(plain.stderr)
+    assert profiled.stderr == plain.stderr
     assert (tmp_path / "run.json").read_text() == "earlier"
 
 
@@ -204,3 +142,12 @@ def test_a_mistake_is_refused_before_the_script_starts(tmp_path, monkeypatch, ca
     (line,) = capsys.readouterr().err.splitlines()
     assert named in line
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize("words", ["--step 3 train.py", "--steps none train.py", "-o"])
+def test_a_mistyped_flag_gets_one_line(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *words.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words.split()[0] in line
+    assert line.endswith("See rnnprof run --help.")

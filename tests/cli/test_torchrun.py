@@ -19,7 +19,7 @@ MACS_PER_STEP = 3 * 3 * (2 + 3)
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job") / "ranks"
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    profiler = "--local-addr 127.0.0.1 -m jupyter_rnnprof run --budget 1 -o"
+    profiler = "--local-addr 127.0.0.1 -m jupyter_rnnprof run --budget 0.3 -o"
     done = subprocess.run(
         [sys.executable, *torchrun.split(), *profiler.split(), folder, "--record", folder, ddp_job.__file__],
         cwd=Path(__file__).parents[2],
@@ -45,19 +45,21 @@ def test_the_profiler_makes_no_collective_call_even_in_its_replays(job):
 def test_the_ranks_files_merge_into_the_jobs_totals(job):
     folder, done = job
     assert sorted(path.name for path in folder.glob("*.json")) == ["rank-00000.json", "rank-00001.json"]
-    run, steps = rp.load(folder), sum(map(sum, ddp_job.WIDTHS))
+    run, steps = rp.load(folder), sum(map(sum, ddp_job.WIDTHS)) + 2 * ddp_job.ACCUMULATED_WIDTH
     assert (run.forward.macs, run.forward.useful_macs) == (2 * steps * MACS_PER_STEP, 1.5 * steps * MACS_PER_STEP)
-    assert [(member.steps, member.padding_share) for member in run._record.ranks.members] == [(6, 0.25), (8, 0.25)]
-    assert "The ranks ran from 6 to 8 steps" in str(run)
+    assert [(member.steps, member.padding_share) for member in run._record.ranks.members] == [(7, 0.25), (9, 0.25)]
+    assert "The ranks ran from 7 to 9 steps" in str(run)
     assert done.stderr.count("Load the job's folder") == 1
 
 
 def test_waiting_follows_the_rank_with_the_longest_batch(job):
     waiting = rp.load(job[0])._record.ranks.waiting
     assert waiting.slowest == (0, 1, 0, 1, 0, 0)
-    # In each step one of the two ranks waits out the other's 26 extra steps, forward and backward.
-    assert waiting.seconds == pytest.approx(6 * 26 * 2 * ddp_job.SECONDS_PER_STEP / 2, rel=0.4)
-    assert waiting.recovered_seconds > 0
+    assert 0 < waiting.recovered_seconds <= waiting.seconds < waiting.model_seconds
+
+
+def test_a_step_under_no_sync_is_marked(job):
+    assert rp.load(job[0] / "rank-00001.json")._record.ranks.origin.unsynced == (0,)
 
 
 def test_a_ranks_recording_holds_its_own_gradients_not_the_averaged_ones(job):

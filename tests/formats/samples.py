@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.advice.ranks import merge
+from jupyter_rnnprof.advice.ranks_merge import merge
 from jupyter_rnnprof.capture.options import Options
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.codec import field_defaults, stored_fields

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from jupyter_rnnprof.advice.ranks import merge
+from jupyter_rnnprof.advice.ranks_merge import merge
 from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.calibration import Calibration, Fit, Reach

@@ -75,6 +75,9 @@ def metadata_for(manifest: Manifest) -> dict[str, str]:
 def open_recording(name: str | os.PathLike[str]) -> Recording:
     """Check the header, the manifest and every checksum. Memory use does not depend on the sizes that it claims."""
     path = Path(name).expanduser()
+    if path.is_dir():
+        example = min(path.glob("rank-*.safetensors"), default=None)
+        raise InputError(f"{path} is a folder. Give one recording{f', such as {example}' if example else ''}.")
     try:
         header, data_start = _header(path)
     except OSError as error:
@@ -105,6 +108,8 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
         size, start = os.fstat(file.fileno()).st_size, file.read(9)
         if not start:
             raise damaged(path, "it is empty")
+        if start == b'{"format"':
+            raise InputError(f"{path} is not an rnnprof recording. If it is a profile, rnnprof report takes it.")
         if start[8:] != b"{":
             raise _foreign(path)
         if size > MAX_FILE_BYTES:
