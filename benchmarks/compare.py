@@ -25,7 +25,8 @@ CASES = [
     (lambda: nn.GRU(40, 64), "librispeech", 8, True),
     (lambda: nn.LSTM(80, 128), "librispeech", 12, True),
 ]
-STOPWATCH_SECONDS = 1.0  # For each way, after at least one run.
+STOPWATCH_SECONDS = 3.0  # For each way, after at least one run.
+BLOCKS = 3
 
 
 def step(layer: nn.RNNBase, inputs: torch.Tensor, lengths: torch.Tensor, packed: bool, backward: bool) -> None:
@@ -40,10 +41,10 @@ def step(layer: nn.RNNBase, inputs: torch.Tensor, lengths: torch.Tensor, packed:
 
 
 def stopwatch(layer: nn.RNNBase, inputs: torch.Tensor, lengths: torch.Tensor, backward: bool) -> float:
-    """Packed over dense: the ratio of medians, taken in two alternating blocks each."""
+    """Packed over dense: the ratio of medians, taken in alternating blocks."""
     runs: dict[bool, list[float]] = {True: [], False: []}
-    for block, packed in enumerate((False, True, False, True)):
-        while sum(runs[packed]) < STOPWATCH_SECONDS * (block // 2 + 1) / 2:
+    for block, packed in enumerate((False, True) * BLOCKS):
+        while sum(runs[packed]) < STOPWATCH_SECONDS * (block // 2 + 1) / BLOCKS:
             start = perf_counter()
             step(layer, inputs, lengths, packed, backward)
             runs[packed].append(perf_counter() - start)

@@ -76,10 +76,11 @@ def slider_ms(browser: Browser, path: Path) -> list[float]:
 
 def main() -> None:
     notebook = executed_notebook()
-    report = export(notebook, "Ten profiles", None)
+    report, _ = export(notebook, "Ten profiles", None)
     assert report.count("data-rnnprof-panel>") == PROFILES
-    print(f"Notebook: {len(nbformat.writes(notebook).encode()) / 1e6:.2f} MB")
-    print(f"Report: {len(report.encode()) / 1e6:.2f} MB")
+    print("| Ten profiles | Measured | Target |\n|---|--:|--:|")
+    print(f"| Notebook, with widget state | {len(nbformat.writes(notebook).encode()) / 1e6:.2f} MB | 1.5 MB |")
+    print(f"| Report | {len(report.encode()) / 1e6:.2f} MB | 3 MB |")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         ours, bare = Path(folder, "report.html"), Path(folder, "bare.html")
         ours.write_text(report, encoding="utf-8")
@@ -90,9 +91,9 @@ def main() -> None:
         browser = playwright.chromium.launch(executable_path=next(filter(None, map(shutil.which, BROWSERS)), None))
         rounds = [[first_chart_ms(browser, path) for path in (ours, bare)] for _ in range(ROUNDS)]
         first, yardstick = map(statistics.median, zip(*rounds, strict=True))
-        print(f"First chart: {first:.0f} ms, {first / yardstick:.1f}× a page with one bar ({yardstick:.0f} ms)")
+        print(f"| First chart | {first:.0f} ms, {first / yardstick:.1f}× a page with one bar | about 1,000 ms |")
         moves = slider_ms(browser, ours)
-        print(f"Slider, to the last chart: median {statistics.median(moves):.0f} ms, worst {max(moves):.0f} ms")
+        print(f"| Slider, to its last chart | {statistics.median(moves):.0f} ms, at worst {max(moves):.0f} | 200 ms |")
 
 
 if __name__ == "__main__":

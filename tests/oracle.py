@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # Where each primitive takes its two factors.
-FIRST_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
+FIRST_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "vdot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
 # A product with a vector has outer products for gradients, which autograd spells as multiplications.
-VECTOR_NODES = ("MvBackward", "AddmvBackward", "DotBackward")
+VECTOR_NODES = ("MvBackward", "AddmvBackward", "DotBackward", "VdotBackward")
 FUSED = ("rnn", "lstm", "gru", "attention", "transformer", "linear", "matmul", "conv", "einsum")
 
 

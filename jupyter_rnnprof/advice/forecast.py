@@ -1,6 +1,7 @@
 """Predicted times from the calibration, held to the comparison on the cell's own batches so that the two agree."""
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ..records.record import Record
 from .seen import WAYS, Seen
 
 Basis = Literal["measured", "predicted", "extrapolated", "upper bound", "unknown"]
+_SHARE_ERROR = 0.4  # Relative, in the smaller of the recurrent layers' share of the time and the rest's.
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Forecast:
             return 0.0
         apart = abs(math.log(one.seconds / other.seconds * second.real_steps / first.real_steps))
         apart += abs(math.log(first.lengths.mean / second.lengths.mean))
-        return max(_error(one.low, one.high), _error(other.low, other.high)) * min(1.0, 0.1 + apart)
+        return max(_error(one.low, one.high), _error(other.low, other.high)) * min(1.0, 0.2 + apart)
 
     def _compare(self, way: str) -> Ratio | None:
         comparison = self._record.comparison
@@ -75,22 +77,29 @@ class Forecast:
         ways = (str(comparison.written), way)
         if not set(ways) <= comparison.seconds.keys() or (rest := self._rest(comparison.seconds[ways[0]])) is None:
             return None
-        layers = (1 - rest) * comparison.seconds[way] / comparison.seconds[ways[0]]
-        error = math.hypot(*(_error(*comparison.spread.get(each, (1, 1))) for each in ways))
+        change = comparison.seconds[way] / comparison.seconds[ways[0]]
+        value = rest + (1 - rest) * change
+        spread = math.hypot(*(_error(*comparison.spread.get(each, (1, 1))) for each in ways))
+        error = math.hypot(spread * (1 - rest) * change, _SHARE_ERROR * min(rest, 1 - rest) * (1 - change)) / value
         basis: Basis = "extrapolated" if set(ways) & set(comparison.extrapolated) else "measured"
-        return Ratio(rest + layers, error * layers / (rest + layers), basis)
+        return Ratio(value, error, basis)
 
     def _rest(self, layer_seconds: float) -> float | None:
         """The share of the model's time that is not in its recurrent layers.
 
-        The cell's own time is the second choice, since it holds one-off set-up, which no way of running changes.
+        Each of three estimates can be far off, so the middle one is taken. The cell's time holds one-off set-up, the
+        fit is a difference of two noisy times, and the other layers' times miss the work between them.
         """
-        if (whole := self._fitted(self._own, None)) and (rest := self._fitted(self._own, REST)):
-            return min(1.0, rest.seconds / whole.seconds)
-        timing = self._record.timing
-        if timing.outside is None or timing.wall <= timing.outside:
+        record, timing = self._record, self._record.timing
+        if timing.outside is None or (model := timing.wall - timing.outside) <= 0:
             return None
-        return max(0.0, 1 - layer_seconds / (timing.wall - timing.outside))
+        left_over = max(0.0, 1 - layer_seconds / model)
+        whole, rest = self._fitted(self._own, None), self._fitted(self._own, REST)
+        if whole is None or rest is None:
+            return left_over
+        forward = sum(layer.seconds or 0 for layer in record.layers if layer.parameters and not layer.recurrent)
+        others = forward * (3 if record.training else 1) / model
+        return min(1.0, statistics.median([left_over, rest.seconds / whole.seconds, others]))
 
 
 def _error(low: float, high: float) -> float:

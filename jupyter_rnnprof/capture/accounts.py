@@ -6,7 +6,7 @@ from typing import Any
 
 from ..records.formula import Factor, Term
 from .names import Identity
-from .padding.model import Axis
+from .padding.model import Axis, Leaf
 from .sample import Sample
 from .visit import Share, Visit
 
@@ -49,6 +49,16 @@ class Account:
     sample: Sample | None = None
     sample_work: dict[Identity, int] = field(default_factory=dict)  # The forward MACs of the sampled call.
     obstacle: str | None = None  # Why there is no sample.
+    numbers: dict[str, int] = field(default_factory=dict)  # The first call's whole-number arguments, by path.
+    varying: set[str] = field(default_factory=set)  # Those that have been different since.
+
+    def note_numbers(self, leaves: list[Leaf]) -> bool:
+        """Says whether one has changed for the first time."""
+        before = len(self.varying)
+        for leaf in leaves:
+            if type(leaf.value) is int and self.numbers.setdefault(leaf.path, leaf.value) != leaf.value:
+                self.varying.add(leaf.path)
+        return len(self.varying) > before
 
     def tally(self, layer: Identity) -> Tally:
         tally = self.tallies.get(layer)

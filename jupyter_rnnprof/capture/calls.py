@@ -13,7 +13,7 @@ from ..rules.work import Work
 from ..speedup import kernel
 from .functions import RECURRENT, Plan, Way
 from .modes import Args, Kwargs
-from .visit import Clues
+from .visit import Clues, LookUp
 
 _aten = torch.ops.aten
 _BY_MODE = {mode: operator for operator, mode in RECURRENT.items()}
@@ -69,7 +69,8 @@ def note_clues(clues: Clues, operator: Any, inputs: Args, work: Work) -> None:
             clues.shapes.add((work.rows, width))
     elif operator is _aten.embedding and not inputs[1].is_nested:
         index = inputs[2] if len(inputs) > 2 and inputs[2] is not None else -1
-        clues.embeddings.add((internals.storage_of(inputs[1]), inputs[1].numel(), index))
+        words = len(inputs[0]) if isinstance(inputs[0], Tensor) else 0
+        clues.embeddings.add(LookUp(internals.storage_of(inputs[1]), inputs[1].numel(), index, words))
 
 
 def note_attention(clues: Clues, args: Args) -> None:

@@ -46,11 +46,12 @@ def new_mark(layer: Identity, visit: Visit, gradients: Gradients, operands: Iter
 
 
 def attach(mark: Mark, outputs: Iterable[Tensor], key: object) -> None:
+    operands = set(map(id, mark.edges.values()))
     for output in outputs:
         # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
         nodes: tuple[Any, Any] = (output.grad_fn, internals.base_of(output).grad_fn)
         for node in nodes:
-            if node is not None and not any(node is edge for edge in mark.edges.values()):
+            if node is not None and id(node) not in operands:
                 node.metadata[key] = mark
 
 

@@ -35,8 +35,9 @@ class Hints:
         if len(batches) > 1 and step >= len(batches):
             self._report(f"Lengths were given for {len(batches)} batches, and the run had more.")
             return None
-        self._offered = batches[step if len(batches) > 1 else 0]
-        return self._offered
+        rows: Rows = batches[step if len(batches) > 1 else 0]
+        self._offered = rows
+        return rows
 
     def note_use(self, axes: list[Axis]) -> None:
         self._used |= any(axis.source == GIVEN or axis.lengths == self._offered for axis in axes)

@@ -127,10 +127,12 @@ class Ledger:
         """Enter an outermost call. ``whole`` says that it ran to its end."""
         axes = tuple(reading.axes)
         account = self._account(layer, (root.signature(reading), whole, tuple(a.lengths is None for a in axes)))
+        if account.note_numbers(root.leaves) and account.sample is not None:
+            account.sample.stale = True
         if account.obstacle is None and _is_better_sample(axes, account.sample):
             try:
                 _check_replayable(visit, reading, whole)
-                account.sample = self._sample(module, root, reading, account.sample)
+                account.sample = self._sample(module, root, reading, account)
                 account.sample_work = visit.forward()
             except Exception as error:
                 reason = str(error) if isinstance(error, NotReplayable) else f"it could not be copied ({error!r:.80})"
@@ -144,7 +146,8 @@ class Ledger:
             if order is not None and order[0] >= 0 and internals.has_values(leaf.value):
                 entry.edges = edge_values(leaf, order)
 
-    def _sample(self, module: nn.Module, root: Root, reading: Reading, old: Sample | None) -> Sample:
+    def _sample(self, module: nn.Module, root: Root, reading: Reading, account: Account) -> Sample:
+        old = account.sample
         if old is None:
             self._samples += 1
             if self._samples > _MOST_SAMPLES:
@@ -152,7 +155,7 @@ class Ledger:
         else:
             self.allowance.left += old.size
         axes = tuple(reading.axes)
-        options, row = layouts(root.leaves, reading), source_row(axes)
+        options, row = layouts(root.leaves, reading, account.varying), source_row(axes)
         arguments, whole, size = copy_arguments(root.arguments, root.leaves, options[0], row, self.allowance)
         model = old.model if old else Model(module, self.names)
         return Sample(
@@ -167,7 +170,7 @@ def _is_better_sample(axes: tuple[Axis, ...], sample: Sample | None) -> bool:
         padded = any(axis.lengths is not None and min(axis.lengths) < axis.width for axis in axes)
         return padded, axes[0].rows > 1, axes[0].width > 3
 
-    return sample is None or worth(axes) > worth(sample.axes)
+    return sample is None or (worth(axes), sample.stale) > (worth(sample.axes), False)
 
 
 def _check_replayable(visit: Visit, reading: Reading, whole: bool) -> None:

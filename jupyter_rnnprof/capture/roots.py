@@ -11,7 +11,7 @@ from .. import internals
 from .calls import parameter_names
 from .modes import Args, Kwargs
 from .padding.model import Leaf, Reading
-from .sample import Modes
+from .sample import Modes, is_training
 from .structure import rebuild
 
 _MOST_COPIED_BYTES = 1 << 22
@@ -32,7 +32,7 @@ class Root:
     def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "Root":
         names = parameter_names(module)
         named = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
-        root = cls({}, len(args), Modes.now(), module.training)
+        root = cls({}, len(args), Modes.now(), is_training(module))
         root.arguments = rebuild({**named, **kwargs}, root._add_leaf)
         return root
 

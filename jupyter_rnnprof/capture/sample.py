@@ -35,6 +35,11 @@ class Modes:
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
 
+def is_training(module: nn.Module) -> bool:
+    """A frozen TorchScript module has no such flag."""
+    return getattr(module, "training", False)
+
+
 class Allowance:
     """What is left of the byte cap."""
 
@@ -56,7 +61,7 @@ class Model:
     def __init__(self, module: nn.Module, names: Names) -> None:
         self._original, self._names = weakref.ref(module), names
         self._replica: nn.Module | None = replicate(module, names)
-        self._training = {name: part.training for name, part in module.named_modules()}
+        self._training = {name: is_training(part) for name, part in module.named_modules()}
         self.small = weight_bytes(module) <= SMALL_MODEL_BYTES
 
     def replica(self) -> nn.Module:
@@ -67,7 +72,8 @@ class Model:
             raise NotReplayable("it has been deleted")
         replica = replicate(original, self._names)
         for name, part in replica.named_modules():
-            part.training = self._training.get(name, part.training)
+            if self._training.get(name, is_training(part)) != is_training(part):
+                part.training = self._training[name]
         return replica
 
     def release(self) -> None:
@@ -89,6 +95,7 @@ class Sample:
     row: int  # The row that other batches are made from.
     whole: bool  # Else only that row was kept, as row 0.
     size: int
+    stale: bool = False  # Later calls have shown more of how the arguments follow the batch.
 
 
 def source_row(axes: tuple[Axis, ...]) -> int:

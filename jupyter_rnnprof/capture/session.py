@@ -1,5 +1,6 @@
 """Watches the user's own run, and keeps its ledger."""
 
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -213,7 +214,7 @@ class Session(Counter):
             ledger.loose(origin).merge(visit)
         else:
             ledger.file(running.module, running.layer, root, visit, reading, output is not None)
-            origin = reading.axes[0] if len(reading.axes) == 1 and reading.known else None
+            origin = replace(reading.axes[0], computed=True) if len(reading.axes) == 1 and reading.known else None
         if origin is not None:
             for tensor in tensors_in(output):
                 self.lineage.note(tensor, origin)
@@ -236,6 +237,7 @@ class Session(Counter):
             self.options.pad_id,
             {id(tensor): origin for tensor in tensors if (origin := self.lineage.of(tensor))},
             self.ledger.fills.get(layer, {}),
+            {internals.storage_of(tensor) for tensor in tensors},
         )
         reading = evidence.read(root.leaves, context)
         self.hints.note_use(reading.axes)

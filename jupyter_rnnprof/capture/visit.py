@@ -1,9 +1,18 @@
 """What happened during one outermost call."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .names import Identity
+
+
+class LookUp(NamedTuple):
+    """Ids that an embedding read."""
+
+    storage: int | None
+    size: int
+    pad_index: int  # -1 if it has none.
+    words: int  # The size of its table.
 
 
 @dataclass(slots=True)
@@ -12,7 +21,7 @@ class Clues:
 
     shapes: set[tuple[int, int]] = field(default_factory=set)  # Rows and width, as a sequence operator saw them.
     rows: set[int] = field(default_factory=set)
-    embeddings: set[tuple[int | None, int, int]] = field(default_factory=set)  # Ids' storage and size, padding_idx.
+    embeddings: set[LookUp] = field(default_factory=set)
     packs: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # Source, lengths, padded width.
 
 

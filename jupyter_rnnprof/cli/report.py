@@ -7,7 +7,8 @@ from ..errors import InputError
 from ..files import replacing
 from ..notebook import pdf, sources
 from ..notebook.exporter import export
-from ..views import html
+from ..views import html, text
+from ..views.document_json import Heading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    """Write the report, whole or not at all."""
+    """Write the report, whole or not at all, and print its findings."""
     source: Path = args.source.expanduser()
     notebook = sources.read_notebook(source)
     if notebook is None and args.execute:
@@ -36,11 +37,14 @@ def execute(args: argparse.Namespace) -> int:
         if notebook is None:
             from ..result import load
 
-            page = html.page(load(source)._document())
+            document = load(source)._document()
+            page, headings = html.page(document), [Heading(document.title, document.findings)]
         else:
             if args.execute:
                 sources.execute(notebook, source)
-            page = export(notebook, source.stem, source.parent, exclude_input=args.hide_code)
+            page, headings = export(notebook, source.stem, source.parent, exclude_input=args.hide_code)
         scratch.write_bytes(pdf.print_page(page, browser) if browser else page.encode())
+    for heading in headings:
+        print(text.headline(heading.title, heading.findings), end="\n\n")
     print(f"Wrote {target}")
     return 0

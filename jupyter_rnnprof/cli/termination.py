@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 # torchrun and most schedulers send SIGKILL 30 seconds after SIGTERM.
@@ -85,7 +85,11 @@ class Termination:
         # gets a clean thread, and a time limit.
         if self._claimed.acquire(blocking=False):
             _thread.start_new_thread(self._save_once, ())
-        self._saved.wait(GRACE_SECONDS)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while not self._saved.is_set() and (left := deadline - time.monotonic()) > 0:
+            # Other signals' handlers still run here, and torch's raises if a DataLoader's worker was terminated too.
+            with suppress(BaseException):
+                self._saved.wait(left)
         _die()
 
     def _save_once(self) -> None:

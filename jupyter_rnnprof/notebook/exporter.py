@@ -12,6 +12,7 @@ from nbformat import NotebookNode
 
 from ..errors import InputError
 from ..views import html
+from ..views.document_json import Heading
 from . import markup, outputs
 
 
@@ -48,6 +49,7 @@ class ReportExporter(TemplateExporter):
                 f"{name} holds no profiles. Run its %%rnnprof cells and save it, or export it with --execute."
             )
         report.has_maths = 'class="rp-maths' in body
+        resources["rnnprof_headings"] = report.headings
         return report.render(body), resources
 
     def _parts(self, cell: NotebookNode, report: html.Report, folder: Path | None) -> list[Markup]:
@@ -63,10 +65,12 @@ class ReportExporter(TemplateExporter):
         return parts + [outputs.output(each, report, folder) for each in cell.outputs if not self.exclude_output]
 
 
-def export(notebook: NotebookNode, name: str, folder: Path | None, **options: Any) -> str:
-    """A notebook's report. Images that it links to are looked for from ``folder``."""
+def export(notebook: NotebookNode, name: str, folder: Path | None, **options: Any) -> tuple[str, list[Heading]]:
+    """A notebook's report, and the findings that it opens with. Linked images are looked for from ``folder``."""
     exporter = ReportExporter(**options)  # type: ignore[no-untyped-call]
-    return exporter.from_notebook_node(notebook, {"metadata": {"name": name, "path": folder and str(folder)}})[0]
+    metadata = {"name": name, "path": folder and str(folder)}
+    page, resources = exporter.from_notebook_node(notebook, {"metadata": metadata})
+    return page, resources["rnnprof_headings"]
 
 
 def _take_title(cells: list[NotebookNode]) -> str:

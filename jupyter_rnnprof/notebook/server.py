@@ -81,7 +81,7 @@ def _document(name: str, content: bytes) -> bytes:
 def _report(notebook: Any, name: str, folder: Path | None, config: Any) -> str:
     from .exporter import export  # nbconvert would slow the server's start.
 
-    return export(notebook, name, folder, config=config)
+    return export(notebook, name, folder, config=config)[0]
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

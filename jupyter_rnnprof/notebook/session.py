@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import TracebackType
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -17,6 +18,8 @@ from ..views.numbers import printable
 from . import expressions, flags
 from .progress import ProgressBar
 from .tracebacks import hide_profiler
+
+_RECORDING_NOTE = "The times include copying tensors for the recording."
 
 
 class Session:
@@ -58,7 +61,9 @@ class Session:
             _tell(complaint)
         if self._recorder is not None:
             with _reported("saving the recording"):
-                print(printable(self._recorder.save(run._record)))
+                record = run._record
+                run._finished = replace(record, notes=(*record.notes, _RECORDING_NOTE))
+                print(printable(self._recorder.save(record)))
         if error is not None:
             hide_profiler(error)
         elif self._flags.compare:

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
+import zmq
 from jupyter_client.kernelspec import find_kernel_specs
+from jupyter_client.manager import KernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
+from traitlets.config import Config
 
 from ..errors import InputError
 
@@ -58,8 +61,13 @@ def execute(notebook: NotebookNode, path: Path) -> None:
     """Run every cell, in the notebook's folder. The file itself is left as it is."""
     # The notebook may name a kernel that exists only on its author's machine.
     named = notebook.metadata.get("kernelspec", {}).get("name")
+    config = Config()
+    # Recent kernels print a warning if they are started without encryption.
+    if hasattr(KernelManager, "transport_encryption") and zmq.has("curve"):
+        config.KernelManager.transport_encryption = "auto"
     client = NotebookClient(
         notebook,
+        config=config,
         kernel_name=named if named in find_kernel_specs() else "python3",
         store_widget_state=False,
         resources={"metadata": {"path": str(path.parent)}},

@@ -19,6 +19,7 @@ from .probe import Observation
 from .survey import Footing, Survey
 
 _MOST_ROWS_ALONE = 2000
+_MOST_CALLS_AGAIN = 16
 
 
 @dataclass
@@ -74,15 +75,19 @@ def _stepwise(tally: Tally, analysis: Analysis) -> Finding:
         every_call = tally.visits == len(analysis.account.entries)
         if whole and (tally.packed or not every_call or formula.total(analysis.shapes) == tally.forward):
             finding.forward = formula
+    _backward_from_forward(tally, finding, analysis.account)
+    return finding
+
+
+def _backward_from_forward(tally: Tally, finding: Finding, account: Account) -> None:
     if not tally.backward:
         finding.useful_backward, finding.backward = 0, Formula()
-    elif tally.forward and tally.backward % tally.forward == 0 and all(e.passes == 1 for e in analysis.account.entries):
+    elif tally.forward and tally.backward % tally.forward == 0 and all(e.passes == 1 for e in account.entries):
         times = tally.backward // tally.forward
         finding.useful_backward = None if finding.useful is None else times * finding.useful
         finding.backward = finding.forward and finding.forward.scaled(Fraction(times))
     elif finding.useful == tally.forward > 0:
         finding.useful_backward = tally.backward
-    return finding
 
 
 class _Prober:
@@ -100,7 +105,7 @@ class _Prober:
         self._rows: list[tuple[Observation, int]] | None = None
 
     def run(self) -> None:
-        self.whole = self.survey.whole()
+        self.whole = self.survey.like(self.survey.sample.axes)
         # Small probes say nothing of a model that cuts or chunks long rows, so some real lengths are probed too.
         rows = sorted(map(tuple, self.alone.lengths.tolist()))
         for row in rows[:: max(1, len(rows) - 1)] + rows[len(rows) // 2 :][:1]:
@@ -110,6 +115,7 @@ class _Prober:
         for layer, tally in self.account.tallies.items():
             finding = self.analysis.findings[layer]
             self._forward(layer, tally, finding)
+            _backward_from_forward(tally, finding, self.account)
             if tally.backward and self.trained is not None:
                 self._backward(layer, tally, finding, self.trained)
         if self.whole is not None:
@@ -137,6 +143,11 @@ class _Prober:
     def _backward(self, layer: Identity, tally: Tally, finding: Finding, trained: Shapes) -> None:
         formula = self.fitter.cost(lambda seen: None if seen.backward is None else seen.backward.get(layer, 0))
         if formula is None:
+            if not tally.packed and finding.useful is not None and self._replays_backward(layer, tally):
+                rows = self._rows_alone()
+                if rows and all(seen.backward is not None for seen, _ in rows):
+                    total = sum((seen.backward or {}).get(layer, 0) * count for seen, count in rows)
+                    finding.useful_backward = total // self.survey.rows_alone
             return
         if formula.total(trained) == tally.backward:
             finding.backward = formula
@@ -144,6 +155,14 @@ class _Prober:
             finding.useful_backward = max(0, formula.total(trained.alone())) if self._knows(formula) else useful
         elif tally.packed and finding.useful != tally.forward and self._knows(formula):  # Accelerated.
             finding.backward, finding.useful_backward = formula, formula.total(trained.alone())
+
+    def _replays_backward(self, layer: Identity, tally: Tally) -> bool:
+        """Whether probes at the real calls' shapes need the gradients that those did."""
+        entries = self.account.entries
+        if self.unknown or len(entries) > _MOST_CALLS_AGAIN or any(entry.passes != 1 for entry in entries):
+            return False
+        calls = [self.survey.like(entry.axes) for entry in entries]
+        return sum((seen.backward or {}).get(layer, 0) for seen in calls if seen) == tally.backward
 
     def _is_faithful(self, layer: Identity) -> bool:
         """Whether the layer's cost follows from the lengths alone, not from the values or from chance."""

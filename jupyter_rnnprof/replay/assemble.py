@@ -43,8 +43,11 @@ def assemble(ledger: Ledger) -> Outcome:
     with sandbox():
         analyses = [_analyse(account, ledger) for account in accounts]
     training, main = _main_mode(analyses, ledger)
-    lead = max(main, key=lambda one: (one.footing is not None, _work(one.account)), default=None)
-    batches = _batches(accounts)
+    stepping = _stepping(accounts)
+    lead = max(
+        main, key=lambda one: (one.account not in stepping, one.footing is not None, _work(one.account)), default=None
+    )
+    batches = _batches([account for account in accounts if account not in stepping])
     layers = build_layers(ledger, analyses, main)
     _add_notes(ledger, analyses)
     devices = sorted(ledger.timeline.clocks, key=lambda device: device.type == "cpu")
@@ -59,7 +62,7 @@ def assemble(ledger: Ledger) -> Outcome:
         picture=_picture(lead, batches),
         steps=_steps(ledger),
         spans=tuple(ledger.spans),
-        scaling=_scaling(main, shares),
+        scaling=_scaling(main, shares, stepping),
         sequence_ratios=_ratios(lead),
         training=training,
         peak_bytes=ledger.peak_bytes,
@@ -69,6 +72,8 @@ def assemble(ledger: Ledger) -> Outcome:
     )
     by_account = {analysis.account: analysis for analysis in analyses}
     recurrent = [_recurrent(logged, by_account) for logged in ledger.recurrent.layers.values()]
+    if any(analysis.account in stepping for analysis in main):
+        return Outcome(record, recurrent, None, "the loop over its steps is outside the model")
     model = WholeModel.of(main, shares, ledger.names, training, record.sequence_ratios)
     heaviest = sorted(main, key=lambda one: -_work(one.account))
     return Outcome(record, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
@@ -101,6 +106,12 @@ def _main_mode(analyses: list[Analysis], ledger: Ledger) -> tuple[bool, list[Ana
     return training, modes[training]
 
 
+def _stepping(accounts: list[Account]) -> set[Account]:
+    """Models that the user's own loop calls for one step at a time. How often it would at other lengths is unknown."""
+    calls = [account for account in accounts if account.root is not None and account.entries[0].axes]
+    return {one for one in calls if len(one.entries) > 1 and all(entry.axes[0].width == 1 for entry in one.entries)}
+
+
 def _key(step: int, axis: Axis) -> tuple[int, int]:
     return step, hash(tuple(sorted(axis.lengths or ())))
 
@@ -126,10 +137,12 @@ def _shares(main: list[Analysis]) -> dict[Account, Fraction]:
     return {a: Fraction(len(a.entries), len(batches[a.root])) if a.root else Fraction(1) for a in accounts}
 
 
-def _scaling(main: list[Analysis], shares: dict[Account, Fraction]) -> tuple[Scaling, ...]:
+def _scaling(main: list[Analysis], shares: dict[Account, Fraction], stepping: set[Account]) -> tuple[Scaling, ...]:
     parts: dict[Identity, list[tuple[Finding, Fraction]]] = {}
     for analysis in main:
         for layer, finding in analysis.findings.items():
+            if analysis.account in stepping and finding.forward != Formula():
+                finding = Finding()
             parts.setdefault(layer, []).append((finding, shares[analysis.account]))
 
     def total(layer: Identity, pick: Callable[[Finding], Formula | None]) -> Formula | None:

@@ -26,11 +26,15 @@ class Footing:
     rows: int | None  # Set if it accepts only this many.
     tight: bool  # It fails unless some row fills the width, as when it masks an unpacked output.
     shortest: tuple[int, ...]  # Lengths at which it runs, for each sequence.
+    stepwise: bool = False  # Its first sequence must stay one step wide, like that of a decoder in a loop.
 
     def shape(self, axes: tuple[Axis, ...], widths: Sequence[int], lengths: Sequence[Sequence[int]]) -> Shape:
         """The nearest shape that the call's sequences can take."""
-        final_widths, final_lengths = [], []
+        final_widths: list[int] = []
+        final_lengths = []
         for axis, width, rows in zip(axes, widths, lengths, strict=True):
+            if self.stepwise and not final_widths:
+                width, rows = 1, (1,) * len(rows)
             final_lengths.append(tuple(rows) if axis.lengths else (width,) * len(rows))
             final_widths.append(max(final_lengths[-1]) if axis.packed or self.tight else width)
         return Shape(tuple(final_widths), tuple(final_lengths))
@@ -82,7 +86,8 @@ class Survey:
         for rows in (None, axes[0].rows)[not batched :]:
             for shortest in self._ladder():
                 for tight in (False, True)[: 1 + may_be_tight]:
-                    yield [Footing(layout, rows, tight, shortest) for layout in layouts]
+                    for stepwise in (False, True)[: 1 + (self.widest[0] == 1)]:
+                        yield [Footing(layout, rows, tight, shortest, stepwise) for layout in layouts]
 
     def _ladder(self) -> Iterator[tuple[int, ...]]:
         """Kernels and strides set a least length."""
@@ -97,6 +102,9 @@ class Survey:
     def _first_shape(self, footing: Footing) -> Shape:
         rows = footing.rows or (2 if self.sample.axes[0].rows == 3 else 3)
         longest = [least + 1 + (least + 1 in (rows, rows - 1)) * 2 for least in footing.shortest]
+        for index in range(1, len(longest)):  # With equal widths, a mask made for the wrong sequence would fit.
+            while longest[index] in longest[:index]:
+                longest[index] += 1
         lengths = [[most, *[least] * (rows - 1)] for most, least in zip(longest, footing.shortest, strict=True)]
         return footing.shape(self.sample.axes, [most + 1 for most in longest], lengths)
 
@@ -123,9 +131,9 @@ class Survey:
     def alone(self, lengths: tuple[int, ...]) -> Observation | None:
         return self.at(Shape.even(lengths, self.rows_alone))
 
-    def whole(self) -> Observation | None:
-        """The sampled batch at its own size."""
-        shape = Shape.of(self.sample.axes)
+    def like(self, axes: tuple[Axis, ...]) -> Observation | None:
+        """A real call's batch at its own size."""
+        shape = Shape.of(axes)
         return self.at(self.footing.shape(self.sample.axes, shape.widths, shape.lengths))
 
     def gather(self, count: int) -> None:

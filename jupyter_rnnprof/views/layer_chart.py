@@ -38,7 +38,7 @@ def chart(record: Record) -> Block:
             ]
             traces.append(horizontal([2 * each / divisor for each in macs], color, hints, part))
     if traces[-1]["name"] == _SAVED:
-        traces[-1]["marker"]["line"] = {"color": Color.PACKED, "width": 1}
+        traces[-1]["marker"]["line"] = {"color": Color.PACKED, "width": [int(row[-1] > 0) for row in rows]}
     layout = {
         "barmode": "stack",
         "bargap": max(0.25, 1 - len(named) / 6.5),

@@ -46,7 +46,7 @@ def costs(record: Record, limit: int | None = None) -> Table:
     if any(layer.recomputed_macs for layer in layers):
         help = "Forward work done again during backward, for a checkpoint. It is not part of Backward."
         fields.append((Column("Recomputed", "number", "counted", help), lambda layer: _flops(layer.recomputed_macs)))
-    fields.append((Column("Time", "number", "measured", "Forward time, in all calls."), _seconds))
+    fields.append((Column("Forward time", "number", "measured", "In all calls."), _seconds))
     table = _table(fields, layers, "Layers", "Each row is without the layers inside it, so the rows add up.")
     whole = replace(merged("Total", record.layers), seconds=record.timing.forward)
     return replace(table, total=[replace(cell(whole), bars=()) for _, cell in fields])

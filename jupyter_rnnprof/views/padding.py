@@ -9,8 +9,8 @@ from .document import Block, Cell, Chart, Color, Column, Stack, Table, Text
 
 TITLE = "A real batch"
 HOW_TO_PASS = (
-    "Give %%rnnprof or rnnprof run --lengths NAME, where NAME holds each batch's lengths, or --pad-id ID for token "
-    "ids. rp.profile() takes lengths= and pad_id=."
+    "Add --lengths NAME, where NAME holds each batch's lengths, or --pad-id ID for token ids. In rp.profile() these "
+    "are lengths= and pad_id=."
 )
 _MAX_ROWS = 64
 _NAMED_SOURCES = 3

@@ -8,7 +8,7 @@ from ..advice.verdict import Verdict, verdict
 from ..records.record import Record
 from . import comparison, findings, layer_tables, numbers, padding, ranks, timing
 from .bars import shortened
-from .document import Cell, Figure, Table
+from .document import Cell, Figure, Findings, Table
 
 WIDTH = 100
 _MAX_LAYERS = 25
@@ -40,12 +40,18 @@ def summary(record: Record) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def headline(title: str, found: Findings) -> str:
+    """A title, and under it a profile's verdict and headline figures."""
+    body = "\n".join(filter(None, [_wrapped(found.verdict), _figures(found.figures)]))
+    return f"{_wrapped(title)}\n{textwrap.indent(body, '  ')}"
+
+
 def _figures(figures: Sequence[Figure]) -> str:
     rows = [
         [figure.label, figure.value, "" if figure.basis == "unknown" else figure.basis, figure.detail]
         for figure in figures
     ]
-    return _aligned(rows, [False] * 4)
+    return _aligned([list(map(numbers.printable, row)) for row in rows], [False] * 4) if rows else ""
 
 
 def _time(record: Record) -> str:

@@ -49,6 +49,22 @@ def test_the_report_opens_with_the_findings_and_is_named_after_the_notebook(fold
     assert places == sorted(places)
 
 
+def test_the_findings_are_printed_as_plain_text(folder, capsys):
+    steering = {MIME_TYPE: to_json(sample.document("\x1b[2J"))}
+    outputs = [new_output("display_data", each) for each in (STORED, steering, {MIME_TYPE: {}})]
+    nbformat.write(new_notebook(cells=[new_code_cell("", outputs=outputs)]), folder / "book.ipynb")
+    assert main(["report", "book.ipynb"]) == 0
+    lines = capsys.readouterr().out.split("\n")
+    assert [" ".join(line.split()) for line in lines[:4]] == [
+        "model.rnn",
+        "Packing is 9× slower in model.rnn.",
+        "Forward 1.24 GFLOP counted model.rnn",
+        "Waste unknown",
+    ]
+    assert all(line.isprintable() for line in lines)
+    assert lines[-4:] == ["  This profile cannot be shown: its saved data is damaged.", "", "Wrote book.html", ""]
+
+
 def test_nbconvert_writes_the_same_page_and_both_can_hide_code(folder):
     command = [sys.executable, "-m", "nbconvert", "--to", "rnnprof", "--no-input", "book.ipynb"]
     subprocess.run(command, check=True, capture_output=True)
@@ -111,7 +127,7 @@ def test_a_file_past_the_size_limit_is_refused(refused, monkeypatch):
     assert "is over" in refused("book.ipynb")
 
 
-def test_execute_runs_in_the_notebooks_folder_with_a_kernel_that_exists_here(folder):
+def test_execute_runs_in_the_notebooks_folder_with_a_kernel_that_exists_here(folder, capfd):
     (folder / "inner").mkdir()
     (folder / "inner" / "stored.json").write_text(json.dumps(STORED))
     cell = new_code_cell("import json\ndisplay(json.load(open('stored.json')), raw=True)")
@@ -120,6 +136,7 @@ def test_execute_runs_in_the_notebooks_folder_with_a_kernel_that_exists_here(fol
     assert main(["report", "inner/book.ipynb", "--execute"]) == 0
     assert b"1.24 GFLOP" in (folder / "inner" / "book.html").read_bytes()
     assert (folder / "inner" / "book.ipynb").read_text() == text
+    assert "without encryption" not in capfd.readouterr().err
 
 
 def test_a_cell_that_fails_under_execute_is_named(folder, refused):

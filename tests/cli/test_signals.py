@@ -20,6 +20,18 @@ def handler(number, frame):
     sys.exit(7)
 previous = signal.signal(signal.SIGTERM, handler)
 """
+# A scheduler signals a DataLoader's workers too, and torch's SIGCHLD handler then raises in the main thread.
+OTHER_HANDLER = """
+import signal, sys, threading, time
+def handler(number, frame):
+    raise RuntimeError("a worker was killed")
+def kill_worker(main):
+    while sys._current_frames()[main].f_code.co_name != "wait":
+        time.sleep(0.001)
+    signal.pthread_kill(main, signal.SIGCHLD)
+signal.signal(signal.SIGCHLD, handler)
+threading.Thread(target=kill_worker, args=[threading.get_ident()], daemon=True).start()
+"""
 WAIT = """
 idle = torch.nn.Linear(1, 1)
 try:
@@ -33,6 +45,13 @@ CASES = {
     "interrupt": (MODEL + WAIT.format(BUSY), signal.SIGINT, -signal.SIGINT, "KeyboardInterrupt", True),
     "terminate": (MODEL + WAIT.format(BUSY), signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
     "terminate while stuck": (MODEL + WAIT.format(STUCK), signal.SIGTERM, -signal.SIGTERM, "SIGTERM", False),
+    "terminate while another handler raises": (
+        MODEL + OTHER_HANDLER + WAIT.format(BUSY),
+        signal.SIGTERM,
+        -signal.SIGTERM,
+        "SIGTERM",
+        False,
+    ),
     "own handler": (MODEL + OWN_HANDLER + WAIT.format(BUSY), signal.SIGTERM, 7, "SystemExit", True),
 }
 NO_MODEL = "import torch" + WAIT.format("__import__('time').sleep(600)")

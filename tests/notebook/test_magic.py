@@ -13,6 +13,8 @@ import asyncio, time, torch
 from torch import nn
 from unittest import mock
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.notebook import progress
+progress._INTERVAL = 0
 model, x = nn.Linear(3, 5), torch.randn(4, 6, 3)
 rnn = nn.GRU(3, 8, batch_first=True)
 packed = nn.utils.rnn.pack_padded_sequence(x, [6, 4, 2, 1], batch_first=True)
@@ -236,8 +238,10 @@ def test_record_stores_the_chosen_layers_even_after_an_error(kernel, tmp_path, e
     path = tmp_path / "a layer.safetensors"
     flags = f'--record "{path}" --record-layers GRU --record-steps 2 --no-compare'
     reply = kernel.run(f"%%rnnprof {flags}\nfor i in range(3):\n    rnn(packed), model(x)\n{ending}")
+    assert reply.errors == ["ZeroDivisionError"] * bool(ending), reply.traceback
     assert (len(reply.panels), reply.stderr) == (1, "")
     assert "Recorded 2 calls of 1 layer" in reply.stdout
+    assert "The times include copying tensors" in reply.panels[0]["text/plain"]
     assert any("weight_hh_l0" in name for name in load_file(path))
 
 

@@ -9,6 +9,7 @@ pexpect = pytest.importorskip("pexpect")
 
 TYPED = """\
 %load_ext jupyter_rnnprof
+from jupyter_rnnprof.notebook import progress; progress._INTERVAL = 0
 import asyncio, sys, torch; rnn = torch.nn.LSTM(8, 16); x = torch.randn(5, 4, 8)
 %%rnnprof -o run --lengths [5, 3, 2, 1] --budget 0.7
 rnn(x)[0].sum().backward()
@@ -43,5 +44,5 @@ def test_a_terminal_gets_a_progress_line_and_then_a_text_table(tmp_path):
     [row] = [line.split() for line in shown.splitlines() if line.startswith("rnn ") and "LSTM" in line]
     macs = 5 * 4 * 4 * 16 * (8 + 16)
     assert row[:7] == ["rnn", "LSTM", "1", "1.66k", f"{2 * macs / 1000:.1f}", "kFLOP", "45%"]
-    assert "Out[3]: 42" in shown
+    assert "Out[4]: 42" in shown
     assert f"widgets: False MACs: {macs}" in shown

@@ -87,7 +87,7 @@ def test_the_table_adds_up_and_tells_not_applicable_from_zero():
     assert column(table, "Forward") == ["0", "6.00 kFLOP", "2.00 kFLOP", "8.00 kFLOP"]
     assert column(table, "Waste") == ["–", "0%", "50%", "12%"]
     assert column(table, "Saved") == ["–", "6.00 kFLOP", "–", "6.00 kFLOP"]
-    assert column(table, "Time") == ["100 ms", "1.50 s", "400 ms", "2.00 s"]
+    assert column(table, "Forward time") == ["100 ms", "1.50 s", "400 ms", "2.00 s"]
     assert "Recomputed" not in [each.label for each in table.columns]
     checkpointed = layer_tables.costs(blind(layers=(layer("a", 100, None, recomputed_macs=100),)))
     assert column(checkpointed, "Recomputed") == ["200 FLOP", "200 FLOP"]
@@ -146,7 +146,7 @@ def test_a_device_without_a_timer_shows_no_time_for_the_model():
     record = blind(timing=Timing("none", 1.0, None, None))
     assert not isinstance(timing.chart(record), Chart)
     assert findings.figures(record)[-1].detail == "the model's part is unknown"
-    assert column(layer_tables.costs(record), "Time") == ["unknown", "unknown"]
+    assert column(layer_tables.costs(record), "Forward time") == ["unknown", "unknown"]
 
 
 def test_names_reach_plotly_escaped():

@@ -8,6 +8,7 @@ from ... import internals
 from ..visit import Clues
 from .model import Axes, Axis, Claim, Leaf, Strength
 from .readers import pad_id_claim
+from .runs import array_of
 from .tails import tail_claim
 
 
@@ -23,6 +24,7 @@ class Context:
     pad_id: int | None = None
     inherited: dict[int, Axis] = field(default_factory=dict)  # By the id of the leaf's tensor.
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
+    storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
 
 
 class Carrier:
@@ -43,9 +45,13 @@ class Carrier:
             return None
         storage, size = internals.storage_of(self.leaf.value), self.leaf.value.numel()
         seen = self.context.clues.embeddings
-        indices = [index for where, _, index in seen if where == storage]
+        indices = [one.pad_index for one in seen if one.storage == storage]
         if not indices and not self.leaf.sounds_like_labels:  # It was copied on its way there.
-            indices = [index for _, count, index in seen if count == size]
+            indices = [one.pad_index for one in seen if one.size == size]
+        elif not indices and self.readable:
+            # A decoder reads its labels shifted by a step, with its own padding in place of theirs.
+            copies = [one.words for one in seen if one.size == size and one.storage not in self.context.storages]
+            indices = [-1] if copies and max(copies) > max(2, array_of(self.leaf).max()) else []
         real = set(indices) - {-1}
         return None if not indices else real.pop() if len(real) == 1 else -1
 
@@ -92,6 +98,9 @@ class Carrier:
     def any_tail(self) -> Claim | None:
         """A constant tail along axes that the model was seen to treat as batch and time."""
         orders = [axes for axes in self.best_orders() if self.support(axes)]
+        origin = self.context.inherited.get(id(self.leaf.value))
+        if origin is not None and origin.computed:
+            return None  # A convolution's last real steps may read padding, and its first padded ones real steps.
         if not self.context.positions and not self.context.clues.rows:  # The operators told nothing either way.
             orders = [(0, 1), (1, 0)]
         if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
@@ -134,7 +143,7 @@ class Carrier:
 
     def confirms(self, claim: Claim) -> bool:
         """Whether the tensor's own values, or its history, show the same lengths."""
-        if any(own.agrees(claim) for own in self.claims):
+        if any(own is not claim and own.agrees(claim) for own in self.claims):
             return True
         axes = self.axes_for(claim)
         tail = self.tail(axes) if axes else None

@@ -1,6 +1,7 @@
 """Weighs all the evidence in one call, and says which sequences it has and how long their rows are."""
 
 from dataclasses import replace
+from operator import mul
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def read(leaves: list[Leaf], context: Context) -> Reading:
         value = leaf.value
         if isinstance(value, PackedSequence):
             _add_packed(reading, leaf, context)
-        elif _is_vector(leaf):
+        elif _is_vector(leaf, context):
             vectors.append(leaf)
         elif _is_table(value) and len(carriers) < _MOST_CARRIERS and (not leaf.sounds_like_state or leaf is leaves[0]):
             carrier = Carrier(leaf, context)
@@ -56,7 +57,17 @@ def read(leaves: list[Leaf], context: Context) -> Reading:
         return Reading([Axis(len(lengths), width, lengths, source)])
     if not reading.axes:
         _add_unbatched(reading, leaves, context)
+    _drop_finished_rows(reading)
     return reading
+
+
+def _drop_finished_rows(reading: Reading) -> None:
+    """A decoder called for one step would not be called at all for a row that has ended, whatever else it reads."""
+    first = reading.axes[0] if reading.axes else None
+    if first is not None and first.width == 1 and first.lengths:
+        for index, axis in enumerate(reading.axes):
+            if axis.lengths and axis.rows == first.rows and not axis.packed:
+                reading.axes[index] = replace(axis, lengths=tuple(map(mul, axis.lengths, first.lengths)))
 
 
 def _add_unbatched(reading: Reading, leaves: list[Leaf], context: Context) -> None:
@@ -71,25 +82,29 @@ def _add_unbatched(reading: Reading, leaves: list[Leaf], context: Context) -> No
                     return
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized and tensor.numel() > 0
+
+
 def _is_table(value: object) -> bool:
-    plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-    return plain and value.dim() >= 2 and value.numel() > 0 and not value.is_quantized  # type: ignore[attr-defined]
+    return isinstance(value, Tensor) and _is_plain(value) and value.dim() >= 2
 
 
-def _is_vector(leaf: Leaf) -> bool:
+def _is_vector(leaf: Leaf, context: Context) -> bool:
+    """Whether it could hold a length for each row."""
     value = leaf.value
-    if isinstance(value, Tensor):
-        if (
-            value.is_nested
-            or not internals.has_values(value)
-            or value.layout != torch.strided
-            or value.is_quantized
-            or value.is_complex()
-        ):
-            return False
-        column = value.dim() == 2 and value.size(1) == 1 and leaf.sounds_like_lengths
-        return (value.dim() == 1 or column) and value.numel() > 0 and internals.version_of(value) == leaf.version
-    return is_integers(value) or (isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 0)
+    if not isinstance(value, Tensor):
+        return is_integers(value) or (isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 0)
+    if not _is_plain(value) or value.is_complex() or not internals.has_values(value):
+        return False
+    if value.dim() == 0 or value.shape[1:] not in ((), (1,)) or internals.version_of(value) != leaf.version:
+        return False
+    if leaf.sounds_like_lengths:
+        return True
+    ids = any(one.size == value.numel() for one in context.clues.embeddings) and not value.is_floating_point()
+    if value.dim() == 2:
+        return not ids and not value.is_floating_point() and value.dtype != torch.bool
+    return not any(one.storage == internals.storage_of(value) for one in context.clues.embeddings)
 
 
 def _add_packed(reading: Reading, leaf: Leaf, context: Context) -> None:
@@ -138,7 +153,8 @@ def _place(readings: list[Claim], carriers: list[Carrier], reading: Reading) -> 
 
 def _settle(carrier: Carrier, reading: Reading, placed: list[Claim]) -> None:
     """Decide one tensor's lengths, and whether it is a sequence of its own."""
-    claims = sorted(carrier.claims, key=lambda claim: claim.strength, reverse=True)
+    claims = [claim for claim in carrier.claims if not _is_packed_later(claim, carrier)]
+    claims.sort(key=lambda claim: claim.strength, reverse=True)
     if not claims and (carrier.feeds_model or not reading.axes):
         claims = list(filter(None, [carrier.any_tail()]))
     elif claims and claims[0].strength is Strength.PADDING_IDX and min(claims[0].lengths) == claims[0].width:
@@ -177,6 +193,22 @@ def _settle(carrier: Carrier, reading: Reading, placed: list[Claim]) -> None:
     else:
         reading.followers.append((carrier.leaf, axes, index))
     reading.claims += [(claim, index) for claim in claims]
+
+
+def _is_packed_later(claim: Claim, carrier: Carrier) -> bool:
+    """Whether what the model packs is not this tensor, but one made from it by a stride or a shift."""
+    if claim.strength is not Strength.PACKING:
+        return False
+    stated = [one for one in carrier.claims if one.strength in (Strength.ARGUMENT, Strength.MASK)]
+    if any(one.agrees(claim) for one in stated):
+        return False
+    axes = carrier.axes_for(claim)
+    if any(carrier.axes_for(one) != axes or carrier.confirms(one) for one in stated):
+        return True
+    if stated or axes is None or len(carrier.shape) < 3:
+        return False
+    others = (carrier.tail(order) for order in carrier.orders(len(claim.lengths)) if order[0] == axes[0])
+    return not carrier.confirms(claim) and any(tail is not None and tail.axes != axes for tail in others)
 
 
 def _without_other_sequences(claims: list[Claim], carrier: Carrier) -> list[Claim]:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from ...records.batch import Side
@@ -32,6 +33,17 @@ _GENERIC_WORDS = {"mask", "masks", "padding", "pad", "key", "ids", "is", "attent
 _SYNONYMS = {"source": "src", "target": "tgt", "targets": "tgt", "trg": "tgt", "inputs": "input"}
 
 
+@lru_cache(maxsize=1024)
+def _words(path: str) -> frozenset[str]:
+    found = re.findall(r"[a-z]+\d*", path.rpartition(".")[2].lower())
+    return frozenset(_SYNONYMS.get(word, word) for word in found)
+
+
+@lru_cache(maxsize=1024)
+def _length_words(path: str) -> frozenset[str]:
+    return frozenset(filter(_LENGTH_WORDS.match, _words(path)))
+
+
 class Strength(IntEnum):
     TAIL = 1
     PADDING_IDX = 2
@@ -56,17 +68,17 @@ class Leaf:
         return self.path.rpartition(".")[2]
 
     @property
-    def words(self) -> set[str]:
-        return {_SYNONYMS.get(word, word) for word in re.findall(r"[a-z]+\d*", self.name.lower())}
+    def words(self) -> frozenset[str]:
+        return _words(self.path)
 
     @property
-    def stem(self) -> set[str]:
+    def stem(self) -> frozenset[str]:
         """What the name says about which sequence this is, such as "src"."""
-        return {word for word in self.words - _GENERIC_WORDS if word == "x" or not _LENGTH_WORDS.match(word)}
+        return self.words - _GENERIC_WORDS - _length_words(self.path)
 
     @property
     def sounds_like_lengths(self) -> bool:
-        return any(_LENGTH_WORDS.match(word) for word in self.words)
+        return bool(_length_words(self.path))
 
     @property
     def sounds_like_labels(self) -> bool:
@@ -112,6 +124,7 @@ class Axis:
     side: Side = "right"
     packed: bool = False  # It arrived as a PackedSequence.
     from_tail: bool = False
+    computed: bool = False  # As a tensor's origin: the tensor came out of a layer.
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,7 +117,7 @@ def lengths_claim(leaf: Leaf) -> Claim | None:
         return None
     if values.dtype.kind == "f" and (values != values.round()).any():
         return None
-    if leaf.sounds_like_labels and not leaf.sounds_like_lengths:
+    if (leaf.sounds_like_labels or "tgt" in leaf.words) and not leaf.sounds_like_lengths:
         return None
     lengths = tuple(values.astype(np.int64).tolist())
     source = f"the argument `{leaf.path}`"
@@ -141,10 +141,11 @@ def fraction_claim(leaf: Leaf, fractions: Any, width: int) -> Claim:
 
 
 def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength, source: str) -> Claim:
-    """``orders`` are the possible batch and time axes, likeliest first."""
+    """``orders`` are the possible ways in which the first two axes are batch and time, likeliest first."""
     is_pad = array_of(leaf) == pad_id
-    tables = [np.moveaxis(is_pad, axes, (0, 1)) for axes in orders]
-    tables = [table.reshape(*table.shape[:2], -1).all(axis=2) for table in tables]
+    if is_pad.ndim > 2:
+        is_pad = is_pad.reshape(*is_pad.shape[:2], -1).all(axis=2)
+    tables = [is_pad.T if batch else is_pad for batch, _ in orders]
     for axes, table in zip(orders, tables, strict=True):
         clean = one_sided(table)
         if clean is None or min(clean[0]) == 0:

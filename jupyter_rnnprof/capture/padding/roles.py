@@ -1,5 +1,6 @@
 """Says, for each argument of a call, how it would change with the batch's shape."""
 
+from collections.abc import Collection
 from itertools import islice, product
 
 import numpy as np
@@ -12,17 +13,21 @@ from .readers import looks_like_mask
 
 Layout = tuple[Role, ...]
 _MOST_LAYOUTS = 12
+_SIZE_WORDS = {"batch", "bs", "bsz", "rows", "seq", "seqlen", "total", "width"}
 
 
-def layouts(leaves: list[Leaf], reading: Reading) -> list[Layout]:
-    """A role for every leaf, likeliest layout first. There are several only where axes have equal sizes."""
-    choices = [_roles(leaf, reading) for leaf in leaves]
+def layouts(leaves: list[Leaf], reading: Reading, varying: Collection[str]) -> list[Layout]:
+    """A role for every leaf, likeliest layout first. There are several only where axes have equal sizes.
+
+    ``varying`` has the paths of the numbers that have differed between calls.
+    """
+    choices = [_roles(leaf, reading, varying) for leaf in leaves]
     picks = islice(product(*(range(len(roles)) for roles in choices)), 50 * _MOST_LAYOUTS)
     likeliest = sorted(picks, key=sum)[:_MOST_LAYOUTS]
     return [tuple(roles[index] for roles, index in zip(choices, pick, strict=True)) for pick in likeliest]
 
 
-def _roles(leaf: Leaf, reading: Reading) -> list[Role]:
+def _roles(leaf: Leaf, reading: Reading, varying: Collection[str]) -> list[Role]:
     value, axes = leaf.value, reading.axes
     claim, sequence = next(((claim, index) for claim, index in reading.claims if claim.leaf is leaf), (None, 0))
     if claim is not None and claim.strength is Strength.ARGUMENT:
@@ -33,7 +38,13 @@ def _roles(leaf: Leaf, reading: Reading) -> list[Role]:
     if isinstance(value, int):
         sizes = [Role(holds="width", sequence=index) for index, axis in enumerate(axes) if axis.width == value]
         sizes += [Role(holds="rows")] * (value == axes[0].rows)
-        return [*sizes, Role()] if value > 1 else [Role()]
+        # It may be a number of beams, or of steps to decode, that is only by chance the same.
+        follows = (
+            leaf.path in varying
+            or leaf.words & _SIZE_WORDS
+            or any(c.strength is Strength.PACKING for c, _ in reading.claims)
+        )
+        return [Role()] if value <= 1 else [*sizes, Role()] if follows else [Role(), *sizes]
     if is_integers(value) or isinstance(value, np.ndarray):
         return [Role(0 if np.shape(value)[:1] == (axes[0].rows,) else None)]
     if not isinstance(value, Tensor) or value.is_nested:
@@ -85,4 +96,6 @@ def _bystander(leaf: Leaf, reading: Reading) -> list[Role]:
     preferred = next((i for i, (anchor, _) in enumerate(reading.anchors) if anchor.stem & leaf.stem), 0)
     square = tensor.dim() == 2 and tensor.size(0) == tensor.size(1)
     options = [None, *batches] if square else [*batches, None]
-    return list(dict.fromkeys([*(Role(b, _time_axes(tensor, b, reading, preferred)) for b in options), Role()]))
+    sequences = dict.fromkeys([preferred, *range(len(reading.axes))])
+    roles = (Role(batch, _time_axes(tensor, batch, reading, first)) for first in sequences for batch in options)
+    return list(dict.fromkeys([*roles, Role()]))

@@ -10,6 +10,8 @@ from ...records.batch import Side
 from .model import Axes, Claim, Leaf, Strength
 from .runs import Flags, one_sided, trailing
 
+_IGNORE_INDEX = -100  # What torch's losses take for no label.
+
 
 def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
     """None unless a constant stands at one end of some rows in a way that real data would not."""
@@ -46,7 +48,7 @@ def _candidates(steps: Tensor, end: int) -> list[Tensor]:
     edge, inner = (steps[:, index].reshape(rows, -1) for index in (end, -2 if end else 1))
     if edge.is_floating_point():
         edge, inner = edge.nan_to_num(3e4), inner.nan_to_num(3e4)
-    flat = (edge == edge[:, :1]).all(dim=1) if edge.size(1) > 1 else edge[:, 0] == 0
+    flat = (edge == edge[:, :1]).all(dim=1) if edge.size(1) > 1 else (edge[:, 0] == 0) | (edge[:, 0] == _IGNORE_INDEX)
     found: list[int] = []
     for row in (flat | (edge == inner).all(dim=1)).nonzero().flatten().tolist():
         if not any(torch.equal(edge[row], edge[other]) for other in found):
@@ -66,6 +68,8 @@ def _convincing(is_pad: Flags, runs: Any, step: Tensor) -> bool:
         if uniform and (len(flat) > 1 or runs.max() >= 8):
             return bool(is_pad.sum() - runs.sum() <= max(runs.sum() // 2, is_pad.size // 100))
         return one_sided(is_pad) is not None and (runs.max() >= 2 or uniform)
+    if int(flat[0]) == _IGNORE_INDEX:
+        return one_sided(is_pad) is not None
     # Among token ids a repeat is common, so the id must stand nowhere else, and often enough not to be chance.
     return one_sided(is_pad) is not None and runs.max() >= 2 and runs.sum() >= (2 if int(flat[0]) == 0 else 3)
 

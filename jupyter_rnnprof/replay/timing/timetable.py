@@ -269,7 +269,8 @@ def _plan(parts: list[_Part], seconds: float) -> None:
                 if sum(granted.values()) - granted[part] + runs * costs[part] <= seconds:
                     granted[part] = runs * costs[part]
     spare = seconds - sum(granted.values())
-    shares = Counter({part: 1 if part in granted else 3 for part in parts})
+    # What is spare goes mostly to those that are cut short, whose error is the larger.
+    shares = Counter({part: 1 if granted.get(part, 0.0) >= costs[part] else 4 for part in parts})
     for part in parts:
         allowance = granted.get(part, 0.0) + spare * shares[part] / shares.total()
         batch = part.typical if part in granted else part.widest(allowance / 2 / _MARGIN)
