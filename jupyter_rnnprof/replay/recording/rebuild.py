@@ -145,7 +145,7 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
     largest: int = max(math.prod(max(1, size) for size in each.shape) for each in made.values())
     if isinstance(layer, nn.MultiheadAttention):
         steps = leaves["key"].shape[-2 if layer.batch_first else 0]
-        return largest + leaves["query"].numel() // layer.embed_dim * steps * layer.num_heads
+        return largest + int(leaves["query"].numel() // layer.embed_dim * steps * layer.num_heads)
     if padding := _padding(layer):
         shape = leaves["input"].shape
         padded = math.prod(size + 2 * pad for size, pad in zip(shape[-len(padding) :], padding, strict=True))

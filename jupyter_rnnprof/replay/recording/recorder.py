@@ -125,7 +125,7 @@ class Recorder:
         self._open.clear()
 
     def _watching(self) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or internals.in_functorch():
+        if torch.compiler.is_compiling() or internals.tracing() or internals.in_functorch():
             return False
         if self._owner != (os.getpid(), threading.get_ident()) or not self._handles:
             return False
