@@ -131,7 +131,10 @@ def test_convolutions(batch, kind, kernel, stride, dilation, depthwise, input_gr
 @given(batches(), flags, flags)
 def test_attention(batch, need_weights, input_gradient):
     layer = nn.MultiheadAttention(batch.features, 2 - batch.features % 2, batch_first=batch.batch_first)
-    check(batch, layer, lambda layer, x, _: layer(x, x, x, need_weights=need_weights)[0], input_gradient)
+    # The oracle goes by hooks, so it cannot give out_proj the product that reads its weight.
+    check(
+        batch, layer, lambda layer, x, _: layer(x, x, x, need_weights=need_weights)[0], input_gradient, per_layer=False
+    )
 
 
 @examples(8)

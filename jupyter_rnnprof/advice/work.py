@@ -156,10 +156,8 @@ class Work:
         """The term for the fullest batch of each shape, taking its rows to be of equal length."""
         epoch = self._epoch
         mean = epoch.mean_real_steps / epoch.rows
-        if epoch.policy in (
-            "fixed",
-            "random",
-        ):  # The fullest of n shuffled batches is about sqrt(2 ln n) deviations up.
+        if epoch.policy in ("fixed", "random"):
+            # The fullest of n shuffled batches is about sqrt(2 ln n) deviations up.
             mean = mean + epoch.lengths.std * np.sqrt(2 * np.log(epoch.batch_count) / epoch.rows)
         mean = np.minimum(mean, epoch.widths)
         value: Floats = epoch.rows.astype(np.float64) ** term.rows
@@ -200,17 +198,13 @@ class Work:
 
     def _table(self, found: shapes.Shapes, exact: bool) -> Shapes:
         lengths = self._epoch.lengths
-        certain = exact or (self._epoch.basis != "estimated" and self._no_shuffle_matters)
+        varies = self._epoch.basis == "estimated" or shapes.shuffle_matters(lengths, self._epoch.batch_size)
+        certain = exact or not varies
         counts = np.rint(found.batches).astype(np.int64) if certain else found.batches
         longest = self._sequences(found.widths)
         return Shapes(
             found.rows, self._widths_of(found), longest, counts, self._sequences(lengths.values), lengths.counts
         )
-
-    @property
-    def _no_shuffle_matters(self) -> bool:
-        lengths, batch_size = self._epoch.lengths, self._epoch.batch_size
-        return batch_size == 1 or batch_size >= lengths.count or lengths.values.size == 1
 
     def _widths_of(self, found: shapes.Shapes) -> Ints:
         fixed = self._epoch.policy == "fixed"

@@ -65,8 +65,15 @@ def of_sorted(lengths: Lengths, batch_size: int) -> Shapes:
     )
 
 
+def shuffle_matters(lengths: Lengths, batch_size: int) -> bool:
+    """Whether two shuffles can give batches of different shapes."""
+    return 1 < batch_size < lengths.count and lengths.values.size > 1
+
+
 def of_random(lengths: Lengths, batch_size: int) -> Shapes:
     """The expectation over all shuffles: each batch is a draw without replacement."""
+    if not shuffle_matters(lengths, batch_size):
+        return of_sorted(lengths, batch_size)  # The same shapes, with no rounding.
     full, rest = divmod(lengths.count, batch_size)
     within = np.cumsum(lengths.counts).astype(np.float64)
     mean_within = np.cumsum(lengths.values * lengths.counts.astype(np.float64)) / within

@@ -53,6 +53,11 @@ class Player:
         ours = {id(weight) for weight in self.weights}
         self._foreign |= any(id(leaf) not in ours and internals.storage_of(leaf) in self.shared for leaf in leaves)
 
+    def rehearse_backward(self, roots: list[Tensor]) -> None:
+        """A hook on a gradient runs the user's code too, and only running backward shows what that does."""
+        with _Guarded(self):
+            self.backward(roots)
+
     def backward(self, roots: list[Tensor]) -> None:
         gradients = [torch.ones_like(root) for root in roots]
         with silence():
@@ -68,6 +73,20 @@ class Player:
         self.rewind()
         for storage, original in self._originals.values():
             storage.copy_(original)
+
+
+class _Guarded(internals.DispatchMode):
+    def __init__(self, player: Player) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._player = player
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled in a replay, and the wrapper would import the compiler.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._player.guard(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def _fresh(path: str, value: Any) -> Any:

@@ -90,10 +90,14 @@ class WholeModel:
                     player.reset()
 
     def _rehearse(self, part: _Part, player: Player) -> None:
-        """One watched run shows what the model writes to, so that it is restored after the timed ones."""
+        """A watched run shows what the model writes to, so that it is restored after the timed ones."""
         shape = Shape.even(tuple(least + 2 for least in part.footing.shortest), part.footing.rows or 2)
         try:
             observe(player, self._names, part.footing.layout, shape, part.backward, True)
+            if part.backward:
+                output = player.forward(arguments_at(part.sample, part.footing.layout, shape))
+                if roots := roots_of(output):
+                    player.rehearse_backward(roots)
         except Exception as error:
             raise NotReplayable(f"it no longer runs ({error})") from error
 

@@ -127,9 +127,11 @@ class Lab:
         self.notebook("context.save()")
 
     def close(self):
-        """Shut down every kernel."""
+        """Shut down every kernel, and put back the settings that a test may change."""
         self.set_extension(True)
         self.page.goto("about:blank")
+        for theme in self.server.folder.parent.glob("settings/*/apputils-extension/themes.*"):
+            theme.unlink()
         api, headers = f"{self.server.url}/api/sessions", {"Authorization": f"token {self.server.token}"}
         for session in self.page.request.get(api, headers=headers).json():
             self.page.request.delete(f"{api}/{session['id']}", headers=headers)

@@ -71,7 +71,7 @@ def test_five_hundred_layers_scroll_sort_and_filter(open_report, tmp_path):
     overview = page.get_by_role("tabpanel", name="Overview")
     expect(names(overview)).to_have_count(500)
     assert page.locator(".rnnprof").bounding_box()["height"] < 1600
-    overview.locator("th", has_text="Forward").locator("button").click()
+    overview.get_by_role("button", name="Forward counted").click()
     expect(names(overview).first).to_have_text("model.blocks.500.linear")
     overview.get_by_role("searchbox").fill("blocks.42.")
     expect(names(overview)).to_have_text(["model.blocks.42.linear"])

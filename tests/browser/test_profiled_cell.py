@@ -26,16 +26,21 @@ def tile(panel, label):
 
 
 def check_figures_and_controls(panel):
-    """Rows alone need no padding, and padding all eight to 10 steps makes half of them padding."""
+    """The rows have 40 real steps. Two sorted batches have 4 * 3 + 4 * 10 steps, and a single batch has 8 * 10."""
     expect(tile(panel, "Forward")).to_have_text(FORWARD)
     panel.get_by_role("tab", name="Overview").click()
     expect(panel.locator(".rp-current .bars .point").first).to_be_attached()
     panel.get_by_role("tab", name="What if").click()
-    panel.get_by_label("Batching", exact=True).select_option("fixed")
+    panel.get_by_label("Batching", exact=True).select_option("sorted")
+    expect(tile(panel, "Padding share")).to_have_text("23%")
+    panel.get_by_role("slider", name="Batch size").press("End")
     expect(tile(panel, "Padding share")).to_have_text("50%")
     panel.get_by_label("Batching", exact=True).select_option("random")
-    panel.get_by_role("slider", name="Batch size").press("Home")
-    expect(tile(panel, "Padding share")).to_have_text("0%")
+    slider = panel.get_by_role("slider", name="Batch size")
+    slider.press("Home")
+    while slider.get_attribute("aria-valuetext") != "4":
+        slider.press("ArrowUp")
+    expect(tile(panel, "Padding share")).to_have_text("43%")
 
 
 def test_a_profile_works_in_every_state(lab):

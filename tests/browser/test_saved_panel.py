@@ -84,12 +84,10 @@ def test_an_untrusted_notebook_works_follows_the_theme_and_keeps_text_as_text(la
     expect(lab.panel.get_by_role("cell", name=sample.HOSTILE, exact=True)).to_be_visible()
     bar = lab.panel.locator(".bars .point path").first
     light = bar.evaluate("bar => bar.style.fill")
-    try:
-        lab.command("apputils:change-theme", theme="JupyterLab Dark")
-        expect(lab.panel).to_have_attribute("data-theme", "dark")
-        expect(bar).not_to_have_css("fill", light)
-    finally:
-        lab.command("apputils:change-theme", theme="JupyterLab Light")
+    lab.command("apputils:change-theme", theme="JupyterLab Dark")
+    expect(lab.panel).to_have_attribute("data-theme", "dark")
+    expect(bar).not_to_have_css("fill", light)
+    lab.command("apputils:change-theme", theme="JupyterLab Light")
     expect(lab.panel).to_have_attribute("data-theme", "light")
     slide_to_most_rows(lab)
     assert lab.page.evaluate("window.ran") is None

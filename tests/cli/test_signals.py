@@ -22,11 +22,11 @@ previous = signal.signal(signal.SIGTERM, handler)
 """
 # A scheduler signals a DataLoader's workers too, and torch's SIGCHLD handler then raises in the main thread.
 OTHER_HANDLER = """
-import signal, sys, threading, time
+import os, signal, sys, threading, time
 def handler(number, frame):
     raise RuntimeError("a worker was killed")
 def kill_worker(main):
-    while sys._current_frames()[main].f_code.co_name != "wait":
+    while not os.path.exists("ready") or sys._current_frames()[main].f_code.co_name != "wait":
         time.sleep(0.001)
     signal.pthread_kill(main, signal.SIGCHLD)
 signal.signal(signal.SIGCHLD, handler)

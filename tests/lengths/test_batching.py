@@ -124,3 +124,7 @@ def test_example_batches_stand_for_the_pass(policy):
 def test_bad_options_are_named(options, cause):
     with pytest.raises(InputError, match=cause):
         plan_epoch(Lengths.from_rows([3, 9]), **options)
+
+
+def test_rows_alone_have_exactly_no_padding():
+    assert plan_epoch(Lengths.from_rows([10, 6, 3, 1, 8, 8, 2, 2]), "random", 1).padding_share == 0

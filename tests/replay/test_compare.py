@@ -94,7 +94,7 @@ def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypat
     bound = re.match(r"Packing is at least (\d+)× slower here \(about 1[45]\d×, .* \d+ of 1,000 steps\)", found.verdict)
     assert 30 < int(bound[1]) < 150
     assert found.extrapolated == ("packed",)
-    assert "shortened" in found.notes[0]
+    assert re.search(r"scaled up: packed on \d+ of 1,000 steps", found.notes[0])
     assert clock.now <= 3.2
 
 

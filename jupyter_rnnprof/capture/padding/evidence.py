@@ -103,7 +103,7 @@ def _is_vector(leaf: Leaf, context: Context) -> bool:
         return True
     ids = any(one.size == value.numel() for one in context.clues.embeddings) and not value.is_floating_point()
     if value.dim() == 2:
-        return not ids and not value.is_floating_point() and value.dtype != torch.bool
+        return not ids and not value.is_floating_point() and not readers.looks_like_mask(leaf)
     return not any(one.storage == internals.storage_of(value) for one in context.clues.embeddings)
 
 

@@ -47,9 +47,9 @@ def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
     if flags.ndim > 2 and shape[-1] == shape[-2] > 1 and shape[0] > 1:
         return _square_claims(leaf, flags, additive)
     wide = [axis for axis, size in enumerate(shape) if size > 1]
-    if len(wide) > 2 or not wide:
+    if len(wide) > 2 or not (wide or named):
         return []
-    first, second = wide if len(wide) == 2 else (0, wide[0]) if wide[0] else (0, len(shape) - 1)
+    first, second = wide if len(wide) == 2 else (0, wide[0]) if any(wide) else (0, len(shape) - 1)
     table = flags.reshape(shape[first], shape[second])
     if _is_causal(table) and not words & _TRUE_IS_PADDING and leaf.name != "attention_mask":
         return []
