@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -139,7 +139,11 @@ def test_attention(batch, need_weights, input_gradient):
 
 @examples(8)
 @given(batches(), sizes, st.sampled_from(("steps", "flattened", "pooled", "functional")))
+@example(Batch((1, 1, 2), 1, 2, False, False, 0.0, "attention_mask"), 2, "pooled")
+@example(Batch((1, 1, 2, 1), 0, 2, False, False, 0.0, "tail"), 2, "steps")
+@example(Batch((1,), 0, 2, False, False, 0.0, "attention_mask"), 2, "steps")
 def test_linear_heads(batch, outputs, way):
+    assume(way != "pooled" or batch.evidence != "tail")  # No layer then shows that the input is a sequence.
     calls = {
         "steps": lambda layer, x, _: layer(x),
         "flattened": lambda layer, x, _: layer(x.flatten(0, 1)),

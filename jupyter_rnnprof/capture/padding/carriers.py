@@ -105,7 +105,8 @@ class Carrier:
             orders = [(0, 1), (1, 0)]
         if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
             orders = [axes for axes in orders if self.support(axes) == 3]
-        found = next(filter(None, map(self.tail, orders[:4])), None)
+        clean = (tail for tail in map(self.tail, orders[:4]) if tail is not None and tail.certain)
+        found = next(clean, None) or next(filter(None, map(self.tail, orders[:4])), None)
         known = self.context.fills.get(self.leaf.path)
         if found is None and known is not None and self.readable:
             source = f"a constant tail in `{self.leaf.path}`"
@@ -134,7 +135,8 @@ class Carrier:
         fitting = self.orders(len(claim.lengths), claim.width, max(claim.lengths))
         if len(fitting) > 1 and (self.support(fitting[0]) == self.support(fitting[1])):
             for own in self.claims:
-                if own.axes in fitting and own.agrees(claim) and min(own.lengths) < (own.width or 0):
+                padded = own.leaf is self.leaf and min(own.lengths) < (own.width or 0)
+                if padded and own.axes in fitting and own.agrees(claim):
                     return own.axes
             for axes in fitting[:4]:
                 if (tail := self.tail(axes)) is not None and tail.agrees(claim):

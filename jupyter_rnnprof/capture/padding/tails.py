@@ -29,7 +29,8 @@ def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
                 lengths = tuple((steps.size(1) - runs).tolist())
                 fill = step.flatten()[0].item()
                 source = f"a constant tail in `{leaf.path}`"
-                claims.append(Claim(Strength.TAIL, source, lengths, steps.size(1), side, leaf, axes, fill))
+                clean = bool(is_pad.sum() == runs.sum())
+                claims.append(Claim(Strength.TAIL, source, lengths, steps.size(1), side, leaf, axes, fill, clean))
     # Constant runs at both ends, or two constants, are a picture's border or silence.
     return claims[0] if len(claims) == 1 else None
 
