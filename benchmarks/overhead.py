@@ -1,10 +1,11 @@
 """What watching costs: each loop bare and under each tool, interleaved, as ratios. Also how the cost grows.
 
-python benchmarks/overhead.py [--rounds 9] [--cpu-time]
+python benchmarks/overhead.py [--rounds 41] [--cpu-time]
 """
 
 import argparse
 import gc
+import random
 import statistics
 import time
 import tracemalloc
@@ -23,6 +24,7 @@ from jupyter_rnnprof.lengths.presets import preset
 
 Batch = tuple[Tensor, Tensor, Tensor]
 WORDS, TAGS = 5000, 17
+PEERS_EVERY = 14  # Rounds. The other tools take many times longer.
 TOOLS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "bare": nullcontext,
     "rnnprof": rp.profile,
@@ -95,20 +97,25 @@ def inference(model: nn.Module, data: list[Batch]) -> Callable[[], None]:
 
 def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float]) -> list[str]:
     """The median over rounds of each tool's time over that round's bare time, entering and leaving included."""
-    seconds: dict[str, list[float]] = {name: [] for name in TOOLS}
-    for turn in range(rounds + 1):
-        for name in list(TOOLS)[:: 1 if turn % 2 else -1]:
+    found: dict[str, list[float]] = {name: [] for name in TOOLS if name != "bare"}
+    with rp.profile():
+        loop()
+    for turn in range(rounds):
+        names = list(TOOLS) if turn % PEERS_EVERY == PEERS_EVERY // 2 else ["bare", "rnnprof"]
+        seconds = {}
+        for name in random.Random(turn).sample(names, len(names)):
             gc.collect()
             began = clock()
             with TOOLS[name]():
                 loop()
-            seconds[name].append(clock() - began)
-    bare = np.array(seconds.pop("bare")[1:])
-    return [f"{statistics.median(np.array(times[1:]) / bare):.2f}x" for times in seconds.values()]
+            seconds[name] = clock() - began
+        for name in names[1:]:
+            found[name].append(seconds[name] / seconds["bare"])
+    return [f"{statistics.median(each):.2f}×" if each else "" for each in found.values()]
 
 
 def overhead(rounds: int, clock: Callable[[], float]) -> None:
-    data, dense, packed, cells = batches(20), Tagger(False), Tagger(True), CellLoop()
+    data, dense, packed, cells = batches(12), Tagger(False), Tagger(True), CellLoop()
     loops = {
         "BiLSTM tagger, dense, training": trainer(dense, dense, data),
         "BiLSTM tagger, packed, training": trainer(packed, packed, data),
@@ -149,7 +156,7 @@ def growth(clock: Callable[[], float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine; use one thread")
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter

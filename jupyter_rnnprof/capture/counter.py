@@ -129,9 +129,10 @@ class Counter(Watch):
             self.range_changed(args, output)
         elif way is Way.PADDING:
             if not self.backward_depth and output is not None:
-                self.padding_changed(
-                    plan.operator, catalog.in_order(plan.operator, args, kwargs) if kwargs else args, output
-                )
+                inputs = catalog.in_order(plan.operator, args, kwargs) if kwargs else args
+                self.padding_changed(plan.operator, inputs, output)
+                if not fine:
+                    graph.step_over(calls.operands(inputs), tensors_in(output), self.backward.key)
         else:
             self._count(plan, args, kwargs, output, start, fine)
 

@@ -22,13 +22,19 @@ from .visit import Visit
 
 
 @dataclass(eq=False, slots=True)
-class Mark:
+class Stride:
+    """One call whose nodes a walk need not look at."""
+
+    edges: dict[int, Any]  # By id, the operands that need gradients: each one's node, or the tensor if it is a leaf.
+
+
+@dataclass(eq=False, slots=True)
+class Mark(Stride):
     """The backward cost of one call."""
 
     layer: Identity
     visit: Visit
     terms: list[tuple[int, tuple[int, ...]]]  # MACs, and the ids of the operands whose gradients need them.
-    edges: dict[int, Any]  # By id, the operands that need gradients: each one's node, or the tensor if it is a leaf.
     hooked: bool  # Its saved tensors may be recomputed.
     payload: Any = None
 
@@ -38,18 +44,29 @@ class Mark:
 
 def new_mark(layer: Identity, visit: Visit, gradients: Gradients, operands: Iterable[Tensor]) -> Mark | None:
     """None if no operand needs a gradient."""
-    edges = {id(tensor): tensor.grad_fn or tensor for tensor in operands if tensor.requires_grad}
+    edges = _edges(operands)
     if not edges:
         return None
     terms = [(macs, tuple(map(id, needs))) for macs, needs in gradients]
-    return Mark(layer, visit, terms, edges, internals.saved_tensors_hooked())
+    return Mark(edges, layer, visit, terms, internals.saved_tensors_hooked())
 
 
-def attach(mark: Mark, outputs: Iterable[Tensor], key: object) -> None:
+def step_over(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
+    """For a call that does no product, but whose in-place copies would each have to be watched."""
+    if edges := _edges(operands):
+        attach(Stride(edges), outputs, key)
+
+
+def _edges(operands: Iterable[Tensor]) -> dict[int, Any]:
+    return {id(tensor): tensor.grad_fn or tensor for tensor in operands if tensor.requires_grad}
+
+
+def attach(mark: Stride, outputs: Iterable[Tensor], key: object) -> None:
     operands = set(map(id, mark.edges.values()))
     for output in outputs:
         # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
-        nodes: tuple[Any, Any] = (output.grad_fn, internals.base_of(output).grad_fn)
+        base = internals.base_of(output)
+        nodes: tuple[Any, ...] = (output.grad_fn,) if base is output else (output.grad_fn, base.grad_fn)
         for node in nodes:
             if node is not None and id(node) not in operands:
                 node.metadata[key] = mark
@@ -80,11 +97,12 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
         if isinstance(item, Tensor):
             leaves.append(item)
             continue
-        if isinstance(item, Mark):
-            marks.append(item)
+        if isinstance(item, Stride):
+            if isinstance(item, Mark):
+                marks.append(item)
             sources = list(item.edges.values())
-        elif key in item.metadata:
-            sources = [item.metadata[key]]
+        elif (stride := item.metadata.get(key)) is not None:
+            sources = [stride]
         elif hasattr(item, "variable") and not isinstance(item, BackwardCFunction):
             sources = [item.variable]
         else:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof import internals
 from tests.profiling import (
     CLASSES,
     FEATURES,
@@ -169,3 +170,16 @@ def test_activations_kept_for_backward_and_their_padding():
     )
     # The last layer's input is the tensor that tanh already keeps.
     assert (tanh.activation_bytes, last.activation_bytes) == (PADDED * HIDDEN * 4, 0)
+
+
+def test_backward_through_padding_and_unpacking_is_not_watched_node_by_node():
+    rnn, seen = nn.GRU(2, 3), []
+    rows = [torch.randn(length, 2, requires_grad=True) for length in (5, 3, 2)]
+    with rp.profile() as run:
+        padded = nn.utils.rnn.pad_sequence(rows)
+        output = nn.utils.rnn.pad_packed_sequence(rnn(nn.utils.rnn.pack_padded_sequence(padded, [5, 3, 2]))[0])[0]
+        for node in (padded.grad_fn, output.grad_fn):
+            node.register_hook(lambda *_: seen.append(internals.dispatch_modes()))
+        output.sum().backward()
+    assert seen == [[], []]
+    assert run.backward.macs == 2 * run.forward.macs - 3 * 9 * 3  # No gradient for the three initial states.
