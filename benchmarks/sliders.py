@@ -24,13 +24,14 @@ import torch
 from torch import nn
 
 model = nn.Sequential(nn.Embedding(100, 64, padding_idx=0), nn.LSTM(64, 128, batch_first=True))
-batches = [(torch.arange(60) < torch.randint(5, 61, (32, 1))).long() for _ in range(10)]
+batches = [(torch.arange(rows.max()) < rows).long() for rows in torch.randint(5, 200, (10, 32, 1))]
 """
 PROFILED = "%%rnnprof\nfor ids in batches:\n    model(ids)[0].sum().backward()"
 # Resolves with the milliseconds from the input to the last change in the panel, once it has been still for a while.
-TIME_ONE_MOVE = """(input, by) => new Promise((resolve) => {
+TIME_ONE_MOVE = """(input, by) => new Promise((resolve, reject) => {
   const panel = input.closest(".rnnprof"), started = performance.now();
-  let last, timer;
+  const stuck = () => reject(new Error(`no chart changed when ${input.name} moved to ${input.ariaValueText}`));
+  let last, timer = setTimeout(stuck, 10000);
   const watcher = new MutationObserver((changes) => {
     if (!changes.some(({ target }) => target.closest?.(".rp-plot"))) return;
     requestAnimationFrame(() => (last = performance.now()));
