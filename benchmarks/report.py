@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser, expect, sync_playwright
 
 from benchmarks.sliders import TIME_ONE_MOVE
 from jupyter_rnnprof.notebook.exporter import export
@@ -23,6 +23,7 @@ from jupyter_rnnprof.views.assets import asset
 
 PROFILES = 10
 ROUNDS = 5
+MOVES = 3  # A saved slider has only a few positions.
 SET_UP = """
 %load_ext jupyter_rnnprof
 import torch
@@ -34,17 +35,17 @@ def made(width):
         "rnn": nn.LSTM(32, 64, batch_first=True, bidirectional=True),
         "head": nn.Linear(128, 17),
     })
-    return model, [(torch.arange(width) < torch.randint(2, width + 1, (32, 1))).long() for _ in range(20)]
+    return model, [(torch.arange(rows.max()) < rows).long() for rows in torch.randint(2, width, (20, 32, 1))]
 """
 PROFILED = """%%rnnprof --budget 1
 for ids in batches:
     model.head(model.rnn(model.embed(ids))[0]).sum().backward()
 """
-WATCH_FIRST_CHART = """new MutationObserver((_, observer) => {
+WATCH_FIRST_CHART = """window.painted = new Promise((resolve) => new MutationObserver((_, observer) => {
   if (!document.querySelector(".bars .point")) return;
   observer.disconnect();
-  requestAnimationFrame(() => setTimeout(() => (window.painted = performance.now())));
-}).observe(document, { subtree: true, childList: true })"""
+  requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
+}).observe(document, { subtree: true, childList: true }))"""
 
 
 def executed_notebook() -> nbformat.NotebookNode:
@@ -61,7 +62,7 @@ def first_chart_ms(browser: Browser, path: Path) -> float:
         page = context.new_page()
         page.add_init_script(WATCH_FIRST_CHART)
         page.goto(path.as_uri())
-        return page.wait_for_function("window.painted").json_value()
+        return page.evaluate("window.painted")
 
 
 def slider_ms(browser: Browser, path: Path) -> list[float]:
@@ -69,9 +70,10 @@ def slider_ms(browser: Browser, path: Path) -> list[float]:
     page.goto(path.as_uri())
     panel = page.locator(".rnnprof").last
     panel.get_by_role("tab", name="What if").click()
-    page.wait_for_function("[...document.querySelectorAll('.rp-current .rp-plot')].every(plot => plot.data)")
+    expect(panel.locator(".rp-current .js-plotly-plot")).to_have_count(6)
+    page.wait_for_timeout(1000)
     slider = panel.get_by_role("slider", name="Maximum length")
-    return [slider.evaluate(TIME_ONE_MOVE, -1) for _ in range(ROUNDS)]
+    return [slider.evaluate(TIME_ONE_MOVE, by)[1] for by in [-1] * MOVES + [1] * MOVES]
 
 
 def main() -> None:

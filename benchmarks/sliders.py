@@ -2,9 +2,9 @@
 
     python -m benchmarks.sliders
 
-Each move is timed in the page, from the input to the frame after the last chart has been drawn, and goes to a position
-that the kernel has not seen. The same moves on UD-EWT, with 12,544 rows, are interleaved as a yardstick. It needs
-Playwright and Chromium, as the browser tests do.
+Each move is timed in a page of 1366 by 900, from the input to the frame after the last chart on screen has been drawn,
+and to that after the last of all six. It goes to a position that the kernel has not seen. The same moves on UD-EWT,
+with 12,544 rows, are interleaved as a yardstick. It needs Playwright and Chromium, as the browser tests do.
 """
 
 import shutil
@@ -27,16 +27,20 @@ model = nn.Sequential(nn.Embedding(100, 64, padding_idx=0), nn.LSTM(64, 128, bat
 batches = [(torch.arange(rows.max()) < rows).long() for rows in torch.randint(5, 200, (10, 32, 1))]
 """
 PROFILED = "%%rnnprof\nfor ids in batches:\n    model(ids)[0].sum().backward()"
-# Resolves with the milliseconds from the input to the last change in the panel, once it has been still for a while.
+# Resolves with the milliseconds to the last change on screen and to the last of all, once the panel has been still.
 TIME_ONE_MOVE = """(input, by) => new Promise((resolve, reject) => {
   const panel = input.closest(".rnnprof"), started = performance.now();
   const stuck = () => reject(new Error(`no chart changed when ${input.name} moved to ${input.ariaValueText}`));
-  let last, timer = setTimeout(stuck, 10000);
+  let seen, last, timer = setTimeout(stuck, 10000);
   const watcher = new MutationObserver((changes) => {
-    if (!changes.some(({ target }) => target.closest?.(".rp-plot"))) return;
-    requestAnimationFrame(() => (last = performance.now()));
+    const plots = [...new Set(changes.map(({ target }) => target.closest?.(".rp-plot")))].filter(Boolean);
+    if (!plots.length) return;
+    requestAnimationFrame(() => {
+      last = performance.now() - started;
+      if (plots.some((plot) => plot.getBoundingClientRect().top < innerHeight)) seen = last;
+    });
     clearTimeout(timer);
-    timer = setTimeout(() => { watcher.disconnect(); resolve(last - started); }, 500);
+    timer = setTimeout(() => { watcher.disconnect(); resolve([seen, last]); }, 500);
   });
   watcher.observe(panel, { subtree: true, childList: true, attributes: true });
   input.valueAsNumber += by;
@@ -44,7 +48,7 @@ TIME_ONE_MOVE = """(input, by) => new Promise((resolve, reject) => {
 })"""
 
 
-def time_moves(panel: Locator, slider: str, skip: int) -> list[float]:
+def time_moves(panel: Locator, slider: str, skip: int) -> list[list[float]]:
     control = panel.get_by_role("slider", name=slider)
     start = control.input_value()
     times = [control.evaluate(TIME_ONE_MOVE, -skip if move == 0 else -1) for move in range(MOVES)]
@@ -61,7 +65,8 @@ def main() -> None:
         panel = lab.panel
         panel.get_by_role("tab", name="What if").click(timeout=120_000)
         panel.get_by_role("slider", name="Batch size").evaluate("input => input.scrollIntoView()")
-        print(f"{'Slider':<16}{'Batching':<14}{'Wikipedia, ms':>14}{'worst':>7}{'UD-EWT, ms':>12}{'ratio':>7}")
+        print("| Slider | Batching | Charts on screen, ms | At worst | All six, ms | Against UD-EWT |")
+        print("|---|---|--:|--:|--:|--:|")
         for batching in ("random", "bucketed", "token-budget"):
             panel.get_by_label("Batching", exact=True).select_option(batching)
             for slider, skip in (("Batch size", 1), ("Maximum length", 5)):
@@ -70,9 +75,9 @@ def main() -> None:
                     panel.get_by_role("combobox", name="Lengths").select_option(name)
                     lab.page.wait_for_timeout(1000)
                     times[name] = time_moves(panel, slider, skip)
-                large, small = map(statistics.median, times.values())
-                worst = max(times["wikipedia"])
-                print(f"{slider:<16}{batching:<14}{large:>14.0f}{worst:>7.0f}{small:>12.0f}{large / small:>7.2f}")
+                (seen, large), (_, small) = (map(statistics.median, zip(*each, strict=True)) for each in times.values())
+                worst = max(move[0] for move in times["wikipedia"])
+                print(f"| {slider} | {batching} | {seen:.0f} | {worst:.0f} | {large:.0f} | {large / small:.2f}× |")
         lab.close()
 
 

@@ -68,7 +68,7 @@ class ReportExporter(TemplateExporter):
 def export(notebook: NotebookNode, name: str, folder: Path | None, **options: Any) -> tuple[str, list[Heading]]:
     """A notebook's report, and the findings that it opens with. Linked images are looked for from ``folder``."""
     exporter = ReportExporter(**options)  # type: ignore[no-untyped-call]
-    metadata = {"name": name, "path": folder and str(folder)}
+    metadata = {"name": name} if folder is None else {"name": name, "path": str(folder)}
     page, resources = exporter.from_notebook_node(notebook, {"metadata": metadata})
     return page, resources["rnnprof_headings"]
 

@@ -1,6 +1,6 @@
 """Times `rp.accelerate` beside stock packed and stock dense layers, and prints Markdown tables.
 
-    python benchmarks/accelerate.py [--only training|small|scaling] [--threads 1 2]
+    python benchmarks/acceleration.py [--only training|small|scaling] [--threads 1 2]
 
 docs/accelerate.md describes the method. The whole run takes about six minutes on two cores.
 """
