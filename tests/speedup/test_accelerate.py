@@ -37,7 +37,7 @@ class Subclass(nn.GRU):
 
 
 def runs_fast(layer):
-    return "PackedRnn" in layer(ragged())[0].data.grad_fn.name()
+    return "PackedRnn" in type(layer(ragged())[0].data.grad_fn).__name__
 
 
 def through_torch_save(model):
