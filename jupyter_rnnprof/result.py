@@ -235,7 +235,7 @@ class Profile:
     def _calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
         record = self._record
         if self._live is not None and not self._calibrated:
-            self._finished = replace(record, calibration=self._live.calibrate(budget, progress))
+            self._finished = replace(self._live.with_reach(record), calibration=self._live.calibrate(budget, progress))
         self._calibrated = True
 
     def _measurer(self) -> Any:

@@ -238,6 +238,8 @@ def _incomplete(before: Record, after: Record) -> str | None:
             return f"the profiler failed during the {word} run"
         if not run.layers:
             return f"no model ran in the {word} run"
+        if run.stopped_by:
+            return f"{run.stopped_by} stopped the {word} run, perhaps within a step"
     return None
 
 

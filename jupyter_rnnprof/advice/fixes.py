@@ -19,9 +19,14 @@ rows = [dataset[index] for index in range(len(dataset))]  # once, before trainin
 loader = DataLoader(rows, batch_size={batch_size}, shuffle={shuffle}, collate_fn=collate)"""
 
 FUSE = """\
-import torch
+# Pass fused=True where the optimiser is made. This does the same, if it comes right after that line:
+optimizer = type(optimizer)([group | {"fused": True, "foreach": None} for group in optimizer.param_groups])"""
 
-optimizer = torch.optim.Adam({model}.parameters(), lr=1e-3, fused=True)  # AdamW and SGD take it too"""
+ACCUMULATE = """\
+# In the loop, after backward, where turn counts the batches from 1:
+if turn % 4 == 0:
+    optimizer.step()
+    optimizer.zero_grad()"""
 
 TRACE = """\
 import cProfile

@@ -88,10 +88,11 @@ class Options:
 
     def of_outside(self) -> Iterator[Option]:
         """The loader, the optimiser and the rest of the cell, each where it takes a fifth of the time or more."""
-        timing, model = self._record.timing, fixes.model_name(self._record)
+        timing = self._record.timing
         if timing.outside is None or timing.outside >= timing.wall:
             return
         loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
+        fusable = min(timing.fusable, optimizer)
         preload = fixes.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._record.training)
         for name, title, seconds, cost, code in (
             (
@@ -101,7 +102,14 @@ class Options:
                 "The rows must fit in memory, and random augmentation is drawn only once. Otherwise, try num_workers.",
                 preload,
             ),
-            ("optimizer", "Fuse the optimiser", optimizer, "Nothing but rounding.", fixes.FUSE.format(model=model)),
+            ("optimizer", "Fuse the optimiser", fusable, "Nothing but rounding.", fixes.FUSE),
+            (
+                "accumulate",
+                "Step the optimiser less often",
+                optimizer - fusable,
+                "The batch that each update sees is larger, so training changes, and the learning rate may need to.",
+                fixes.ACCUMULATE,
+            ),
             (
                 "outside",
                 "Find the slow code around the model",

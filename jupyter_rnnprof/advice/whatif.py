@@ -79,6 +79,7 @@ def what_if(
     work = work_of(record, parts, epoch, way)
     forward, backward, memory = work.cost(parts), work.cost(parts, backward=True), work.memory()
     time = Forecast(record, seen_in(record)).predict(epoch, way)
+    doubts = (record.uncounted, _is_accelerated(record, way), _is_too_wide(record, epoch))
     return WhatIf(
         padding_share=epoch.padding_share,
         real_steps=epoch.real_steps,
@@ -88,7 +89,7 @@ def what_if(
         macs=forward.macs if forward else None,
         useful_macs=forward.useful_macs if forward else None,
         backward_macs=backward.macs if backward else None,
-        exact=forward is not None and work.exact and not record.uncounted and not _is_accelerated(record, way),
+        exact=forward is not None and work.exact and not any(doubts),
         layers={part.name: work.cost([part]) for part in parts},
         activation_bytes=memory.largest if memory else None,
         seconds=time.seconds if time else None,
@@ -112,7 +113,13 @@ def lengths_for(record: Record, source: Any) -> Lengths:
 
 
 def work_of(record: Record, parts: Sequence[Part], epoch: Epoch, way: str | None) -> Work:
-    return Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
+    work = Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
+    work.known = not (record.changes_beyond and _is_too_wide(record, epoch))
+    return work
+
+
+def _is_too_wide(record: Record, epoch: Epoch) -> bool:
+    return record.checked_width is not None and int(epoch.widths.max()) > record.checked_width
 
 
 def _is_accelerated(record: Record, way: str | None) -> bool:
@@ -129,7 +136,13 @@ def why_no_time(record: Record, way: str | None) -> str:
 def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch, way: str | None) -> list[str]:
     """What qualifies the MACs that ``work`` gave for these parts."""
     notes = []
-    if unknown := [part.name for part in parts if work.cost([part]) is None]:
+    unknown = [part.name for part in parts if work.cost([part]) is None]
+    if unknown and not work.known:
+        notes.append(
+            f"FLOPs are unknown: somewhere past {record.checked_width:,} steps, the model's cost stops following "
+            "that of shorter rows. Profile a batch with longer rows."
+        )
+    elif unknown:
         more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
         notes.append(
             f"FLOPs are unknown: no formula gives the cost of {', '.join(unknown[:3])}{more} on these batches."
@@ -146,6 +159,8 @@ def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch,
         notes.append(f"FLOPs are estimated from {epoch.method}.")
     elif not work.exact:
         notes.append("FLOPs are the mean over all shuffles; one epoch differs a little.")
+    if _is_too_wide(record, epoch) and parts and not unknown:
+        notes.append(f"FLOPs were checked up to {record.checked_width:,} steps, and are extrapolated past that.")
     if record.uncounted and parts and not unknown:
         notes.append(f"FLOPs are a lower bound: {', '.join(sorted(record.uncounted)[:3])} could not be counted.")
     if _is_accelerated(record, way) and parts and not unknown:

@@ -76,6 +76,7 @@ class Work:
         self._epoch, self._ratios, self._packed = epoch, np.array(ratios), packed
         self._changed = packed is not None and any(part.packed is (not packed) for part in parts)
         self._parts = parts
+        self.known = True  # False if the formulas do not hold on these batches.
         self.exact = len(ratios) == 1  # Whether every total so far is a count, not a mean over shuffles.
 
     def cost(self, parts: Sequence[Part], backward: bool = False) -> Cost | None:
@@ -83,7 +84,7 @@ class Work:
         macs = useful = 0
         for part in parts:
             formula = part.backward if backward else part.forward
-            if formula is None:
+            if formula is None or not self.known:
                 return None
             try:
                 macs += self._executed(formula, part.packed)
@@ -95,7 +96,7 @@ class Work:
     def memory(self) -> Memory | None:
         """None if any part's is unknown. Packed and dense kernels keep different tensors, so also if that changed."""
         formula = _sum(part.memory for part in self._parts)
-        if formula is None or not self._parts or self._changed:
+        if formula is None or not self._parts or self._changed or not self.known:
             return None
         epoch = self._epoch
         try:

@@ -68,6 +68,7 @@ class Ledger:
     timeline: Timeline = field(default_factory=Timeline)
     loading: Stopwatch = field(default_factory=Stopwatch)
     optimizer: Stopwatch = field(default_factory=Stopwatch)
+    fusable: Stopwatch = field(default_factory=Stopwatch)
     profiler: Stopwatch = field(default_factory=Stopwatch)
     allowance: Allowance = field(default_factory=Allowance)
     fills: dict[Identity, dict[str, tuple[int, Axes]]] = field(default_factory=dict)
@@ -117,6 +118,27 @@ class Ledger:
         if visit.shares or visit.backward:
             account = self._account(None, (origin is not None, visit.passes > 0))
             account.enter(visit, () if origin is None else (origin,), self.step)
+
+    def join_steps(self) -> None:
+        """Until its first backward, a loop that calls its model twice looks like two steps. Make them one."""
+        entries = [entry for account in self.accounts.values() for entry in account.entries]
+        unfinished = {entry.step for entry in entries if entry.passes}
+        unfinished -= {index for index, step in enumerate(self.steps) if step.backward}
+        if not unfinished:
+            return
+        steps: list[StepLog] = []
+        places = []
+        for index, step in enumerate(self.steps):
+            if index - 1 in unfinished:
+                steps[-1].macs += step.macs
+                steps[-1].backward = step.backward
+            else:
+                steps.append(step)
+            places.append(len(steps) - 1)
+        self.steps = steps
+        for entry in entries:
+            entry.step = places[entry.step]
+        self.timeline.renumber(places)
 
     def _account(self, root: Identity | None, signature: Any) -> Account:
         if (root, signature) not in self.accounts:

@@ -14,7 +14,7 @@ class Outside:
     """An optimiser's step is no layer's work, so the modes are lifted for it and it runs at full speed."""
 
     def __init__(self, watch: Watch) -> None:
-        self.optimizer, self.loading = Stopwatch(), Stopwatch()
+        self.optimizer, self.fusable, self.loading = Stopwatch(), Stopwatch(), Stopwatch()
         self._watch = watch
         self._lifted = False
         self._range: Any = None
@@ -29,6 +29,8 @@ class Outside:
         if not watch.active or not watch.is_ours() or any(callable(arg) for arg in (*args[1:], *kwargs.values())):
             return
         self.optimizer.start()
+        if any("fused" in group and not group["fused"] for group in optimizer.param_groups):
+            self.fusable.start()
         if internals.function_modes()[-1:] == [watch.functions] and internals.lift_dispatch(watch.operators):
             self._lifted = internals.remove_mode(watch.functions)
 
@@ -38,6 +40,7 @@ class Outside:
 
     def end_step(self) -> None:
         """Also for a step that raised, and so never reached its last hook."""
+        self.fusable.stop()
         self.optimizer.stop()
         if self._lifted and self._watch.active:
             internals.push_dispatch(self._watch.operators)

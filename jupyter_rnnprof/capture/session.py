@@ -72,6 +72,7 @@ class Session(Counter):
         self.ledger, self._peaks = Ledger(self.names), cuda_peaks()
         self.uncounted = self.ledger.uncounted
         self.outside.optimizer, self.outside.loading = self.ledger.optimizer, self.ledger.loading
+        self.outside.fusable = self.ledger.fusable
 
     def stop(self, error: BaseException | None = None) -> None:
         """Remove everything, then close the books. A second call only repeats the removal."""
@@ -113,6 +114,7 @@ class Session(Counter):
             self.ledger.note(f"The run ended within its {self.options.skip} warm-up steps, so nothing was counted.")
         ledger = self.ledger
         ledger.settle()
+        ledger.join_steps()
         self.hints.finish()
         for name, problem in self.rule_errors.items():
             ledger.note(f"The rule for {name} failed, so its calls are not counted: {problem}")
@@ -238,6 +240,7 @@ class Session(Counter):
             {id(tensor): origin for tensor in tensors if (origin := self.lineage.of(tensor))},
             self.ledger.fills.get(layer, {}),
             {internals.storage_of(tensor) for tensor in tensors},
+            [tensor.numel() for tensor in tensors if not tensor.is_floating_point()],
         )
         reading = evidence.read(root.leaves, context)
         self.hints.note_use(reading.axes)

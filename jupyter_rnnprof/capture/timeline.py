@@ -87,6 +87,14 @@ class Timeline:
                 clock.wait()
         self._read()
 
+    def renumber(self, places: list[int]) -> None:
+        """Add each step's seconds to those of the step at its place."""
+        before, self.steps = self.steps, {}
+        for step, (forward, backward) in before.items():
+            pair = self.steps.setdefault(places[step], [0.0, 0.0])
+            pair[0] += forward
+            pair[1] += backward
+
     def _read(self) -> None:
         while self._pending:
             clock, start, end, owner, step = self._pending[0]

@@ -138,18 +138,17 @@ class Job:
         if self._run is not None:
             with self._reported("stopping the profiler"):
                 self._run.__exit__(None if error is None else type(error), error, None)
-            self._save_all(self._run, failed=error is not None)
+            self._save_all(self._run)
 
-    def _save_all(self, run: "Profile", *, failed: bool = False) -> None:
+    def _save_all(self, run: "Profile") -> None:
         if self._recorder is not None:
             self._recorder.__exit__()
         record = None
         with self._reported("saving the profile", loses=True), self._script.unshadowed():
             record = run._record
-            if self._output and failed and not record.layers and self._output.exists():
-                self._tell(f"no model ran, so the earlier {self._output} was kept.")
-            else:
-                self._save(record)
+            if self._would_erase(record):
+                self._tell(f"no model was profiled, so the earlier {self._output} was kept.")
+            self._save(record)
         if (recorder := self._recorder) is not None:
             self._recorder = None
             with self._reported("saving the recording", loses=True):
@@ -157,10 +156,13 @@ class Job:
                 if self._leads:
                     self._tell(sentences)
 
+    def _would_erase(self, record: "Record") -> bool:
+        return self._output is not None and not record.layers and self._saved is None and self._output.exists()
+
     def _save(self, record: "Record") -> None:
         from ..records import storage
 
-        if self._output is None:
+        if self._output is None or self._would_erase(record):
             return
         try:
             storage.save(self._completed(record), self._output)

@@ -19,6 +19,7 @@ _COUNT = re.compile(
     rf"((row|seq|sequence|sentence|utterance|example) )?(counts?|cnt|freq|frequency|frequencies)|n|num|number|0"
     rf"|((n|no|num|number|count)( of)? ?)?{_ROWS}"
 )
+_WEIGHT = re.compile(r"size|proportion|fraction|share|percent|percentage|pct|prob|probability|density|weight")
 _INDEX = re.compile(r"|unnamed \d+|index|idx|level \d+")
 _IDENTIFIER = re.compile(
     r"(.* )?(id|ids|uid|key|labels?|class|category|speaker|fold|year|date|rate)"
@@ -176,6 +177,8 @@ def _counts_of(
         return None
     if not counts and len(lengths.numbers) >= 8 and all(a < b for a, b in pairwise(lengths.numbers)):
         counts = [i for i in others if samples[i].numeric]  # Sorted and never repeated, as in a histogram.
+    if not counts and lengths.distinct and len(others) == 1:
+        counts = [i for i in others if samples[i].numeric and _WEIGHT.fullmatch(samples[i].words)]
     if counts:
         raise InputError(
             f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length. "

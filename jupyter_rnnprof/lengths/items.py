@@ -18,13 +18,15 @@ from .columns import is_the_length, names_a_length
 
 MAX_ITEMS = 50_000_000
 _MAX_DEPTH = 4
+_MASKS = ("mask", "attention_mask", "input_mask")
 _WAY_OUT = "Give a list of the lengths that you mean, one for each item."
 
 
 class _Candidate(NamedTuple):
-    kind: str  # "number", "mask" (its true steps), "size", "text", or "trimmed" (a size less its trailing zeros)
+    kind: str  # "number", "mask" (its true steps), "size", "text", or "trimmed" (a size less the zeros at one end)
     path: tuple[Any, ...]
     axis: int = 0
+    left: bool = False  # The end that was trimmed.
 
     def __str__(self) -> str:
         return "item" + "".join(f"[{part!r}]" for part in self.path) + (f" axis {self.axis}" if self.axis else "")
@@ -37,6 +39,10 @@ def measure_items(items: Iterable[Any]) -> list[Any]:
     for count, item in enumerate(items, 1):
         if count > MAX_ITEMS:
             raise InputError(f"The data set has over {MAX_ITEMS:,} items, or no end. Give a part of it.")
+        if count == 1 and _is_batch(item):
+            raise InputError(
+                "The items are whole batches, not rows. Give their DataLoader, or a list of the rows' lengths."
+            )
         only_numerals = only_numerals and isinstance(item, str) and number_in(item) is not None
         found = list(_candidates(item, (), same_sizes))
         if not found:
@@ -65,10 +71,31 @@ def _candidates(item: Any, path: tuple[Any, ...], trim: bool) -> Iterator[tuple[
     elif hasattr(item, "__len__"):
         for axis, size in enumerate(getattr(item, "shape", (len(item),))):
             yield _Candidate("size", path, axis), int(size)
-        is_mask = bool(path) and str(path[-1]).lower() in ("mask", "attention_mask", "input_mask")
-        if (is_mask or trim) and (steps := _nonzero_steps(item)) is not None:
-            last = int(np.flatnonzero(steps)[-1]) + 1 if steps.any() else 0
-            yield (_Candidate("mask", path), int(steps.sum())) if is_mask else (_Candidate("trimmed", path), last)
+        name = str(path[-1]).lower() if path else ""
+        if (name in _MASKS or trim) and (steps := _nonzero_steps(item)) is not None:
+            used = np.flatnonzero(steps)
+            first, end = (int(used[0]), int(used[-1]) + 1) if used.size else (len(steps), 0)
+            if name not in _MASKS:
+                yield _Candidate("trimmed", path), end
+                yield _Candidate("trimmed", path, left=True), len(steps) - first
+            elif name != "mask":
+                additive = not used.size or np.asarray(item).min() < 0
+                yield _Candidate("mask", path), len(steps) - used.size if additive else used.size
+            elif 0 < used.size == end:  # Any other plain mask may mark the padding, or the words to predict.
+                yield _Candidate("mask", path), end
+
+
+def _is_batch(item: Any) -> bool:
+    """Whether it has a table of rows, and a length for each of them."""
+    parts = _parts(item) or (enumerate(item) if isinstance(item, list) and len(item) <= 8 else ())
+    arrays = [part for _, part in parts if getattr(part, "ndim", 0)]
+    vectors = [part.tolist() for part in arrays if part.ndim == 1 and len(part) > 1]
+    return any(
+        type(sizes[0]) is int and min(sizes) > 0 and sorted((len(sizes), max(sizes))) == sorted(table.shape[:2])
+        for sizes in vectors
+        for table in arrays
+        if table.ndim > 1 and max(sizes) > 1
+    )
 
 
 def _parts(item: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -118,9 +145,11 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
     likely = {field: values for field, values in numbers.items() if names_a_length(names[field])}
     if group := certain or of("mask") or likely | varying(sizes):
         return _agreed(group)
-    for field, trimmed in varying(of("trimmed")).items():
+    padded = varying(of("trimmed"))
+    for trimmed in padded.values():
         if trimmed in numbers.values():
             return trimmed
+    for field, trimmed in padded.items():
         width = max(values[0] for size, values in sizes.items() if size.path == field.path)
         if 2 * sum(length < width for length in trimmed) >= len(trimmed):
             raise InputError(

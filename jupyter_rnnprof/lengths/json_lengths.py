@@ -106,6 +106,8 @@ def _read_object(found: dict[str, Any], text: str, path: tuple[int, ...], column
         raise _too_deep(tally.label)
     if not found:
         return
+    if str(found.get("format")).startswith("rnnprof."):
+        raise InputError(f"{tally.label} is a saved profile, not a file of lengths. Open it with rp.load().")
     names, values = list(found), list(found.values())
     inner = [index for index, value in enumerate(values) if not _is_scalar(value)]
 

@@ -36,7 +36,7 @@ def as_lengths(source: Any) -> Lengths:
         return _of_mapping(source)
     if hasattr(source, "batch_sizes") and hasattr(source, "unsorted_indices"):
         return _of_packed(source)
-    if hasattr(source, "iloc") and source.name == "count" and _is_tally_of_lengths(source):
+    if hasattr(source, "iloc") and _is_tally_of_lengths(source):
         return Lengths.from_histogram(source.index.to_numpy(), source.to_numpy())
     if (numbers := _numbers(source)) is not None:
         return Lengths.from_rows(numbers)
@@ -68,9 +68,16 @@ def _of_table(table: Any) -> Lengths:
 def _is_tally_of_lengths(column: Any) -> bool:
     """``value_counts()`` of lengths is a histogram, but that of sentence ids gives one length for each sentence."""
     name = str(column.index.name)
+    if column.name != "count":  # As from groupby("length").size().
+        return names_a_length(name) and not names_a_length(str(column.name)) and column.dtype.kind in "iu"
     if names_a_length(name):
         return True
-    if names_an_id(name) or column.index.dtype.kind not in "iuf" or _is_a(column.index, "RangeIndex"):
+    # df.text.str.len() keeps the name "text".
+    if (
+        (names_an_id(name) and name != "text")
+        or column.index.dtype.kind not in "iuf"
+        or _is_a(column.index, "RangeIndex")
+    ):
         return False
     raise InputError(
         'This column named "count" may be a histogram. If so, add .rename_axis("length"); if not, add .to_numpy().'

@@ -102,9 +102,17 @@ def _read_rows(lines: Iterator[str], layout: Layout, choice: Choice, tally: Tall
         line = layout.skipped_lines + getattr(reader, "line_num", number)
         cause = fault if isinstance(fault, BadCell) else f"this is not valid CSV ({fault}). Check its quotes."
         raise InputError(f"{tally.label}, line {line}: {cause}") from None
-    if last and tidy(last[0]).lower().rstrip(":") in _SUMMARIES:
+    if last and (summary := _summary_in(last, tally)):
         line = layout.skipped_lines + getattr(reader, "line_num", number) - (number - last_number)
-        raise InputError(f"{tally.label}, line {line}: {quoted(last[0])} looks like a summary, not a row. Remove it.")
+        raise InputError(f"{tally.label}, line {line}: {quoted(summary)} looks like a summary, not a row. Remove it.")
+
+
+def _summary_in(row: Row, tally: Tally) -> str | None:
+    """The cell that marks a last row as a summary. ``wc`` puts it last, where it could also be a row's own text."""
+    first, last = (tidy(cell).lower().rstrip(":") for cell in (row[0], row[-1]))
+    if first in _SUMMARIES:
+        return row[0]
+    return row[-1] if last == "total" and len(row) == 2 and tally.ends_in_its_sum() else None
 
 
 def _is_no_data(row: Row, layout: Layout) -> bool:

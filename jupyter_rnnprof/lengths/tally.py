@@ -25,6 +25,10 @@ class Tally:
     def check_size(self) -> None:
         check_rows(self.label, len(self.lengths))
 
+    def ends_in_its_sum(self) -> bool:
+        lengths = np.frombuffer(self.lengths, dtype=np.intc)
+        return bool(lengths[:-1].sum(dtype=np.int64) == lengths[-1])
+
     def result(self) -> Lengths:
         self.check_size()
         lengths = np.frombuffer(self.lengths, dtype=np.intc)

@@ -39,6 +39,8 @@ class Record:
     scaling: tuple[Scaling, ...] = ()  # An entry for each layer that did work in the main mode.
     # For each of the model's sequences, its real steps over those of the first: (1.0,) for most models.
     sequence_ratios: tuple[float, ...] = (1.0,)
+    checked_width: int | None = None  # The widest batch at which ``scaling`` is known to hold.
+    changes_beyond: bool = False  # A wider one was tried, and cost something else.
     training: bool = False  # Whether the main mode, the one with the most work, includes backward.
     peak_bytes: int | None = None  # The most memory allocated on CUDA.
     notes: tuple[str, ...] = ()  # Sentences that qualify the figures: conflicts, eager compile, failed probes.

@@ -111,7 +111,7 @@ def _ranks(ranks: Ranks) -> None:
 
 
 def _record(record: Record) -> None:
-    _amounts(record, "uncounted", "sequence_ratios", "peak_bytes")
+    _amounts(record, "uncounted", "sequence_ratios", "checked_width", "peak_bytes")
     _require(
         1 <= len(record.sequence_ratios) <= MAX_SEQUENCES, "sequence_ratios", f"needs 1 to {MAX_SEQUENCES} entries"
     )

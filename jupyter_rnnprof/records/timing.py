@@ -13,6 +13,7 @@ class Timing:
     backward: float | None
     loading: float = 0.0  # Waiting for a DataLoader; part of ``outside``.
     optimizer: float = 0.0  # On the host clock; part of ``outside``.
+    fusable: float = 0.0  # The part of ``optimizer`` in optimisers that take ``fused=True`` and did not have it.
     profiler: float = 0.0  # The profiler's own bookkeeping between calls.
     contention: float | None = None  # The share of the run in which its thread was ready but had no core. Linux only.
 

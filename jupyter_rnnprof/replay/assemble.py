@@ -64,6 +64,7 @@ def assemble(ledger: Ledger) -> Outcome:
         spans=tuple(ledger.spans),
         scaling=_scaling(main, shares, stepping),
         sequence_ratios=_ratios(lead),
+        checked_width=None if lead is None or lead.shapes is None else int(lead.shapes.widths[:, 0].max()),
         training=training,
         peak_bytes=ledger.peak_bytes,
         notes=tuple(ledger.notes),
@@ -217,6 +218,7 @@ def _timing(ledger: Ledger) -> Timing:
         backward=backward if timed else None,
         loading=ledger.loading.seconds,
         optimizer=ledger.optimizer.seconds,
+        fusable=ledger.fusable.seconds,
         profiler=ledger.profiler.seconds,
         contention=ledger.contention,
     )

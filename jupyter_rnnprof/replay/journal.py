@@ -1,9 +1,12 @@
 """Undoes what a model's own code does to Python state: a counter, a list of attention maps, a generator.
 
 The replica already has its own modules. This covers them between replays, and what lies beyond them: the globals,
-closures, class attributes and plain objects that the user's code can name.
+closures, class attributes and plain objects that the user's code can name. A model that can name an iterator, a queue
+or an open file is not replayed at all, since nothing would put those back.
 """
 
+import io
+import queue
 import random
 import sys
 import sysconfig
@@ -11,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import internals
+from ..capture.replica import NotReplayable
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _MOST_OBJECTS = 200_000
@@ -71,11 +75,25 @@ class Journal:
         elif issubclass(cls, torch.jit.ScriptModule):
             self._undo.append(internals.script_state(value))
             return [*value.children(), *value.parameters(recurse=False), *value.buffers(recurse=False)]
-        elif issubclass(cls, nn.Module | SimpleNamespace) or (_is_users(cls) and cls.__dictoffset__):
+        elif issubclass(cls, nn.Module | SimpleNamespace):
             return [object.__getattribute__(value, "__dict__"), cls]
+        elif _moves_for_good(value):
+            raise NotReplayable(f"it can reach a `{cls.__name__}` object, whose state could not be put back")
+        elif _is_users(cls):
+            attributes = [object.__getattribute__(value, "__dict__")] if cls.__dictoffset__ else []
+            return [*attributes, *self._keep_slots(value), cls]
         else:
             self._keep_leaf(value)
         return []
+
+    def _keep_slots(self, value: Any) -> list[Any]:
+        found = []
+        for slot in (item for base in type(value).__mro__ if _is_users(base) for item in vars(base).values()):
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found.append(slot.__get__(value))
+                    self._undo.append(partial(slot.__set__, value, found[-1]))
+        return found
 
     def _keep_leaf(self, value: Any) -> None:
         cls = type(value)
@@ -119,6 +137,16 @@ class Journal:
         attributes = {name: item for name, item in vars(cls).items() if name != "__init__"}
         self._undo.append(partial(_reset_class, cls, attributes))
         return [*attributes.values(), *cls.__bases__]
+
+
+def _moves_for_good(value: Any) -> bool:
+    cls = type(value)
+    if issubclass(cls, io.IOBase):
+        standard = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        return not value.closed and not any(value is stream for stream in standard)
+    if issubclass(cls, Iterator):
+        return not _is_users(cls)  # The user's own keeps its position in attributes.
+    return issubclass(cls, queue.Queue | queue.SimpleQueue) or cls.__module__ == "multiprocessing.queues"
 
 
 def _refill(container: Any, keys: list[Any], items: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """A run in this process, whose model can still be probed and timed."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..capture.options import Options
 from ..capture.replica import NotReplayable
@@ -8,12 +9,14 @@ from ..capture.session import Session
 from ..lengths.batching import Epoch
 from ..records.calibration import Calibration, Prediction
 from ..records.comparison import Comparison
+from ..records.record import Record
 from .assemble import Outcome, assemble
 from .calibrate import calibrate
 from .compare import compare
 from .measure import measure
 
 Progress = Callable[[float], None] | None
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 class LiveRun:
@@ -50,12 +53,23 @@ class LiveRun:
     def compare(self, budget: float, progress: Progress) -> Comparison:
         outcome = self.outcome()
         comparison = compare(outcome.recurrent, budget, progress)
-        hidden = [layer.name for layer in outcome.record.layers if layer.recurrent]
+        hidden = [layer.name for layer in outcome.record.layers if layer.recurrent or layer.kind in _RECURRENT]
         if hidden and not outcome.recurrent:
             return Comparison(
                 f"{hidden[0]} is scripted, quantised or empty, so it cannot be timed packed against dense."
             )
         return comparison
+
+    def with_reach(self, record: Record) -> Record:
+        """The record, after its formulas have been tried on longer rows than the run had."""
+        model = self.outcome().model
+        if model is None:
+            return record
+        try:
+            width, changes = model.reach()
+        except NotReplayable:
+            return record
+        return replace(record, checked_width=width, changes_beyond=changes)
 
     def calibrate(self, budget: float, progress: Progress) -> Calibration | None:
         outcome = self.outcome()

@@ -3,9 +3,10 @@
 import io
 import logging
 import random
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 
 import numpy as np
 import torch
@@ -41,11 +42,13 @@ def sandbox() -> Iterator[None]:
 
 @contextmanager
 def silence() -> Iterator[None]:
-    """For the user's own code, which may print or log. Progress bars have to be drawn outside it."""
+    """For the user's own code, which may print, log or display. Progress bars have to be drawn outside it."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
+    ipython = sys.modules.get("IPython.utils.capture")
+    displays = nullcontext() if ipython is None else ipython.capture_output(stdout=False, stderr=False)
     try:
-        with redirect_stdout(_Discard()), redirect_stderr(_Discard()):
+        with redirect_stdout(_Discard()), redirect_stderr(_Discard()), displays:
             yield
     finally:
         logging.disable(level)

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from ..capture.accounts import Account
-from ..capture.names import Names
+from ..capture.names import Identity, Names
 from ..capture.replica import NotReplayable
 from ..capture.sample import Sample
+from ..records.formula import Formula
 from .analysis import Analysis
 from .player import Player, roots_of
 from .probe import observe
@@ -21,6 +23,8 @@ from .synthesis import Shape, arguments_at
 
 Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _LEAST_COVERED = 0.95
+_FURTHEST_WIDTH = 2048
+_REACH_SECONDS = 0.5
 
 
 @dataclass
@@ -31,6 +35,7 @@ class _Part:
     footing: Footing
     backward: bool
     repeats: int
+    formulas: dict[Identity, Formula]  # Forward.
 
 
 class WholeModel:
@@ -68,13 +73,40 @@ class WholeModel:
             account, footing = analysis.account, analysis.footing
             assert account.sample is not None and footing is not None  # noqa: PT018
             repeats = max(1, round(sum(share for other, share in shares.items() if other.root is root)))
-            parts.append(_Part(account.sample, footing, any(entry.passes for entry in account.entries), repeats))
+            formulas = {layer: one.forward for layer, one in analysis.findings.items() if one.forward is not None}
+            backward = any(entry.passes for entry in account.entries)
+            parts.append(_Part(account.sample, footing, backward, repeats, formulas))
         if not parts or covered < _LEAST_COVERED * total:
             return None
         model = cls(parts, names, training, ratios)
         model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
         model.device = next((root.device for root in busiest if root.device is not None), model.device)
         return None if model.device.type == "meta" else model
+
+    def reach(self) -> tuple[int, bool]:
+        """The widest row at which the formulas still give the count, and whether they fail at the next one tried.
+
+        A model may cut its input to a context size, or pad it to whole chunks, which short rows do not show.
+        """
+        width, deadline = self.longest, perf_counter() + _REACH_SECONDS
+        # On a GPU, a position past the end of an embedding would end the process's use of CUDA.
+        if self.device.type != "cpu":
+            return width, False
+        with sandbox():
+            players = [Player(part.sample) for part in self._parts]
+            took = 0.0
+            while width < _FURTHEST_WIDTH and (began := perf_counter()) + 2 * took < deadline:
+                wider = 2 * width + 1
+                for part, player in zip(self._parts, players, strict=True):
+                    shape = self._shape(part, [wider] * (part.footing.rows or 1), wider)
+                    try:
+                        seen = observe(player, self._names, part.footing.layout, shape, False, False)
+                    except Exception:
+                        return width, False
+                    if any(one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in part.formulas.items()):
+                        return width, True
+                width, took = wider, perf_counter() - began
+        return width, False
 
     @contextmanager
     def replaying(self) -> Iterator[Prepare]:

@@ -22,7 +22,7 @@ def figures(record: Record) -> list[Figure]:
 
 def no_layers(record: Record) -> str:
     """The verdict for a record without layers."""
-    if record.failure or record.uncounted:
+    if record.failure or record.uncounted or any("warm-up" in note for note in record.notes):
         return "Nothing could be counted, for the reason below."
     return f"No PyTorch model ran before {record.stopped_by} stopped the code." if record.stopped_by else NO_MODEL
 

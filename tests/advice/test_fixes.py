@@ -90,9 +90,15 @@ def test_truncating_cuts_where_the_title_says():
 
 
 def test_the_fixes_outside_the_model(capsys):
-    record = replace(DENSE, timing=Timing("host", 10, 1, 1, loading=3, optimizer=2.5))
+    record = replace(DENSE, timing=Timing("host", 10, 1, 1, loading=3, optimizer=2.5, fusable=2.5))
     _, names = run(record, "loader")
     assert sum(len(lengths) for _, lengths in names["loader"]) == len(ROWS)
-    assert run(record, "optimizer")[1]["optimizer"].defaults["fused"]
+    weight = torch.ones(1, requires_grad=True)
+    fused = run(record, "optimizer", optimizer=torch.optim.SGD([weight], lr=0.25, momentum=0.5))[1]["optimizer"]
+    assert [fused.param_groups[0][key] for key in ("fused", "lr", "momentum")] == [True, 0.25, 0.5]
+    weight.grad = torch.ones(1)
+    for turn, expected in ((3, 1), (4, 0.75)):
+        run(replace(record, timing=replace(record.timing, fusable=0)), "accumulate", optimizer=fused, turn=turn)
+        assert weight.item() == expected
     run(record, "outside", step=lambda: sorted(ROWS))
     assert "builtins.sorted" in capsys.readouterr().out

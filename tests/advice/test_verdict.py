@@ -111,7 +111,8 @@ def test_a_gain_inside_the_noise_is_leave_it():
     ("timing", "name", "gain"),
     [
         (Timing("host", 10, 1, 1, loading=7), "loader", 10 / 3),
-        (Timing("host", 10, 1, 1, optimizer=6), "optimizer", 10 / 4),
+        (Timing("host", 10, 1, 1, optimizer=6, fusable=6), "optimizer", 10 / 4),
+        (Timing("host", 10, 1, 1, optimizer=6), "accumulate", 10 / 4),
         (Timing("host", 10, 1, 1), "outside", 10 / 2),
     ],
 )

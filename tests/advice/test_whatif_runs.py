@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.advice.whatif import what_if
+from jupyter_rnnprof.replay import whole
 
 ROWS = torch.randint(12, 90, (18,), generator=torch.Generator().manual_seed(0)).tolist()
 SEEN = [[31, 20, 14], [17, 40, 25]]
@@ -65,10 +66,18 @@ def counts(run):
     return run.forward.macs, run.forward.useful_macs, run.backward.macs
 
 
+@pytest.fixture
+def checked(monkeypatch):
+    """Gives a run's record once its formulas have been tried past 101 steps, however slow the machine is."""
+    monkeypatch.setattr(whole, "_REACH_SECONDS", float("inf"))
+    monkeypatch.setattr(whole, "_FURTHEST_WIDTH", 101)
+    return lambda run: run._live.with_reach(run._record)
+
+
 @pytest.mark.parametrize("build", [lambda: Tagger(False), lambda: Tagger(True), Speech, Attention])
-def test_predicted_macs_are_those_of_the_real_batches(build):
+def test_predicted_macs_are_those_of_the_real_batches(build, checked):
     model = build()
-    record = train(model, SEEN)._record
+    record = checked(train(model, SEEN))
     cut = [min(n, 57) for n in ROWS]
     for options, batches, width in [
         ({"batching": "sorted"}, chunks(sorted(ROWS)), None),
@@ -93,7 +102,7 @@ def test_an_accelerated_models_macs_are_not_called_exact():
     found, real = what_if(train(model, SEEN)._record, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
     assert (found.exact, found.useful_macs) == (False, real.forward.useful_macs)
     assert found.macs == train(Tagger(True), chunks(sorted(ROWS))).forward.macs <= real.forward.macs
-    assert "rp.accelerate" in found.notes[0]
+    assert any("rp.accelerate" in note for note in found.notes)
 
 
 def test_a_calibrated_profile_predicts_time_and_times_the_policies():
@@ -103,3 +112,28 @@ def test_a_calibrated_profile_predicts_time_and_times_the_policies():
     assert tenfold.seconds == pytest.approx(10 * once.seconds)
     gains = {option.name: option.gain for option in verdict(run._record).options}
     assert all(gains[name] > 0 for name in ("bucket", "sort", "token-budget"))
+
+
+class Capped(Tagger):
+    def forward(self, x, lengths):
+        return super().forward(x[:, :100], lengths)
+
+
+@pytest.mark.usefixtures("checked")
+def test_a_cost_that_changes_past_the_profiled_rows_is_unknown_there():
+    run = train(Capped(False), SEEN)
+    unchecked = what_if(run._record, [300] * 4, 4, "sorted")
+    assert (unchecked.exact, "extrapolated" in unchecked.notes[0]) == (False, True)
+    run._calibrate(budget=0.05)
+    assert run.what_if([300] * 4, 4, "sorted").macs is None
+    assert run.what_if([80] * 4, 4, "sorted").macs == train(Capped(False), [[80] * 4]).forward.macs
+
+
+def test_a_model_called_twice_in_each_step_costs_twice_as_much():
+    model = Tagger(False)
+    with rp.profile() as run:
+        for batch in SEEN:
+            x, lengths = torch.randn(len(batch), max(batch), 8), torch.tensor(batch)
+            (model(x, lengths) - model(x, lengths)).sum().backward()
+    assert [step.macs for step in run._record.steps] == [2 * train(model, [batch]).forward.macs for batch in SEEN]
+    assert what_if(run._record, [20] * 6, 3, "sorted").macs == 2 * train(model, [[20] * 3] * 2).forward.macs

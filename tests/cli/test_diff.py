@@ -176,3 +176,7 @@ def test_bad_input_gives_status_2_and_one_line(tmp_path, capsys):
     assert "cut.json" in line
     with pytest.raises(SystemExit, match="2"):
         main(["diff", str(path), str(path), "--max-time", "nan"])
+
+
+def test_a_run_that_crashed_does_not_pass_a_limit(command):
+    assert command(BASE, replace(BASE, stopped_by="RuntimeError"), "--max-flops", "2")[0] == 1

@@ -254,3 +254,21 @@ def test_files_of_many_blocks_keep_every_row_and_line_number(read, opening, temp
     assert read(body + closing.format(9)).rows().tolist() == [*rows, 9]
     with pytest.raises(InputError, match="line 60002: "):
         read(body + closing.format(-9))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("12 a.txt\n7 b.txt\n19 total\n", "line 3.*summary"),
+        ("length,size\n5,30\n7,20\n", "may count the rows"),
+        ("length,proportion\n7,0.6\n5,0.4\n", "may count the rows"),
+        ('{"format": "rnnprof.profile", "picture": {"lengths": [4, 2]}}', "saved profile"),
+    ],
+)
+def test_a_file_that_only_looks_like_rows_is_refused(read, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(content)
+
+
+def test_a_last_row_whose_text_is_total_is_a_row(read):
+    assert read("length,word\n3,one\n4,four\n5,total\n").total == 12

@@ -138,3 +138,31 @@ def test_measuring_a_loader_moves_no_generator_or_sampler():
 def test_what_cannot_be_measured_is_refused(source, cause):
     with pytest.raises(InputError, match=cause):
         as_lengths(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pd.DataFrame({"length": ROWS}).groupby("length").size(),
+        TensorDataset(PADDED.flip(1), torch.tensor(ROWS)),
+        [{"ids": row, "attention_mask": (row == 0) * -1e4} for row in PADDED],
+        [{"ids": row, "mask": row == 2} for row in IDS],
+    ],
+    ids=["groupby", "left-padded", "additive mask", "mask of words to predict"],
+)
+def test_lookalikes_give_the_real_lengths(source):
+    assert sorted(as_lengths(source).rows()) == sorted(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ([(PADDED, torch.tensor(ROWS))] * 2, "whole batches"),
+        (TensorDataset(PADDED.flip(1)), "looks padded"),
+        ([{"ids": row, "mask": row == 0} for row in PADDED], "looks padded"),
+        (pd.DataFrame({"text": ["a" * n for n in ROWS]}).text.str.len().value_counts(), "may be a histogram"),
+    ],
+)
+def test_lookalikes_that_cannot_be_told_are_refused(source, cause):
+    with pytest.raises(InputError, match=cause):
+        as_lengths(source)

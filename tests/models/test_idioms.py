@@ -9,7 +9,24 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import jupyter_rnnprof as rp
 from tests import oracle
 from tests.models.agreement import assert_agrees, cut, profile_unchanged
-from tests.profiling import CLASSES, FEATURES, HIDDEN, LENGTHS, ROWS, STEPS, WIDTH, WORDS, floats, ids, is_real
+from tests.profiling import (
+    CLASSES,
+    FEATURES,
+    HEAD_STEP,
+    HIDDEN,
+    LENGTHS,
+    LSTM_STEP,
+    ROWS,
+    STEPS,
+    WIDTH,
+    WORDS,
+    Dense,
+    Tagger,
+    floats,
+    ids,
+    is_real,
+    profiled,
+)
 
 
 class Strided(nn.Module):
@@ -132,3 +149,58 @@ def test_an_accelerated_lstm_counts_the_padding_that_it_runs_as_waste():
     run = profile_unchanged(rnn, lambda: oracle.backward_from(rnn(packed)[0].data))
     assert run.layers[0].accelerated
     assert run.forward.macs >= run.forward.useful_macs == int(lengths.sum()) * 4 * HIDDEN * (FEATURES + HIDDEN)
+
+
+class Seq2Seq(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, FEATURES, padding_idx=0)
+        self.encoder, self.decoder = (nn.GRU(FEATURES, HIDDEN, batch_first=True) for _ in range(2))
+
+    def forward(self, src, labels):
+        return self.decoder(self.embed(F.pad(labels, (1, 0), value=1)), self.encoder(self.embed(src))[1])[0]
+
+
+@pytest.mark.parametrize("targets", [(3, 7, 5, 4), (3, 9, 5, 4)])
+def test_a_decoder_that_adds_a_start_token_keeps_its_own_lengths(targets):
+    model, src, tgt = Seq2Seq(), ids(), ids(targets, max(targets))
+    rows = list(zip(cut(src, LENGTHS), cut(tgt, targets), strict=True))
+    assert_agrees(model, lambda *batch: oracle.backward_from(model(*batch)), (src, tgt), rows)
+
+
+class Chooser(Tagger):
+    def forward(self, tokens, attention_mask=None):
+        return super().forward(tokens.flatten(0, 1))
+
+
+@pytest.mark.parametrize("by_mask", [False, True])
+def test_the_choices_of_an_example_are_rows_of_their_own(by_mask):
+    tokens = ids().view(2, 2, WIDTH)
+    run = profiled(Chooser(None if by_mask else 0), tokens, tokens != 0 if by_mask else None)
+    assert run.forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)
+
+
+class Speller(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.GRU(CLASSES, HIDDEN, batch_first=True)
+
+    def forward(self, characters):
+        return self.words(super().forward(characters.flatten(0, 1))[:, -1].view(*characters.shape[:2], -1))
+
+
+def test_padding_inside_words_is_said_to_be_left_out():
+    (note,) = profiled(Speller(), ids().view(2, 2, WIDTH)).notes
+    assert "`characters` is also padded along its last axis" in note
+
+
+@pytest.mark.parametrize("name", ["target", "weights"])
+def test_fractions_that_are_named_as_something_else_are_not_lengths(name):
+    run = profiled(Dense(), torch.randn(4, 10, FEATURES), **{name: torch.tensor([1.0, 0.2, 0.6, 0.4])})
+    assert run.forward.useful_macs is None
+
+
+def test_rows_may_be_padded_at_different_ends():
+    tokens = ids()
+    tokens[1] = tokens[1].flip(0)
+    assert profiled(Tagger(), tokens).forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)

@@ -25,6 +25,7 @@ class Context:
     inherited: dict[int, Axis] = field(default_factory=dict)  # By the id of the leaf's tensor.
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
     storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
+    sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
 
 
 class Carrier:
@@ -52,8 +53,23 @@ class Carrier:
             # A decoder reads its labels shifted by a step, with its own padding in place of theirs.
             copies = [one.words for one in seen if one.size == size and one.storage not in self.context.storages]
             indices = [-1] if copies and max(copies) > max(2, array_of(self.leaf).max()) else []
+        indices = indices or self._reshaped_look_ups()
         real = set(indices) - {-1}
         return None if not indices else real.pop() if len(real) == 1 else -1
+
+    def _reshaped_look_ups(self) -> list[int]:
+        """The padding_idx of embeddings that read ids made from these: with a start token, joined, or repeated."""
+        context, size = self.context, self.leaf.value.numel()
+        seen = context.clues.embeddings
+        made = [one for one in seen if one.storage not in context.storages and one.size not in context.sizes]
+        if not made or len(self.shape) != 2 or not self.readable or array_of(self.leaf).max() <= 1:
+            return []
+        if context.sizes.count(size) == 1:
+            return [one.pad_index for one in made if any(one.size % rows == 0 for rows in self.shape)]
+        # Beside a tensor of its own size, it is more likely to hold a label for each step.
+        if self.leaf.sounds_like_labels and not any(one.size == size for one in seen):
+            return []
+        return [one.pad_index for one in made if any(abs(one.size - size) in (n, 2 * n) for n in self.shape)]
 
     @property
     def feeds_model(self) -> bool:

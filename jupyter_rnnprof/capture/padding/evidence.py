@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ... import internals
 from ..structure import is_integers
-from . import readers
+from . import nested, readers
 from .carriers import Carrier, Context
 from .model import GIVEN, UNBATCHED, Axes, Axis, Claim, Leaf, Reading, Strength, lengths_of
 
@@ -38,6 +38,8 @@ def read(leaves: list[Leaf], context: Context) -> Reading:
                 masks.append(readings)
             elif not named or leaf is leaves[0]:
                 carriers.append(carrier)
+    if (flat := nested.flattened(carriers, leaves)) is not None:
+        return flat
     # A model's input comes before its labels, whatever their order in a dict.
     carriers.sort(key=lambda carrier: not carrier.feeds_model)
     for carrier in carriers:
@@ -58,6 +60,8 @@ def read(leaves: list[Leaf], context: Context) -> Reading:
     if not reading.axes:
         _add_unbatched(reading, leaves, context)
     _drop_finished_rows(reading)
+    if reading.known:
+        reading.notes += nested.inner_padding(carriers, reading)
     return reading
 
 

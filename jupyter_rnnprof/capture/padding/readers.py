@@ -24,6 +24,7 @@ _NOT_MASKS = {
     "y",
     "tgt",
 }
+_NOT_LENGTHS = {"tgt", "w", "weight", "weights", "score", "scores", "rating", "ratings", "reward", "rewards", "probs"}
 _TRUE_IS_PADDING = {"padding", "pad", "padded", "ignore"}
 _TRUE_IS_REAL = {"attention", "valid", "real", "keep", "non", "nonpad", "not"}
 
@@ -117,16 +118,20 @@ def lengths_claim(leaf: Leaf) -> Claim | None:
         return None
     if values.dtype.kind == "f" and (values != values.round()).any():
         return None
-    if (leaf.sounds_like_labels or "tgt" in leaf.words) and not leaf.sounds_like_lengths:
+    if _is_named_otherwise(leaf):
         return None
     lengths = tuple(values.astype(np.int64).tolist())
     source = f"the argument `{leaf.path}`"
     return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.sounds_like_lengths)
 
 
+def _is_named_otherwise(leaf: Leaf) -> bool:
+    return (leaf.sounds_like_labels or bool(leaf.words & _NOT_LENGTHS)) and not leaf.sounds_like_lengths
+
+
 def fractions_of(leaf: Leaf) -> Any:
     """The leaf's values, if they could be lengths as fractions of the padded width."""
-    if not (isinstance(leaf.value, Tensor) and leaf.value.is_floating_point()):
+    if not (isinstance(leaf.value, Tensor) and leaf.value.is_floating_point()) or _is_named_otherwise(leaf):
         return None
     values = array_of(leaf).reshape(-1).astype(np.float64)
     return values if values.min() > 0 and values.max() <= 1 else None

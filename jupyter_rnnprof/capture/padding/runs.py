@@ -37,6 +37,8 @@ def one_sided(is_pad: Flags) -> tuple[Rows, Side] | None:
 def outer_runs(is_pad: Flags) -> tuple[Rows, Side]:
     """The lengths when the pad value may also stand among the real steps, as an unknown word or a start token."""
     right, left = trailing(is_pad), trailing(is_pad[:, ::-1])
+    if left.min() == 0 and left.max() > 1 and right.max() > 1:  # Some rows are padded at one end, some at the other.
+        return tuple(np.maximum(is_pad.shape[1] - left - right, 0).tolist()), "right"
     # A start token that doubles as padding opens every row once; left padding differs between rows.
     if left.sum() > right.sum() and left.max() > (left.min() == 1):
         return tuple((is_pad.shape[1] - left).tolist()), "left"

@@ -134,6 +134,8 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
             raise ValueError("its output has another shape")
         sizes: tuple[int, ...] = (*leading, 4 * layer.hidden_size, directions, layer.num_layers)
         return math.prod(max(1, size) for size in sizes)
+    if getattr(layer, "momentum", 0) is None:
+        vars(layer)["momentum"] = 0.1  # A cumulative average reads its count, which has no value on the meta device.
     with torch.no_grad():
         # Recorded under autocast, an input may be narrower than the weights.
         floats = {name: each.float() for name, each in sketch.arguments.items() if _is_real(each)}
