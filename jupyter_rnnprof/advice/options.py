@@ -140,6 +140,8 @@ class Options:
             costs.append(fixes.batching_cost(record, epoch))
             code += [] if epoch.policy == "random" else [fixes.batching(epoch)]
             code += [fixes.trim(record)] if self._setting.batching == "fixed" else []
+            if way is None and self._written == "dense" and record.comparison and record.comparison.output_difference:
+                costs.append("This model's outputs depend on the padding, so they change.")
             harmful = epoch.policy == "sorted" and record.training
         if way is not None and self._written is not None:
             cost = fixes.way_cost(record, self._written, way)

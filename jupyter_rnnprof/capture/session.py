@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..clocks import queued_seconds
+from ..records.record import WARM_UP_ONLY
 from ..rules.recurrent import is_packed_call
 from ..rules.work import Work
 from . import graph
@@ -111,7 +112,7 @@ class Session(Counter):
     def _close_books(self) -> None:
         if self._step < self.options.skip and self.options.skip:
             self._open_books()
-            self.ledger.note(f"The run ended within its {self.options.skip} warm-up steps, so nothing was counted.")
+            self.ledger.note(f"The run ended within its {self.options.skip} {WARM_UP_ONLY}.")
         ledger = self.ledger
         ledger.settle()
         ledger.join_steps()

@@ -40,9 +40,7 @@ def measure_items(items: Iterable[Any]) -> list[Any]:
         if count > MAX_ITEMS:
             raise InputError(f"The data set has over {MAX_ITEMS:,} items, or no end. Give a part of it.")
         if count == 1 and _is_batch(item):
-            raise InputError(
-                "The items are whole batches, not rows. Give their DataLoader, or a list of the rows' lengths."
-            )
+            raise InputError("The items are whole batches, not rows. Give their DataLoader, or the rows' lengths.")
         only_numerals = only_numerals and isinstance(item, str) and number_in(item) is not None
         found = list(_candidates(item, (), same_sizes))
         if not found:

@@ -72,12 +72,8 @@ def _is_tally_of_lengths(column: Any) -> bool:
         return names_a_length(name) and not names_a_length(str(column.name)) and column.dtype.kind in "iu"
     if names_a_length(name):
         return True
-    # df.text.str.len() keeps the name "text".
-    if (
-        (names_an_id(name) and name != "text")
-        or column.index.dtype.kind not in "iuf"
-        or _is_a(column.index, "RangeIndex")
-    ):
+    is_id = names_an_id(name) and name != "text"  # df.text.str.len() keeps that name.
+    if is_id or column.index.dtype.kind not in "iuf" or _is_a(column.index, "RangeIndex"):
         return False
     raise InputError(
         'This column named "count" may be a histogram. If so, add .rename_axis("length"); if not, add .to_numpy().'

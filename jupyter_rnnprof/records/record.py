@@ -10,6 +10,8 @@ from .layer import Layer, Scaling
 from .ranks import Ranks
 from .timing import Span, Step, Timing
 
+WARM_UP_ONLY = "warm-up steps, so nothing was counted"  # In the note of a run that ended before its clock started.
+
 
 @dataclass(frozen=True, slots=True)
 class Environment:

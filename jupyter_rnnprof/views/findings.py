@@ -1,6 +1,6 @@
 """The headline figures, and the warnings that qualify them. The panel and the text summary both open with these."""
 
-from ..records.record import Record
+from ..records.record import WARM_UP_ONLY, Record
 from . import numbers
 from .comparison import headline
 from .document import Figure, Text
@@ -15,16 +15,20 @@ _NAMED_OPERATORS = 8
 def figures(record: Record) -> list[Figure]:
     """A report lines profiles up by these labels."""
     if not record.layers:
-        return [_time(record)]
+        return [] if _only_warmed_up(record) else [_time(record)]
     shown = [_work(record, "Forward"), _work(record, "Backward"), _waste(record), headline(record), _time(record)]
     return [figure for figure in shown if figure is not None]
 
 
 def no_layers(record: Record) -> str:
     """The verdict for a record without layers."""
-    if record.failure or record.uncounted or any("warm-up" in note for note in record.notes):
+    if record.failure or record.uncounted or _only_warmed_up(record):
         return "Nothing could be counted, for the reason below."
     return f"No PyTorch model ran before {record.stopped_by} stopped the code." if record.stopped_by else NO_MODEL
+
+
+def _only_warmed_up(record: Record) -> bool:
+    return any(WARM_UP_ONLY in note for note in record.notes)
 
 
 def _work(record: Record, label: str) -> Figure | None:

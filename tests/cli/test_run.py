@@ -112,6 +112,15 @@ def test_flags_choose_the_steps_the_lengths_and_the_recording(tmp_path):
     assert all("lengths" in call.tensors for call in recording.manifest.calls)
 
 
+def test_a_script_that_ends_within_its_warm_up_keeps_the_earlier_profile(tmp_path):
+    (tmp_path / "train.py").write_text(MODEL)
+    (tmp_path / "run.json").write_text("earlier")
+    done = execute(tmp_path, *PROFILER, "-o", "run.json", "--skip", "9", "train.py")
+    assert (done.returncode, (tmp_path / "run.json").read_text()) == (0, "earlier")
+    assert "within its 9 warm-up steps" in done.stderr
+    assert "No PyTorch model ran" not in done.stderr
+
+
 def test_a_script_that_fails_before_importing_torch_keeps_the_earlier_profile(tmp_path):
     (tmp_path / "train.py").write_text("def broken(:")
     (tmp_path / "run.json").write_text("earlier")

@@ -199,7 +199,7 @@ LAYERS = {
     "convolution": (lambda: nn.Conv1d(4, 2, 3, 2, 1, groups=2, padding_mode="reflect"), lambda c: c(randn(2, 4, 9))),
     "transposed": (lambda: nn.ConvTranspose1d(2, 2, 3, 2), lambda layer: layer(randn(1, 2, 4), output_size=[10])),
     "norms": (
-        lambda: nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.LayerNorm(5)),
+        lambda: nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.BatchNorm1d(3, momentum=None), nn.LayerNorm(5)),
         lambda m: m(randn(4, 2, 5)),
     ),
     "attention": (lambda: nn.MultiheadAttention(4, 2, dropout=0.2), attend),
