@@ -14,7 +14,7 @@ lab: front-end
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 test: lint browser
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -219,7 +219,7 @@ def test_each_call_of_a_standard_layer_replays_alone(path, name):
     recording = recorded(path, lambda: loss_of(call(layer)).backward())
     assert_replays(recording)
     assert recording.manifest.notes == ()
-    assert len(recording.manifest.calls) == {"cell": 4, "gru cell": 4, "autocast": 2, "norms": 3}.get(name, 1)
+    assert len(recording.manifest.calls) == {"cell": 4, "gru cell": 4, "autocast": 2, "norms": 4}.get(name, 1)
 
 
 def test_a_loops_weights_are_stored_once_and_its_calls_gradients_add_up(path):
