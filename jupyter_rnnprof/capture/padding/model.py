@@ -6,6 +6,8 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from ...records.batch import Side
 
 Rows = tuple[int, ...]
@@ -158,4 +160,4 @@ class Reading:
 def lengths_of(batch_sizes: Any) -> Rows:
     """A packed sequence's lengths, longest first."""
     sizes = batch_sizes.numpy()
-    return tuple((-sizes).searchsorted(range(0, -int(sizes[0]), -1)).tolist())
+    return tuple((-sizes).searchsorted(np.arange(0, -sizes[0], -1)).tolist())
