@@ -131,22 +131,27 @@ def overhead(rounds: int, clock: Callable[[], float]) -> None:
 
 def growth(clock: Callable[[], float]) -> None:
     data, small, tagger = batches(10_000), Tagger(False, hidden=8), Tagger(False)
-    print("\n| Batches | Run | Working out the waste | Memory kept |\n|---|---|---|---|")
+    print("\n| Batches | Run | Against bare | Working out the waste | Memory kept |\n|---|---|---|---|---|")
     for count in (1_000, 10_000):
         loop = inference(small, data[:count])
-        began = clock()
-        with rp.profile() as run:
+        rounds = []
+        for _ in range(3):
+            began = clock()
             loop()
-        ended = clock()
-        assert run.forward.useful_macs
-        worked = clock() - ended
+            bare = clock() - began
+            with rp.profile() as run:
+                loop()
+            ended = clock()
+            assert run.forward.useful_macs
+            rounds.append((ended - began - bare, (ended - began - bare) / bare, clock() - ended))
+        seconds, ratio, worked = map(statistics.median, zip(*rounds, strict=True))
         tracemalloc.start()
         with rp.profile() as run:
             loop()
         gc.collect()
         kept = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-        print(f"| {count:,} | {ended - began:.2f} s | {worked:.2f} s | {kept / 1e6:.1f} MB |", flush=True)
+        print(f"| {count:,} | {seconds:.2f} s | {ratio:.1f}× | {worked:.2f} s | {kept / 1e6:.1f} MB |", flush=True)
     with rp.profile() as run:
         trainer(tagger, tagger, data[:1000])()
     began = clock()

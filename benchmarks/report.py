@@ -68,6 +68,7 @@ def first_chart_ms(browser: Browser, path: Path) -> float:
 def slider_ms(browser: Browser, path: Path) -> list[float]:
     page = browser.new_page(viewport={"width": 1366, "height": 900})
     page.goto(path.as_uri())
+    expect(page.locator(".rnnprof")).to_have_count(PROFILES, timeout=30_000)
     panel = page.locator(".rnnprof").last
     panel.get_by_role("tab", name="What if").click()
     expect(panel.locator(".rp-current .js-plotly-plot")).to_have_count(6)

@@ -6,6 +6,8 @@ import { mount, showProblem, type Mounted } from "../viewer/viewer";
 
 const { Plotly: plotly } = globalThis as unknown as { Plotly: Plotly };
 
+const PAUSE_MS = 30;
+
 function stored(host: HTMLElement): unknown {
   return JSON.parse(host.querySelector("script")?.textContent ?? "null");
 }
@@ -31,13 +33,24 @@ function mountFigure(host: HTMLElement): Mounted {
 
 const all = (selector: string) => [...document.querySelectorAll<HTMLElement>(selector)];
 const loaded = Promise.resolve(plotly);
-const mounted = [
-  ...all("[data-rnnprof-panel]").map((host) => mount(host, stored(host), loaded)),
-  ...all("[data-rnnprof-figure]").map(mountFigure),
+const waiting = [
+  ...all("[data-rnnprof-panel]").map((host) => () => mount(host, stored(host), loaded)),
+  ...all("[data-rnnprof-figure]").map((host) => () => mountFigure(host)),
 ];
+const mounted: Mounted[] = [];
+
+/** One at a time, so that the first panel is painted before the rest are built. */
+function mountNext(): void {
+  const next = waiting.shift();
+  if (!next) return;
+  requestAnimationFrame(() => setTimeout(mountNext, PAUSE_MS));
+  mounted.push(next());
+}
+mountNext();
 
 function setPrinting(printing: boolean): void {
   if (document.documentElement.classList.contains("rp-printing") === printing) return;
+  mounted.push(...waiting.splice(0).map((next) => next()));
   document.documentElement.classList.toggle("rp-printing", printing);
   for (const each of mounted) each.setPrinting(printing);
 }
