@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _C: Any = torch._C
 _PROXY = _C._TorchDispatchModeKey.PROXY
 
-DispatchMode = TorchDispatchMode
 Uninitialized: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 Operator: Any = torch._ops.OpOverloadPacket
 Overload: Any = torch._ops.OpOverload
@@ -38,6 +37,14 @@ _dispatch_depth, _dispatch_at, _pop_dispatch = (
     _C._get_dispatch_stack_at,
     _C._pop_torch_dispatch_stack,
 )
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which nothing is compiled, so it does without the wrapper that would slow every operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def tracing() -> bool:

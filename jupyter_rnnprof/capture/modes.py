@@ -45,10 +45,6 @@ class OperatorMode(internals.DispatchMode):
         self.listener = listener
         self.muted = 0
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled while a profile runs, and the wrapper would slow every operator.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         __tracebackhide__ = True
         listener, kwargs = self.listener, kwargs or {}

@@ -174,9 +174,11 @@ class Job:
 
     def _completed(self, record: "Record") -> "Record":
         """With what only this command knows."""
+        from ..records.record import RECORDING_NOTE  # Not at the top: numpy must load after the script's set-up.
+
         record = _without_set_up(record)
         if self._recording is not None:
-            record = replace(record, notes=(*record.notes, "The times include copying tensors for the recording."))
+            record = replace(record, notes=(*record.notes, RECORDING_NOTE))
         if self._unwatched_seconds:
             record = replace(record, timing=replace(record.timing, wall=self._unwatched_seconds))
         return replace(record, ranks=self._ranks and self._ranks.ended(self._unsynced))

@@ -11,6 +11,7 @@ from IPython.display import display
 
 from ..capture.options import Options
 from ..errors import InputError
+from ..records.record import RECORDING_NOTE
 from ..replay.recording.limits import DEFAULT_BYTES
 from ..replay.recording.recorder import Recorder
 from ..result import Profile
@@ -18,8 +19,6 @@ from ..views.numbers import printable
 from . import expressions, flags
 from .progress import ProgressBar
 from .tracebacks import hide_profiler
-
-_RECORDING_NOTE = "The times include copying tensors for the recording."
 
 
 class Session:
@@ -62,7 +61,7 @@ class Session:
         if self._recorder is not None:
             with _reported("saving the recording"):
                 record = run._record
-                run._finished = replace(record, notes=(*record.notes, _RECORDING_NOTE))
+                run._finished = replace(record, notes=(*record.notes, RECORDING_NOTE))
                 print(printable(self._recorder.save(record)))
         if error is not None:
             hide_profiler(error)

@@ -10,6 +10,7 @@ from .layer import Layer, Scaling
 from .ranks import Ranks
 from .timing import Span, Step, Timing
 
+RECORDING_NOTE = "The times include copying tensors for the recording."
 WARM_UP_ONLY = "warm-up steps, so nothing was counted"  # In the note of a run that ended before its clock started.
 
 

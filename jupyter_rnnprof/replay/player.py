@@ -80,10 +80,6 @@ class _Guarded(internals.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._player = player
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled in a replay, and the wrapper would import the compiler.
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._player.guard(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
