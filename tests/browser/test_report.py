@@ -14,6 +14,7 @@ from jupyter_rnnprof.cli.main import main
 from jupyter_rnnprof.views import html
 from jupyter_rnnprof.views.document import Color
 from jupyter_rnnprof.views.document_json import MIME_TYPE, to_json
+from tests.formats.samples import BATCHES, FOLDER
 from tests.views import sample
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -141,3 +142,15 @@ def test_a_pdf_holds_every_section_folded_part_chart_and_row(browser, tmp_path):
     text = subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True, check=True).stdout
     for expected in ("1.24 GFLOP", "layer79", "80 steps", "\nsteps\n", "print('model.rnn')"):
         assert expected in text
+
+
+@pytest.mark.parametrize("notebook", sorted(FOLDER.glob("notebook-v*.ipynb")), ids=lambda path: path.stem)
+def test_the_panel_of_each_format_version_is_drawn_and_its_stored_sliders_work(notebook, open_report, tmp_path):
+    assert main(["report", str(notebook), "-o", str(tmp_path / "report.html")]) == 0
+    panel = open_report(tmp_path / "report.html").locator(".rnnprof")
+    expect(panel.get_by_role("cell", name="model.rnn").first).to_be_visible()
+    expect(panel.locator(".rp-plot .bars").first).to_be_attached()
+    panel.get_by_role("tab", name="What if").click()
+    panel.get_by_label("Batching").select_option("fixed")
+    rows = [length for batch in BATCHES[0] for length in batch]
+    expect(panel.locator("[data-block=whatif-figures]")).to_contain_text(f"{1 - sum(rows) / len(rows) / max(rows):.0%}")

@@ -1,13 +1,19 @@
-"""Writes the sample files of the current format versions: ``python -m tests.formats.samples``.
+"""Writes the sample files of the current format versions: ``python -m tests.formats.samples FORMAT ...``.
 
-Run it once for each new version. The files of a released version are never written again.
+Name the formats whose version is new: profile, recording, notebook, sampler or pickle. The files of a released
+version are never written again.
 """
 
 import dataclasses
+import json
+import pickle
 import re
+import sys
 import typing
 from pathlib import Path
 
+import nbclient
+import nbformat
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -22,10 +28,19 @@ from jupyter_rnnprof.records.record import Record
 from jupyter_rnnprof.replay.recording import file
 from jupyter_rnnprof.replay.recording.manifest import Manifest
 from jupyter_rnnprof.replay.recording.recorder import Recorder
+from jupyter_rnnprof.speedup import patch, sampler
+from jupyter_rnnprof.views import document_json
 
 FOLDER = Path(__file__).parent
 BATCHES = [[[9, 4, 2], [5, 5, 1], [12, 3, 7]], [[3, 2, 2], [14, 6, 1], [4, 8, 8]]]  # By rank, then step.
 PACKED_MACS, PADDED_MACS = 2 * 4 * 3 * (2 + 3), 6 * 4  # For one step of one row: the LSTM, and the head.
+ROW_LENGTHS = [1 + 7 * row % 23 for row in range(40)]
+SAMPLERS = {"batch_size": {"batch_size": 4}, "max_tokens": {"max_tokens": 50, "rank": 1, "world_size": 2}}
+CELLS = (
+    "%load_ext jupyter_rnnprof\nimport torch\n\nfrom tests.formats.samples import BATCHES, Tagger\n\nmodel = Tagger()",
+    "%%rnnprof\nfor lengths in BATCHES[0]:\n"
+    "    model(torch.randn(max(lengths), len(lengths), 2), torch.tensor(lengths)).sum().backward()",
+)
 
 
 class Tagger(nn.Module):
@@ -75,11 +90,14 @@ def profile(batches, recorder):
     return run._record
 
 
-def main():
-    torch.manual_seed(0)
-    recorders = [Recorder(FOLDER / f"recording-v{file.VERSION}.safetensors") for _ in BATCHES]
-    records = [profile(batches, recorder) for batches, recorder in zip(BATCHES, recorders, strict=True)]
-    recorders[0].save(records[0])
+def write_recording():
+    recorder = Recorder(FOLDER / f"recording-v{file.VERSION}.safetensors")
+    recorder.save(profile(BATCHES[0], recorder))
+    (FOLDER / f"recording-v{file.VERSION}.fields").write_text(fields_of(Manifest))
+
+
+def write_profile():
+    records = [profile(batches, Recorder(FOLDER / "unsaved")) for batches in BATCHES]
     storage.save(records[0], FOLDER / f"profile-v{storage.VERSION}.json")
     (folder := FOLDER / f"ranks-v{storage.VERSION}").mkdir(exist_ok=True)
     for rank, record in enumerate(records):
@@ -87,8 +105,40 @@ def main():
         storage.save(records[rank], folder / f"rank-{rank:05d}.json")
     storage.save(merge(records), FOLDER / f"merged-v{storage.VERSION}.json")
     (FOLDER / f"profile-v{storage.VERSION}.fields").write_text(fields_of(Record))
-    (FOLDER / f"recording-v{file.VERSION}.fields").write_text(fields_of(Manifest))
+
+
+def write_notebook():
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    options = {"store_widget_state": False, "record_timing": False}
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": FOLDER.parents[1]}}, **options).execute()
+    nbformat.write(notebook, FOLDER / f"notebook-v{document_json.VERSION}.ipynb")
+
+
+def write_sampler():
+    """Each state is from two batches into epoch 3, and comes with the batches that were left."""
+    saved = {}
+    for name, options in SAMPLERS.items():
+        source = rp.BucketBatchSampler(ROW_LENGTHS, seed=5, **options)
+        source.set_epoch(3)
+        batches = list(source)
+        saved[name] = {"state": source.state_dict(consumed=2), "rest": batches[2:]}
+    (FOLDER / f"sampler-v{sampler._STATE_VERSION}.json").write_text(json.dumps(saved) + "\n")
+
+
+def recurrent_layers():
+    """Their weights are a closed form, so that a test can make them again."""
+    layers = nn.ModuleList([nn.LSTM(2, 3, bidirectional=True), nn.GRU(2, 3, 2), nn.RNN(2, 3, nonlinearity="relu")])
+    for weight in layers.parameters():
+        weight.data = torch.linspace(-1, 1, weight.numel()).view_as(weight).clone()
+    return layers
+
+
+def write_pickle():
+    pickled = pickle.dumps(rp.accelerate(recurrent_layers()))
+    (FOLDER / f"accelerated-v{patch._PICKLE_VERSION}.pickle").write_bytes(pickled)
 
 
 if __name__ == "__main__":
-    main()
+    for name in sys.argv[1:]:
+        torch.manual_seed(0)
+        globals()[f"write_{name}"]()

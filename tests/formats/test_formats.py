@@ -1,6 +1,11 @@
 """A file of every format version that there has been still opens, and gives its figures."""
 
+import json
+import pickle
+
 import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.cli.main import main
@@ -8,6 +13,9 @@ from jupyter_rnnprof.records import storage
 from jupyter_rnnprof.records.record import Record
 from jupyter_rnnprof.replay.recording import file
 from jupyter_rnnprof.replay.recording.manifest import Manifest
+from jupyter_rnnprof.speedup import patch, sampler
+from jupyter_rnnprof.views import document_json
+from tests.formats import interface, samples
 from tests.formats.samples import BATCHES, FOLDER, PACKED_MACS, PADDED_MACS, fields_of
 
 PROFILE_VERSIONS = range(1, storage.VERSION + 1)
@@ -55,3 +63,34 @@ def test_ranks_open_from_their_folder_and_as_a_saved_merge(name):
 def test_a_recording_replays(version, capsys):
     assert main(["replay", str(FOLDER / f"recording-v{version}.safetensors"), "--no-compare"]) == 0
     assert "Calls: 2 matching." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("version", range(1, document_json.VERSION + 1))
+def test_a_notebooks_stored_panel_is_exported_with_its_figures(version, tmp_path, capsys):
+    assert main(["report", str(FOLDER / f"notebook-v{version}.ipynb"), "-o", str(tmp_path / "report.html")]) == 0
+    forward = f"{2 * macs(BATCHES[0]) / 1000:.1f} kFLOP"
+    assert forward in capsys.readouterr().out
+    assert forward in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", samples.SAMPLERS)
+@pytest.mark.parametrize("version", range(1, sampler._STATE_VERSION + 1))
+def test_a_sampler_resumes_with_the_batches_that_were_left(version, name):
+    saved = json.loads((FOLDER / f"sampler-v{version}.json").read_text())[name]
+    resumed = rp.BucketBatchSampler(samples.ROW_LENGTHS, **samples.SAMPLERS[name])
+    resumed.load_state_dict(saved["state"])
+    resumed.set_epoch(3)
+    assert list(resumed) == saved["rest"] != []
+
+
+@pytest.mark.parametrize("version", range(1, patch._PICKLE_VERSION + 1))
+def test_a_pickled_model_is_still_accelerated_and_gives_the_stock_results(version):
+    loaded = pickle.loads((FOLDER / f"accelerated-v{version}.pickle").read_bytes())
+    packed = pack_sequence([torch.randn(length, 2) for length in (40, 25, 3)])
+    for layer, stock in zip(loaded, samples.recurrent_layers(), strict=True):
+        assert "accelerated=True" in repr(layer)
+        torch.testing.assert_close(layer(packed)[0].data, stock(packed)[0].data)
+
+
+def test_every_released_name_parameter_column_flag_and_route_is_still_there():
+    assert set(interface.RELEASED.read_text().splitlines()) - interface.describe() == set()
