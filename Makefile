@@ -46,6 +46,6 @@ front-end: $(READY)
 	cp -R labextension/dist/jupyter_rnnprof .venv/share/jupyter/labextensions/
 
 browser: .venv/.dev front-end
-	$(BIN)/python -c 'import shutil, sys; from jupyter_rnnprof.notebook.pdf import BROWSERS; sys.exit(not any(map(shutil.which, BROWSERS)))' \
+	$(BIN)/python -c 'import shutil, sys; from jupyter_rnnprof.report.pdf import BROWSERS; sys.exit(not any(map(shutil.which, BROWSERS)))' \
 	|| (test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq chromium) \
 	|| $(BIN)/python -m playwright install chromium

@@ -18,7 +18,7 @@ import numpy as np
 
 from jupyter_rnnprof.lengths.batching import POLICIES, plan_epoch
 from jupyter_rnnprof.lengths.presets import PRESETS, preset
-from jupyter_rnnprof.lengths.reading import read_lengths
+from jupyter_rnnprof.lengths.readers.reading import read_lengths
 
 # The opening, each row, what stands between rows, and the closing.
 FORMATS = {

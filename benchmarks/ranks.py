@@ -14,10 +14,10 @@ from torch import nn
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.lengths.sources import as_lengths
-from jupyter_rnnprof.records import storage
-from jupyter_rnnprof.records.batch import Batch
-from jupyter_rnnprof.records.ranks import Origin, Ranks
-from jupyter_rnnprof.records.record import Record
+from jupyter_rnnprof.results import storage
+from jupyter_rnnprof.results.batch import Batch
+from jupyter_rnnprof.results.ranks import Origin, Ranks
+from jupyter_rnnprof.results.result import Record
 
 ROWS = 32
 SECONDS_PER_STEP = 1e-5

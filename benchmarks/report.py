@@ -17,9 +17,9 @@ from nbclient import NotebookClient
 from playwright.sync_api import Browser, expect, sync_playwright
 
 from benchmarks.sliders import TIME_ONE_MOVE
-from jupyter_rnnprof.notebook.exporter import export
-from jupyter_rnnprof.notebook.pdf import BROWSERS
-from jupyter_rnnprof.views.assets import asset
+from jupyter_rnnprof.report.exporter import export
+from jupyter_rnnprof.report.pdf import BROWSERS
+from jupyter_rnnprof.views.document.assets import asset
 
 PROFILES = 10
 ROUNDS = 5

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from playwright.sync_api import Locator, sync_playwright
 
-from jupyter_rnnprof.notebook.pdf import BROWSERS
+from jupyter_rnnprof.report.pdf import BROWSERS
 from tests.browser.jupyter import Lab, serve
 
 MOVES = 6

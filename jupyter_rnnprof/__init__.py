@@ -8,14 +8,14 @@ __version__ = "0.1.0"
 # Loaded on first use, so that commands which need no model never pay for importing torch.
 _HOMES = {
     "BucketBatchSampler": ".speedup.sampler",
-    "Profile": ".result",
+    "Profile": ".api",
     "accelerate": ".speedup.accelerate",
-    "load": ".result",
-    "load_ipython_extension": ".notebook.magic",
-    "profile": ".result",
-    "read_lengths": ".lengths.reading",
+    "load": ".api",
+    "load_ipython_extension": ".jupyter.magic",
+    "profile": ".api",
+    "read_lengths": ".lengths.readers.reading",
     "register_rule": ".rules.catalog",
-    "unload_ipython_extension": ".notebook.magic",
+    "unload_ipython_extension": ".jupyter.magic",
 }
 
 

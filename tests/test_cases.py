@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.structure import tensors_in
+from jupyter_rnnprof.support.nesting import tensors_in
 from tests.cases.counts import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 sys.path.insert(0, str(ROOT))
 
-from jupyter_rnnprof.notebook.pdf import BROWSERS  # noqa: E402
+from jupyter_rnnprof.report.pdf import BROWSERS  # noqa: E402
 from tests.browser.jupyter import WAIT_MS, Lab, serve  # noqa: E402
 
 

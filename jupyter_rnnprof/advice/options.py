@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..lengths.batching import Epoch
-from ..records.record import Record
-from . import fixes
-from .forecast import Basis, Forecast
-from .seen import Setting, written_way
-from .whatif import work_of
-from .work import merged, parts_of
+from ..predict.epoch_cost import merged, parts_of
+from ..predict.forecast import Basis, Forecast
+from ..predict.observed import Setting, written_way
+from ..predict.what_if import work_of
+from ..results.result import Record
+from . import snippets
 
 # A smaller gain is not worth a change of code, however well it was measured.
 LEAST_GAIN = 1.05
@@ -82,7 +82,7 @@ class Options:
                 self._option("truncate", f"Truncate to {cut:,} steps", epoch, None),
                 cost=f"Loses data: {epoch.lost_steps / now.real_steps:.1%} of the steps, "
                 f"from {epoch.truncated_rows / now.lengths.count:.1%} of the rows.",
-                code=fixes.truncate(self._record, cut),
+                code=snippets.truncate(self._record, cut),
                 harmful=True,
             )
 
@@ -93,7 +93,7 @@ class Options:
             return
         loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
         fusable = min(timing.fusable, optimizer)
-        preload = fixes.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._record.training)
+        preload = snippets.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._record.training)
         for name, title, seconds, cost, code in (
             (
                 "loader",
@@ -102,20 +102,20 @@ class Options:
                 "The rows must fit in memory, and random augmentation is drawn only once. Otherwise, try num_workers.",
                 preload,
             ),
-            ("optimizer", "Fuse the optimiser", fusable, "Nothing but rounding.", fixes.FUSE),
+            ("optimizer", "Fuse the optimiser", fusable, "Nothing but rounding.", snippets.FUSE),
             (
                 "accumulate",
                 "Step the optimiser less often",
                 optimizer - fusable,
                 "The batch that each update sees is larger, so training changes, and the learning rate may need to.",
-                fixes.ACCUMULATE,
+                snippets.ACCUMULATE,
             ),
             (
                 "outside",
                 "Find the slow code around the model",
                 timing.outside - loading - optimizer,
                 "It depends on what that code does. Set-up that the cell does only once counts here too.",
-                fixes.TRACE,
+                snippets.TRACE,
             ),
         ):
             if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
@@ -137,28 +137,28 @@ class Options:
     def _option(self, name: str, title: str, epoch: Epoch | None, way: str | None) -> Option:
         record, costs, code, harmful = self._record, [], [], False
         if epoch is not None and epoch is not self._now:
-            costs.append(fixes.batching_cost(record, epoch))
-            code += [] if epoch.policy == "random" else [fixes.batching(epoch)]
-            code += [fixes.trim(record)] if self._setting.batching == "fixed" else []
+            costs.append(snippets.batching_cost(record, epoch))
+            code += [] if epoch.policy == "random" else [snippets.batching(epoch)]
+            code += [snippets.trim(record)] if self._setting.batching == "fixed" else []
             if way is None and self._written == "dense" and record.comparison and record.comparison.output_difference:
                 costs.append("This model's outputs depend on the padding, so they change.")
             harmful = epoch.policy == "sorted" and record.training
         if way is not None and self._written is not None:
-            cost = fixes.way_cost(record, self._written, way)
+            cost = snippets.way_cost(record, self._written, way)
             costs += [] if costs and cost.startswith("Nothing") else [cost]
-            code.append(fixes.way(record, self._written, way))
+            code.append(snippets.way(record, self._written, way))
             harmful = way == "dense" and (record.comparison is None or record.comparison.output_difference != 0)
         macs = self._macs(epoch, way)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
         ratio = self._forecast.ratio(self._now, epoch, way) if self._now and epoch else None
         wall, outside = record.timing.wall, record.timing.outside
         if ratio is None or outside is None or not wall:
-            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), fixes.joined(code), harmful)
+            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), snippets.joined(code), harmful)
         low, gain, high = (
             wall / (outside + (wall - outside) * ratio.value * math.exp(sign * ratio.error)) for sign in (1, 0, -1)
         )
         return Option(
-            name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), fixes.joined(code), harmful
+            name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), snippets.joined(code), harmful
         )
 
     def _macs(self, epoch: Epoch | None, way: str | None) -> int | None:

@@ -6,12 +6,12 @@ from typing import Any
 
 from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
-from ..records.record import Record
-from . import fixes
-from .forecast import Forecast
+from ..predict.forecast import Forecast
+from ..predict.observed import Seen, Setting, seen_in, written_way
+from ..predict.what_if import lengths_for
+from ..results.result import Record
+from . import snippets
 from .options import LEAST_GAIN, Option, Options, is_clear
-from .seen import Seen, Setting, seen_in, written_way
-from .whatif import lengths_for
 
 # Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
 _WORTH_THE_TROUBLE = 1.1
@@ -187,12 +187,12 @@ def _warning(record: Record, now: Epoch | None) -> str:
     if comparison.output_difference:
         return (
             f"The results depend on the padding: outputs on real steps differ from packed ones by "
-            f"{fixes.difference(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
+            f"{snippets.difference(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
         )
     if comparison.state_difference:
         return (
             f"The final states have read padding, and differ from packed ones by "
-            f"{fixes.difference(comparison.state_difference)}. If the model uses them, pack the sequences."
+            f"{snippets.difference(comparison.state_difference)}. If the model uses them, pack the sequences."
         )
     return ""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from .. import __version__
-from ..records.record import Environment
+from ..results.result import Environment
 
 
 def describe(device: torch.device) -> Environment:

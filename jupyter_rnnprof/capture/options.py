@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError
-
-Rows = tuple[int, ...]
+from ..rerun.axes import Rows
+from ..support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,17 @@
 import argparse
 from pathlib import Path
 
-from ..advice.diff import diff
-from ..advice.diff_limits import Figure, rulings
-from ..advice.ranks import read_folder
-from ..errors import InputError
-from ..files import write_text
-from ..records import storage
-from ..records.record import Record
+from ..diff.changes import diff
+from ..diff.limits import Figure, rulings
+from ..distributed.folder import read_folder
+from ..results import storage
+from ..results.result import Record
+from ..support import formatting
+from ..support.errors import InputError
+from ..support.files import write_text
+from ..support.flag_types import percentage
 from ..views import diff as view
-from ..views import diff_words, numbers
-from .options import percentage
+from ..views import diff_words
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +37,13 @@ def execute(args: argparse.Namespace) -> int:
         raise InputError(f"{args.output} is not the name of a page. End it with .html.")
     changes = diff(_read(args.before), _read(args.after))
     if args.output:
-        from ..views.html import page
+        from ..views.document.html import page
 
         write_text(args.output, page(view.document(changes)))
     print(view.text(changes))
     ruled = list(rulings(changes, limits, per_layer=args.per_layer))
     if shown := [each for each in ruled if each.layer is None or not each.passed]:
-        print("", *(numbers.printable(diff_words.ruling(each)) for each in shown), sep="\n")
+        print("", *(formatting.printable(diff_words.ruling(each)) for each in shown), sep="\n")
     return int(not all(each.passed for each in ruled))
 
 

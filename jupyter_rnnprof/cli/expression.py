@@ -3,8 +3,7 @@
 import ast
 from typing import Any
 
-from .. import internals
-from ..capture.variables import stack
+from ..support.frames import frame_variables, stack
 
 _LIBRARIES = ("torch", "jupyter_rnnprof", "runpy")
 
@@ -22,7 +21,7 @@ class Expression:
         scope: dict[str, Any] = {}
         for frame in stack():
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-                variables = internals.frame_variables(frame)
+                variables = frame_variables(frame)
                 scope = {name: variables[name] for name in self._names if name in variables} | scope
         try:
             return eval(

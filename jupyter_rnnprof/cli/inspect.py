@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..replay.recording.file import Recording, open_recording
-from ..replay.recording.manifest import Call, name_matches
-from ..views import numbers
-from ..views.tables_text import aligned
+from ..recording.file import Recording, open_recording
+from ..recording.manifest import Call, name_matches
+from ..support import formatting
+from ..support.errors import InputError
+from ..support.formatting import aligned
 
 _VALUES_IN_FULL = 1000
 
@@ -37,7 +37,9 @@ def execute(args: argparse.Namespace) -> int:
         if name_matches(call.layer, args.layer or "*") and args.step in (None, call.step)
     ]
     if not calls:
-        layers = numbers.printable(", ".join(list(dict.fromkeys(call.layer for call in recording.manifest.calls))[:8]))
+        layers = formatting.printable(
+            ", ".join(list(dict.fromkeys(call.layer for call in recording.manifest.calls))[:8])
+        )
         raise InputError(f"{recording.path} has no such call. Leave out --layer and --step to list all ({layers}).")
     if args.values and not any(name_matches(name, args.values) for call in calls for name, _, _ in _tensors(call)):
         raise InputError(f"{recording.path} has no tensor {args.values!r}. Leave out --values to list the names.")
@@ -46,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
         print("", *_listing(recording, call), sep="\n")
         for name, _, key in _tensors(call):
             if args.values and name_matches(name, args.values):
-                print(f"\n  {numbers.printable(name)} =", _values(recording, key), sep="\n")
+                print(f"\n  {formatting.printable(name)} =", _values(recording, key), sep="\n")
     return 0
 
 
@@ -54,13 +56,13 @@ def heading(recording: Recording) -> str:
     """The recording in a line, and its notes."""
     manifest = recording.manifest
     counts = (
-        numbers.plural(len(manifest.calls), "call"),
-        numbers.plural(len({call.layer for call in manifest.calls}), "layer"),
-        numbers.plural(len({call.step for call in manifest.calls}), "step"),
-        numbers.size(sum(stored.size for stored in recording.tensors.values())),
+        formatting.plural(len(manifest.calls), "call"),
+        formatting.plural(len({call.layer for call in manifest.calls}), "layer"),
+        formatting.plural(len({call.step for call in manifest.calls}), "step"),
+        formatting.size(sum(stored.size for stored in recording.tensors.values())),
     )
     line = f"{recording.path}: {', '.join(counts)}. Recorded with torch {manifest.torch} on {manifest.machine}."
-    return "\n".join(map(numbers.printable, (line, *manifest.notes)))
+    return "\n".join(map(formatting.printable, (line, *manifest.notes)))
 
 
 def _tensors(call: Call) -> Iterator[tuple[str, str, str]]:
@@ -73,15 +75,15 @@ def _tensors(call: Call) -> Iterator[tuple[str, str, str]]:
 def _listing(recording: Recording, call: Call) -> list[str]:
     modes = [call.device, "training" if call.training else "eval"]
     modes += ["packed"] * ("batch_sizes" in call.tensors) + [f"autocast {call.autocast}"] * bool(call.autocast)
-    lines = [numbers.printable(f"Step {call.step}: {call.layer} ({call.kind}; {', '.join(modes)})")]
+    lines = [formatting.printable(f"Step {call.step}: {call.layer} ({call.kind}; {', '.join(modes)})")]
     if settings := [
         f"{name.removeprefix('config.')}={each!r}" for name, each in call.settings.items() if each is not None
     ]:
-        lines.append(numbers.printable(f"  {', '.join(settings)}"))
+        lines.append(formatting.printable(f"  {', '.join(settings)}"))
     rows = []
     for name, role, key in _tensors(call):
         stored = recording.tensors[key]
-        rows.append((name, role, str(stored.shape), stored.dtype, numbers.size(stored.size)))
+        rows.append((name, role, str(stored.shape), stored.dtype, formatting.size(stored.size)))
     return lines + [f"  {line}" for line in aligned(rows, "<<<<>")]
 
 

@@ -12,18 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from ..records.ranks import this_rank
-from ..replay.recording.limits import DEFAULT_BYTES
-from ..views.numbers import printable
+from ..distributed.launcher import this_rank
+from ..recording.limits import DEFAULT_BYTES
+from ..support.errors import InputError
+from ..support.formatting import printable
 from .script import Script
 from .termination import Termination
 from .torch_import import TorchImport
 
 if TYPE_CHECKING:
-    from ..records.record import Record
-    from ..replay.recording.recorder import Recorder
-    from ..result import Profile
+    from ..api import Profile
+    from ..recording.recorder import Recorder
+    from ..results.result import Record
     from .expression import Expression
 
 
@@ -84,10 +84,10 @@ class Job:
         self._begun = True
         args, namespace = self._args, vars(self._script.main)
         with self._reported("starting the profiler"), self._script.unshadowed():
+            from ..api import Profile
             from ..capture.options import Options
-            from ..result import Profile
+            from ..distributed.no_sync import under_no_sync
             from .expression import Expression
-            from .no_sync import under_no_sync
 
             self._lengths = Expression(args.lengths, namespace) if args.lengths else None
             self._start_recorder()
@@ -107,7 +107,7 @@ class Job:
         if self._recording is None:
             return
         with self._reported("starting the recording", loses=True):
-            from ..replay.recording.recorder import Recorder
+            from ..recording.recorder import Recorder
 
             args = self._args
             self._recorder = Recorder(
@@ -160,7 +160,7 @@ class Job:
         return self._output is not None and not record.layers and self._saved is None and self._output.exists()
 
     def _save(self, record: "Record") -> None:
-        from ..records import storage
+        from ..results import storage
 
         if self._output is None or self._would_erase(record):
             return
@@ -174,7 +174,7 @@ class Job:
 
     def _completed(self, record: "Record") -> "Record":
         """With what only this command knows."""
-        from ..records.record import RECORDING_NOTE  # Not at the top: numpy must load after the script's set-up.
+        from ..results.result import RECORDING_NOTE  # Not at the top: numpy must load after the script's set-up.
 
         record = _without_set_up(record)
         if self._recording is not None:

@@ -3,11 +3,11 @@
 import argparse
 import warnings
 
-from ..errors import InputError
 from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
 from ..lengths.distribution import Lengths
 from ..lengths.presets import PRESETS
-from ..lengths.reading import note_on_zeros, read_lengths
+from ..lengths.readers.reading import note_on_zeros, read_lengths
+from ..support.errors import InputError
 
 _ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from .. import __version__
-from ..errors import InputError
+from ..support.errors import InputError
 
 # Each is a module of this package with configure(parser) and execute(args) -> exit status.
 # One that has own_words(words) -> count parses only that many, and gets the others untouched as args.rest.

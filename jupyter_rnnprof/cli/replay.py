@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
-from ..errors import InputError
-from ..records.comparison import Comparison
-from ..replay.compare import compare
-from ..replay.recording.check import Outcome, check
-from ..replay.recording.file import open_recording
-from ..replay.recording.recurrent import recurrent_layers
-from ..replay.sandbox import sandbox
-from ..views import numbers
-from ..views.tables_text import aligned
+from ..benchmark.compare import compare
+from ..recording.check import Outcome, check
+from ..recording.file import open_recording
+from ..recording.recurrent import recurrent_layers
+from ..rerun.sandbox import sandbox
+from ..results.comparison import Comparison
+from ..support import formatting
+from ..support.errors import InputError
+from ..support.flag_types import positive
+from ..support.formatting import aligned
 from .inspect import heading
-from .options import positive
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     recording, device = open_recording(args.recording), _device(args.device)
     outcomes = [check(recording, call, device, args.tolerance) for call in recording.manifest.calls]
-    where = f"Replayed with torch {torch.__version__} on {device}, {numbers.plural(torch.get_num_threads(), 'thread')}."
+    where = (
+        f"Replayed with torch {torch.__version__} on {device}, {formatting.plural(torch.get_num_threads(), 'thread')}."
+    )
     print(heading(recording), where, "", *_table(outcomes), "", _conclusion(outcomes), sep="\n", flush=True)
     if all(outcome.skipped for outcome in outcomes):
         raise InputError(f"{recording.path} has no call that can be checked here. rnnprof inspect shows its values.")
@@ -39,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
         with sandbox():
             layers, notes = recurrent_layers(recording, device)
         lines = _timings(compare(layers, args.budget, None)) if layers else ["No RNN, GRU or LSTM to time."]
-        print("", *map(numbers.printable, lines + notes), sep="\n")
+        print("", *map(formatting.printable, lines + notes), sep="\n")
     return int(any(outcome.differs for outcome in outcomes))
 
 
@@ -81,13 +83,18 @@ def _conclusion(outcomes: Sequence[Outcome]) -> str:
 def _timings(comparison: Comparison) -> list[str]:
     rows = [("Way", "Time", "Interval", "Real steps", "Forward")]
     for way, seconds in comparison.seconds.items():
-        interval = " to ".join(map(numbers.seconds, comparison.spread.get(way, ())))
-        rate, flops = numbers.rate(comparison.steps_per_second[way]), numbers.macs_as_flops(comparison.macs.get(way))
+        interval = " to ".join(map(formatting.seconds, comparison.spread.get(way, ())))
+        rate, flops = (
+            formatting.rate(comparison.steps_per_second[way]),
+            formatting.macs_as_flops(comparison.macs.get(way)),
+        )
         name = (
             way + " (as recorded)" * (way == comparison.written) + " (extrapolated)" * (way in comparison.extrapolated)
         )
-        rows.append((name, numbers.seconds(seconds), interval, rate, flops))
+        rows.append((name, formatting.seconds(seconds), interval, rate, flops))
     table = aligned(rows, "<>>>>") if comparison.seconds else []
     gaps = (("outputs on real steps", comparison.output_difference), ("final states", comparison.state_difference))
-    differences = [f"Dense {what} differ from packed ones by up to {numbers.share(gap)}." for what, gap in gaps if gap]
+    differences = [
+        f"Dense {what} differ from packed ones by up to {formatting.share(gap)}." for what, gap in gaps if gap
+    ]
     return list(filter(None, [comparison.verdict, *table, *differences, comparison.method, *comparison.notes]))

@@ -3,12 +3,13 @@
 import argparse
 from pathlib import Path
 
-from ..errors import InputError
-from ..files import replacing
-from ..notebook import pdf, sources
-from ..notebook.exporter import export
-from ..views import html, text
-from ..views.document_json import Heading
+from ..report import pdf, sources
+from ..report.exporter import export
+from ..support.errors import InputError
+from ..support.files import replacing
+from ..views import text
+from ..views.document import html
+from ..views.document.stored import Heading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     browser = pdf.find_browser(args.chromium) if target.suffix.lower() == ".pdf" else None
     with replacing(target) as scratch:
         if notebook is None:
-            from ..result import load
+            from ..api import load
 
             document = load(source)._document()
             page, headings = html.page(document), [Heading(document.title, document.findings)]

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import InputError
-from ..paths import writable
-from ..records.ranks import this_rank
-from ..replay.recording.limits import DEFAULT_BYTES, MAX_FILE_BYTES
+from ..distributed.launcher import this_rank
+from ..recording.limits import DEFAULT_BYTES, MAX_FILE_BYTES
+from ..support.errors import InputError
+from ..support.files import writable
+from ..support.flag_types import positive, whole_number
 from .job import Job
-from .options import positive, whole_number
 from .script import Script, print_error
 
 _SWITCHES = ("-h", "--help", "-m", "--no-compare")

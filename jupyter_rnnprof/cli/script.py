@@ -12,8 +12,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import NoReturn
 
-from ..errors import InputError
-from ..notebook.tracebacks import hide_profiler
+from ..support.errors import InputError
+from ..support.tracebacks import hide_profiler
 
 _COMMANDS = str(Path(__file__).parent) + os.sep
 

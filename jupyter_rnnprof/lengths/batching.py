@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import InputError
+from ..support.errors import InputError
 from . import bucketing, shapes
 from .distribution import MAX_LENGTH, Floats, Ints, Lengths, exact_dot, whole_number
 

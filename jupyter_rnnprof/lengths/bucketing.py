@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..support.errors import InputError
 from .distribution import Ints
 
 # Sorting by slightly wrong lengths mixes neighbouring lengths at a cost of about this much padding.

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..errors import InputError
+from ..support.errors import InputError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]

@@ -12,7 +12,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ..errors import InputError
+from ..support.errors import InputError
 from .distribution import MAX_LENGTH, Floats, Lengths, whole_number
 
 DEFAULT_ROWS = 10_000

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from ..errors import InputError
+from ..support.errors import InputError
 from .distribution import Lengths
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from .columns import choose_columns, names_a_length, names_an_id
+from ..support.errors import InputError
 from .distribution import Lengths, whole_numbers
-from .items import measure_items
-from .reading import read_lengths
+from .readers.columns import choose_columns, names_a_length, names_an_id
+from .readers.items import measure_items
+from .readers.reading import read_lengths
 
 
 def as_lengths(source: Any) -> Lengths:

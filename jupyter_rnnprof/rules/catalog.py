@@ -3,7 +3,7 @@
 import operator as _operator
 from typing import Any
 
-from .. import internals
+from ..support import torch_internals
 from . import attention, convolution, products, recurrent  # noqa: F401 (importing them registers their rules)
 from .registry import COSTS, Rule, is_built_in, register_rule
 from .work import Work
@@ -32,7 +32,7 @@ def in_order(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     """An operator's arguments with keywords in their positions, and None for any that is skipped."""
     # Python spells an operator's first argument "input" where its schema says "self".
     given = {"self": kwargs["input"], **kwargs} if "input" in kwargs else kwargs
-    names = max(internals.argument_names(operator), key=lambda names: sum(n in given for n in names[len(args) :]))
+    names = max(torch_internals.argument_names(operator), key=lambda names: sum(n in given for n in names[len(args) :]))
     rest = [given.get(name) for name in names[len(args) :]]
     while rest and rest[-1] is None:
         rest.pop()
@@ -43,6 +43,6 @@ def users_changed_torch_operators() -> bool:
     """Whether a user's rule covers one of torch's own operators, which may then run inside any function."""
     rules: dict[Any, Rule] = COSTS.rules
     return any(
-        not isinstance(key, type) and not is_built_in(rule) and internals.operator_name(key).startswith("aten.")
+        not isinstance(key, type) and not is_built_in(rule) and torch_internals.operator_name(key).startswith("aten.")
         for key, rule in rules.items()
     )

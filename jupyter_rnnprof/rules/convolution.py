@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import internals
+from ..support import torch_internals
 from .registry import operators
 from .work import Work, product
 
@@ -72,7 +72,7 @@ _QUANTISED = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transp
 )
 def quantised(operator: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
     packed = next(value for value in inputs if not isinstance(value, Tensor))
-    weight, *bias = internals.packed_tensors(packed)
+    weight, *bias = torch_internals.packed_tensors(packed)
     if weight.dim() > inputs[0].dim():  # A 1-D weight is stored as a 2-D one of height 1.
         weight = weight.squeeze(2)
     work = _work(inputs[0], weight, output, "transpose" in operator.__name__, bool(bias))

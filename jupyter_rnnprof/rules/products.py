@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
+from ..support import torch_internals
 from .registry import operators
 from .work import Work, product
 
@@ -58,7 +58,7 @@ def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
         macs = sum(a.numel() * b.size(-1) for a, b in zip(left.unbind(), right.unbind(), strict=True))
         return product(macs, left, right)
     inner = right.size(-2 if right.dim() > 1 else 0) if left.is_nested else left.size(-1)
-    base = internals.base_of(right)
+    base = torch_internals.base_of(right)
     shared = (
         prod(right.shape[:-2]) == 1
         and inner

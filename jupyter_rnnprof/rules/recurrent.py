@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import internals
+from ..support import torch_internals
 from .registry import operators
 from .work import Work
 
@@ -83,7 +83,7 @@ def layer(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
 def quantised_layer(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
     packed = is_packed_call(inputs)
     weights = inputs[3 if packed else 2]
-    units = [internals.packed_tensors(unit) for unit in weights]
+    units = [torch_internals.packed_tensors(unit) for unit in weights]
     if packed:
         work = _packed(inputs[0], inputs[1], inputs[2], units, inputs[8])
     else:

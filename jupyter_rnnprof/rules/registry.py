@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from .. import internals
-from ..errors import InputError
+from ..support import torch_internals
+from ..support.errors import InputError
 
 Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
@@ -51,7 +51,7 @@ def register_rule(
             raise InputError(f"A rule is a function, and {rule!r} is not one.")
         for key in keys:
             if key in table.rules and not replace and not _defined_again(table.rules[key], rule):
-                name = key.__name__ if isinstance(key, type) else internals.operator_name(key)
+                name = key.__name__ if isinstance(key, type) else torch_internals.operator_name(key)
                 raise InputError(f"{name} already has a rule. Pass replace=True to use this one instead.")
         table.rules.update(dict.fromkeys(keys, rule))
         table.derived.clear()
@@ -76,7 +76,7 @@ def _key(target: Any) -> Any:
         return target
     if isinstance(target, nn.Module):
         raise InputError(f"A rule is for a class, not one layer. Pass {type(target).__name__} itself.")
-    operator = internals.operator_of(target)
+    operator = torch_internals.operator_of(target)
     if operator is None:
         raise InputError(f"{target!r} cannot have a rule. Pass an nn.Module class or an operator from torch.ops.")
     return operator

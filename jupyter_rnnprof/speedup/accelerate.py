@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ..errors import InputError
+from ..support.errors import InputError
 from .patch import KINDS, install, is_accelerated, remove
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..errors import InputError
+from ..support.errors import InputError
 from .kernel import packed_rnn
 from .layer import PackedRnn
 from .stock import uncompiled

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
-from ..errors import InputError
 from ..lengths import bucketing
 from ..lengths.bucketing import Stream
 from ..lengths.distribution import MAX_LENGTH, Ints, whole_number
 from ..lengths.sources import as_lengths
+from ..support.errors import InputError
 
 _STATE_VERSION = 1
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .cells import CELLS, Steps
 from .direction import Direction, Request, Weights
+from .gates import CELLS, Steps
 from .layout import Chunk, Layout
 from .memory import buffer
 from .products import WeightGradient, project

@@ -1,1 +1,4 @@
-"""Records in; text, charts and pages out."""
+"""Results in; text, figures and tables out.
+
+A view only reads: it measures nothing, and needs no torch. ``text`` needs no Jupyter either.
+"""

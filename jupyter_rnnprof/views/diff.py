@@ -2,11 +2,25 @@
 
 from collections.abc import Callable, Sequence
 
-from ..advice.diff import Change, Diff, LayerChange
+from ..diff.changes import Change, Diff, LayerChange
+from ..support import formatting
+from ..support.formatting import aligned
 from . import diff_words as words
-from . import numbers
-from .document import Block, Cell, Chart, Color, Column, Document, Figure, Findings, Row, Section, Table, Text, literal
-from .tables_text import aligned
+from .document.blocks import (
+    Block,
+    Cell,
+    Chart,
+    Color,
+    Column,
+    Document,
+    Figure,
+    Findings,
+    Row,
+    Section,
+    Table,
+    Text,
+    literal,
+)
 
 _TEXT_LAYERS = 40
 _CHART_LAYERS = 10
@@ -35,9 +49,9 @@ def text(diff: Diff) -> str:
         lines += ["", *aligned(rows, "<>>>>>")]
     if rest := layers[_TEXT_LAYERS:]:
         lines.append(
-            f"{numbers.plural(len(rest), 'more layer')}, {sum(map(words.is_changed, rest)):,} of them changed."
+            f"{formatting.plural(len(rest), 'more layer')}, {sum(map(words.is_changed, rest)):,} of them changed."
         )
-    return "\n".join([*lines, "", *map(numbers.printable, words.caveats(diff)), words.NOISE])
+    return "\n".join([*lines, "", *map(formatting.printable, words.caveats(diff)), words.NOISE])
 
 
 def document(diff: Diff) -> Document:
@@ -93,7 +107,7 @@ def _layer_table(layers: Sequence[LayerChange]) -> Table:
 
 
 def _flops_chart(layers: Sequence[LayerChange]) -> Block:
-    divisor, unit = numbers.flop_unit(max(max(layer.flops.before or 0, layer.flops.after or 0) for layer in layers))
+    divisor, unit = formatting.flop_unit(max(max(layer.flops.before or 0, layer.flops.after or 0) for layer in layers))
     return _chart("FLOPs", layers, lambda layer: layer.flops, divisor, unit)
 
 

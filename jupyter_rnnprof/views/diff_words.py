@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from ..advice.diff import DRIFT, NEGLIGIBLE, Change, Diff, LayerChange
-from ..advice.diff_limits import Ruling
-from . import numbers
-from .document import Basis
+from ..diff.changes import DRIFT, NEGLIGIBLE, Change, Diff, LayerChange
+from ..diff.limits import Ruling
+from ..support import formatting
+from .document.blocks import Basis
 
 Format = Callable[[float | None], str]
 NOISE = (
@@ -19,7 +19,7 @@ def growth(change: Change) -> str:
     """``+12%``, with noise marked."""
     if (relative := change.relative) is None or not relative:
         return change.status
-    amount = "new" if math.isinf(relative) else ("+" if relative > 0 else "-") + numbers.share(abs(relative))
+    amount = "new" if math.isinf(relative) else ("+" if relative > 0 else "-") + formatting.share(abs(relative))
     amount = amount.replace("+<", "up <").replace("-<", "down <").replace("->", "down >").replace("+>", "up >")
     return {"noise": f"noise ({amount})", "unjudged": f"{amount} (noise unknown)"}.get(change.status, amount)
 
@@ -44,9 +44,9 @@ def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:
     shares = {"Padding waste": diff.waste, "Padding share": diff.padding_share}
     times = {"Model time": diff.seconds, "Forward time": diff.forward_seconds, "Backward time": diff.backward_seconds}
     groups: list[tuple[dict[str, Change], Format, Callable[[Change], str], Basis]] = [
-        (counts, numbers.flops, growth, "counted"),
-        (shares, numbers.share, points, "counted"),
-        (times, numbers.seconds, growth, "measured"),
+        (counts, formatting.flops, growth, "counted"),
+        (shares, formatting.share, points, "counted"),
+        (times, formatting.seconds, growth, "measured"),
     ]
     return [
         (label, change, show, say(change), "unknown" if change.status == "unknown" else basis)
@@ -60,10 +60,10 @@ def layer_cells(layer: LayerChange) -> list[str]:
     there = layer.presence == "both"
     return [
         layer.name,
-        both(layer.flops, numbers.flops),
+        both(layer.flops, formatting.flops),
         growth(layer.flops) if there else layer.presence,
-        both(layer.waste, numbers.share),
-        both(layer.seconds, numbers.seconds),
+        both(layer.waste, formatting.share),
+        both(layer.seconds, formatting.seconds),
         growth(layer.seconds) if there else layer.presence,
     ]
 
@@ -79,7 +79,7 @@ def verdict(diff: Diff) -> str:
     flops = f"FLOPs{each} are unchanged" if diff.flops.status == "same" else f"FLOPs{each} {_moved(diff.flops)}"
     waste = {"unknown": "padding waste is unknown", "same": "padding waste is unchanged"}.get(
         diff.waste.status,
-        f"padding waste went from {numbers.share(diff.waste.before)} to {numbers.share(diff.waste.after)}",
+        f"padding waste went from {formatting.share(diff.waste.before)} to {formatting.share(diff.waste.after)}",
     )
     time = {
         "unknown": "is unknown",
@@ -88,7 +88,7 @@ def verdict(diff: Diff) -> str:
         "unjudged": "cannot be compared" if diff.time_doubt else f"{_moved(diff.seconds)}, which may be noise",
     }.get(diff.seconds.status, _moved(diff.seconds))
     counts = {word: sum(layer.presence == word for layer in diff.layers) for word in ("added", "removed")}
-    layers = " and ".join(f"{numbers.plural(count, 'layer')} {word}" for word, count in counts.items() if count)
+    layers = " and ".join(f"{formatting.plural(count, 'layer')} {word}" for word, count in counts.items() if count)
     return f"{flops}, {waste}, and the model's time{each} {time}." + (f" {layers}." if layers else "")
 
 
@@ -96,7 +96,7 @@ def _moved(change: Change) -> str:
     relative = change.relative or 0.0
     if math.isinf(relative):
         return "rose from nothing"
-    return f"{'rose' if relative > 0 else 'fell'} by {numbers.share(abs(relative))}"
+    return f"{'rose' if relative > 0 else 'fell'} by {formatting.share(abs(relative))}"
 
 
 def caveats(diff: Diff) -> list[str]:

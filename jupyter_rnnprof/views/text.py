@@ -5,10 +5,11 @@ import unicodedata
 from collections.abc import Sequence
 
 from ..advice.verdict import Verdict, verdict
-from ..records.record import Record
-from . import comparison, findings, layer_tables, numbers, padding, ranks, timing
-from .bars import shortened
-from .document import Cell, Figure, Findings, Table
+from ..results.result import Record
+from ..support import formatting
+from .document.bars import shortened
+from .document.blocks import Cell, Figure, Findings, Table
+from .panel import comparison, findings, layer_tables, padding, ranks, timing
 
 WIDTH = 100
 _MAX_LAYERS = 25
@@ -51,13 +52,13 @@ def _figures(figures: Sequence[Figure]) -> str:
         [figure.label, figure.value, "" if figure.basis == "unknown" else figure.basis, figure.detail]
         for figure in figures
     ]
-    return _aligned([list(map(numbers.printable, row)) for row in rows], [False] * 4) if rows else ""
+    return _aligned([list(map(formatting.printable, row)) for row in rows], [False] * 4) if rows else ""
 
 
 def _time(record: Record) -> str:
     wall, seconds = record.timing.wall, timing.parts(record.timing)
     shares = [
-        f"{name} {numbers.seconds(each)} ({numbers.share(each / wall)})" for name, each in seconds.items() if wall
+        f"{name} {formatting.seconds(each)} ({formatting.share(each / wall)})" for name, each in seconds.items() if wall
     ]
     return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(record))
 
@@ -83,7 +84,7 @@ def _table(table: Table) -> str:
     labels = [column.label for column in table.columns]
     bases: list[str] = [column.basis or "" for column in table.columns]
     body = [
-        [shortened(numbers.printable(cell.text if isinstance(cell, Cell) else cell), _MAX_NAME) for cell in row]
+        [shortened(formatting.printable(cell.text if isinstance(cell, Cell) else cell), _MAX_NAME) for cell in row]
         for row in [*table.rows, table.total]
         if row
     ]
@@ -106,8 +107,8 @@ def _columns(text: str) -> int:
 
 
 def _wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(numbers.printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+    return textwrap.fill(formatting.printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _lines(text: str) -> str:
-    return "\n".join(map(numbers.printable, text.split("\n")))
+    return "\n".join(map(formatting.printable, text.split("\n")))

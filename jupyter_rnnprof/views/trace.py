@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..files import write_text
-from ..records.record import Record
-from ..records.timing import Span
+from ..results.result import Record
+from ..results.timing import Span
+from ..support.files import write_text
 
 _PROCESS, _STEPS, _CALLS = 1, 1, 2
 Event = dict[str, Any]

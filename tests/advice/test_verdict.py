@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from jupyter_rnnprof.advice.verdict import verdict
-from jupyter_rnnprof.advice.whatif import what_if
-from jupyter_rnnprof.records.calibration import REST
-from jupyter_rnnprof.records.comparison import Comparison
-from jupyter_rnnprof.records.timing import Timing
-from tests.advice.made_up import HEAD, RNN, Clock, shuffled, tagger
+from jupyter_rnnprof.predict.what_if import what_if
+from jupyter_rnnprof.results.calibration import REST
+from jupyter_rnnprof.results.comparison import Comparison
+from jupyter_rnnprof.results.timing import Timing
+from tests.predict.made_up import HEAD, RNN, Clock, shuffled, tagger
 
 TWO = [[10, 90], [11, 91]]  # 362 steps as they are, and 204 sorted; 202 are real.
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from jupyter_rnnprof.notebook.pdf import BROWSERS
+from jupyter_rnnprof.report.pdf import BROWSERS
 from tests.browser.jupyter import ROOT, WAIT_MS, Lab, serve
 
 expect.set_options(timeout=WAIT_MS)

@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from jupyter_rnnprof.views import html
-from jupyter_rnnprof.views.panel import build
+from jupyter_rnnprof.views.document import html
+from jupyter_rnnprof.views.panel.sections import build
 from tests.views.handmade import blind, huge, layer
 
 SETUP = """

@@ -11,11 +11,11 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 from playwright.sync_api import expect
 
 from jupyter_rnnprof.cli.main import main
-from jupyter_rnnprof.views import html
-from jupyter_rnnprof.views.document import Color
-from jupyter_rnnprof.views.document_json import MIME_TYPE, to_json
+from jupyter_rnnprof.views.document import html
+from jupyter_rnnprof.views.document.blocks import Color
+from jupyter_rnnprof.views.document.stored import MIME_TYPE, to_json
 from tests.formats.samples import BATCHES, FOLDER
-from tests.views import sample
+from tests.views.document import sample
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 

@@ -8,10 +8,10 @@ import pytest
 from nbclient import NotebookClient
 from playwright.sync_api import expect
 
-from jupyter_rnnprof.views.document_json import MIME_TYPE, pack, to_json
+from jupyter_rnnprof.views.document.stored import MIME_TYPE, pack, to_json
 from tests.browser.jupyter import ROOT
 from tests.browser.test_live_panel import SHOW
-from tests.views import sample
+from tests.views.document import sample
 
 
 def saved_cell(stored):

@@ -4,7 +4,7 @@ import numpy as np
 from playwright.sync_api import expect
 
 from jupyter_rnnprof.lengths.presets import preset
-from jupyter_rnnprof.views import numbers
+from jupyter_rnnprof.support import formatting
 
 SET_UP = """
 %load_ext jupyter_rnnprof
@@ -57,13 +57,13 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab, page):
     steps = sum(batch.size * int(batch.max()) for batch in np.split(rows, range(size, rows.size, size)))
     assert size > 32
     assert rows.sum() < whole.sum()
-    expect(figures).to_contain_text(numbers.flops(2 * (RNN + HEAD) * steps))
-    expect(figures).to_contain_text(f"Padding share{numbers.share(1 - rows.sum() / steps)}")
+    expect(figures).to_contain_text(formatting.flops(2 * (RNN + HEAD) * steps))
+    expect(figures).to_contain_text(f"Padding share{formatting.share(1 - rows.sum() / steps)}")
     expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} steps")
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"cut at {cut}")
 
     panel.get_by_role("combobox", name="Recurrent layers").select_option("packed")
-    expect(figures).to_contain_text(numbers.flops(2 * (RNN * int(rows.sum()) + HEAD * steps)))
+    expect(figures).to_contain_text(formatting.flops(2 * (RNN * int(rows.sum()) + HEAD * steps)))
 
     panel.get_by_role("button", name="Measure").click()
     expect(panel.locator("[data-block=whatif-measured]")).to_contain_text("The prediction was")

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof import internals
-from jupyter_rnnprof.capture import sample, session
+from jupyter_rnnprof.capture import watcher
+from jupyter_rnnprof.rerun import sample
+from jupyter_rnnprof.support import torch_internals
 from tests.profiling import (
     FEATURES,
     HEAD_STEP,
@@ -45,8 +46,8 @@ def global_state():
         tables,
         dict(optimizer_hooks._global_optimizer_pre_hooks),
         dict(optimizer_hooks._global_optimizer_post_hooks),
-        internals.function_modes(),
-        internals.dispatch_modes(),
+        torch_internals.function_modes(),
+        torch_internals.dispatch_modes(),
         torch.overrides.has_torch_function,
         torch._dynamo.eval_frame._stance.stance,
         [entry for entry in warnings.filters if "compile" in str(entry)],
@@ -191,7 +192,7 @@ def test_a_failure_of_the_profiler_is_reported_and_the_run_completes(method, mon
     model, tokens, before = Tagger(), ids(), global_state()
     twin = copy.deepcopy(model)
     twin(tokens).sum().backward()
-    monkeypatch.setattr(session.Session, method, broken)
+    monkeypatch.setattr(watcher.Session, method, broken)
     with pytest.warns(RuntimeWarning, match="on purpose"), rp.profile() as run:
         model(tokens).sum().backward()
     assert torch.equal(model.rnn.weight_hh_l0.grad, twin.rnn.weight_hh_l0.grad)

@@ -35,7 +35,7 @@ def stop(child, folder):
 
 
 if __name__ == "__main__":
-    for slow in ("torch._dynamo", "jupyter_rnnprof.replay.live"):
+    for slow in ("torch._dynamo", "jupyter_rnnprof.capture.watcher"):
         import_module(slow)
     for folder in Path.cwd().iterdir():
         if child := os.fork():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.records.ranks import this_rank
+from jupyter_rnnprof.distributed.launcher import this_rank
 
 TALK = {
     "in forward": lambda x: dist.all_reduce(x.detach().clone()),

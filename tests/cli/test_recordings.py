@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from jupyter_rnnprof.cli.main import main
-from jupyter_rnnprof.replay.recording.recorder import Recorder
+from jupyter_rnnprof.recording.recorder import Recorder
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from jupyter_rnnprof.cli.main import main
-from jupyter_rnnprof.records import storage
-from jupyter_rnnprof.replay.recording.file import open_recording
+from jupyter_rnnprof.recording.file import open_recording
+from jupyter_rnnprof.results import storage
 from tests.cli.processes import MODEL, MODEL_MACS, execute
 
 PROFILER = [sys.executable, "-m", "jupyter_rnnprof", "run"]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jupyter_rnnprof.records import storage
+from jupyter_rnnprof.results import storage
 from tests.cli import signaller
 from tests.cli.processes import MODEL, MODEL_MACS, execute
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.structure import rebuild, tensors_in
+from jupyter_rnnprof.support.nesting import rebuild, tensors_in
 from tests.cases.counts import CASES
 from tests.profiling import FEATURES, HIDDEN, LENGTHS, Dense, Tagger, floats, ids, is_real, profiled
 

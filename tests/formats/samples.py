@@ -19,17 +19,17 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.advice.ranks_merge import merge
 from jupyter_rnnprof.capture.options import Options
-from jupyter_rnnprof.records import storage
-from jupyter_rnnprof.records.codec import field_defaults, stored_fields
-from jupyter_rnnprof.records.ranks import Origin, Ranks
-from jupyter_rnnprof.records.record import Record
-from jupyter_rnnprof.replay.recording import file
-from jupyter_rnnprof.replay.recording.manifest import Manifest
-from jupyter_rnnprof.replay.recording.recorder import Recorder
+from jupyter_rnnprof.distributed.merge import merge
+from jupyter_rnnprof.recording import file
+from jupyter_rnnprof.recording.manifest import Manifest
+from jupyter_rnnprof.recording.recorder import Recorder
+from jupyter_rnnprof.results import storage
+from jupyter_rnnprof.results.codec import field_defaults, stored_fields
+from jupyter_rnnprof.results.ranks import Origin, Ranks
+from jupyter_rnnprof.results.result import Record
 from jupyter_rnnprof.speedup import patch, sampler
-from jupyter_rnnprof.views import document_json
+from jupyter_rnnprof.views.document import stored
 
 FOLDER = Path(__file__).parent
 BATCHES = [[[9, 4, 2], [5, 5, 1], [12, 3, 7]], [[3, 2, 2], [14, 6, 1], [4, 8, 8]]]  # By rank, then step.
@@ -111,7 +111,7 @@ def write_notebook():
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
     options = {"store_widget_state": False, "record_timing": False}
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": FOLDER.parents[1]}}, **options).execute()
-    nbformat.write(notebook, FOLDER / f"notebook-v{document_json.VERSION}.ipynb")
+    nbformat.write(notebook, FOLDER / f"notebook-v{stored.VERSION}.ipynb")
 
 
 def write_sampler():

@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import pack_sequence
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.cli.main import main
-from jupyter_rnnprof.records import storage
-from jupyter_rnnprof.records.record import Record
-from jupyter_rnnprof.replay.recording import file
-from jupyter_rnnprof.replay.recording.manifest import Manifest
+from jupyter_rnnprof.recording import file
+from jupyter_rnnprof.recording.manifest import Manifest
+from jupyter_rnnprof.results import storage
+from jupyter_rnnprof.results.result import Record
 from jupyter_rnnprof.speedup import patch, sampler
-from jupyter_rnnprof.views import document_json
+from jupyter_rnnprof.views.document import stored
 from tests.formats import interface, samples
 from tests.formats.samples import BATCHES, FOLDER, PACKED_MACS, PADDED_MACS, fields_of
 
@@ -65,7 +65,7 @@ def test_a_recording_replays(version, capsys):
     assert "Calls: 2 matching." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("version", range(1, document_json.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, stored.VERSION + 1))
 def test_a_notebooks_stored_panel_is_exported_with_its_figures(version, tmp_path, capsys):
     assert main(["report", str(FOLDER / f"notebook-v{version}.ipynb"), "-o", str(tmp_path / "report.html")]) == 0
     forward = f"{2 * macs(BATCHES[0]) / 1000:.1f} kFLOP"

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.lengths import batching
 from jupyter_rnnprof.lengths.batching import POLICIES, example_batches, plan_epoch
 from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.lengths.presets import preset
+from jupyter_rnnprof.support.errors import InputError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 some_rows = st.lists(st.integers(0, 40), min_size=1, max_size=60)

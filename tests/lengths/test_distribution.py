@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.lengths.families import FAMILIES, fit, normal, uniform
 from jupyter_rnnprof.lengths.presets import PRESETS, preset
+from jupyter_rnnprof.support.errors import InputError
 
 
 def test_figures_are_python_ints():

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.lengths.sources import as_lengths
+from jupyter_rnnprof.support.errors import InputError
 
 ROWS = [5, 3, 9, 3]
 IDS = [torch.arange(1, n + 1) for n in ROWS]

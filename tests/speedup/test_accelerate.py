@@ -14,8 +14,8 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.speedup.patch import restore
+from jupyter_rnnprof.support.errors import InputError
 from tests.speedup.batches import assert_same, ragged, results, results_and_gradients, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

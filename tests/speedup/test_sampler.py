@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from jupyter_rnnprof import BucketBatchSampler
-from jupyter_rnnprof.errors import InputError
 from jupyter_rnnprof.lengths.presets import PRESETS, preset
+from jupyter_rnnprof.support.errors import InputError
 
 ROWS = preset("ud-ewt").sample(500).tolist()
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from jupyter_rnnprof.records.batch import Batch, Evidence
-from jupyter_rnnprof.records.comparison import Comparison
-from jupyter_rnnprof.records.cost import Cost
-from jupyter_rnnprof.records.layer import Layer
-from jupyter_rnnprof.records.record import Environment, Record
-from jupyter_rnnprof.records.timing import Step, Timing
+from jupyter_rnnprof.results.batch import Batch, Evidence
+from jupyter_rnnprof.results.comparison import Comparison
+from jupyter_rnnprof.results.cost import Cost
+from jupyter_rnnprof.results.layer import Layer
+from jupyter_rnnprof.results.result import Environment, Record
+from jupyter_rnnprof.results.timing import Step, Timing
 
 NOTHING = Cost(0, 0)
 BATCH = Batch((10, 5, 3, 2), 10)

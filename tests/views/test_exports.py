@@ -5,11 +5,11 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from jupyter_rnnprof.records.cost import Cost
-from jupyter_rnnprof.records.timing import Span
-from jupyter_rnnprof.views.tables import to_dataframe, write_csv
+from jupyter_rnnprof.results.cost import Cost
+from jupyter_rnnprof.results.timing import Span
+from jupyter_rnnprof.views.dataframe import to_dataframe, write_csv
 from jupyter_rnnprof.views.trace import write_trace
-from tests.advice.simulated import run
+from tests.results.simulated import run
 
 RECORD = run([[10, 5], [4, 4]])
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 from jupyter_rnnprof.advice.verdict import verdict
-from jupyter_rnnprof.records.batch import Evidence
+from jupyter_rnnprof.results.batch import Evidence
 from jupyter_rnnprof.views.text import summary
 from tests.views.handmade import EMPTY, blind, huge, layer, tagger
 

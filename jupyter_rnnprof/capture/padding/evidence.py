@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ... import internals
-from ..structure import is_integers
-from . import nested, readers
-from .carriers import Carrier, Context
-from .model import GIVEN, UNBATCHED, Axes, Axis, Claim, Leaf, Reading, Strength, lengths_of
+from ...rerun.axes import Axis
+from ...support import torch_internals
+from ...support.nesting import is_integers
+from . import arguments, nested
+from .batch_tensor import Carrier, Context
+from .claims import GIVEN, UNBATCHED, Axes, Claim, Leaf, Reading, Strength, lengths_of
 
 _MOST_CARRIERS = 16
 
@@ -31,9 +32,9 @@ def read(leaves: list[Leaf], context: Context) -> Reading:
             vectors.append(leaf)
         elif _is_table(value) and len(carriers) < _MOST_CARRIERS and (not leaf.sounds_like_state or leaf is leaves[0]):
             carrier = Carrier(leaf, context)
-            named = readers.looks_like_mask(leaf)
+            named = arguments.looks_like_mask(leaf)
             maybe = named or (len(carrier.shape) == 2 and carriers and carrier.pad_index is None)
-            readings = readers.mask_claims(leaf, named) if maybe and carrier.readable else []
+            readings = arguments.mask_claims(leaf, named) if maybe and carrier.readable else []
             if readings:
                 masks.append(readings)
             elif not named or leaf is leaves[0]:
@@ -99,16 +100,16 @@ def _is_vector(leaf: Leaf, context: Context) -> bool:
     value = leaf.value
     if not isinstance(value, Tensor):
         return is_integers(value) or (isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 0)
-    if not _is_plain(value) or value.is_complex() or not internals.has_values(value):
+    if not _is_plain(value) or value.is_complex() or not torch_internals.has_values(value):
         return False
-    if value.dim() == 0 or value.shape[1:] not in ((), (1,)) or internals.version_of(value) != leaf.version:
+    if value.dim() == 0 or value.shape[1:] not in ((), (1,)) or torch_internals.version_of(value) != leaf.version:
         return False
     if leaf.sounds_like_lengths:
         return True
     ids = any(one.size == value.numel() for one in context.clues.embeddings) and not value.is_floating_point()
     if value.dim() == 2:
-        return not ids and not value.is_floating_point() and not readers.looks_like_mask(leaf)
-    return not any(one.storage == internals.storage_of(value) for one in context.clues.embeddings)
+        return not ids and not value.is_floating_point() and not arguments.looks_like_mask(leaf)
+    return not any(one.storage == torch_internals.storage_of(value) for one in context.clues.embeddings)
 
 
 def _add_packed(reading: Reading, leaf: Leaf, context: Context) -> None:
@@ -120,11 +121,11 @@ def _add_packed(reading: Reading, leaf: Leaf, context: Context) -> None:
 
 
 def _vector_readings(leaf: Leaf, carriers: list[Carrier]) -> list[Claim]:
-    fractions = readers.fractions_of(leaf)
+    fractions = arguments.fractions_of(leaf)
     if fractions is None:
-        return list(filter(None, [readers.lengths_claim(leaf)]))
+        return list(filter(None, [arguments.lengths_claim(leaf)]))
     widths = [carrier.shape[axes[1]] for carrier in carriers for axes in carrier.orders(len(fractions))[:1]]
-    return [readers.fraction_claim(leaf, fractions, width) for width in dict.fromkeys(widths)]
+    return [arguments.fraction_claim(leaf, fractions, width) for width in dict.fromkeys(widths)]
 
 
 def _place(readings: list[Claim], carriers: list[Carrier], reading: Reading) -> Claim | None:
@@ -148,7 +149,7 @@ def _place(readings: list[Claim], carriers: list[Carrier], reading: Reading) -> 
             if best is None or score > best[0]:
                 best = (score, claim, carrier)
     if best is None:
-        if pairs and readings[0].strength is Strength.MASK and readers.looks_like_mask(readings[0].leaf):  # type: ignore[arg-type]
+        if pairs and readings[0].strength is Strength.MASK and arguments.looks_like_mask(readings[0].leaf):  # type: ignore[arg-type]
             reading.notes.append(f"Nothing tells whether the ones in {readings[0].source} are real steps or padding.")
         return None
     best[2].claims.append(best[1])

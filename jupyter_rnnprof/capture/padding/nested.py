@@ -3,9 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from .carriers import Carrier
-from .model import GIVEN, Axis, Leaf, Reading
-from .readers import looks_like_mask
+from ...rerun.axes import Axis
+from .arguments import looks_like_mask
+from .batch_tensor import Carrier
+from .claims import GIVEN, Leaf, Reading
 from .runs import array_of, outer_runs
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..structure import is_integers
-from .model import UNBATCHED, Axes, Leaf, Reading, Role, Strength
-from .readers import looks_like_mask
+from ...rerun.axes import Layout, Role
+from ...support.nesting import is_integers
+from .arguments import looks_like_mask
+from .claims import UNBATCHED, Axes, Leaf, Reading, Strength
 
-Layout = tuple[Role, ...]
 _MOST_LAYOUTS = 12
 _SIZE_WORDS = {"batch", "bs", "bsz", "rows", "seq", "seqlen", "total", "width"}
 

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...records.batch import Side
-from .model import Leaf, Rows
+from ...rerun.axes import Rows
+from ...results.batch import Side
+from .claims import Leaf
 
 Flags = NDArray[np.bool_]
 

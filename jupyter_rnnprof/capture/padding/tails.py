@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...records.batch import Side
-from .model import Axes, Claim, Leaf, Strength
+from ...results.batch import Side
+from .claims import Axes, Claim, Leaf, Strength
 from .runs import Flags, one_sided, trailing
 
 _IGNORE_INDEX = -100  # What torch's losses take for no label.

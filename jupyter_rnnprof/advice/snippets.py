@@ -1,0 +1,137 @@
+"""The few lines that apply each option, and what applying it costs."""
+
+import keyword
+
+from ..lengths.batching import Epoch
+from ..results.result import Record
+
+_LOADER = "import jupyter_rnnprof as rp\nfrom torch.utils.data import DataLoader\n\n"
+_ROW_LENGTHS = "# row_lengths: one length for each row of the data set, in its order\n"
+_NEW_LOADER = "loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)"
+_EACH_EPOCH = "\nsampler.set_epoch(0)  # with the epoch's number, before each epoch"
+_IN_LOOP = "# In the loop, for batch-first x; likewise its masks and targets:\n"
+_IN_FORWARD = "# In forward, where rnn is the layer and x its padded input:\n"
+
+PRELOAD = """\
+from torch.utils.data import DataLoader
+
+rows = [dataset[index] for index in range(len(dataset))]  # once, before training
+loader = DataLoader(rows, batch_size={batch_size}, shuffle={shuffle}, collate_fn=collate)"""
+
+FUSE = """\
+# Pass fused=True where the optimiser is made. This does the same, if it comes right after that line:
+optimizer = type(optimizer)([group | {"fused": True, "foreach": None} for group in optimizer.param_groups])"""
+
+ACCUMULATE = """\
+# In the loop, after backward, where turn counts the batches from 1:
+if turn % 4 == 0:
+    optimizer.step()
+    optimizer.zero_grad()"""
+
+TRACE = """\
+import cProfile
+import pstats
+
+with cProfile.Profile() as trace:
+    step()  # one turn of the loop
+pstats.Stats(trace).sort_stats("tottime").print_stats(10)"""
+
+
+def model_name(record: Record) -> str:
+    """The variable that holds the recurrent layers, or the model; "model" if its name was not found."""
+    layers = [layer for layer in record.layers if layer.recurrent] or record.layers
+    root = layers[0].name.partition(".")[0] if layers else ""
+    is_class = any(layer.kind == root for layer in record.layers) or root[:1].isupper()
+    return root if root.isidentifier() and not keyword.iskeyword(root) and not is_class else "model"
+
+
+def is_left_padded(record: Record) -> bool:
+    return any(batch.side == "left" for batch in record.batches)
+
+
+def trim(record: Record) -> str:
+    steps = "-int(lengths.max()) :" if is_left_padded(record) else ": int(lengths.max())"
+    return f"{_IN_LOOP}x = x[:, {steps}]"
+
+
+def truncate(record: Record, cut: int) -> str:
+    steps = f"-{cut}:" if is_left_padded(record) else f":{cut}"
+    return f"{_IN_LOOP}x, lengths = x[:, {steps}], lengths.clamp(max={cut})"
+
+
+def batching(epoch: Epoch) -> str:
+    """The loader that forms this epoch's batches."""
+    if epoch.policy == "sorted":
+        return (
+            f"from torch.utils.data import DataLoader\n\n{_ROW_LENGTHS}"
+            "order = sorted(range(len(dataset)), key=lambda index: row_lengths[index])\n"
+            f"loader = DataLoader(dataset, batch_size={epoch.batch_size}, sampler=order, collate_fn=collate)"
+        )
+    size = f"batch_size={epoch.batch_size}" if epoch.max_tokens is None else f"max_tokens={epoch.max_tokens}"
+    return f"{_LOADER}{_ROW_LENGTHS}sampler = rp.BucketBatchSampler(row_lengths, {size})\n{_NEW_LOADER}{_EACH_EPOCH}"
+
+
+def way(record: Record, written: str, wanted: str) -> str:
+    """The lines that take the recurrent layers from one way of running to another."""
+    if wanted == "dense":
+        return (
+            f"import torch\n\n{_IN_FORWARD}out, _ = rnn(x)\n"
+            "rows, ends = torch.arange(len(lengths)), lengths - 1\n"
+            "last = out[rows, ends] if rnn.batch_first else out[ends, rows]  # in place of the final state"
+        )
+    accelerate = f"import jupyter_rnnprof as rp\n\nrp.accelerate({model_name(record)})  # once"
+    if written != "dense":
+        return accelerate
+    pack = (
+        "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence\n\n"
+        f"{_IN_FORWARD}packed = pack_padded_sequence(x, lengths.cpu(), rnn.batch_first, enforce_sorted=False)\n"
+        "out, state = rnn(packed)\n"
+        "out, _ = pad_packed_sequence(out, rnn.batch_first, total_length=x.size(1 if rnn.batch_first else 0))"
+    )
+    return pack if wanted == "packed" else f"{accelerate}\n\n{pack}"
+
+
+def joined(snippets: list[str]) -> str:
+    """One piece of code, with each import once and at the top."""
+    lines = "\n\n".join(snippets).splitlines()
+    imports = dict.fromkeys(line for line in lines if line.startswith(("import ", "from ")))
+    paragraphs = "\n".join(line for line in lines if line not in imports).split("\n\n")
+    return "\n\n".join(filter(None, map(str.strip, ["\n".join(imports), *paragraphs])))
+
+
+def batching_cost(record: Record, epoch: Epoch) -> str:
+    if epoch.policy == "random":
+        return "Nothing, if the model ignores padding."
+    if epoch.policy == "sorted":
+        if record.training:
+            return "No shuffling: every epoch has the same batches in order of length, which often harms training."
+        return "Results come out in order of length."
+    if epoch.policy == "bucketed":
+        return "Less shuffling: a batch holds rows of similar length, though batches still change each epoch."
+    return (
+        f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
+        "so weight each batch's loss by its size."
+    )
+
+
+def way_cost(record: Record, written: str, wanted: str) -> str:
+    if "dense" not in (written, wanted):
+        return "Nothing: outputs and gradients stay the same, to rounding."
+    comparison = record.comparison
+    outputs = comparison.output_difference if comparison else None
+    if wanted == "dense":
+        if outputs is None:
+            return "Final states, and the outputs of a bidirectional layer, would read padding and be wrong."
+        if outputs:
+            return f"Wrong results: outputs would read padding, and differ by {difference(outputs)}."
+        return "Outputs on real steps stay the same, but final states would read padding."
+    side = " Padding must first move to the right." if is_left_padded(record) else ""
+    if outputs is None:
+        return f"Final states, and the outputs of a bidirectional layer, change: they stop reading padding.{side}"
+    if outputs:
+        return f"Outputs change by {difference(outputs)}, since they stop reading padding.{side}"
+    return f"Outputs on real steps stay the same; final states stop reading padding.{side}"
+
+
+def difference(relative: float) -> str:
+    return f"{relative:.0%}" if relative >= 0.01 else f"{100 * relative:.1g}%"

@@ -1,0 +1,188 @@
+"""Finds the exact formula behind a layer's probes, or that there is none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from itertools import combinations, product
+
+import numpy as np
+from sympy import QQ
+from sympy.polys.matrices import DomainMatrix
+
+from ..rerun.axes import Axis
+from ..results.formula import Factor, Formula, Size, Term
+from .probe import Observation
+from .prober import Survey
+
+Quantity = Callable[[Observation], int | None]
+Stride = tuple[int, int]  # Offset and stride: the steps left after some convolutions are (length + offset) // stride.
+Basis = Callable[[Sequence[Stride]], list[Term]]
+
+SPARE_PROBES = 3  # Beyond the unknowns. A wrong formula would have to meet each of them by chance.
+_PLAIN: Stride = (0, 1)
+
+
+def _sizes(axis: Axis) -> tuple[Size, ...]:
+    return ("T",) if axis.lengths is None else ("L", "M") if axis.packed else ("T", "L", "M")
+
+
+class Fitter:
+    """Fits in exact arithmetic, so a formula either meets every probe or is not given."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        self._axes = survey.sample.axes
+        self._strides: list[list[Stride]] = [[_PLAIN] for _ in self._axes]
+        self._solved: dict[tuple[object, ...], Formula | None] = {}
+        survey.gather(len(self._cost_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
+
+    def cost(self, quantity: Quantity) -> Formula | None:
+        return self._fit(quantity, self._cost_terms) or self._mixed(quantity)
+
+    def size(self, quantity: Quantity) -> Formula | None:
+        """For one axis of a layer's output."""
+        return self._fit(quantity, self._size_terms)
+
+    def approximate(self, quantity: Quantity, like: Formula | None) -> Formula | None:
+        """For memory, which allocators round: least squares over the terms that the layer's cost has."""
+        exact = self._solve(self._cost_terms([_PLAIN] * len(self._axes)), self._data(quantity))
+        if exact is not None:
+            return exact
+        each_step = Term(1, (Factor("L" if self._axes[0].packed else "T"),))
+        terms = list(
+            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else [each_step]), Term(0)])
+        )
+        data = self._data(quantity)
+        if len(data) <= len(terms):
+            return None
+        matrix = np.array([[seen.table.sum(term) for term in terms] for seen, _ in data], dtype=np.float64)
+        values = np.array([value for _, value in data], dtype=np.float64)
+        scale = 1 / np.sqrt(np.maximum(values, 1))
+        weights = np.linalg.lstsq(matrix * scale[:, None], values * scale, rcond=None)[0]
+        return Formula(
+            tuple((Fraction(round(w)), term) for w, term in zip(weights, terms, strict=True) if round(w) > 0)
+        )
+
+    def _factors(self, strides: Sequence[Stride]) -> list[list[Factor]]:
+        pairs = enumerate(zip(self._axes, strides, strict=True))
+        return [[Factor(size, sequence, *stride) for size in _sizes(axis)] for sequence, (axis, stride) in pairs]
+
+    def _cost_terms(self, strides: Sequence[Stride]) -> list[Term]:
+        groups = self._factors(strides)
+        factors = [factor for group in groups for factor in group]
+        products: list[tuple[Factor, ...]] = [(factor,) for factor in factors]
+        products += [(factor, factor) for factor in factors]
+        products += [pair for one, other in combinations(groups, 2) for pair in product(one, other)]
+        if len(groups) == 1:  # Decoding that attends to all it has written, with no cache.
+            products += [(factor,) * 3 for factor in factors[:2]]
+        terms = [Term(1, factors) for factors in (*products, ())]
+        if self._survey.footing.rows is None:
+            shared = [factor for factor in factors if factor.size != "L"]
+            terms += [Term(0, (factor,)) for factor in shared] + [Term(0, (f, f)) for f in shared if f.size == "T"]
+            terms += [Term(0), Term(2)]
+        return terms
+
+    def _size_terms(self, strides: Sequence[Stride]) -> list[Term]:
+        factors = [factor for group in self._factors(strides) for factor in group]
+        once = [Term(0, (factor,)) for factor in factors if factor.size != "L"]
+        return [Term(0), Term(1), *once, *(Term(1, (factor,)) for factor in factors)]
+
+    def _data(self, quantity: Quantity) -> list[tuple[Observation, int]]:
+        return [(seen, value) for seen in self._survey.observations if (value := quantity(seen)) is not None]
+
+    def _fit(self, quantity: Quantity, basis: Basis) -> Formula | None:
+        tried: set[tuple[Stride, ...]] = set()
+        for searched in (False, True):
+            if searched:
+                self._find_strides(quantity)
+            for strides in product(*self._strides):
+                if strides not in tried:
+                    tried.add(strides)
+                    data = self._data(quantity)
+                    if (formula := self._solve(basis(strides), data)) is not None:
+                        return self._simplest(formula, strides, basis, data)
+        return None
+
+    def _mixed(self, quantity: Quantity) -> Formula | None:
+        """For a layer that works at several resolutions: a stride's offsets together give any pattern of its period."""
+        if len(self._axes) > 1 or not self._repeats(quantity):
+            return None
+        for period in (2, 4, 3):
+            strides = dict.fromkeys([*self._strides[0], *((offset, period) for offset in range(period))])
+            terms = [Term(1, (self._factors([stride])[0][0],)) for stride in strides]
+            terms = list(dict.fromkeys(self._cost_terms([_PLAIN]) + terms))
+            self._survey.gather(len(terms) + 2 * SPARE_PROBES)
+            if (formula := self._solve(terms, self._data(quantity))) is not None:
+                return formula
+        return None
+
+    def _repeats(self, quantity: Quantity) -> bool:
+        first = self._survey.observations[:1]
+        return all((again := self._survey.again(seen.shape)) and quantity(again) == quantity(seen) for seen in first)
+
+    def _solve(self, terms: list[Term], data: list[tuple[Observation, int]]) -> Formula | None:
+        key = (tuple(terms), tuple(data))
+        if key not in self._solved:
+            self._solved[key] = _solve(terms, data)
+        return self._solved[key]
+
+    def _simplest(
+        self, formula: Formula, strides: tuple[Stride, ...], basis: Basis, data: list[tuple[Observation, int]]
+    ) -> Formula:
+        """Fold a constant into the offset, as in ``(T - 3)//2``: the formula then gives no work for too short a row."""
+        weights = {len(term.factors): weight for weight, term in formula.terms}
+        top = max(weights, default=0)
+        if top == 0 or top - 1 not in weights or (top == 2 and len(formula.terms) < 2):
+            return formula
+        guess = weights[top - 1] / (top * weights[top])
+        for sequence in {factor.sequence for factor in formula.factors}:
+            offset, stride = strides[sequence]
+            shifts = [int(guess)] if guess.denominator == 1 else []
+            for shift in dict.fromkeys([*shifts, *(range(-3, 4) if stride > 1 or 0 in weights else ())]):
+                moved = (*strides[:sequence], (offset + shift * stride, stride), *strides[sequence + 1 :])
+                simpler = self._solve(basis(moved), data)
+                if simpler is not None and len(simpler.terms) < len(formula.terms):
+                    formula = simpler
+        return formula
+
+    def _find_strides(self, quantity: Quantity) -> None:
+        """Two neighbouring lengths at which the quantity jumps give a stride and its phase."""
+        for sequence, known in enumerate(self._strides):
+            jumps = list(self._jumps(quantity, sequence))
+            if len(jumps) == 2:
+                stride = jumps[1] - jumps[0]
+                if (found := (-jumps[0] % stride, stride)) not in known and len(known) < 12:
+                    known.append(found)
+
+    def _jumps(self, quantity: Quantity, sequence: int) -> Iterator[int]:
+        survey = self._survey
+
+        def value(length: int) -> int | None:
+            seen = survey.alone((*survey.footing.shortest[:sequence], length, *survey.footing.shortest[sequence + 1 :]))
+            return None if seen is None else quantity(seen)
+
+        low, most = survey.footing.shortest[sequence] + 1, survey.widest[sequence]
+        for _ in range(2):
+            level, high = value(low), low + 1
+            while high <= most and value(high) == level:
+                low, high = high, high + 2 * (high - low)
+            if level is None or high > most + 2 * (high - low) or value(high) in (None, level):
+                return
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if value(middle) == level else (low, middle)
+            yield high
+            low = high
+
+
+def _solve(terms: list[Term], data: list[tuple[Observation, int]]) -> Formula | None:
+    """The solution that uses the earliest terms, if there is one and the probes are enough to doubt it."""
+    if data and not any(value for _, value in data):
+        return Formula()
+    rows = [[*(QQ(int(seen.table.sum(term))) for term in terms), QQ(value)] for seen, value in data]
+    if not rows:
+        return None
+    reduced, pivots = DomainMatrix(rows, (len(rows), len(terms) + 1), QQ).rref()
+    if len(terms) in pivots or len(rows) - len(pivots) < SPARE_PROBES:
+        return None
+    weights = [Fraction(int(row[-1].numerator), int(row[-1].denominator)) for row in reduced.to_list()]
+    return Formula(tuple((weight, terms[pivot]) for weight, pivot in zip(weights, pivots, strict=False) if weight))

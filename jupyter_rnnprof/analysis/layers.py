@@ -1,0 +1,111 @@
+"""Gathers what the accounts say about each layer into its record."""
+
+from collections.abc import Iterable
+
+from ..capture.ledger.ledger import Ledger, Stats
+from ..capture.naming.layers import Identity
+from ..results.cost import Cost, total_cost
+from ..results.formula import Formula
+from ..results.layer import Layer
+from .waste import Analysis, Finding
+
+_SEQUENCE_LAYERS = ("RNN", "GRU", "LSTM")
+
+
+def build_layers(ledger: Ledger, analyses: list[Analysis], main: list[Analysis]) -> tuple[Layer, ...]:
+    """In the order in which they first ran."""
+    # The formula, shape and memory shown are those of the busiest account of the main mode.
+    ranked = sorted(analyses, key=lambda one: (one in main, len(one.account.entries)), reverse=True)
+    forward = {layer: _cost(layer, ranked, False) for layer in ledger.stats}
+    inside = dict.fromkeys(ledger.stats, 0)
+    for layer, cost in forward.items():
+        for holder in _line(layer):
+            if holder in inside:
+                inside[holder] += cost.macs
+    parameters = dict.fromkeys(ledger.stats, 0)
+    for layer in ledger.names.identities():
+        # A sublayer that never ran on its own, as under a fused kernel, lends its weights to the layer that did.
+        nearest = next((one for one in _line(layer) if one in parameters), None)
+        if nearest is not None:
+            parameters[nearest] += layer.parameters
+    return tuple(
+        _layer(layer, stats, ledger, ranked, forward[layer], inside[layer], parameters[layer])
+        for layer, stats in ledger.stats.items()
+    )
+
+
+def _line(layer: Identity | None) -> Iterable[Identity]:
+    while layer is not None:
+        yield layer
+        layer = layer.parent
+
+
+def _cost(layer: Identity, analyses: list[Analysis], backward: bool) -> Cost:
+    costs = []
+    for analysis in analyses:
+        if (tally := analysis.account.tallies.get(layer)) is not None:
+            finding = analysis.findings[layer]
+            macs, useful = (tally.backward, finding.useful_backward) if backward else (tally.forward, finding.useful)
+            costs.append(Cost(macs, useful if macs else 0))
+    return total_cost(costs)
+
+
+def _layer(
+    layer: Identity, stats: Stats, ledger: Ledger, ranked: list[Analysis], forward: Cost, inside: int, parameters: int
+) -> Layer:
+    found = [(analysis, analysis.findings[layer]) for analysis in ranked if layer in analysis.findings]
+    finding = found[0][1] if found else Finding()
+    total = ledger.timeline.totals.get(layer)
+    timed = total is not None and layer not in ledger.timeline.untimed
+    extra, saved = stats.extra_flops, stats.saved_macs
+    scripted_rnn = layer.scripted and layer.kind in _SEQUENCE_LAYERS
+    if layer.gates is not None:
+        extra = forward.macs // layer.gates[0] * layer.gates[1]
+    if scripted_rnn and saved is None:
+        saved = _saved_by_formula(found)
+    formula = finding.forward if forward.macs else Formula()
+    return Layer(
+        name=layer.name,
+        kind=layer.kind,
+        calls=stats.calls,
+        parameters=parameters,
+        forward=forward,
+        backward=_cost(layer, ranked, True),
+        seconds=total.seconds if total and timed else None,
+        seconds_error=total.error if total and timed else None,
+        formula=None if formula is None else str(formula),
+        input_shape=stats.input_shape,
+        output_shape=stats.output_shape,
+        shape=_symbolic(finding.dimensions),
+        total_macs=inside,
+        recomputed_macs=stats.recomputed_macs,
+        recurrent=stats.recurrent or scripted_rnn,
+        packed=saved is not None,
+        saved_macs=saved,
+        accelerated=stats.accelerated,
+        deepspeed_flops=forward.flops + extra,
+        activation_bytes=finding.kept_bytes,
+        activation_padding_bytes=finding.kept_padding_bytes,
+    )
+
+
+def _saved_by_formula(found: list[tuple[Analysis, Finding]]) -> int | None:
+    """TorchScript hides the packed call, but a cost in real steps gives it away."""
+    saved = 0
+    for analysis, finding in found:
+        formula, shapes = finding.forward, analysis.shapes
+        if formula is None or shapes is None or {factor.size for factor in formula.factors} != {"L"}:
+            return None
+        saved += formula.total(shapes.filled()) - formula.total(shapes)
+    return saved if found else None
+
+
+def _symbolic(dimensions: list[Formula | None] | None) -> str | None:
+    if dimensions is None:
+        return None
+    sizes = ["?" if size is None else str(size) for size in dimensions]
+    bare = [
+        size[1:-1] if size.startswith("((") and size.endswith(")") and len(d.terms) == 1 else size
+        for size, d in zip(sizes, (d or Formula() for d in dimensions), strict=True)
+    ]
+    return f"({', '.join(bare)}{',' if len(bare) == 1 else ''})"

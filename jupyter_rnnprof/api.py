@@ -1,0 +1,284 @@
+"""``Profile``, the object that users hold. Views are imported when asked for: a bare machine has no Jupyter."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from .advice import verdict
+from .diff import changes
+from .distributed import folder
+from .distributed.launcher import this_rank
+from .predict import what_if
+from .results import storage
+from .results.batch import Evidence
+from .results.comparison import Comparison
+from .results.cost import Cost
+from .results.layer import Layer
+from .results.ranks import Ranks
+from .results.result import Record
+from .results.timing import Timing
+from .support.errors import InputError
+from .support.files import write_text
+
+if TYPE_CHECKING:
+    from .capture.options import Options
+    from .session import LiveRun
+    from .views.document.blocks import Document, Explorer
+
+Progress = Callable[[float], None] | None
+FilePath = str | os.PathLike[str]
+
+
+def profile(*, lengths: Any = None, pad_id: int | None = None) -> "Profile":
+    """Watch whatever models run inside a ``with`` block, without changing them.
+
+    The two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
+    one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
+    """
+    from .capture.options import Options
+
+    return Profile(Options(lengths=lengths, pad_id=pad_id))
+
+
+def load(path: FilePath) -> "Profile":
+    """A saved profile, or the merge of a folder with one for each rank."""
+    return Profile._of(folder.read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path))
+
+
+class Profile:
+    """What one run did. Get one from ``%%rnnprof -o NAME``, ``profile()`` or ``load()``. None always means unknown."""
+
+    def __init__(self, options: "Options | None" = None) -> None:
+        self._options = options
+        self._live: LiveRun | None = None
+        self._finished: Record | None = None
+        self._calibrated = False
+        self._ranks: Ranks | None = None
+
+    @classmethod
+    def _of(cls, record: Record) -> Self:
+        run = cls()
+        run._finished = record
+        return run
+
+    def __enter__(self) -> Self:
+        from .session import LiveRun
+
+        if self._live is not None or self._finished is not None:
+            raise InputError("This profile has already been used. Call rp.profile() for a new one.")
+        self._ranks = this_rank()
+        self._live = LiveRun(self._options, id(sys._getframe(1)))
+        self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._live is not None and (failure := self._live.stop(error)):
+            # Shown, not raised as a warning, which a filter could turn into an error in the user's run.
+            warnings.showwarning(
+                f"rnnprof failed, and its counts are incomplete: {failure}", RuntimeWarning, "rnnprof", 0
+            )
+
+    @property
+    def _record(self) -> Record:
+        if self._finished is None:
+            if self._live is None or not self._live.stopped:
+                raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
+            self._finished = self._live.outcome().record
+        return self._finished
+
+    @property
+    def forward(self) -> Cost:
+        """``.macs``, ``.flops``, ``.useful_macs`` and ``.waste`` of all forward calls."""
+        return self._record.forward
+
+    @property
+    def backward(self) -> Cost:
+        """Likewise for the gradients that were needed."""
+        return self._record.backward
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """In the order in which they first ran. Each has its own cost and time, so they add up to the run's."""
+        return self._record.layers
+
+    @property
+    def uncounted(self) -> dict[str, int]:
+        """Calls of operators that may be heavy and have no rule. If there are any, the MACs are a lower bound."""
+        return dict(self._record.uncounted)
+
+    @property
+    def timing(self) -> Timing:
+        """Seconds: ``.wall``, ``.forward``, ``.backward``, and ``.outside`` the model."""
+        return self._record.timing
+
+    @property
+    def evidence(self) -> tuple[Evidence, ...]:
+        """How the lengths were found."""
+        return self._record.evidence
+
+    @property
+    def padding_share(self) -> float | None:
+        """The fraction of steps that are padding, in the batches whose lengths are known."""
+        return self._record.padding_share
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Whatever qualifies the figures, such as conflicting evidence or a failure of the profiler."""
+        record = self._record
+        return (*([f"The profiler failed: {record.failure}"] if record.failure else []), *record.notes)
+
+    def flops(self, convention: str = "products") -> int:
+        """Forward FLOPs: ``2 * macs``, or with "deepspeed" as DeepSpeed's profiler defines them."""
+        if convention == "products":
+            return self.forward.flops
+        if convention == "deepspeed":
+            return sum(layer.deepspeed_flops for layer in self.layers)
+        raise InputError(f'{convention!r} is not a FLOP convention. Choose "products" or "deepspeed".')
+
+    def compare(self, budget: float = 3.0, *, progress: Progress = None) -> Comparison:
+        """Time the recurrent layers packed against dense, in about ``budget`` seconds.
+
+        ``progress`` is called with the fraction done. A loaded profile gives the comparison that it was saved with.
+        """
+        record = self._record
+        if self._live is None:
+            return record.comparison or Comparison(
+                "Packed against dense was not measured before this profile was saved."
+            )
+        comparison = self._live.compare(budget, progress)
+        self._finished = replace(record, comparison=comparison)
+        return comparison
+
+    def what_if(
+        self,
+        lengths: Any = None,
+        batch_size: int = 32,
+        batching: str = "random",
+        max_length: int | None = None,
+        *,
+        max_tokens: int | None = None,
+        way: str | None = None,
+    ) -> what_if.WhatIf:
+        """Predict one pass over ``lengths``, by default those seen, under a batching policy.
+
+        ``batching`` is "fixed", "random", "sorted", "bucketed" or "token-budget", whose budget is ``max_tokens``.
+        ``way`` runs the recurrent layers "packed", "dense" or "accelerated". The first call times the model briefly.
+        """
+        given = what_if.lengths_for(self._record, lengths)
+        ask = partial(what_if.what_if, lengths=given, batch_size=batch_size, batching=batching, max_length=max_length)
+        if not self._calibrated:
+            ask(self._record, max_tokens=max_tokens, way=way)  # Bad arguments fail before the wait.
+            self._calibrate()
+        return ask(self._record, max_tokens=max_tokens, way=way)
+
+    def verdict(self, lengths: Any = None) -> verdict.Verdict:
+        """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
+        self._measure()
+        return verdict.verdict(self._record, lengths)
+
+    def panel(self, lengths: Any = None) -> Any:
+        """The panel as an ipywidgets widget, whose controls are traits. With ``lengths``, the sliders for those."""
+        from .views.document.widget import Panel
+        from .views.panel import sections
+
+        if lengths is None:
+            return Panel(*self._view(), text=str(self))
+        self._calibrate()
+        text = repr(verdict.verdict(self._record, lengths))
+        return Panel(*sections.build_what_if(self._record, self._measurer(), lengths), text=text)
+
+    def diff(self, after: "Profile") -> "Difference":
+        """What changed from this run to another."""
+        if not isinstance(after, Profile):
+            raise InputError(f"diff needs another profile, not a {type(after).__name__}. Open a file with rp.load().")
+        return Difference(changes.diff(self._record, after._record))
+
+    def save(self, path: FilePath) -> None:
+        """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
+        self._calibrate()
+        record = self._record
+        storage.save(replace(record, ranks=record.ranks or (self._ranks and self._ranks.ended())), path)
+
+    def to_html(self, path: FilePath) -> None:
+        """Write the panel as one page that needs no network and no kernel."""
+        from .views.document import html
+
+        write_text(path, html.page(self._document()))
+
+    def to_dataframe(self) -> Any:
+        """A pandas table with a row for each layer."""
+        from .views import dataframe
+
+        return dataframe.to_dataframe(self._record)
+
+    def to_csv(self, path: FilePath) -> None:
+        """Write that table as CSV."""
+        from .views import dataframe
+
+        dataframe.write_csv(self._record, path)
+
+    def to_trace(self, path: FilePath) -> None:
+        """Write the first calls as a trace that Perfetto opens."""
+        from .views import trace
+
+        trace.write_trace(self._record, path)
+
+    def _measure(self) -> None:
+        if self._live is not None and self._record.comparison is None and any(one.recurrent for one in self.layers):
+            self.compare()
+        self._calibrate()
+
+    def _calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
+        record = self._record
+        if self._live is not None and not self._calibrated:
+            self._finished = replace(self._live.with_reach(record), calibration=self._live.calibrate(budget, progress))
+        self._calibrated = True
+
+    def _measurer(self) -> Any:
+        return None if self._live is None else self._live.measurer()
+
+    def _view(self) -> "tuple[Document, Explorer | None]":
+        from .views.panel import sections
+
+        return sections.build(self._record, self._measurer())
+
+    def _document(self) -> "Document":
+        return self._view()[0]
+
+    def __str__(self) -> str:
+        from .views import text
+
+        return text.summary(self._record)
+
+    def __repr__(self) -> str:
+        ready = self._finished is not None or (self._live is not None and self._live.stopped)
+        return str(self) if ready else "<Profile with no results yet>"
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        return self.panel()._repr_mimebundle_(**kwargs)
+
+
+class Difference:
+    """Two profiles side by side. It prints as a table, and shows in a notebook as a panel."""
+
+    def __init__(self, found: changes.Diff) -> None:
+        self._found = found
+
+    def __repr__(self) -> str:
+        from .views import diff as view
+
+        return view.text(self._found)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        from .views import diff as view
+        from .views.document.widget import Panel
+
+        return Panel(view.document(self._found), text=repr(self))._repr_mimebundle_(**kwargs)

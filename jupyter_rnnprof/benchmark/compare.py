@@ -1,0 +1,245 @@
+"""Packed against dense and accelerated, by running the captured recurrent layers each way."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
+from ..rerun.sandbox import sandbox
+from ..results.batch import Batch
+from ..results.comparison import Comparison
+from . import scheduler, sentences
+from .budget import Progress, Stopwatch
+from .difference import Difference, difference
+from .layer_workload import WAYS, Copy, LayerSubject, macs_a_step, signature
+from .packed_backward import GradientCost
+from .workload import is_ragged, one_line
+
+_CLIMBING_SHARE = 0.5  # Of the budget. Layers that have not been reached by then are left out.
+_DIFFERENCE_SHARE = 0.06
+
+
+def compare(layers: Sequence[RecurrentLayer], budget: float = 3.0, progress: Progress = None) -> Comparison:
+    """Time the layers each way in about ``budget`` seconds. If nothing can be timed, the verdict says why."""
+    watch = Stopwatch(budget, progress)
+    with sandbox():
+        comparison = _compare(layers, watch)
+    watch.finish()
+    return comparison
+
+
+class _Group:
+    """Layers that take the same time on the same batch, and so are timed once."""
+
+    def __init__(self, layers: list[RecurrentLayer]) -> None:
+        self.layers = layers
+        self.copy = Copy(layers[0])
+        self.weights: dict[Batch, float] = defaultdict(float)
+        for layer in layers:
+            for call in _known(layer):
+                self.weights[_batch(call)] += _stands_for(layer)
+        step = macs_a_step(layers[0])
+        self.macs = {
+            "packed": step * sum(n * batch.real_steps for batch, n in self.weights.items()),
+            "dense": step * sum(n * batch.padded_steps for batch, n in self.weights.items()),
+        }
+        self.tasks: dict[str, scheduler.Task] = {}
+
+    def climb(self, watch: Stopwatch, gradient_cost: GradientCost, groups: int) -> None:
+        try:
+            accelerates = any(self.copy.accelerates(batch) for batch in list(self.weights)[:64])
+        except Exception:  # If the layer cannot run at all, the stock ways will say why.
+            accelerates = False
+        for way in WAYS if accelerates else WAYS[:2]:
+            self.tasks[way] = scheduler.Task(LayerSubject(self.copy, way, watch, gradient_cost), self.weights)
+        scheduler.climb(list(self.tasks.values()), watch, groups * len(self.tasks))
+
+    @property
+    def stock(self) -> list[scheduler.Task]:
+        return [task for way, task in self.tasks.items() if way != "accelerated"]
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.tasks) and all(task.ready for task in self.stock)
+
+    @property
+    def failure(self) -> str | None:
+        failed = [(way, task.failure) for way, task in self.tasks.items() if task.failure and way in WAYS[:2]]
+        return "could not be run {} ({})".format(*failed[0]) if failed else None
+
+    def difference(self, seconds: float) -> Difference:
+        """On the first layer's most padded call, among those whose values were kept if there are any."""
+        call = max(_known(self.layers[0]), key=lambda call: (call.values is not None, _padding(call)))
+        if not _padding(call):
+            padded = max(_known(self.layers[0]), key=_padding)
+            if not _padding(padded):
+                return Difference(0.0, 0.0, captured=True)
+            call = padded
+        batch = _batch(call)
+        cost = sum(max(task.cost(batch) - task.subject.gradient_seconds(batch), 1e-9) for task in self.stock)
+        cost /= 2 if self.copy.backward else 1
+        return difference(self.copy, call, seconds / cost)
+
+
+def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
+    if not layers:
+        return Comparison("No RNN, GRU or LSTM layer ran, so there is nothing to pack.")
+    written = _written(layers)
+    real = [layer for layer in layers if layer.weights[0].device.type != "meta"]
+    if not real:
+        return Comparison("The recurrent layers are on the meta device, where nothing can be timed.", written=written)
+    known = [layer for layer in real if _known(layer)]
+    if not known:
+        return Comparison(
+            "The rows' lengths are unknown, so the batches cannot be packed: give them with lengths= or pad_id= "
+            "(--lengths or --pad-id in the magic).",
+            written=written,
+        )
+    notes = _left_out(
+        [layer for layer in layers if not any(layer is kept for kept in known)], "the lengths are unknown"
+    )
+
+    alike: dict[Hashable, list[RecurrentLayer]] = defaultdict(list)
+    for layer in sorted(known, key=lambda layer: not _runs_like(layer, written)):
+        alike[signature(layer)].append(layer)
+    groups = sorted(map(_Group, alike.values()), key=lambda group: -group.macs["dense"])
+    gradient_cost = GradientCost(watch)
+    for group in groups:
+        if group is groups[0] or watch.spent < _CLIMBING_SHARE * watch.budget:
+            group.climb(watch, gradient_cost, len(groups))
+    ready = [group for group in groups if group.ready]
+    differences = []
+    for group in ready:
+        if not _runs_like(group.layers[0], written):
+            continue  # A packed encoder's results say nothing of what packing the dense decoder would change.
+        try:
+            differences.append(group.difference(_DIFFERENCE_SHARE * watch.budget / len(ready)))
+        except Exception as error:
+            notes.append(f"The results of {group.layers[0].name} could not be compared ({one_line(error)}).")
+    scheduler.run([task for group in ready for task in group.tasks.values()], watch)
+
+    ready = [group for group in ready if group.ready]
+    too_slow = f"could not be timed in a budget of {watch.budget:g} s, even on a shortened batch"
+    if not ready:
+        reason = groups[0].failure or f"{too_slow}: raise it with compare(budget=...)"
+        return Comparison(f"{groups[0].layers[0].name} {reason}.", written=written, notes=tuple(notes))
+    notes += _left_out([x for g in groups if not g.ready and not g.failure for x in g.layers], "the budget ran out")
+    notes += [note for g in groups if g.failure for note in _left_out(g.layers, f"it {g.failure}")]
+    return _comparison(ready, differences, notes)
+
+
+def _comparison(groups: list[_Group], differences: list[Difference], notes: list[str]) -> Comparison:
+    totals = _totals(groups, notes)
+    layers = [layer for group in groups for layer in group.layers]
+    macs = {way: round(sum(group.macs[way] for group in groups)) for way in WAYS[:2]}
+    largest = groups[0]
+    unfused = any(map(is_ragged, largest.weights)) and largest.copy.loses_fused_kernel
+    outputs, states = _largest([gap.outputs for gap in differences]), _largest([gap.states for gap in differences])
+    speed = sentences.speed(totals, 1 - macs["packed"] / macs["dense"], unfused)
+    backward = any(group.copy.backward for group in groups)
+    calls = round(sum(sum(group.weights.values()) for group in groups))
+    return Comparison(
+        verdict=f"{speed}{sentences.results(outputs, states)}.",
+        seconds={way: total.seconds for way, total in totals.items()},
+        spread={way: (total.low, total.high) for way, total in totals.items()},
+        real_steps=_real_steps(layers),
+        macs=macs,
+        written=_written(layers),
+        winner=sentences.winner(totals["packed"], totals["dense"]),
+        output_difference=outputs,
+        state_difference=states,
+        notes=(*sentences.caveats(totals), *notes, *_about_inputs(layers, differences)),
+        backward=backward,
+        extrapolated=tuple(way for way, total in totals.items() if total.extrapolated),
+        method=sentences.method(totals, calls, backward),
+    )
+
+
+def _totals(groups: list[_Group], notes: list[str]) -> dict[str, sentences.Total]:
+    totals = {}
+    for way in WAYS:
+        if any(way in group.tasks for group in groups):
+            # A layer that ``accelerate`` leaves alone takes its packed time.
+            tasks = [group.tasks.get(way, group.tasks["packed"]) for group in groups]
+            estimates = [estimate for task in tasks if (estimate := task.estimate())]
+            if len(estimates) == len(tasks):
+                totals[way] = sentences.Total(tuple(estimates))
+            else:
+                reason = next((task.failure for task in tasks if task.failure), "the budget ran out")
+                notes.append(f"The {way} layers were not timed: {reason}.")
+        elif any(layer.written == way for group in groups for layer in group.layers):
+            totals[way] = totals["packed"]
+            notes.append("The accelerated layers run the stock packed kernel on these batches, so they take its time.")
+    return totals
+
+
+def _about_inputs(layers: list[RecurrentLayer], differences: list[Difference]) -> list[str]:
+    calls = [call for layer in layers for call in layer.calls]
+    written = _written(layers)
+    facts = {
+        f"Some layers ran packed and some dense. Each time is for all of them in that way; only the {written} ones' "
+        "results are compared.": not all(_runs_like(layer, written) for layer in layers),
+        "Calls whose lengths are unknown are left out.": any(call.lengths is None for call in calls),
+        "Empty rows cannot be packed, so each was given one step.": any(0 in (call.lengths or ()) for call in calls),
+        "The padding is on the left. Packing needs it on the right, and moving it is not in the time.": any(
+            call.side == "left" for call in calls
+        ),
+        "The results were compared on random inputs, as the run's own were too large to keep.": any(
+            not gap.captured for gap in differences
+        ),
+        "The results hold NaN or infinity, so their difference is unknown.": any(
+            gap.outputs is None or gap.states is None for gap in differences
+        ),
+    }
+    return [note for note, holds in facts.items() if holds]
+
+
+def _left_out(layers: list[RecurrentLayer], reason: str) -> list[str]:
+    names = list(dict.fromkeys(layer.name for layer in layers))
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return [f"Left out, as {reason}: {', '.join(names[:3])}{more}."] if names else []
+
+
+def _largest(gaps: list[float | None]) -> float | None:
+    known = [gap for gap in gaps if gap is not None]
+    return max(known) if known and (any(known) or len(known) == len(gaps)) else None
+
+
+def _real_steps(layers: list[RecurrentLayer]) -> int:
+    """Those of the layer that saw the most, so that a step counts once however many layers it goes through."""
+    steps: dict[str, float] = defaultdict(float)
+    for layer in layers:
+        steps[layer.name] += sum(sum(call.lengths or ()) for call in layer.calls) * _stands_for(layer)
+    return round(max(steps.values()))
+
+
+def _written(layers: Sequence[RecurrentLayer]) -> str:
+    """The way in which most of the work was done."""
+    work: dict[str, float] = defaultdict(float)
+    for layer in layers:
+        steps = sum(call.rows * call.width for call in layer.calls)
+        work[layer.written] += macs_a_step(layer) * steps * _stands_for(layer)
+    return max(work, key=work.__getitem__)
+
+
+def _runs_like(layer: RecurrentLayer, way: str) -> bool:
+    """Whether it gives the results of that way."""
+    return (layer.written == "dense") == (way == "dense")
+
+
+def _stands_for(layer: RecurrentLayer) -> float:
+    """How many of the layer's calls each sampled one represents."""
+    return max(1.0, layer.count / max(1, len(layer.calls)))
+
+
+def _known(layer: RecurrentLayer) -> list[RecurrentCall]:
+    return [call for call in layer.calls if call.lengths and any(call.lengths)]
+
+
+def _batch(call: RecurrentCall) -> Batch:
+    """An empty row cannot be packed, so it takes one step."""
+    lengths = tuple(max(1, length) for length in call.lengths or ())
+    return Batch(lengths, max(call.width, *lengths))
+
+
+def _padding(call: RecurrentCall) -> int:
+    return sum(call.width - length for length in call.lengths or () if length)

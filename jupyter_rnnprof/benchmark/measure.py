@@ -1,0 +1,110 @@
+"""One what-if setting, run for real: a sample of the pass's own batches, scaled to the whole pass."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..analysis.whole_model import WholeModel
+from ..capture.ledger.recurrent_calls import RecurrentLayer
+from ..lengths.batching import Epoch, example_batches
+from ..results.batch import Batch
+from ..results.calibration import Prediction
+from ..support.errors import InputError
+from . import scheduler
+from .budget import Progress, Stopwatch
+from .layer_workload import WAYS
+from .model_workload import LayersSubject, ModelSubject, accelerating, place
+from .packed_backward import GradientCost
+
+_EXAMPLES = 128
+
+
+def measure(
+    model: WholeModel,
+    layers: Sequence[RecurrentLayer],
+    epoch: Epoch,
+    way: str | None = None,
+    budget: float = 10.0,
+    progress: Progress = None,
+    *,
+    batches: Sequence[Batch] = (),
+) -> Prediction | None:
+    """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
+
+    The model runs as it is written, or with its packed calls accelerated. For any other ``way``, its recurrent layers
+    are timed both ways on the same batches, and the difference is added. ``batches``, those that the run saw, tell how
+    far strides shorten each layer's rows.
+    """
+    if way is not None and way not in WAYS:
+        raise InputError(f"{way!r} is not a way to run a recurrent layer. Choose one of {', '.join(WAYS)}.")
+    watch = Stopwatch(budget, progress)
+    # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA.
+    safe = model.device.type == "cpu" or (model.device.type != "meta" and epoch.widths.max() <= model.longest)
+    prediction = _measure(model, layers, epoch, way, batches, watch) if safe else None
+    watch.finish()
+    return prediction
+
+
+def _measure(
+    model: WholeModel,
+    layers: Sequence[RecurrentLayer],
+    epoch: Epoch,
+    way: str | None,
+    seen: Sequence[Batch],
+    watch: Stopwatch,
+) -> Prediction | None:
+    weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(watch)
+    with model.replaying() as prepare:
+        watch.restart()
+        seen = seen or _widest_layers_batches(layers)
+        written, placed = place(layers, seen, model.training) if seen else (None, [])
+        if written == "packed" and way not in (None, written):
+            # The stock packed backward can be so slow that its noise would drown the rest of the model.
+            prepare, written = accelerating(prepare), "accelerated"
+        as_written = LayersSubject(placed, written, watch, gradient_cost) if written else None
+        tasks = [scheduler.Task(ModelSubject(prepare, model.device, model.shortest, watch, as_written), weights)]
+        if way is not None and way != written:
+            if as_written is None:
+                return None
+            other = LayersSubject(placed, way, watch, gradient_cost)
+            tasks += [scheduler.Task(as_written, weights), scheduler.Task(other, weights)]
+        scheduler.climb(tasks, watch, len(tasks))
+        if all(task.ready for task in tasks):
+            scheduler.run(tasks, watch)
+        estimates = [estimate for task in tasks if (estimate := task.estimate())]
+    if len(estimates) < len(tasks):
+        return None
+    whole = estimates[0]
+    extrapolated = any(estimate.extrapolated for estimate in estimates)
+    if len(estimates) == 1:
+        return Prediction(whole.seconds, whole.low, whole.high, extrapolated, whole.batches)
+    _, before, after = estimates
+    rest = max(0.0, whole.seconds - before.seconds)
+    doubt = math.hypot(whole.high - whole.seconds, before.high - before.seconds)
+    if doubt > rest + after.seconds:  # The difference of two large times says nothing about a small one.
+        return None
+    low, high = after.low + max(0.0, rest - doubt), after.high + rest + doubt
+    return Prediction(rest + after.seconds, low, high, extrapolated, whole.batches)
+
+
+def _sample(epoch: Epoch, shortest: int) -> dict[Batch, float]:
+    """Real batches of the pass, each with the number that it stands for."""
+    counts: dict[Batch, float] = defaultdict(float)
+    for lengths in example_batches(epoch, _EXAMPLES):
+        rows = tuple(max(shortest, length) for length in lengths)
+        counts[Batch(rows, max(*rows, int(epoch.widths[0]) if epoch.policy == "fixed" else 1))] += 1
+    # A sample misses the rare widest batches, so it is scaled by steps. Too short rows were lengthened, and add steps.
+    steps = float(epoch.batches * epoch.rows @ epoch.widths.clip(min=shortest))
+    scale = steps / sum(count * batch.padded_steps for batch, count in counts.items())
+    return {batch: count * scale for batch, count in counts.items()}
+
+
+def _widest_layers_batches(layers: Sequence[RecurrentLayer]) -> list[Batch]:
+    """A stand-in for the model's own batches, which is right unless a stride comes before every recurrent layer."""
+    found = [
+        [Batch(call.lengths, call.width) for call in layer.calls if call.lengths]
+        * round(layer.count / len(layer.calls))
+        for layer in layers
+        if layer.calls
+    ]
+    return max(found, key=lambda batches: max((batch.width for batch in batches), default=0), default=[])

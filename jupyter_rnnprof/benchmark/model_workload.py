@@ -1,0 +1,150 @@
+"""The whole model as a subject, and its recurrent layers as subjects that take the model's batches."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..capture.ledger.recurrent_calls import RecurrentLayer
+from ..results.batch import Batch
+from ..speedup import kernel
+from ..speedup.stock import STOCK
+from .budget import Stopwatch
+from .layer_workload import Copy, LayerSubject, macs_a_step, signature
+from .packed_backward import GradientCost
+from .workload import Run, Subject, resized
+
+Prepare = Callable[[Sequence[int], int], Callable[[], object]]
+_MODES = {function: mode for mode, function in STOCK.items()}
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A recurrent layer, and how its batch follows from the model's."""
+
+    copy: Copy
+    stretch: float  # Its steps for each of the model's: below 1 after a stride.
+    calls: float  # For each of the model's batches.
+
+    def batch(self, batch: Batch) -> Batch:
+        return resized(batch, max(1, round(batch.width * self.stretch)))
+
+
+def place(
+    layers: Sequence[RecurrentLayer], batches: Sequence[Batch], training: bool
+) -> tuple[str | None, list[Placed]]:
+    """The way that the model is written, and the layers written that way whose rows are the model's rows.
+
+    Any others, such as a layer over each word's characters or a decoder's single steps, count as part of the rest.
+    """
+    calls: Counter[str] = Counter()
+    chosen: dict[str, RecurrentLayer] = {}
+    for layer in sorted(layers, key=lambda layer: (layer.backward == training, layer.count)):
+        calls[layer.name] += layer.count
+        chosen[layer.name] = layer
+    rows = fmean(len(batch.lengths) for batch in batches)
+    length = sum(batch.real_steps for batch in batches) / sum(len(batch.lengths) for batch in batches)
+    found: dict[tuple[str, Hashable, float], list[RecurrentLayer]] = defaultdict(list)
+    for layer in chosen.values():
+        known = [call.lengths for call in layer.calls if call.lengths]
+        if known and length and abs(fmean(map(len, known)) / rows - 1) < 0.25 and max(map(max, known)) > 1:
+            stretch = sum(map(sum, known)) / sum(map(len, known)) / length
+            # The layer's calls are a sample of the batches, so a ratio near 1 is 1.
+            found[layer.written, signature(layer), 1.0 if abs(stretch - 1) < 0.15 else stretch].append(layer)
+    placed: dict[str, list[Placed]] = defaultdict(list)
+    for (written, _, stretch), alike in found.items():
+        each = sum(max(1, round(calls[layer.name] / len(batches))) for layer in alike)
+        placed[written].append(Placed(Copy(alike[0]), stretch, each))
+    if not placed:
+        return None, []
+    return max(placed.items(), key=lambda way: sum(macs_a_step(p.copy.layer) * p.stretch * p.calls for p in way[1]))
+
+
+class LayersSubject(Subject):
+    """All the placed layers in one way."""
+
+    def __init__(self, placed: Sequence[Placed], way: str, watch: Stopwatch, gradient_cost: GradientCost) -> None:
+        self.way = way
+        self._layers = [(each, LayerSubject(each.copy, way, watch, gradient_cost)) for each in placed]
+        self.stoppable = len(placed) == 1
+
+    def time(self, batch: Batch, limit: float = math.inf) -> Run:
+        runs = [(each.calls, layer.time(each.batch(batch), limit / len(self._layers))) for each, layer in self._layers]
+        return Run(sum(calls * run.seconds for calls, run in runs), all(run.finished for _, run in runs))
+
+    def work(self, batch: Batch) -> float:
+        return self._layers[0][1].work(batch)
+
+    def gradient_seconds(self, batch: Batch) -> float:
+        return sum(each.calls * layer.gradient_seconds(each.batch(batch)) for each, layer in self._layers)
+
+    def accelerates(self, batches: Sequence[Batch]) -> bool:
+        return any(each.copy.accelerates(each.batch(batch)) for each, _ in self._layers for batch in batches)
+
+    def gradient_curve(self) -> tuple[tuple[float, float, float], ...]:
+        """``gradient_seconds`` in the form that a ``Fit`` stores."""
+        layers = [(each, layer) for each, layer in self._layers if self.way == "packed" and each.copy.sliced[True]]
+        if not layers:
+            return ()
+        knots = np.array([steps / each.stretch for each, layer in layers for steps in layer.gradient_knots()])
+        curve = []
+        for steps in np.unique(knots).tolist():
+            even, ragged = (
+                sum(
+                    each.calls * each.copy.sliced[kind] * each.stretch * layer.one_gradient(steps * each.stretch)
+                    for each, layer in layers
+                )
+                for kind in (False, True)
+            )
+            curve.append((steps, even / steps, ragged / steps))
+        return tuple(curve)
+
+
+class _Accelerating(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Only the packed overloads have integers, the batch sizes, as their second argument.
+        if func in _MODES and not kwargs and getattr(args[1], "dtype", None) == torch.int64:
+            return kernel.packed_rnn(_MODES[func], *args)
+        return func(*args, **(kwargs or {}))
+
+
+def accelerating(prepare: Prepare) -> Prepare:
+    """The same model, with its packed calls run as ``accelerate`` would run them."""
+
+    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], object]:
+        step = prepare(lengths, width)
+
+        def accelerated_step() -> None:
+            with _Accelerating():
+                step()
+
+        return accelerated_step
+
+    return prepare_accelerated
+
+
+class ModelSubject(Subject):
+    """The whole model, as written."""
+
+    linear = False
+
+    def __init__(
+        self, prepare: Prepare, device: torch.device, shortest: int, watch: Stopwatch, layers: LayersSubject | None
+    ) -> None:
+        self._prepare, self._device, self._watch, self._layers = prepare, device, watch, layers
+        self.shortest = max(1, shortest)
+
+    def time(self, batch: Batch, limit: float = math.inf) -> Run:
+        return Run(self._watch.time(self._prepare(batch.lengths, batch.width), self._device))
+
+    def work(self, batch: Batch) -> float:
+        return self._layers.work(batch) if self._layers else batch.padded_steps
+
+    def gradient_seconds(self, batch: Batch) -> float:
+        return self._layers.gradient_seconds(batch) if self._layers else 0.0

@@ -1,0 +1,206 @@
+"""Runs the user's backward pass and counts it."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ...support import torch_internals
+from ..naming.layers import Identity, Names
+from . import graph
+from .call_log import Visit
+from .modes import Args, FunctionMode, Kwargs, OperatorMode
+
+Phase = Literal["forward", "recompute", "backward"]
+
+
+class Host(Protocol):
+    """The counter that a backward pass reports to."""
+
+    active: bool
+    backward_depth: int
+    functions: FunctionMode
+    operators: OperatorMode
+    names: Names
+    stack: list[Any]
+    visit: Visit
+
+    def fail(self, error: Exception) -> None: ...
+    def drop_dead(self, frame: Any) -> None: ...
+    def begin_backward(self, roots: list[Tensor]) -> None: ...
+    def end_backward(self) -> None: ...
+    def loose_visit(self, operands: list[Tensor], output: Any) -> Visit: ...
+    def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None: ...
+
+
+@dataclass(slots=True)
+class _Origin:
+    """Forward work that may have no mark, by the number that the next autograd node would have had."""
+
+    number: int
+    visit: Visit
+    layers: dict[int, Identity] = field(default_factory=dict)  # By the MACs of their operators.
+
+
+class Backward:
+    """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
+
+    def __init__(self, host: Host) -> None:
+        self.key = object()
+        self.sees_recomputation = True
+        self.number = 0  # Of outermost passes so far.
+        self.floor = 0  # How many modules were running when the pass began.
+        self._node: Any = None  # The opaque node that is running, and where it came from.
+        self._origin: _Origin | None = None
+        self._builds_graph = False
+        self._host = host
+        self._origins: deque[_Origin] = deque(maxlen=4096)
+
+    @property
+    def visit(self) -> Visit | None:
+        return self._origin.visit if self._origin else None
+
+    def phase(self) -> Phase | None:
+        """What an operator that runs now is part of; None if it is already counted by a mark."""
+        host = self._host
+        if not host.backward_depth:
+            # A pass that starts from gradient edges, or in C++, never shows itself to the function mode.
+            return "forward" if torch_internals.current_node() is None else "backward"
+        if len(host.stack) > self.floor or (torch.is_grad_enabled() and not self._builds_graph):
+            return "recompute"
+        return "backward" if self._node is not None and torch_internals.current_node() is self._node else None
+
+    def remember(self, layer: Identity, visit: Visit, macs: int) -> None:
+        number = torch_internals.next_node_number()
+        if not self._origins or self._origins[-1].number != number:
+            self._origins.append(_Origin(number, visit))
+        layers = self._origins[-1].layers
+        if len(layers) < 64:
+            layers.setdefault(macs, layer)
+
+    def add_watched(self, owner: Identity | None, macs: int) -> None:
+        """Count an operator that ran inside an opaque node. ``owner`` holds the weight that it read, if any."""
+        host, layers = self._host, self._origin.layers if self._origin else {}
+        # The gradient of a product is a product of the same size.
+        layer = owner or layers.get(macs) or next(iter(layers.values()), None)
+        layer = layer or host.names.stand_in("autograd", "operator")
+        host.add_backward(self.visit or host.loose_visit([], None), layer, macs, None)
+
+    def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        host = self._host
+        with ExitStack() as undo:
+            try:
+                reach = self._begin(func, args, kwargs, undo)
+            except Exception as error:
+                host.fail(error)
+                reach = graph.Reach([], [], [])
+            if self.sees_recomputation and any(mark.hooked for mark, _ in reach.costs):
+                output = self._run_watched(func, args, kwargs)
+            else:
+                lifted = torch_internals.lift_dispatch(host.operators)
+                try:
+                    output = func(*args, **kwargs)
+                finally:
+                    if lifted:
+                        torch_internals.push_dispatch(host.operators)
+            try:
+                for mark, macs in reach.costs:
+                    host.add_backward(mark.visit, mark.layer, macs, mark.payload)
+            except Exception as error:
+                host.fail(error)
+        return output
+
+    def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run with both modes on, so that a checkpoint is recomputed exactly as it first ran.
+
+        If the function mode were back on now, ``func`` would only hand itself to it again. So the mode goes back on
+        when ``func`` reads its initial gradients, which it does after that check and before it starts the engine.
+        """
+        __tracebackhide__ = True
+        mode = self._host.functions
+        name = {torch.autograd.grad: "grad_outputs", torch.autograd.backward: "grad_tensors"}.get(func, "gradient")
+        given = kwargs.get(name)
+
+        def initial_gradients() -> Iterator[Any]:
+            torch_internals.push_function(mode)
+            if given is None:
+                yield from [None] * len(_listed(args[0]))
+            else:
+                yield from [given] if isinstance(given, Tensor) else given
+
+        try:
+            return func(*args, **{**kwargs, name: initial_gradients()})
+        finally:
+            torch_internals.remove_mode(mode)
+
+    def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.Reach:
+        host = self._host
+        roots = _listed(args[0])
+        wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        if isinstance(wanted, Iterator):  # Such as model.parameters(), which can be read only once.
+            wanted = kwargs["inputs"] = list(wanted)
+        targets = None if wanted is None else [graph.vertex(end) for end in _listed(wanted)]
+        if not host.backward_depth:
+            host.drop_dead(inspect.currentframe())
+            self.number, self.floor = self.number + 1, len(host.stack)
+            self._builds_graph = bool(kwargs.get("create_graph"))
+            host.visit.holds_backward |= bool(host.stack)
+        with torch_internals.functions_off():
+            reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
+            for node in reach.opaque:
+                undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
+            if not host.backward_depth:
+                host.begin_backward([root for root in roots if isinstance(root, Tensor)])
+        host.backward_depth += 1
+        undo.callback(self._end, self._node, self._origin)
+        return reach
+
+    def _end(self, node: Any, origin: _Origin | None) -> None:
+        host = self._host
+        self._node, self._origin = node, origin
+        try:
+            if host.backward_depth == 1:
+                host.drop_dead(None)
+        finally:
+            host.backward_depth -= 1
+        if not host.backward_depth:
+            try:
+                host.end_backward()
+            except Exception as error:
+                host.fail(error)
+
+    def _origin_of(self, node: Any) -> _Origin | None:
+        """The first work that ran after the node was made. A custom function makes no other node in between."""
+        number = torch_internals.node_number(node)
+        found = None
+        for origin in reversed(self._origins):
+            if origin.number <= number:
+                break
+            found = origin
+        return None if found and isinstance(node, BackwardCFunction) and found.number != number + 1 else found
+
+    def _open(self, origin: _Origin | None, gradients: Any) -> None:
+        """Turn the modes on for one node. The engine restores the thread's modes when the node ends."""
+        host = self._host
+        if host.active:
+            self._node, self._origin = torch_internals.current_node(), origin
+            if host.operators not in torch_internals.dispatch_modes():
+                torch_internals.push_dispatch(host.operators)
+            if host.functions not in torch_internals.function_modes():
+                torch_internals.push_function(host.functions)
+
+
+def _listed(ends: Any) -> list[Any]:
+    if isinstance(ends, dict):
+        return list(ends.values())
+    if isinstance(ends, Tensor | torch.autograd.graph.GradientEdge):
+        return [ends]
+    return list(ends)

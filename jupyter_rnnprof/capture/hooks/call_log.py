@@ -1,0 +1,73 @@
+"""What happened during one outermost call."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..naming.layers import Identity
+
+
+class LookUp(NamedTuple):
+    """Ids that an embedding read."""
+
+    storage: int | None
+    size: int
+    pad_index: int  # -1 if it has none.
+    words: int  # The size of its table.
+
+
+@dataclass(slots=True)
+class Clues:
+    """What the operators inside a call revealed about the batch that it was given."""
+
+    shapes: set[tuple[int, int]] = field(default_factory=set)  # Rows and width, as a sequence operator saw them.
+    rows: set[int] = field(default_factory=set)
+    embeddings: set[LookUp] = field(default_factory=set)
+    packs: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # Source, lengths, padded width.
+
+
+@dataclass(slots=True)
+class Share:
+    """Calls of one layer that had the same number of positions."""
+
+    macs: int = 0
+    calls: int = 0
+    packed_macs: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """It outlives the call for as long as the autograd graph does, so it never holds a tensor."""
+
+    shares: dict[tuple[Identity, int | None], Share] = field(default_factory=dict)
+    clues: Clues = field(default_factory=Clues)
+    backward: dict[Identity, int] = field(default_factory=dict)  # Not yet entered in an account.
+    passes: int = 0  # How many backward passes reached it.
+    last_pass: int = -1
+    holds_backward: bool = False  # The call ran a backward itself, so running it again would train the model.
+    account: Any = None  # Where it was entered, and its entry there.
+    entry: Any = None
+    merged_into: "Visit | None" = None
+
+    def add(self, layer: Identity, positions: int | None, macs: int, packed_macs: int | None, calls: int = 1) -> None:
+        # Packed work is kept apart from dense work over the same number of positions.
+        key = (layer, positions if packed_macs is None else -1)
+        share = self.shares.get(key)
+        if share is None:
+            share = self.shares[key] = Share()
+        share.macs += macs
+        share.calls += calls
+        if packed_macs is not None:
+            share.packed_macs = (share.packed_macs or 0) + packed_macs
+
+    def merge(self, other: "Visit") -> None:
+        for (layer, positions), share in other.shares.items():
+            self.add(layer, positions, share.macs, share.packed_macs, share.calls)
+        for layer, macs in other.backward.items():
+            self.backward[layer] = self.backward.get(layer, 0) + macs
+        other.shares, other.backward, other.merged_into = {}, {}, self
+
+    def forward(self) -> dict[Identity, int]:
+        totals: dict[Identity, int] = {}
+        for (layer, _), share in self.shares.items():
+            totals[layer] = totals.get(layer, 0) + share.macs
+        return totals

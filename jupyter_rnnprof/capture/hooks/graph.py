@@ -1,0 +1,144 @@
+"""Counts backward from the autograd graph, without watching it run.
+
+A counted call leaves a mark on its outputs' nodes. A walk from the loss steps over each marked call in one stride,
+so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly as it would without the profiler.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ...rules.heavy import sounds_heavy
+from ...rules.work import Gradients
+from ...support import torch_internals
+from ..naming.layers import Identity
+from .call_log import Visit
+
+
+@dataclass(eq=False, slots=True)
+class Stride:
+    """One call whose nodes a walk need not look at."""
+
+    edges: dict[int, Any]  # By id, the operands that need gradients: each one's node, or the tensor if it is a leaf.
+
+
+@dataclass(eq=False, slots=True)
+class Mark(Stride):
+    """The backward cost of one call."""
+
+    layer: Identity
+    visit: Visit
+    terms: list[tuple[int, tuple[int, ...]]]  # MACs, and the ids of the operands whose gradients need them.
+    hooked: bool  # Its saved tensors may be recomputed.
+    payload: Any = None
+
+    def macs(self, needed: Any) -> int:
+        return sum(macs for macs, ids in self.terms if not needed.isdisjoint(ids))
+
+
+def new_mark(layer: Identity, visit: Visit, gradients: Gradients, operands: Iterable[Tensor]) -> Mark | None:
+    """None if no operand needs a gradient."""
+    edges = _edges(operands)
+    if not edges:
+        return None
+    terms = [(macs, tuple(map(id, needs))) for macs, needs in gradients]
+    return Mark(edges, layer, visit, terms, torch_internals.saved_tensors_hooked())
+
+
+def step_over(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
+    """For a call that does no product, but whose in-place copies would each have to be watched."""
+    if edges := _edges(operands):
+        attach(Stride(edges), outputs, key)
+
+
+def _edges(operands: Iterable[Tensor]) -> dict[int, Any]:
+    return {id(tensor): tensor.grad_fn or tensor for tensor in operands if tensor.requires_grad}
+
+
+def attach(mark: Stride, outputs: Iterable[Tensor], key: object) -> None:
+    operands = set(map(id, mark.edges.values()))
+    for output in outputs:
+        # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
+        base = torch_internals.base_of(output)
+        nodes: tuple[Any, ...] = (output.grad_fn,) if base is output else (output.grad_fn, base.grad_fn)
+        for node in nodes:
+            if node is not None and id(node) not in operands:
+                node.metadata[key] = mark
+
+
+@dataclass
+class Reach:
+    """What one backward pass will run."""
+
+    costs: list[tuple[Mark, int]]
+    opaque: list[Any]  # Nodes with no mark that may do products: these have to be watched as they run.
+    leaves: list[Tensor]
+
+
+def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> Reach:
+    """``roots`` and ``targets`` are nodes or leaf tensors; without targets, every leaf gets a gradient."""
+    marks: list[Mark] = []
+    opaque: list[Any] = []
+    leaves: list[Tensor] = []
+    readers: dict[int, list[Any]] = defaultdict(list)
+    seen: dict[int, Any] = {}
+    todo = list(roots)
+    while todo:
+        item = todo.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor):
+            leaves.append(item)
+            continue
+        if isinstance(item, Stride):
+            if isinstance(item, Mark):
+                marks.append(item)
+            sources = list(item.edges.values())
+        elif (stride := item.metadata.get(key)) is not None:
+            sources = [stride]
+        elif hasattr(item, "variable") and not isinstance(item, BackwardCFunction):
+            sources = [item.variable]
+        else:
+            sources = [node for node, _ in item.next_functions if node is not None]
+            if _is_opaque(item.__class__):
+                opaque.append(item)
+        todo += sources
+        if targets is not None:
+            for source in sources:
+                readers[id(source)].append(item)
+    if targets is None:
+        return Reach([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque, leaves)
+    wanted = _upstream_of(targets, readers)
+    costs = [(mark, mark.macs({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
+    return Reach([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque, leaves)
+
+
+def _upstream_of(targets: list[Any], readers: dict[int, list[Any]]) -> set[int]:
+    found: set[int] = set()
+    todo = list(targets)
+    while todo:
+        item = todo.pop()
+        if id(item) not in found:
+            found.add(id(item))
+            todo += readers.get(id(item), ())
+    return found
+
+
+def vertex(end: Any) -> Any:
+    """A tensor or gradient edge as ``walk`` takes it."""
+    return (end.grad_fn or end) if isinstance(end, Tensor) else end.node
+
+
+@cache
+def _is_opaque(cls: type) -> bool:
+    match = re.fullmatch(r"(\w+?)Backward(Backward)?\d+", cls.__name__)
+    if match is None or issubclass(cls, BackwardCFunction):
+        return True  # A custom function, a TorchScript graph, or an in-place operator on a view.
+    return sounds_heavy(re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", match[1]).lower())

@@ -1,0 +1,136 @@
+"""The two torch modes that show calls to a counter.
+
+The function mode sees each call from Python. It counts the big ones whole, and takes the dispatch mode away while
+they and the light ones run: under a dispatch mode torch is slower and picks other kernels. The dispatch mode is left
+with TorchScript and with functions that are built from several products.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...rules.catalog import COSTS
+from ...support import torch_internals
+from . import fastpath
+from .handling import Plan, Way, plan_function, plan_operator
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Listener(Protocol):
+    """None of these raises on the profiler's own account."""
+
+    active: bool
+    following: bool  # Whether light calls are of interest.
+    inspect: Callable[[Any, Args, Kwargs], None] | None  # If set, it is shown every operator outside a claimed call.
+
+    def before_call(self, plan: Plan, args: Args, fine: bool) -> Any: ...
+    def after_call(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None: ...
+    def follow(self, args: Args, output: Any) -> None: ...
+    def flush(self) -> None: ...
+    def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any: ...
+
+
+class OperatorMode(torch_internals.DispatchMode):
+    """Counts the operators that nothing claimed."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.listener = listener
+        self.muted = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        __tracebackhide__ = True
+        listener, kwargs = self.listener, kwargs or {}
+        with torch_internals.functions_off():
+            if self.muted or not listener.active:
+                return func(*args, **kwargs)
+            listener.flush()
+            if listener.inspect is not None:
+                listener.inspect(func, args, kwargs)
+            plan = COSTS.derived.get((func, "operator")) or plan_operator(func)
+            if plan.way is Way.LIGHT:
+                output = func(*args, **kwargs)
+                if listener.following:
+                    listener.follow(args, output)
+            elif plan.way is Way.WATCHED and plan.rule is not None:
+                torch_internals.push_dispatch(self)
+                try:
+                    output = plan.rule(*args, **kwargs)
+                finally:
+                    torch_internals.remove_mode(self)
+            else:
+                start = listener.before_call(plan, args, True)
+                output = func(*args, **kwargs)
+                listener.after_call(plan, args, kwargs, output, start, True)
+            return output
+
+
+class FunctionMode(TorchFunctionMode):
+    """Sorts the calls from Python."""
+
+    def __init__(self, listener: Listener, operators: OperatorMode) -> None:
+        super().__init__()
+        self.listener, self.operators = listener, operators
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        __tracebackhide__ = True
+        listener, kwargs = self.listener, kwargs or {}
+        plan = COSTS.derived.get(func) or plan_function(func)
+        way = plan.way
+        if way is Way.METADATA:
+            return func(*args, **kwargs)
+        if way is Way.DIM:
+            fastpath.prepare(sys._getframe(1))
+            return func(*args, **kwargs)
+        if not listener.active:
+            fastpath.restore()
+            return self.unwatched(func, args, kwargs)
+        if way is Way.LIGHT:
+            output = func(*args, **kwargs) if listener.inspect else self.unwatched(func, args, kwargs)
+            if listener.following:
+                listener.follow(args, output)
+            return output
+        fastpath.restore()
+        listener.flush()
+        if way is Way.BACKWARD:
+            return listener.run_backward(func, args, kwargs)
+        if torch_internals.tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
+            return self.unwatched(func, args, kwargs)  # A trace would record the counting along with the model.
+        if way is Way.ATTENTION:
+            listener.after_call(plan, args, kwargs, None, None, False)
+        # Under vmap a call's shapes hide an axis. The operators have the truth.
+        if way is Way.WATCHED or way is Way.ATTENTION or torch_internals.in_functorch():
+            output = func(*args, **kwargs)
+            listener.flush()
+            return output
+        if listener.inspect is not None and way is Way.EMBEDDING:
+            return func(*args, **kwargs)  # With max_norm, it writes to the table.
+        start = listener.before_call(plan, args, False)
+        try:
+            output = self.unwatched(func, args, kwargs)
+        except torch_internals.RecomputationDone:
+            listener.after_call(plan, args, kwargs, None, start, False)
+            raise
+        listener.after_call(plan, args, kwargs, output, start, False)
+        return output
+
+    def unwatched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        operators = self.operators
+        if torch_internals.lift_dispatch(operators):
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch_internals.push_dispatch(operators)
+        operators.muted += 1  # A mode of the user's lies on top of ours.
+        try:
+            return func(*args, **kwargs)
+        finally:
+            operators.muted -= 1

@@ -1,0 +1,233 @@
+"""Which layer a module or a weight is."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ...rules.recurrent import gate_flops
+from ...support import torch_internals
+from ...support.torch_internals import unwrapped
+from .variables import models_in_scope
+
+_HOLDERS = ("ParameterList", "ParameterDict")
+_TABLES = ("Embedding", "EmbeddingBag")
+
+
+@dataclass(eq=False, slots=True)
+class Identity:
+    """What stays the same about a layer. It holds neither the module nor its weights."""
+
+    name: str
+    kind: str
+    parent: "Identity | None" = None
+    parameters: int = 0
+    leaf: bool = True
+    cell: bool = False
+    scripted: bool = False
+    lazy: bool = False  # Its weights do not exist until its first call.
+    device: torch.device | None = None  # Of its first weight, or of the first inside it.
+    gates: tuple[int, int] | None = None  # For a scripted recurrent layer: one step's MACs and DeepSpeed extras.
+
+
+class Names:
+    """Names each module on first sight, from the variable that holds it or the model that it is part of."""
+
+    def __init__(self, namespace: Mapping[str, Any] | None = None, home: int | None = None) -> None:
+        self.namespace, self._home = namespace, home
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], Identity]] = {}
+        self._taken: dict[str, tuple[weakref.ref[nn.Module] | None, Identity]] = {}
+        # A weak reference to each storage keeps its address from being used for another.
+        self._weights: dict[Any, tuple[Any, list[Identity]]] = {}
+
+    def known(self, module: nn.Module) -> Identity | None:
+        entry = self._modules.get(id(module))
+        return entry[1] if entry is not None and entry[0]() is module else None
+
+    def identities(self) -> list[Identity]:
+        return [identity for _, identity in self._taken.values()]
+
+    def meet(self, module: nn.Module, caller: Identity | None) -> Identity:
+        """Name a module that ``known`` does not know, with the whole model around it."""
+        kind = _kind(module)
+        fallback = f"{caller.name}.{kind}" if caller else kind
+        trivial = not module._modules and not module._parameters
+        # Such as nn.ReLU()(x), a new object at every call.
+        if trivial and self._taken.get(fallback, (True,))[0] is None:
+            return self._taken[fallback][1]
+        if not self._adopt(lambda part: part is module):
+            if trivial:
+                return self.stand_in(fallback, kind, caller)
+            self._add(module, fallback, caller)
+        identity = self.known(module)
+        assert identity is not None
+        return identity
+
+    def stand_in(self, name: str, kind: str, parent: Identity | None = None) -> Identity:
+        """A layer with no lasting module behind it."""
+        if name not in self._taken:
+            self._taken[name] = (None, Identity(name, kind, parent))
+        return self._taken[name][1]
+
+    def alias(self, twin: nn.Module, original: nn.Module) -> None:
+        """Give a copy of a module, and its weights, the original's identity."""
+        if (identity := self.known(original)) is not None:
+            self._modules[id(twin)] = (weakref.ref(twin), identity)
+            self._index_weights(twin, identity)
+
+    def refresh(self, module: nn.Module, identity: Identity) -> None:
+        """Read a lazy module's weights, now that they exist."""
+        identity.kind = _kind(module)
+        self._describe(module, identity)
+
+    def owner(self, weights: Sequence[Any], current: Identity | None, look_up: bool) -> Identity | None:
+        """The layer that holds the first of these operands to be a weight, preferring the one that is running."""
+        for weight in weights:
+            if isinstance(weight, tuple):
+                return _common([self.owner((part,), current, look_up) for part in weight])
+            key = _key(weight)
+            if key not in self._weights and current is None and _may_be_weight(weight):
+                self._adopt(lambda part, key=key: any(_key(own) == key for own in _own_weights(part)))
+                self._weights.setdefault(key, (_pin(weight), []))
+            # A product that reads an embedding's table is a tied head, not the embedding.
+            owners = [one for one in self._weights.get(key, (None, ()))[1] if look_up or one.kind not in _TABLES]
+            owners = [one.parent or one if one.kind in _HOLDERS else one for one in owners]
+            if owners:
+                return current if current in owners else owners[0]
+        return None
+
+    def _adopt(self, wanted: Any) -> bool:
+        """Name the largest model in scope that has a wanted part."""
+        best: tuple[int, str, nn.Module] | None = None
+        seen = set()
+        for name, model in models_in_scope(self.namespace, self._home):
+            if id(model) not in seen and hasattr(model, "_modules"):
+                seen.add(id(model))
+                parts = list(unwrapped(model).modules())
+                if (best is None or len(parts) > best[0]) and any(wanted(part) for part in parts):
+                    best = (len(parts), name, model)
+        if best is not None:
+            self._add(best[2], best[1], None, again=set())
+        return best is not None
+
+    def _add(self, module: nn.Module, name: str, parent: Identity | None, again: set[int] | None = None) -> Identity:
+        """``again`` collects the modules visited, so that a known model is searched once for parts added since."""
+        module, again = unwrapped(module), set() if again is None else again
+        identity = self.known(module)
+        if identity is None:
+            identity = self._claim(name, module, parent)
+            self._modules[id(module)] = (weakref.ref(module), identity)
+            self._describe(module, identity)
+        if id(module) not in again:
+            again.add(id(module))
+            for key, child in _children(module):
+                inner = self._add(child, f"{identity.name}.{key}", identity, again)
+                identity.leaf, identity.device = False, identity.device or inner.device
+        return identity
+
+    def _claim(self, name: str, module: nn.Module, parent: Identity | None) -> Identity:
+        """A model that is built again under the same name, after the last one died, continues its line."""
+        kind, unique, number = _kind(module), name, 1
+        while unique in self._taken:
+            holder, identity = self._taken[unique]
+            if holder is not None and holder() is None and identity.kind == kind:
+                break
+            number += 1
+            unique = f"{name}#{number}"
+        else:
+            identity = Identity(unique, kind, parent)
+        self._taken[unique] = (weakref.ref(module), identity)
+        return identity
+
+    def _describe(self, module: nn.Module, identity: Identity) -> None:
+        own = dict(module.named_parameters(recurse=False))
+        identity.lazy = any(isinstance(weight, torch_internals.Uninitialized) for weight in own.values())
+        identity.scripted = isinstance(module, torch.jit.ScriptModule)
+        identity.cell = identity.kind in ("RNNCell", "GRUCell", "LSTMCell") or isinstance(module, nn.RNNCellBase)
+        if identity.lazy:
+            return
+        unpacked = [tensor for packed in _packed(module) for tensor in torch_internals.packed_tensors(packed)]
+        tensors = [*own.values(), *unpacked]
+        identity.parameters = sum(tensor.numel() for tensor in tensors)
+        identity.device = tensors[0].device if tensors else None
+        identity.gates = _gates(own) if identity.scripted else None
+        self._index_weights(module, identity)
+
+    def _index_weights(self, module: nn.Module, identity: Identity) -> None:
+        for weight in _own_weights(module):
+            key = _key(weight)
+            if key is not None:
+                owners = self._weights.setdefault(key, (_pin(weight), []))[1]
+                if identity not in owners:
+                    owners.append(identity)
+
+
+def _kind(module: nn.Module) -> str:
+    return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+
+
+def _is_storage_for_weights(key: str) -> bool:
+    return key in ("_packed_params", "_all_weight_values")
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((key, child) for key, child in module.named_children() if not _is_storage_for_weights(key))
+
+
+def _packed(module: nn.Module) -> list[Any]:
+    """A quantised layer keeps its weights in private submodules, which are not layers."""
+    holders = [
+        part for key, child in module.named_children() if _is_storage_for_weights(key) for part in child.modules()
+    ]
+    return [packed for holder in (module, *holders) for packed in torch_internals.packed_weights(holder)]
+
+
+def _own_weights(module: nn.Module) -> list[Any]:
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    return [tensor for tensor in tensors if not isinstance(tensor, torch_internals.Uninitialized)] + _packed(module)
+
+
+def _key(weight: Any) -> Any:
+    if isinstance(weight, Tensor):
+        storage = None if weight.is_nested else torch_internals.storage_of(weight)
+        return None if storage is None else (storage, weight.storage_offset())
+    return hash(weight) if isinstance(weight, torch.ScriptObject) else None
+
+
+def _pin(weight: Any) -> Any:
+    return StorageWeakRef(weight.untyped_storage()) if isinstance(weight, Tensor) else None
+
+
+def _may_be_weight(operand: Any) -> bool:
+    if not isinstance(operand, Tensor):
+        return isinstance(operand, torch.ScriptObject)
+    base = torch_internals.base_of(operand)
+    return _key(operand) is not None and (isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad))
+
+
+def _common(layers: list[Identity | None]) -> Identity | None:
+    """The innermost layer that is, or holds, all of these."""
+    lines = []
+    for layer in layers:
+        line = []
+        while layer is not None:
+            line.append(layer)
+            layer = layer.parent
+        lines.append(line)
+    return next((layer for layer in lines[0] if all(layer in line for line in lines)), None)
+
+
+def _gates(weights: dict[str, nn.Parameter]) -> tuple[int, int] | None:
+    macs = extra = 0
+    for name, weight in weights.items():
+        if name.startswith(("weight_ih", "weight_hh", "weight_hr")) and weight.dim() == 2:
+            macs += weight.numel()
+        if name.startswith("weight_hh") and weight.dim() == 2:
+            hidden = weights.get(name.replace("hh", "hr"), weight).size(1)
+            if weight.size(0) in (hidden, 3 * hidden, 4 * hidden):
+                extra += gate_flops(weight.size(0), hidden, name.replace("weight", "bias") in weights)
+    return (macs, extra) if macs and extra else None

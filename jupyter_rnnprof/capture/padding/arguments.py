@@ -1,0 +1,161 @@
+"""What one argument says on its own: a mask, a vector of lengths, or token ids with a known pad id."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .claims import Axes, Claim, Leaf, Strength
+from .runs import Flags, array_of, one_sided, outer_runs
+
+_NOT_MASKS = {
+    "type",
+    "types",
+    "segment",
+    "segments",
+    "label",
+    "labels",
+    "loss",
+    "causal",
+    "position",
+    "tags",
+    "y",
+    "tgt",
+}
+_NOT_LENGTHS = {"tgt", "w", "weight", "weights", "score", "scores", "rating", "ratings", "reward", "rewards", "probs"}
+_TRUE_IS_PADDING = {"padding", "pad", "padded", "ignore"}
+_TRUE_IS_REAL = {"attention", "valid", "real", "keep", "non", "nonpad", "not"}
+
+
+def looks_like_mask(leaf: Leaf) -> bool:
+    """By its type and name alone."""
+    words = leaf.words
+    return leaf.value.dtype == torch.bool or any("mask" in word for word in words) or words >= {"is", "pad"}
+
+
+def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
+    """Every reading of the leaf as a padding mask, likeliest first. ``named`` says that it looks like a mask."""
+    shape, words = leaf.value.shape, leaf.words
+    if words & _NOT_MASKS - ({"tgt"} if named else set()):
+        return []
+    values = array_of(leaf)
+    keeps = _two_valued(values, named)
+    if keeps is None:
+        return []
+    flags, additive = keeps
+    if flags.ndim > 2 and shape[-1] == shape[-2] > 1 and shape[0] > 1:
+        return _square_claims(leaf, flags, additive)
+    wide = [axis for axis, size in enumerate(shape) if size > 1]
+    if len(wide) > 2 or not (wide or named):
+        return []
+    first, second = wide if len(wide) == 2 else (0, wide[0]) if any(wide) else (0, len(shape) - 1)
+    table = flags.reshape(shape[first], shape[second])
+    if _is_causal(table) and not words & _TRUE_IS_PADDING and leaf.name != "attention_mask":
+        return []
+    return [
+        claim
+        for axes, rows in (((first, second), table), ((second, first), table.T))
+        for claim in _polarities(leaf, rows, axes, additive, named)
+    ]
+
+
+def _two_valued(values: Any, named: bool) -> tuple[Flags, bool] | None:
+    """Where the mask is set, and whether it is additive: 0 where attention is allowed, and very negative elsewhere."""
+    if values.dtype == np.bool_:
+        return values, False
+    if values.dtype.kind == "f" and values.min() <= -1e4:
+        return (values == 0, True) if ((values == 0) | (values <= -1e4)).all() else None
+    ones = values == 1
+    return (ones, False) if (ones | (values == 0)).all() and (named or ones.any()) else None
+
+
+def _is_causal(table: Flags) -> bool:
+    if table.shape[0] != table.shape[1] or len(table) < 2:
+        return False
+    lower = np.tri(len(table), dtype=bool)
+    return bool((table == lower).all() or (table != lower).all())
+
+
+def _square_claims(leaf: Leaf, flags: Flags, additive: bool) -> list[Claim]:
+    """A mask over pairs of steps: a step is real if any query may look at it."""
+    pairs = flags.reshape(len(flags), -1, flags.shape[-1])
+    allowed = pairs if additive or flags[..., 0, 0].all() or flags[..., -1, -1].all() else ~pairs
+    found = one_sided(np.asarray(~allowed.any(axis=1)))
+    if found is None or min(found[0]) == 0:
+        return []
+    source = f"the mask `{leaf.path}`"
+    return [Claim(Strength.MASK, source, found[0], flags.shape[-1], found[1], leaf, (0, flags.ndim - 1))]
+
+
+def _polarities(leaf: Leaf, table: Flags, axes: Axes, additive: bool, named: bool) -> Iterator[Claim]:
+    """Each mask has two readings: right padding, read with the other polarity, is left padding."""
+    words = leaf.words
+    says_real = additive or bool(words & _TRUE_IS_REAL)
+    says_padding = not says_real and bool(words & _TRUE_IS_PADDING)
+    found = []
+    for set_is_real in (True,) if additive else (True, False):
+        reading = one_sided(~table if set_is_real else table)
+        if reading is not None and max(reading[0]) > 0:
+            lengths, side = reading
+            fill = -1e9 if additive else int(not set_is_real)
+            claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], side, leaf, axes, fill)
+            by_name = says_real if set_is_real else says_padding
+            # Empty rows are rare, and so is left padding marked by ones.
+            found.append(((min(lengths) > 0, by_name, set_is_real and side == "right"), claim))
+    found.sort(key=lambda pair: pair[0], reverse=True)
+    for index, (score, claim) in enumerate(found):
+        claim.certain = index == 0 and (len(found) == 1 or score > found[1][0]) and (named or score[0])
+        yield claim
+
+
+def lengths_claim(leaf: Leaf) -> Claim | None:
+    """A vector of whole numbers, which may turn out to be labels."""
+    values = array_of(leaf) if isinstance(leaf.value, Tensor) else np.asarray(leaf.value)
+    values = values.reshape(-1)
+    if values.dtype.kind not in "iuf" or not (values.min() >= 0 and values.max() > 0):
+        return None
+    if values.dtype.kind == "f" and (values != values.round()).any():
+        return None
+    if _is_named_otherwise(leaf):
+        return None
+    lengths = tuple(values.astype(np.int64).tolist())
+    source = f"the argument `{leaf.path}`"
+    return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.sounds_like_lengths)
+
+
+def _is_named_otherwise(leaf: Leaf) -> bool:
+    return (leaf.sounds_like_labels or bool(leaf.words & _NOT_LENGTHS)) and not leaf.sounds_like_lengths
+
+
+def fractions_of(leaf: Leaf) -> Any:
+    """The leaf's values, if they could be lengths as fractions of the padded width."""
+    if not (isinstance(leaf.value, Tensor) and leaf.value.is_floating_point()) or _is_named_otherwise(leaf):
+        return None
+    values = array_of(leaf).reshape(-1).astype(np.float64)
+    return values if values.min() > 0 and values.max() <= 1 else None
+
+
+def fraction_claim(leaf: Leaf, fractions: Any, width: int) -> Claim:
+    steps = fractions * width
+    whole = bool(np.abs(steps - steps.round()).max() < 0.01) and fractions.min() < 1 == fractions.max()
+    lengths = tuple(steps.round().astype(np.int64).tolist())
+    source = f"the fractions in `{leaf.path}`"
+    return Claim(Strength.ARGUMENT, source, lengths, width, leaf=leaf, certain=leaf.sounds_like_lengths or whole)
+
+
+def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength, source: str) -> Claim:
+    """``orders`` are the possible ways in which the first two axes are batch and time, likeliest first."""
+    is_pad = array_of(leaf) == pad_id
+    if is_pad.ndim > 2:
+        is_pad = is_pad.reshape(*is_pad.shape[:2], -1).all(axis=2)
+    tables = [is_pad.T if batch else is_pad for batch, _ in orders]
+    for axes, table in zip(orders, tables, strict=True):
+        clean = one_sided(table)
+        if clean is None or min(clean[0]) == 0:
+            continue
+        if clean[1] == "right" or (axes == orders[0] and (clean == outer_runs(table) or strength is Strength.GIVEN)):
+            return Claim(strength, source, clean[0], table.shape[1], clean[1], leaf, axes, pad_id)
+    lengths, side = outer_runs(tables[0])
+    return Claim(strength, source, lengths, tables[0].shape[1], side, leaf, orders[0], pad_id)

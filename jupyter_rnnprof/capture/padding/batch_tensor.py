@@ -1,0 +1,171 @@
+"""A tensor that may hold a batch of sequences, and what it says about its own lengths."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import permutations
+
+from ...rerun.axes import Axis
+from ...support import torch_internals
+from ..hooks.call_log import Clues
+from .arguments import pad_id_claim
+from .claims import Axes, Claim, Leaf, Strength
+from .runs import array_of
+from .tails import tail_claim
+
+
+@dataclass(slots=True)
+class Context:
+    """Everything besides the arguments that bears on one call's lengths."""
+
+    clues: Clues
+    positions: set[int]  # How many steps the layers inside worked on.
+    repeats: set[tuple[int | None, int]]  # For layers that were called more than once: their steps, and how often.
+    time_major: bool = False  # What the model's layers say, for when the sizes cannot.
+    given: tuple[int, ...] | None = None
+    pad_id: int | None = None
+    inherited: dict[int, Axis] = field(default_factory=dict)  # By the id of the leaf's tensor.
+    fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
+    storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
+    sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
+
+
+class Carrier:
+    """Its evidence is read when first asked for, since a constant tail costs a pass over the values."""
+
+    def __init__(self, leaf: Leaf, context: Context) -> None:
+        self.leaf, self.context = leaf, context
+        self.shape = tuple(leaf.value.shape)
+        self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
+        self.readable = (
+            torch_internals.has_values(leaf.value) and torch_internals.version_of(leaf.value) == leaf.version
+        )
+        self.claims: list[Claim] = []
+        self._tails: dict[Axes, Claim | None] = {}
+        self.pad_index = self._embedding()
+
+    def _embedding(self) -> int | None:
+        """The padding_idx of the embedding that reads it, -1 if it has none, and None if none reads it."""
+        if self.floating:
+            return None
+        storage, size = torch_internals.storage_of(self.leaf.value), self.leaf.value.numel()
+        seen = self.context.clues.embeddings
+        indices = [one.pad_index for one in seen if one.storage == storage]
+        if not indices and not self.leaf.sounds_like_labels:  # It was copied on its way there.
+            indices = [one.pad_index for one in seen if one.size == size]
+        elif not indices and self.readable:
+            # A decoder reads its labels shifted by a step, with its own padding in place of theirs.
+            copies = [one.words for one in seen if one.size == size and one.storage not in self.context.storages]
+            indices = [-1] if copies and max(copies) > max(2, array_of(self.leaf).max()) else []
+        indices = indices or self._reshaped_look_ups()
+        real = set(indices) - {-1}
+        return None if not indices else real.pop() if len(real) == 1 else -1
+
+    def _reshaped_look_ups(self) -> list[int]:
+        """The padding_idx of embeddings that read ids made from these: with a start token, joined, or repeated."""
+        context, size = self.context, self.leaf.value.numel()
+        seen = context.clues.embeddings
+        made = [one for one in seen if one.storage not in context.storages and one.size not in context.sizes]
+        if not made or len(self.shape) != 2 or not self.readable or array_of(self.leaf).max() <= 1:
+            return []
+        if context.sizes.count(size) == 1:
+            return [one.pad_index for one in made if any(one.size % rows == 0 for rows in self.shape)]
+        # Beside a tensor of its own size, it is more likely to hold a label for each step.
+        if self.leaf.sounds_like_labels and not any(one.size == size for one in seen):
+            return []
+        return [one.pad_index for one in made if any(abs(one.size - size) in (n, 2 * n) for n in self.shape)]
+
+    @property
+    def feeds_model(self) -> bool:
+        return self.pad_index is not None or (self.floating and len(self.shape) > 2)
+
+    def support(self, axes: Axes) -> int:
+        """How well these axes match what the operators saw."""
+        rows, width = self.shape[axes[0]], self.shape[axes[1]]
+        clues, positions = self.context.clues, self.context.positions
+        if (rows, width) in clues.shapes:
+            return 3
+        stepped = any(size == rows and calls % width == 0 for size, calls in self.context.repeats)
+        return (rows in clues.rows or stepped) + (rows * width in positions or stepped)
+
+    def orders(self, rows: int | None = None, width: int | None = None, longest: int = 0) -> list[Axes]:
+        """The batch and time axes that fit, likeliest first."""
+        shape, last = self.shape, len(self.shape) - 1
+        fitting = [
+            (batch, time)
+            for batch, time in permutations(range(len(shape)), 2)
+            if rows in (None, shape[batch]) and width in (None, shape[time]) and shape[time] >= longest
+            if batch < 2 or rows is not None
+        ]
+        usual = (1, 0) if self.context.time_major else (0, 1)
+
+        def rank(axes: Axes) -> tuple[int, ...]:
+            features_last = last not in axes or last == 1
+            return self.support(axes), shape[axes[1]] == longest, axes == usual, features_last, -axes[0]
+
+        return sorted(fitting, key=rank, reverse=True)
+
+    def best_orders(self) -> list[Axes]:
+        """With nothing known of the lengths: the orders that the operators support equally well."""
+        orders = self.orders()
+        return [axes for axes in orders if self.support(axes) == self.support(orders[0])]
+
+    def tail(self, axes: Axes) -> Claim | None:
+        if axes not in self._tails:
+            self._tails[axes] = tail_claim(self.leaf, axes) if self.readable else None
+        return self._tails[axes]
+
+    def any_tail(self) -> Claim | None:
+        """A constant tail along axes that the model was seen to treat as batch and time."""
+        orders = [axes for axes in self.best_orders() if self.support(axes)]
+        origin = self.context.inherited.get(id(self.leaf.value))
+        if origin is not None and origin.computed:
+            return None  # A convolution's last real steps may read padding, and its first padded ones real steps.
+        if not self.context.positions and not self.context.clues.rows:  # The operators told nothing either way.
+            orders = [(0, 1), (1, 0)]
+        if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
+            orders = [axes for axes in orders if self.support(axes) == 3]
+        clean = (tail for tail in map(self.tail, orders[:4]) if tail is not None and tail.certain)
+        found = next(clean, None) or next(filter(None, map(self.tail, orders[:4])), None)
+        known = self.context.fills.get(self.leaf.path)
+        if found is None and known is not None and self.readable:
+            source = f"a constant tail in `{self.leaf.path}`"
+            return pad_id_claim(self.leaf, [known[1]], known[0], Strength.TAIL, source)
+        return found
+
+    def own_claims(self) -> Iterator[Claim]:
+        """From a pad id, and from where the tensor came from."""
+        context = self.context
+        if self.readable and not self.floating:
+            orders = [axes for axes in self.best_orders() if set(axes) == {0, 1}] or [(0, 1)]
+            if context.pad_id is not None and (self.pad_index is not None or not context.clues.embeddings):
+                yield pad_id_claim(self.leaf, orders, context.pad_id, Strength.GIVEN, f"the pad id {context.pad_id}")
+            elif self.pad_index is not None and self.pad_index >= 0:
+                source = f"padding_idx={self.pad_index}"
+                yield pad_id_claim(self.leaf, orders, self.pad_index, Strength.PADDING_IDX, source)
+        origin = context.inherited.get(id(self.leaf.value))
+        if origin is not None and origin.lengths and (fitting := self.orders(origin.rows, origin.width)):
+            # A last axis that happens to be as long as the rows is a state's features, unless an operator says not.
+            features = self.floating and len(self.shape) - 1 in fitting[0]
+            if not features or self.support(fitting[0]) == 3:
+                yield Claim(Strength.INHERITED, str(origin.source), origin.lengths, origin.width, origin.side)
+
+    def axes_for(self, claim: Claim) -> Axes | None:
+        """Where the claim's rows and steps lie in this tensor."""
+        fitting = self.orders(len(claim.lengths), claim.width, max(claim.lengths))
+        if len(fitting) > 1 and (self.support(fitting[0]) == self.support(fitting[1])):
+            for own in self.claims:
+                padded = own.leaf is self.leaf and min(own.lengths) < (own.width or 0)
+                if padded and own.axes in fitting and own.agrees(claim):
+                    return own.axes
+            for axes in fitting[:4]:
+                if (tail := self.tail(axes)) is not None and tail.agrees(claim):
+                    return axes
+        return fitting[0] if fitting else None
+
+    def confirms(self, claim: Claim) -> bool:
+        """Whether the tensor's own values, or its history, show the same lengths."""
+        if any(own is not claim and own.agrees(claim) for own in self.claims):
+            return True
+        axes = self.axes_for(claim)
+        tail = self.tail(axes) if axes else None
+        return tail is not None and tail.agrees(claim)

@@ -1,0 +1,138 @@
+"""The terms in which evidence about lengths is put."""
+
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...rerun.axes import Axis, Rows
+from ...results.batch import Side
+
+Axes = tuple[int, int]  # Batch, time.
+GIVEN = "the lengths given"
+UNBATCHED = -1  # As a batch axis.
+
+_LENGTH_WORDS = re.compile(r"^([a-z]*(len|length)s?|sizes?|frames|durations?|nframes)$")
+_LABEL_WORDS = {
+    "y",
+    "ys",
+    "label",
+    "labels",
+    "class",
+    "classes",
+    "tags",
+    "speaker",
+    "speakers",
+    "index",
+    "indices",
+    "idx",
+}
+_STATE_WORDS = {"h", "c", "hx", "cx", "hc", "h0", "c0", "hidden", "state", "states", "cell", "past", "cache"}
+_GENERIC_WORDS = {"mask", "masks", "padding", "pad", "key", "ids", "is", "attention", "attn", "batch", "seq", "tokens"}
+_SYNONYMS = {"source": "src", "target": "tgt", "targets": "tgt", "trg": "tgt", "inputs": "input"}
+
+
+@lru_cache(maxsize=1024)
+def _words(path: str) -> frozenset[str]:
+    found = re.findall(r"[a-z]+\d*", path.rpartition(".")[2].lower())
+    return frozenset(_SYNONYMS.get(word, word) for word in found)
+
+
+@lru_cache(maxsize=1024)
+def _length_words(path: str) -> frozenset[str]:
+    return frozenset(filter(_LENGTH_WORDS.match, _words(path)))
+
+
+class Strength(IntEnum):
+    TAIL = 1
+    PADDING_IDX = 2
+    INHERITED = 3
+    ARGUMENT = 4
+    MASK = 5
+    PACKING = 6
+    GIVEN = 7
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    """One value among a call's arguments."""
+
+    path: str
+    value: Any
+    version: int = 0
+    host: Any = None  # For a small tensor on CUDA, a copy on its way to the CPU.
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def words(self) -> frozenset[str]:
+        return _words(self.path)
+
+    @property
+    def stem(self) -> frozenset[str]:
+        """What the name says about which sequence this is, such as "src"."""
+        return self.words - _GENERIC_WORDS - _length_words(self.path)
+
+    @property
+    def sounds_like_lengths(self) -> bool:
+        return bool(_length_words(self.path))
+
+    @property
+    def sounds_like_labels(self) -> bool:
+        return bool(self.words & _LABEL_WORDS)
+
+    @property
+    def sounds_like_state(self) -> bool:
+        return bool(self.words & _STATE_WORDS) and self.name != "hidden_states"
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """One piece of evidence: these rows have these lengths."""
+
+    strength: Strength
+    source: str
+    lengths: Rows
+    width: int | None = None  # None if the evidence does not show it.
+    side: Side | None = None
+    leaf: Leaf | None = None  # Where it was read, and so that ``lengths`` is in the order of the rows.
+    axes: Axes | None = None
+    fill: Any = None  # The value that ``leaf`` holds at padding.
+    certain: bool = True  # Else it might be something other than lengths, and needs support.
+
+    def agrees(self, other: "Claim") -> bool:
+        if (
+            self.leaf is not None
+            and other.leaf is not None
+            and Strength.INHERITED not in (self.strength, other.strength)
+        ):
+            return self.lengths == other.lengths
+        return sorted(self.lengths) == sorted(other.lengths)
+
+
+@dataclass(slots=True)
+class Reading:
+    """What the evidence says about one call."""
+
+    axes: list[Axis] = field(default_factory=list)
+    anchors: list[tuple[Leaf, Axes | None]] = field(
+        default_factory=list
+    )  # For each axis, the leaf that it was read on.
+    claims: list[tuple[Claim, int]] = field(default_factory=list)  # Those that were accepted, each with its axis.
+    followers: list[tuple[Leaf, Axes, int]] = field(default_factory=list)  # Other leaves that share an axis.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def known(self) -> bool:
+        return any(axis.lengths is not None for axis in self.axes)
+
+
+def lengths_of(batch_sizes: Any) -> Rows:
+    """A packed sequence's lengths, longest first."""
+    sizes = batch_sizes.numpy()
+    return tuple((-sizes).searchsorted(np.arange(0, -sizes[0], -1)).tolist())

@@ -1,0 +1,79 @@
+"""An outermost module call: its arguments as they went in, and the account that it belongs in."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ...rerun.sample import Modes, is_training
+from ...support import torch_internals
+from ...support.nesting import rebuild
+from ..hooks.arguments import parameter_names
+from ..hooks.modes import Args, Kwargs
+from .claims import Leaf, Reading
+
+_MOST_COPIED_BYTES = 1 << 22
+
+
+@dataclass(slots=True)
+class Root:
+    """The containers are copied at once, because a model may take them apart; the tensors are only borrowed."""
+
+    arguments: dict[str, Any]
+    positional: int
+    modes: Modes
+    training: bool
+    leaves: list[Leaf] = field(default_factory=list)
+    arrived: Any = None  # A CUDA event after the copies in ``Leaf.host``.
+
+    @classmethod
+    def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "Root":
+        names = parameter_names(module)
+        named = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
+        root = cls({}, len(args), Modes.now(), is_training(module))
+        root.arguments = rebuild({**named, **kwargs}, root._add_leaf)
+        return root
+
+    def _add_leaf(self, path: str, value: Any) -> Any:
+        leaf = Leaf(path, value)
+        self.leaves.append(leaf)
+        if isinstance(value, Tensor):
+            leaf.version = torch_internals.version_of(value)
+            if value.is_cuda and _is_small_and_whole(value) and not torch.cuda.is_current_stream_capturing():
+                # Queued ahead of the model's work, so that reading ids and masks later does not wait for that work.
+                leaf.host = value.to("cpu", non_blocking=True)
+                self.arrived = torch.cuda.current_stream(value.device).record_event()
+        return value
+
+    def tensors(self) -> list[Tensor]:
+        values = (leaf.value for leaf in self.leaves)
+        return [
+            v.data if isinstance(v, PackedSequence) else v for v in values if isinstance(v, Tensor | PackedSequence)
+        ]
+
+    def signature(self, reading: Reading) -> Any:
+        """Calls with equal signatures differ only in their batches, so one can stand for all."""
+        leaves = tuple((leaf.path, _form(leaf.value)) for leaf in self.leaves)
+        anchors = tuple((leaf.path, axes) for leaf, axes in reading.anchors)
+        return self.training, self.modes, leaves, anchors
+
+
+def _is_small_and_whole(tensor: Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_floating_point()
+    return plain and tensor.numel() * tensor.element_size() <= _MOST_COPIED_BYTES
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, PackedSequence):
+        return "packed", _form(value.data)
+    if isinstance(value, Tensor):
+        return value.dim(), value.dtype, value.device, value.requires_grad
+    return value if isinstance(value, bool) else type(value)
+
+
+def is_time_major(module: nn.Module) -> bool:
+    """Whether the model's first layer with an opinion takes time as its first axis."""
+    flags = (vars(part).get("batch_first") for part in module.modules())
+    return next((not flag for flag in flags if isinstance(flag, bool)), False)

@@ -1,0 +1,51 @@
+"""Holds a diff against limits, for CI. A figure that is unknown does not pass."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from .changes import Change, Diff
+
+Figure = Literal["FLOPs", "waste", "time"]
+# Rounding must not fail a change of exactly the limit.
+_SLACK = 1e-12
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """One figure against its limit. "noise" is over the limit by no more than chance explains, and passes."""
+
+    figure: Figure
+    layer: str | None  # None for the whole run.
+    limit: float
+    change: Change
+    result: Literal["within", "noise", "over", "unknown"]
+    reason: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.result in ("within", "noise")
+
+
+def rulings(diff: Diff, limits: dict[Figure, float], *, per_layer: bool = False) -> Iterator[Ruling]:
+    """Limits are fractions: of the first run's FLOPs and time, and of all the work for waste."""
+    for figure, limit in limits.items():
+        field = {"FLOPs": "flops", "waste": "waste", "time": "seconds"}[figure]
+        total = _rule(
+            figure, None, limit, getattr(diff, field), diff.time_doubt if figure == "time" else diff.flops_doubt
+        )
+        yield total
+        if per_layer and total.result != "unknown":
+            for layer in diff.layers:
+                if (change := getattr(layer, field)) is not None and layer.presence != "removed":
+                    yield _rule(figure, layer.name, limit, change, None)
+
+
+def _rule(figure: Figure, layer: str | None, limit: float, change: Change, doubt: str | None) -> Ruling:
+    growth = change.difference if figure == "waste" else change.relative
+    if doubt or growth is None:
+        cause = "the lengths are unknown" if figure == "waste" else "it was not measured"
+        return Ruling(figure, layer, limit, change, "unknown", doubt or f"{cause} in one of the runs")
+    if growth <= limit + _SLACK:
+        return Ruling(figure, layer, limit, change, "within")
+    return Ruling(figure, layer, limit, change, "noise" if change.status == "noise" else "over")

@@ -1,0 +1,92 @@
+"""Reads a folder of ranks, and tells the newest job's files from stale ones."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ..results import storage
+from ..results.ranks import name_ranks
+from ..results.result import Record
+from ..support.errors import InputError
+from .merge import merge, origin_of, ranks_of
+
+_CLOCK_SKEW_SECONDS = 60.0
+
+
+def read_folder(path: str | os.PathLike[str]) -> Record:
+    """The merge of the newest job whose ranks' files are in the folder. Its notes name what is missing or left out."""
+    folder = Path(path).expanduser()
+    with _collector_paused():
+        found = _read_all(folder)
+    ranked = {file: record for file, record in found.items() if record.ranks and record.ranks.origin}
+    if not ranked:
+        if len(found) == 1:
+            return storage.read(next(iter(found)))
+        what = f"{len(found):,} profiles that are not ranks of a job" if found else "no profiles"
+        raise InputError(f"{folder} holds {what}. Give one file, or the folder from rnnprof run under torchrun.")
+    newest = max(ranked.values(), key=lambda record: origin_of(record).started)
+    files: dict[int, Path] = {}
+    for file in sorted(ranked, key=lambda file: origin_of(ranked[file]).started):
+        if _same_job(ranked[file], newest):
+            files[origin_of(ranked[file]).rank] = file
+    records: list[Record] = []
+    names: set[str] = set()
+    for _, file in sorted(files.items()):
+        # Only a rank with layers of its own, as in a pipeline, has formulas to add to the first one's.
+        own = {layer.name for layer in ranked[file].layers}
+        records.append(ranked[file] if records and own <= names else storage.read(file))
+        names |= own
+
+    notes = []
+    if stale := sorted(file.name for file in ranked.keys() - files.values()):
+        more = f" and {len(stale) - 4:,} more" if len(stale) > 4 else ""
+        notes.append(f"Left out, as stale or from another job: {', '.join(stale[:4])}{more}.")
+    if apart := [origin_of(record).rank for record in records if _ended_before(record, newest)]:
+        notes.append(f"The files may be from different jobs: {name_ranks(apart)} had ended before the last one began.")
+    merged = merge(records)
+    return replace(merged, notes=(*notes, *merged.notes))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and searching a growing heap for some would take a quarter of the time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def _read_all(folder: Path) -> dict[Path, Record]:
+    """Without the bulky parts that a merge takes from one rank only."""
+    try:
+        files = sorted(file for file in folder.iterdir() if file.suffix == ".json" and not file.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read: {error.strerror}. Check the path.") from None
+    named = [file for file in files if file.name.startswith("rank-")]
+    found = {}
+    for file in named or files:
+        try:
+            found[file] = storage.read(file, without=("spans", "scaling"))
+        except storage.ForeignFileError:
+            if named:
+                raise
+    return found
+
+
+def _same_job(record: Record, newest: Record) -> bool:
+    job = origin_of(newest).job
+    if (origin_of(record).job, ranks_of(record).world_size) != (job, ranks_of(newest).world_size):
+        return False
+    # With a fixed port, torchrun calls every job "none". But it starts all of a job's ranks at once.
+    return not (job and _ended_before(record, newest))
+
+
+def _ended_before(record: Record, other: Record) -> bool:
+    first, second = origin_of(record), origin_of(other)
+    return first.finished < second.started - (0 if first.host == second.host else _CLOCK_SKEW_SECONDS)

@@ -1,1 +1,0 @@
-"""The magic, the panel widget and the notebook exporter."""

@@ -1,0 +1,93 @@
+"""What the cell did, in the terms of a what-if: its lengths, its batching policy and its way of running RNNs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from ..lengths import shapes
+from ..lengths.batching import Epoch, plan_epoch
+from ..lengths.distribution import Ints, Lengths, exact_dot
+from ..results.result import Record
+
+WAYS = ("packed", "dense", "accelerated")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a data set is batched, and how the recurrent layers run (``way``; None is as written)."""
+
+    batching: str = "random"
+    batch_size: int = 32
+    max_length: int | None = None
+    max_tokens: int | None = None
+    way: str | None = None
+
+    def plan(self, lengths: Lengths) -> Epoch:
+        return plan_epoch(lengths, self.batching, self.batch_size, self.max_length, self.max_tokens)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The cell's own batches as an epoch, and the setting that would form batches like them."""
+
+    epoch: Epoch
+    setting: Setting
+    distinct_batches: int
+
+
+def seen_in(record: Record) -> Seen | None:
+    """None when the cell revealed no lengths."""
+    batches = [batch for batch in record.batches if batch.real_steps]
+    if not batches:
+        return None
+    every = np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int64)
+    rows = np.array([len(batch.lengths) for batch in batches])
+    widths = np.array([batch.width for batch in batches])
+    starts = np.cumsum(rows) - rows
+    lengths = Lengths.from_rows(every, "The lengths seen")
+    longest = np.maximum.reduceat(every, starts)
+    # A loop over epochs, or over one batch, repeats itself, which is no evidence of a policy.
+    firsts = np.sort(list({batch.lengths: index for index, batch in reversed(list(enumerate(batches)))}.values()))
+    setting = _setting(lengths, rows[firsts], widths[firsts], longest[firsts], np.add.reduceat(every, starts)[firsts])
+    found = shapes.merged(rows, widths, np.ones(rows.size), np.add.reduceat(every, starts))
+    epoch = Epoch(
+        setting.batching,
+        setting.batch_size,
+        setting.max_tokens,
+        lengths,
+        *found,
+        padded_steps=exact_dot(rows, widths),
+        lost_steps=0,
+        truncated_rows=0,
+        basis="exact",
+        method="the cell's own batches",
+    )
+    return Seen(epoch, setting, firsts.size)
+
+
+def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_steps: Ints) -> Setting:
+    tally = Counter(rows.tolist())
+    batch_size = max(tally, key=lambda size: size * tally[size])
+    if len(tally) > 2 and np.ptp(widths) and np.corrcoef(np.log(rows), np.log(widths))[0, 1] < -0.8:
+        return Setting("token-budget", round(float(rows.mean())), max_tokens=int((rows * widths).max()))
+    if not np.ptp(widths) and (widths > longest).any():
+        return Setting("fixed", batch_size, int(widths[0]))
+    padding = 1 - real_steps.sum() / (rows * longest).sum()
+    if rows.size > 1 and padding < 0.6 * plan_epoch(lengths, "random", batch_size).padding_share:
+        changes = np.diff(longest)
+        in_order = (changes >= 0).all() or (changes <= 0).all()
+        return Setting("sorted" if in_order else "bucketed", batch_size)
+    return Setting("random", batch_size)
+
+
+def written_way(record: Record) -> str | None:
+    """How the recurrent layers ran, by most of their work; None for a model that has none."""
+    work = Counter[str]()
+    for layer in record.layers:
+        if layer.recurrent:
+            work["dense" if not layer.packed else "accelerated" if layer.accelerated else "packed"] += (
+                layer.forward.macs
+            )
+    return work.most_common(1)[0][0] if work else None

@@ -1,0 +1,170 @@
+"""``what_if``: one pass over other lengths, or under another batching policy, without running the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..lengths.batching import Epoch, policy_named
+from ..lengths.distribution import Lengths
+from ..lengths.sources import as_lengths
+from ..results.cost import Cost
+from ..results.result import Record
+from ..support.errors import InputError
+from .epoch_cost import Part, Work, parts_of
+from .forecast import Forecast
+from .observed import WAYS, Setting, seen_in, written_way
+
+
+@dataclass(frozen=True, repr=False)
+class WhatIf:
+    """The figures of one pass. None is unknown, and ``notes`` then says why."""
+
+    padding_share: float
+    real_steps: int
+    batches: int
+    lost_steps: int  # Cut off by ``max_length``.
+    truncated_rows: int
+    macs: int | None  # Forward.
+    useful_macs: int | None
+    backward_macs: int | None
+    exact: bool  # Whether the MACs are what a run would count. If not, they are a mean over shuffles or an estimate.
+    layers: dict[str, Cost | None]  # Forward, by name.
+    activation_bytes: int | None  # Kept for backward by the largest batch.
+    seconds: float | None  # For the whole model, in the cell's mode.
+    interval: tuple[float, float] | None
+    extrapolated: bool  # Whether ``seconds`` rests on batches unlike those that were timed.
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        macs = "unknown" if self.macs is None else f"{'' if self.exact else 'about '}{self.macs:,}"
+        time = "unknown"
+        if self.seconds is not None and self.interval is not None:
+            seconds, low, high = (
+                f"{each:,.{'0f' if each >= 99.5 else '3g'}}" for each in (self.seconds, *self.interval)
+            )
+            time = f"{seconds} s ({low} to {high}{'; extrapolated' if self.extrapolated else ''})"
+        lines = [
+            f"One pass: {self.real_steps:,} real steps in {self.batches:,} batches, {self.padding_share:.2%} padding",
+            f"Predicted forward MACs: {macs}",
+            f"Predicted time: {time}",
+        ]
+        if self.truncated_rows:
+            lines.append(f"Truncation cuts {self.lost_steps:,} steps from {self.truncated_rows:,} rows")
+        return "\n".join([*lines, *self.notes])
+
+
+def what_if(
+    record: Record,
+    lengths: Any = None,
+    batch_size: int = 32,
+    batching: str = "random",
+    max_length: int | None = None,
+    *,
+    max_tokens: int | None = None,
+    way: str | None = None,
+) -> WhatIf:
+    """One pass over ``lengths``: anything ``as_lengths`` takes, or None for those that the cell was seen to use.
+
+    ``max_tokens`` is the budget of the token-budget policy. ``way`` runs the recurrent layers "packed", "dense" or
+    "accelerated", and by default as written.
+    """
+    if max_tokens is not None and policy_named(batching) != "token-budget":
+        raise InputError(f'max_tokens does not apply to batching={batching!r}. Give batching="token-budget" with it.')
+    if way is not None and way not in WAYS:
+        raise InputError(f"way is {way!r}. Choose one of {', '.join(WAYS)}, or None for the model as written.")
+    if way is not None and written_way(record) is None:
+        raise InputError(f"way is {way!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
+    epoch = Setting(batching, batch_size, max_length, max_tokens).plan(lengths_for(record, lengths))
+    parts = parts_of(record)
+    work = work_of(record, parts, epoch, way)
+    forward, backward, memory = work.cost(parts), work.cost(parts, backward=True), work.memory()
+    time = Forecast(record, seen_in(record)).predict(epoch, way)
+    doubts = (record.uncounted, _is_accelerated(record, way), _is_too_wide(record, epoch))
+    return WhatIf(
+        padding_share=epoch.padding_share,
+        real_steps=epoch.real_steps,
+        batches=epoch.batch_count,
+        lost_steps=epoch.lost_steps,
+        truncated_rows=epoch.truncated_rows,
+        macs=forward.macs if forward else None,
+        useful_macs=forward.useful_macs if forward else None,
+        backward_macs=backward.macs if backward else None,
+        exact=forward is not None and work.exact and not any(doubts),
+        layers={part.name: work.cost([part]) for part in parts},
+        activation_bytes=memory.largest if memory else None,
+        seconds=time.seconds if time else None,
+        interval=(time.low, time.high) if time else None,
+        extrapolated=time is not None and time.extrapolated,
+        notes=(*count_notes(record, parts, work, epoch, way), *([] if time else [why_no_time(record, way)])),
+    )
+
+
+def lengths_for(record: Record, source: Any) -> Lengths:
+    """The lengths in ``source``, or for None those seen."""
+    if source is None:
+        seen = seen_in(record)
+        if seen is None:
+            raise InputError("The cell revealed no lengths. Give some: a list, a file, or a preset such as 'ud-ewt'.")
+        return seen.epoch.lengths
+    lengths = as_lengths(source)
+    if not lengths.total:
+        raise InputError(f"{lengths.name or 'lengths'} holds only rows of length zero. Give at least one longer row.")
+    return lengths
+
+
+def work_of(record: Record, parts: Sequence[Part], epoch: Epoch, way: str | None) -> Work:
+    work = Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
+    work.known = not (record.changes_beyond and _is_too_wide(record, epoch))
+    return work
+
+
+def _is_too_wide(record: Record, epoch: Epoch) -> bool:
+    return record.checked_width is not None and int(epoch.widths.max()) > record.checked_width
+
+
+def _is_accelerated(record: Record, way: str | None) -> bool:
+    return way == "accelerated" if way else any(layer.accelerated for layer in record.layers)
+
+
+def why_no_time(record: Record, way: str | None) -> str:
+    calibration = record.calibration
+    if calibration is None:
+        return "Time is unknown: this profile holds no calibration of the model's speed."
+    return " ".join([f"Time is unknown: the model was not calibrated {way or 'as written'}.", *calibration.notes])
+
+
+def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch, way: str | None) -> list[str]:
+    """What qualifies the MACs that ``work`` gave for these parts."""
+    notes = []
+    unknown = [part.name for part in parts if work.cost([part]) is None]
+    if unknown and not work.known:
+        notes.append(
+            f"FLOPs are unknown: somewhere past {record.checked_width:,} steps, the model's cost stops following "
+            "that of shorter rows. Profile a batch with longer rows."
+        )
+    elif unknown:
+        more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
+        notes.append(
+            f"FLOPs are unknown: no formula gives the cost of {', '.join(unknown[:3])}{more} on these batches."
+        )
+    elif not parts and not record.layers:
+        notes.append("FLOPs are unknown: no model ran in this profile.")
+    elif not parts:
+        advice = "" if record.batches else " Profile it again with lengths= (--lengths)."
+        notes.append(f"FLOPs are unknown: how the model's cost grows with length could not be found.{advice}")
+    elif len(record.sequence_ratios) > 1:
+        ratios = " and ".join(f"{ratio:.2f}" for ratio in record.sequence_ratios[1:])
+        notes.append(f"This assumes that each row's other sequence is {ratios} times as long, its mean in the cell.")
+    elif not work.exact and epoch.basis == "estimated":
+        notes.append(f"FLOPs are estimated from {epoch.method}.")
+    elif not work.exact:
+        notes.append("FLOPs are the mean over all shuffles; one epoch differs a little.")
+    if _is_too_wide(record, epoch) and parts and not unknown:
+        notes.append(f"FLOPs were checked up to {record.checked_width:,} steps, and are extrapolated past that.")
+    if record.uncounted and parts and not unknown:
+        notes.append(f"FLOPs are a lower bound: {', '.join(sorted(record.uncounted)[:3])} could not be counted.")
+    if _is_accelerated(record, way) and parts and not unknown:
+        notes.append("FLOPs are those of packed layers: rp.accelerate also runs some padding where that is quicker.")
+    if epoch.lengths.zeros:
+        notes.append(f"Rows of length zero: {epoch.lengths.zeros:,}. pack_padded_sequence refuses them.")
+    return notes

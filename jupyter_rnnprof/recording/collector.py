@@ -1,0 +1,192 @@
+"""Copies calls' tensors, under a size cap, and writes them out."""
+
+import dataclasses
+import json
+import math
+import os
+import platform
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import __version__
+from ..results.batch import Batch
+from ..support.errors import InputError
+from ..support.files import replacing
+from .gradients import GradientTap, Source
+from .limits import MAX_CALLS, MAX_HEADER_BYTES
+from .manifest import Call, Entry, Manifest, Role
+
+_MAX_DEPTH = 8
+_TYPES = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+# Upper bounds on what the header and the manifest spend, besides names.
+_FILE_OVERHEAD, _CALL_OVERHEAD, _TENSOR_OVERHEAD = 4096, 512, 512
+
+
+@dataclass
+class Opening:
+    """How things stood before a call's ``forward`` ran."""
+
+    first_node: int
+    random_state: Tensor | None = None
+    # By id, the arguments and buffers that ``forward`` may change in place: a copy, and its place in the graph.
+    before: dict[int, tuple[Tensor, Source]] = field(default_factory=dict)
+
+
+def flatten(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain settings inside tuples, mappings and dataclasses, under dotted names."""
+    if isinstance(value, Tensor) or _is_setting(value):
+        yield name, value
+    elif depth < _MAX_DEPTH:
+        for part, item in _parts(value):
+            yield from flatten(item, f"{name}.{part}" if name else str(part), depth + 1)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return 0 < len(value) <= 16 and all(type(each) is int for each in value)
+    return value is None or type(value) in (bool, int, str) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+    return ()
+
+
+def can_store(tensor: Tensor) -> bool:
+    """Whether it is an ordinary dense tensor that has values. Copying a distributed one could talk to other ranks."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return ordinary and not tensor.is_meta and tensor.dtype in _TYPES
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A private copy on the CPU."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+class Collector:
+    """The calls kept so far. A call is kept whole or not at all, and room is held for its gradients."""
+
+    def __init__(self, max_bytes: int, failed: Callable[[Exception], None]) -> None:
+        self.room = max_bytes - _FILE_OVERHEAD
+        self.calls: list[Call] = []
+        self._header_room = MAX_HEADER_BYTES - _FILE_OVERHEAD
+        self._failed = failed
+        self._tensors: dict[str, Tensor] = {}
+        self._taps: list[GradientTap] = []
+        self._latest: dict[tuple[str, str], str] = {}  # The key of each parameter's last copy.
+
+    def add(self, call: Call, tensors: Mapping[str, tuple[Role, Tensor]], opening: Opening) -> bool:
+        """Keep the call, whose ``tensors`` are still to be filled in, unless it would pass a limit."""
+        prefix = f"{len(self.calls)}/{call.layer}/".encode(errors="replace").decode()
+        entries: dict[str, Entry] = {}
+        keys: dict[tuple[bool, int], str] = {}
+        new: dict[str, Tensor] = {}
+        sources: dict[str, Source] = {}
+        outputs: dict[str, Tensor] = {}
+        size = 0
+        for name, (role, tensor) in tensors.items():
+            value, source = (role != "output" and opening.before.get(id(tensor))) or (tensor, Source(tensor))
+            needs_grad = tensor.requires_grad and call.grad_enabled
+            if (identity := (role == "output", id(tensor))) not in keys:
+                key = self._unchanged(call.layer, name, value) if role == "parameter" else None
+                if key is None:
+                    new[key := prefix + name] = value
+                keys[identity] = key
+                size += value.nbytes * ((key in new) + needs_grad)
+                if needs_grad and role == "output":
+                    outputs[key] = tensor
+                elif needs_grad:
+                    sources[key] = source
+            entries[name] = Entry(role, keys[identity], needs_grad)
+        if opening.random_state is not None:
+            new[prefix + "(random state)"] = opening.random_state
+            size += opening.random_state.nbytes
+            call = replace(call, random_state=prefix + "(random state)")
+
+        text = _CALL_OVERHEAD + 2 * len(json.dumps([call.layer, call.kind, call.settings]))
+        text += sum(_TENSOR_OVERHEAD + 10 * len(json.dumps(prefix + name)) for name in (*entries, "lengths"))
+        size += text + 8 * _dense_rows(call, tensors)
+        if size > self.room or text > self._header_room or len(self.calls) >= MAX_CALLS:
+            return False
+        copies = {key: copy_of(value) for key, value in new.items()}
+        tap = GradientTap(self._failed)
+        tap.attach(sources, outputs, opening.first_node)
+        self._tensors |= copies
+        self._latest |= {(call.layer, name): each.key for name, each in entries.items() if each.role == "parameter"}
+        self._taps.append(tap)
+        self.calls.append(replace(call, tensors=entries))
+        self.room, self._header_room = self.room - size, self._header_room - text
+        return True
+
+    def _unchanged(self, layer: str, name: str, value: Tensor) -> str | None:
+        """The key of an equal copy. Version counters miss changes made through ``.data``."""
+        key = self._latest.get((layer, name))
+        if key is None or self._tensors[key].dtype != value.dtype:
+            return None
+        return key if torch.equal(self._tensors[key], value.detach().cpu()) else None
+
+    def detach(self) -> None:
+        """Stop catching gradients."""
+        for tap in self._taps:
+            tap.detach()
+
+    def write(self, path: str | os.PathLike[str], batches: Sequence[Batch], notes: Sequence[str]) -> None:
+        """Write the file, all of it or none. ``batches`` gives dense recurrent calls their lengths."""
+        from safetensors import SafetensorError
+        from safetensors.torch import save_file
+
+        from .file import metadata_for
+
+        tensors, calls = dict(self._tensors), []
+        for index, (call, tap) in enumerate(zip(self.calls, self._taps, strict=False)):
+            prefix = f"{index}/{call.layer}/".encode(errors="replace").decode()
+            entries = dict(call.tensors)
+            keys: dict[str, str] = {}
+            for name, entry in call.tensors.items():
+                if (gradient := tap.gradients.get(entry.key)) is not None:
+                    key = keys.setdefault(entry.key, f"{prefix}{name} (gradient)")
+                    tensors[key] = gradient.to(tensors[entry.key].dtype)
+                    entries[name] = replace(entry, gradient=key)
+            if batch := self._batch_of(call, batches):
+                tensors[prefix + "lengths"] = torch.tensor(batch.lengths, device="cpu")
+                entries["lengths"] = Entry("input", prefix + "lengths")
+            calls.append(replace(call, tensors=entries, side=batch.side if batch else "right"))
+        checksums = {key: zlib.crc32(each.reshape(-1).view(torch.uint8).numpy().data) for key, each in tensors.items()}
+        manifest = Manifest(torch.__version__, platform.machine(), __version__, tuple(calls), checksums, tuple(notes))
+        with replacing(path) as scratch:
+            try:
+                mode = scratch.stat().st_mode
+                save_file(tensors, scratch, metadata_for(manifest))
+                scratch.chmod(mode)  # The library makes a file that only its owner can read.
+            except SafetensorError as error:
+                raise InputError(f"{path} cannot be written: {error}. Choose another folder.") from None
+
+    def _batch_of(self, call: Call, batches: Sequence[Batch]) -> Batch | None:
+        """The step's batch, if exactly one has the shape of this dense recurrent call."""
+        if not _is_dense_recurrent(call) or len(shape := self._tensors[call.tensors["input"].key].shape) != 3:
+            return None
+        rows, width = shape[:2] if call.settings["config.batch_first"] else shape[1::-1]
+        same = {each for each in batches if (each.step, len(each.lengths), each.width) == (call.step, rows, width)}
+        return same.pop() if len(same) == 1 else None
+
+
+def _is_dense_recurrent(call: Call) -> bool:
+    return call.standard in ("RNN", "GRU", "LSTM") and "lengths" not in call.tensors
+
+
+def _dense_rows(call: Call, tensors: Mapping[str, tuple[Role, Tensor]]) -> int:
+    """At least the number of lengths that ``write`` may add."""
+    return max(tensors["input"][1].shape[:2]) if _is_dense_recurrent(call) else 0

@@ -1,0 +1,254 @@
+"""Watches a run and records layers' tensors."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
+
+from ..capture.naming.layers import Identity, Names
+from ..results.result import Record
+from ..rules.registry import RECORDERS
+from ..speedup.patch import is_accelerated
+from ..support import torch_internals
+from ..support.errors import InputError
+from ..support.files import writable
+from ..support.torch_internals import unwrapped
+from . import standard
+from .collector import Collector, Opening, can_store, copy_of, flatten
+from .gradients import Source, backward_pass
+from .limits import DEFAULT_BYTES, MAX_CALLS, MAX_FILE_BYTES
+from .manifest import Call, Role, name_matches
+
+_MAX_NOTES = 8
+
+
+class Recorder:
+    """Records layers' inputs, lengths, states, parameters, outputs and gradients, and changes nothing in the run.
+
+    Give ``on_step`` to the profiler, which knows where steps begin, and enter both::
+
+        recorder = Recorder("lstm.safetensors", layers=["model.rnn"], steps=2, namespace=user_ns)
+        with recorder, Profile(Options(on_step=recorder.on_step)) as run:
+            train()
+        print(recorder.save(run._record))
+
+    The constructor raises ``InputError`` for a bad argument or a path that cannot be written. Entering and leaving
+    never raise on the recorder's account, and write nothing: call ``save``, after an error too.
+
+    ``layers`` holds names (``model.rnn`` or ``rnn``), shell patterns or class names; a container stands for all that
+    is inside it, and none for every layer. Without ``on_step`` the whole block is one step.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        layers: Sequence[str] = (),
+        steps: int = 1,
+        max_bytes: int = DEFAULT_BYTES,
+        namespace: Mapping[str, Any] | None = None,
+    ) -> None:
+        if steps < 1:
+            raise InputError(f"{steps} steps cannot be recorded. Give at least 1.")
+        if not 0 < max_bytes <= MAX_FILE_BYTES:
+            raise InputError(f"A recording's size cap must be above 0 and at most {MAX_FILE_BYTES >> 20:,} MiB.")
+        if find_spec("safetensors") is None:
+            raise InputError("Recording needs the safetensors package. Install it with pip install safetensors.")
+        self.path = writable(path)
+        self._patterns, self._steps, self._max_bytes = tuple(layers), steps, max_bytes
+        self._names = Names(namespace)
+        self._collector = Collector(max_bytes, self._failed)
+        self._step = 0
+        self._owner = (0, 0)
+        self._handles: list[RemovableHandle] = []
+        self._open: dict[int, list[Opening]] = {}
+        self._rules: dict[Identity, Any] = {}
+        self._matched: set[str] = set()
+        self._left_out: Counter[str] = Counter()
+        self._notes: dict[str, None] = {}
+
+    def __enter__(self) -> Self:
+        self._owner = os.getpid(), threading.get_ident()
+        self._handles.append(modules.register_module_forward_pre_hook(self._before))
+        self._handles.append(modules.register_module_forward_hook(self._after, with_kwargs=True))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unhook()
+        self._collector.detach()
+
+    def on_step(self, index: int) -> None:
+        """Step ``index`` begins. Steps below 0 are warm-up."""
+        self._step = index
+        if index >= self._steps:
+            self._unhook()
+
+    def save(self, record: Record | None = None) -> str:
+        """Write the file, and return a few sentences that say what it holds and lacks.
+
+        ``record`` is the run's profile, which gives dense recurrent layers their lengths. If nothing was recorded,
+        no file is written and the sentences say why. Raises ``InputError`` if the file cannot be written.
+        """
+        calls, notes = self._collector.calls, self._all_notes()
+        if not calls:
+            return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
+        # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
+        batches = record.batches if record is not None and len(record.sequence_ratios) == 1 else ()
+        self._collector.write(self.path, [batch for batch in batches if batch.step < self._steps], notes)
+        layers, mebibytes = len({call.layer for call in calls}), os.path.getsize(self.path) / 2**20
+        what = f"{len(calls):,} call{'s' * (len(calls) > 1)} of {layers:,} layer{'s' * (layers > 1)}"
+        return " ".join([f"Recorded {what} in {self.path} ({mebibytes:,.2f} MiB).", *notes])
+
+    def _all_notes(self) -> list[str]:
+        notes = [f"No layer that ran matches {each[:80]!r}." for each in self._patterns if each not in self._matched]
+        if self._left_out:
+            names = ", ".join(name[:80] for name in list(self._left_out)[:3]) + (", ..." * (len(self._left_out) > 3))
+            notes.append(
+                f"To stay within {self._max_bytes / 2**20:,.4g} MiB and {MAX_CALLS:,} calls, it leaves out "
+                f"{self._left_out.total():,} of the calls of {names}."
+            )
+        return [*notes, *self._notes][:_MAX_NOTES]
+
+    def _unhook(self) -> None:
+        while self._handles:
+            handle = self._handles.pop()
+            handle.remove()
+            # Removing the handle leaves this entry behind.
+            modules._global_forward_hooks_with_kwargs.pop(handle.id, None)
+        self._open.clear()
+
+    def _watching(self) -> bool:
+        if torch.compiler.is_compiling() or torch_internals.tracing() or torch_internals.in_functorch():
+            return False
+        if self._owner != (os.getpid(), threading.get_ident()) or not self._handles:
+            return False
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        # A checkpoint calls its layers again during backward.
+        return not capturing and backward_pass() is None
+
+    def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        # The profiler may announce step 0 just after this hook, for this very call.
+        if not self._watching() or self._step < -1:
+            return
+        try:
+            with torch_internals.unobserved():
+                self._prepare(layer, args)
+        except Exception as error:
+            self._failed(error, layer)
+
+    def _after(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not self._watching() or not self._open.get(id(layer)):
+            return
+        opening = self._open[id(layer)].pop()
+        try:
+            if self._step >= 0:
+                with torch_internals.unobserved():
+                    self._keep(layer, args, kwargs, output, opening)
+        except Exception as error:
+            self._failed(error, layer)
+
+    def _prepare(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        if (rule := self._rule_for(layer)) is None:
+            return
+        opening = Opening(torch_internals.next_node_number())
+        # Batch norm's running statistics come out changed, so they too are copied first.
+        fragile = list(layer.buffers(recurse=False))
+        if rule is not standard.describe or standard.standard_name(layer) is None:
+            fragile += [value for _, value in flatten(args) if isinstance(value, Tensor)]
+        elif layer.training and vars(layer).get("dropout") and vars(layer).get("num_layers") != 1:
+            opening.random_state = torch.get_rng_state()
+        fragile = list(filter(can_store, fragile))
+        if sum(tensor.nbytes for tensor in fragile) > self._collector.room:
+            self._left_out[self._identity(layer).name] += 1
+            return
+        opening.before = {id(tensor): (copy_of(tensor), Source(tensor)) for tensor in fragile}
+        self._open.setdefault(id(layer), []).append(opening)
+
+    def _rule_for(self, layer: nn.Module) -> Any:
+        """The function that says what to store, or None for a layer that is not recorded."""
+        if unwrapped(layer) is not layer or isinstance(layer, parametrize.ParametrizationList):
+            return None
+        if (identity := self._identity(layer)) not in self._rules:
+            classes = {cls.__name__ for cls in type(layer).__mro__}
+            named = {each for each in self._patterns if each in classes or _matches(each, identity)}
+            above = {each for each in self._patterns for outer in _containers(identity) if _matches(each, outer)}
+            self._matched |= named | above
+            rule = RECORDERS.for_class(type(layer))
+            named_leaf = named and identity.leaf
+            # A scripted module's children run without hooks, so it cannot leave the recording to them.
+            scripted = isinstance(layer, torch.jit.ScriptModule)
+            if rule is None and (named_leaf or next(layer.parameters(recurse=scripted), None) is not None):
+                rule = standard.everything
+            self._rules[identity] = rule if named or above or not self._patterns else None
+        return self._rules[identity]
+
+    def _identity(self, layer: nn.Module) -> Identity:
+        return self._names.known(layer) or self._names.meet(layer, None)
+
+    def _keep(self, layer: nn.Module, args: Any, kwargs: Any, output: Any, opening: Opening) -> None:
+        name, rule = self._identity(layer).name, self._rule_for(layer)
+        with torch.no_grad():
+            chosen = rule(layer, standard.inputs_of(layer, args, kwargs), output)
+        if not isinstance(chosen, Mapping):
+            raise TypeError(f"a recording rule returns a dict of names and tensors, not {type(chosen).__name__}")
+        given, returned = ({id(value) for _, value in flatten(each)} for each in ((args, kwargs), output))
+        tensors: dict[str, tuple[Role, Tensor]] = {}
+        settings = {}
+        rebuilt = standard.standard_name(layer) if rule is standard.describe else None
+        for part, value in flatten(chosen):
+            if not isinstance(value, Tensor):
+                settings[part] = value
+            elif can_store(value):
+                tensors[part] = _role(layer, part, value, id(value) in given, id(value) in returned, rebuilt), value
+            else:
+                self._note(f"{part[:40]} of {name[:80]} is not an ordinary dense tensor, so it was not stored.")
+                rebuilt = None
+        if not tensors:
+            return
+        device = next(iter(tensors.values()))[1].device.type
+        autocast: Any = None
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        kind = self._identity(layer).kind
+        modes = (layer.training, torch.is_grad_enabled(), autocast, is_accelerated(layer))
+        if not self._collector.add(
+            Call(name, kind, self._step, {}, settings, rebuilt, device, *modes), tensors, opening
+        ):
+            self._left_out[name] += 1
+
+    def _failed(self, error: Exception, layer: nn.Module | None = None) -> None:
+        what = "A gradient" if layer is None else f"A call of a {type(layer).__name__[:40]}"
+        cause = str(error).strip().partition("\n")[0][:160]
+        self._note(f"{what} could not be recorded ({type(error).__name__}: {cause}).")
+
+    def _note(self, sentence: str) -> None:
+        if len(self._notes) < _MAX_NOTES:
+            self._notes[sentence] = None
+
+
+def _containers(layer: Identity) -> Iterator[Identity]:
+    while layer.parent is not None:
+        yield (layer := layer.parent)
+
+
+def _matches(pattern: str, layer: Identity) -> bool:
+    return pattern == layer.kind or name_matches(layer.name, pattern)
+
+
+def _role(layer: nn.Module, name: str, tensor: Tensor, given: bool, returned: bool, rebuilt: str | None) -> Role:
+    # A layer that works in place returns its argument, and then only the name tells before from after.
+    if returned and (not given or name.startswith("output")):
+        return "output"
+    if given:
+        return "input"
+    if rebuilt:
+        return "input" if name == "lengths" else "parameter"
+    return "parameter" if any(tensor is own for own in (*layer.parameters(), *layer.buffers())) else "input"

@@ -1,1 +1,0 @@
-"""Plain values that describe one profiled run, and their versioned JSON."""

@@ -1,1 +1,0 @@
-"""Runs captured calls again: cost probes, benchmarks and recordings."""

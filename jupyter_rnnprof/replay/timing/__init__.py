@@ -1,1 +1,0 @@
-"""Timing replays within a budget: the parts behind ``compare``, ``calibrate`` and ``measure``."""

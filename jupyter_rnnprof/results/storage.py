@@ -1,0 +1,104 @@
+"""Saved profiles. docs/formats.md describes the file."""
+
+import json
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..support.errors import InputError
+from ..support.files import write_text
+from .batch import Batch
+from .codec import Codecs, Mismatch
+from .result import Record
+from .timing import Span, Step
+from .validation import CHECKS
+
+FORMAT = "rnnprof.profile"
+VERSION = 1
+MAX_BYTES = 256 * 2**20
+# By version, the function that turns a profile's JSON into that of the next version.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+_CODECS = Codecs(CHECKS, tables=(Batch, Step, Span))
+_ENVELOPE = ("format", "version")
+
+
+class ForeignFileError(InputError):
+    """A file that was never a profile, as opposed to one that is damaged or too new."""
+
+
+def save(record: Record, path: str | os.PathLike[str]) -> None:
+    """Write the profile, all of it or none."""
+    data = {"format": FORMAT, "version": VERSION, **_CODECS[Record].encode(record)}
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False) + "\n"
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path} would be larger than the limit of {MAX_BYTES >> 20} MiB. Profile fewer steps.")
+    write_text(path, text)
+
+
+def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Record:
+    """The saved profile, of this or any earlier format version. Fields named in ``without`` keep their defaults."""
+    data = _parse(Path(path).expanduser())
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        notebook = isinstance(data, dict) and "nbformat" in data
+        raise _foreign(path, "It is a notebook, which rnnprof report takes." if notebook else "")
+    version = data.get("version")
+    if isinstance(version, bool) or not isinstance(version, int | float) or version < 1 or version % 1:
+        raise _damaged(path, "it has no valid format version")
+    if version > VERSION:
+        raise InputError(
+            f"{path} is from a newer release: its format version is {version}, and this one reads up to {VERSION}. "
+            "Upgrade jupyter_rnnprof."
+        )
+    for older in range(int(version), VERSION):
+        data = MIGRATIONS[older](data)
+    try:
+        record: Record = _CODECS[Record].decode(
+            {name: part for name, part in data.items() if name not in _ENVELOPE and name not in without}
+        )
+    except Mismatch as error:
+        raise _damaged(path, str(error)) from None
+    return record
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            # The second test is for pipes, which have no size.
+            if os.fstat(file.fileno()).st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise InputError(f"{path} is larger than a profile can be ({MAX_BYTES >> 20} MiB). Check the path.")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if not content.strip():
+        raise _damaged(path, "it is empty")
+    try:
+        return json.loads(content, parse_constant=_refuse_constant)
+    except RecursionError:
+        cause = "it is nested more deeply than any profile"
+    except json.JSONDecodeError as error:
+        ended = error.msg.startswith("Unterminated") or (
+            error.msg != "Extra data" and "}" not in error.doc[error.pos :]
+        )
+        cause = "it is cut short" if ended else f"its JSON is broken at line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError:
+        cause = "it is cut short, or is not Unicode text"
+    except ValueError:
+        cause = "it holds a number that JSON does not allow"
+    start = content[:256].replace(b"\0", b"")
+    if FORMAT.encode() in start or f'{{"format":"{FORMAT}'.encode().startswith(start):
+        raise _damaged(path, cause)
+    raise _foreign(path, "It is a recording, which rnnprof inspect takes." if b"__metadata__" in start else "")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(name)
+
+
+def _damaged(path: str | os.PathLike[str], cause: str) -> InputError:
+    return InputError(f"{path} is a damaged profile: {cause}. Copy or save it again.")
+
+
+def _foreign(path: str | os.PathLike[str], hint: str) -> InputError:
+    hint = hint or "Give a file from run.save() or rnnprof run."
+    return ForeignFileError(f"{path} is not an rnnprof profile. {hint}")

@@ -1,0 +1,115 @@
+"""Figures as people read them. ``None`` is always "unknown", and rounding never turns some into none or all."""
+
+import math
+from collections.abc import Sequence
+
+UNKNOWN = "unknown"
+_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
+
+
+def significant(value: float) -> str:
+    """Three significant digits, or every whole digit if there are more: ``0.0123``, ``1.20``, ``12,345``."""
+    if not value or not math.isfinite(value):
+        return "0" if not value else UNKNOWN
+    exponent = int(f"{value:.2e}".partition("e")[2])
+    return f"{value:.2e}" if exponent < -4 else f"{value:,.{max(0, 2 - exponent)}f}"
+
+
+def _scaled(value: float | None, units: Sequence[str], step: int = 1000) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    power = 0
+    while power < len(units) - 1 and abs(value) / step**power >= 999.5:
+        power += 1
+    digits = str(int(value)) if not power and value == int(value) else significant(value / step**power)
+    return digits + units[power]
+
+
+def count(value: int | None) -> str:
+    """Every digit: ``149,760``."""
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def compact(value: float | None) -> str:
+    """A large count, shortened: ``1.24M``."""
+    return _scaled(value, _PREFIXES)
+
+
+def flops(value: float | None) -> str:
+    """``1.24 GFLOP``, from FLOPs (two for each MAC)."""
+    return _scaled(value, [f" {prefix}FLOP" for prefix in _PREFIXES])
+
+
+def macs_as_flops(macs: float | None) -> str:
+    """``1.24 GFLOP``, from MACs."""
+    return flops(None if macs is None else 2 * macs)
+
+
+def flop_unit(largest: float) -> tuple[int, str]:
+    """The divisor and the name of the unit for an axis that reaches ``largest`` FLOPs: ``(10**9, "GFLOP")``."""
+    power = min(len(_PREFIXES) - 1, int(math.log10(max(1, largest))) // 3)
+    return 1000**power, f"{_PREFIXES[power]}FLOP"
+
+
+def size(value: float | None) -> str:
+    """Bytes: ``12.5 MiB``."""
+    return _scaled(value, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"), 1024)
+
+
+def rate(value: float | None, what: str = "steps") -> str:
+    """``12.5k steps/s``."""
+    text = compact(value)
+    return text if text == UNKNOWN else f"{text} {what}/s"
+
+
+def seconds(value: float | None) -> str:
+    """``840 µs``, ``12.5 ms``, ``3.20 s``, ``4.50 min``, ``2.10 h`` or ``3.00 days``."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if not value:
+        return "0 s"
+    units = ((999.5e-6, 1e-6, "µs"), (0.9995, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min"), (172800, 3600, "h"))
+    unit, name = next(((unit, name) for limit, unit, name in units if abs(value) < limit), (86400, "days"))
+    return f"{significant(value / unit)} {name}"
+
+
+def share(value: float | None) -> str:
+    """A fraction as a percentage: ``42%``, ``3.5%``, ``<0.1%``. Only exactly none or all is ``0%`` or ``100%``."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if value < 0:
+        return "-" + share(-value)
+    if 0 < value < 0.001:
+        return "<0.1%"
+    if 0.999 < value < 1:
+        return ">99.9%"
+    return f"{value:.1%}" if 0 < value < 0.0995 or 0.99 < value < 1 else f"{value:,.0%}"
+
+
+def ratio(value: float | None) -> str:
+    """``1.05×``, ``2.4×``, ``19×``."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if 0 < value < 0.1:
+        return f"{value:.2g}×"
+    return f"{value:,.{2 if value < 1.995 else 1 if value < 9.95 else 0}f}×"
+
+
+def plural(number: int, noun: str, nouns: str = "") -> str:
+    """``1 layer``, ``2 layers``; give ``nouns`` where an "s" will not do: ``plural(3, "batch", "batches")``."""
+    return f"{number:,} {noun if number == 1 else nouns or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """A user's text on one line, with control and direction characters written as escapes, safe for a terminal."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """A line for each row. ``sides`` has "<" or ">" for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in cells
+    ]

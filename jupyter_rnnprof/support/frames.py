@@ -1,0 +1,36 @@
+"""Reads Python's running frames."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+PACKAGE_FOLDER = str(Path(__file__).parents[1])
+
+
+def stack() -> Iterator[FrameType]:
+    """The running frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def call_site() -> tuple[int, int]:
+    """The instruction outside this package that is running."""
+    frame = next(frame for frame in stack() if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER))
+    return id(frame.f_code), frame.f_lasti
+
+
+def frame_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables that leaves no trace on the frame."""
+    live = frame.f_locals
+    variables = dict(live)
+    # Before Python 3.13, reading f_locals stores a snapshot that would keep the user's deleted tensors alive.
+    # A third reference, beside the frame's and ours, means that the user holds it through locals().
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & 1 and sys.getrefcount(live) <= 3:
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            live.pop(name, None)
+    return variables

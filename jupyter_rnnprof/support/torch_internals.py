@@ -1,0 +1,272 @@
+"""Every private torch API that the profiler relies on, so that a new torch release has one place to break."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.modules import module as _module
+from torch.utils import checkpoint as _checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .frames import frame_variables
+
+_C: Any = torch._C
+_PROXY = _C._TorchDispatchModeKey.PROXY
+
+Uninitialized: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
+Operator: Any = torch._ops.OpOverloadPacket
+Overload: Any = torch._ops.OpOverload
+HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+# Raised through an operator once a checkpoint has recomputed the last tensor that it needs.
+RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
+
+functions_off: Callable[[], Any] = _C.DisableTorchFunction
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+current_node: Callable[[], Any] = _C._current_autograd_node
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+# Modes go on and off their stacks directly. ``with mode:`` also sets global flags that change what torch does.
+push_dispatch: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+push_function: Callable[[Any], None] = _C._push_on_torch_function_stack
+_dispatch_depth, _dispatch_at, _pop_dispatch = (
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._pop_torch_dispatch_stack,
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode under which nothing is compiled, so it does without the wrapper that would slow every operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def tracing() -> bool:
+    """Whether calls are being recorded into a graph, by ``jit.trace``, ``export`` or ``make_fx``."""
+    return bool(_C._get_tracing_state() or _C._get_dispatch_mode(_PROXY) or torch.compiler._is_compiling_flag)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Meta and fake tensors have only shapes."""
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
+
+
+def lift_dispatch(mode: object) -> bool:
+    """Take the mode off the dispatch stack if it is on top, and say whether it was."""
+    depth = _dispatch_depth()
+    if depth and _dispatch_at(depth - 1) is mode:
+        _pop_dispatch(None)
+        return True
+    return False
+
+
+def dispatch_modes() -> list[Any]:
+    return [_dispatch_at(index) for index in range(_dispatch_depth())]
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def remove_mode(mode: object) -> bool:
+    """Take a mode of either kind off its stack, leaving those above it, and say whether it was there."""
+    if isinstance(mode, TorchDispatchMode):
+        modes, pop, push = dispatch_modes(), partial(_pop_dispatch, None), push_dispatch
+    else:
+        modes, pop, push = function_modes(), _C._pop_torch_function_stack, push_function
+    for index, found in enumerate(modes):
+        if found is mode:
+            for _ in modes[index:]:
+                pop()
+            for other in modes[index + 1 :]:
+                push(other)
+            return True
+    return False
+
+
+class unobserved:
+    """A block for the profiler's own tensor work, which no mode may see, the user's included."""
+
+    __slots__ = ("_dispatch", "_functions")
+
+    def __enter__(self) -> None:
+        self._functions, self._dispatch = functions_off(), _C._DisableTorchDispatch()
+        self._functions.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._dispatch.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
+
+
+@contextmanager
+def modes_and_hooks_suspended() -> Iterator[None]:
+    """Empty this thread's mode stacks and the global module hooks for a while."""
+    tables = [table for name, table in vars(_module).items() if name.startswith("_global_") and isinstance(table, dict)]
+    kept = [dict(table) for table in tables]
+    # torch.set_default_device is a function mode, and a model may depend on it.
+    functions = [mode for mode in function_modes() if type(mode).__name__ != "DeviceContext"]
+    dispatches = [mode for mode in dispatch_modes() if not mode.is_infra_mode()]
+    try:
+        for mode in (*functions, *dispatches):
+            remove_mode(mode)
+        for table in tables:
+            table.clear()
+        with _C._EnableTorchFunction():
+            yield
+    finally:
+        for table, entries in zip(tables, kept, strict=True):
+            table.update(entries)
+        for mode in functions:
+            push_function(mode)
+        for mode in dispatches:
+            push_dispatch(mode)
+
+
+def call_keywords(frame: FrameType) -> dict[str, Any]:
+    """The keywords of the module call that runs its pre-hooks in ``frame``, which global hooks are not given."""
+    keywords: dict[str, Any] = frame_variables(frame).get("kwargs", {})
+    return keywords
+
+
+def saved_tensors_hooked() -> bool:
+    """Whether tensors saved for backward pass through hooks, as they do under a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that changes when the tensor is written to."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """An identity for the tensor's memory, which views and detached copies share."""
+    return int(_C._storage_id(tensor)) if _C._has_storage(tensor) else None
+
+
+def operator_of(target: Any) -> Any:
+    """The ``torch.ops`` operator behind an overload, a custom op or a built-in such as ``torch.mm``, or None."""
+    target = getattr(target, "_opoverload", target)
+    if isinstance(target, Overload):
+        return target.overloadpacket
+    if isinstance(target, Operator):
+        return target
+    owner = getattr(target, "__objclass__", None)
+    home = str(getattr(owner or target, "__module__", ""))
+    if type(target).__name__ in ("builtin_function_or_method", "method_descriptor") and home.startswith("torch"):
+        return getattr(torch.ops.aten, target.__name__, None) if not target.__name__.startswith("__") else None
+    return None
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "aten.mm"."""
+    return str(operator._qualified_op_name).replace("::", ".")
+
+
+def argument_names(operator: Any) -> list[list[str]]:
+    """The positional parameters of each of the operator's overloads."""
+    schemas = (getattr(operator, overload)._schema for overload in operator.overloads())
+    return [[argument.name for argument in schema.arguments if not argument.kwarg_only] for schema in schemas]
+
+
+def written_arguments(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that a call of the overload writes to."""
+    schema = overload._schema
+    for index, argument in enumerate(schema.arguments):
+        # The batch-norm kernels update their running statistics without saying so in their schemas.
+        if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name.startswith("running_"):
+            yield args[index] if index < len(args) else kwargs.get(argument.name)
+
+
+def composite_kernel(overload: Any) -> Callable[..., Any] | None:
+    """For an operator that is only ever a sequence of others, a function that runs that sequence."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    if not _C._dispatch_has_kernel(overload.name()):
+        return None
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    if has(overload.name(), key) and not any(has(overload.name(), device) for device in ("CPU", "CUDA", "MPS")):
+        return lambda *args, **kwargs: overload._op_dk(key, *args, **kwargs)
+    return None
+
+
+def packed_tensors(value: Any) -> list[Tensor]:
+    """The tensors inside a quantised layer's opaque weights, each weight before its bias."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, _C.ScriptObject):
+        methods = value._method_names()
+        if "unpack" in methods:
+            return packed_tensors(value.unpack())
+        state = value.__getstate__()[0] if "__getstate__" in methods else ()
+        # A recurrent layer's state lists its biases beside the packed products, which hold them again.
+        return packed_tensors(state[-1] if state and state[-1] else state)
+    return [tensor for item in value for tensor in packed_tensors(item)] if isinstance(value, list | tuple) else []
+
+
+def packed_weights(module: nn.Module) -> list[Any]:
+    """The opaque weights that a quantised module holds itself."""
+    names = ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh")
+    if isinstance(module, torch.jit.ScriptModule):
+        values = [module._c.getattr(name) for name in names if module._c.hasattr(name)]
+    else:
+        values = [vars(module).get(name) for name in names]
+    return [value for value in values if type(value) is _C.ScriptObject]
+
+
+def compiled_target(module: nn.Module) -> nn.Module | None:
+    """The model inside a ``torch.compile`` wrapper."""
+    return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None or compiled_target(module) is not None
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The tables of hooks that a call of this one module, or its backward, runs."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return [vars(module)[name] for name in names if name in vars(module)]
+
+
+def uncompile(module: nn.Module) -> None:
+    """Undo ``module.compile()`` on a copy, whose compiled function would still call the original."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def script_state(module: Any) -> Callable[[], None]:
+    """A function that puts a scripted module's own attributes back as they are now."""
+    compiled = module._c
+    names = [name for name, _ in _C._jit_debug_module_iterators(compiled)["named_attributes"]]
+    values = {name: compiled.getattr(name) for name in names}
+    plain = {name: value for name, value in values.items() if isinstance(value, Tensor | int | float | list)}
+
+    def restore() -> None:
+        for name, value in plain.items():
+            compiled.setattr(name, value)
+
+    return restore
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside wrappers that add no work of their own, and no name."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    inner = compiled_target(module)
+    return module if inner is None else unwrapped(inner)

@@ -1,0 +1,122 @@
+"""The padding itself: a picture of a real batch, how it varied, and how the lengths were found."""
+
+import numpy as np
+
+from ...results.batch import Batch
+from ...results.result import Record
+from ...support import formatting
+from ..document.blocks import Block, Cell, Chart, Color, Column, Stack, Table, Text
+
+TITLE = "A real batch"
+HOW_TO_PASS = (
+    "Add --lengths NAME, where NAME holds each batch's lengths, or --pad-id ID for token ids. In rp.profile() these "
+    "are lengths= and pad_id=."
+)
+_MAX_ROWS = 64
+_NAMED_SOURCES = 3
+
+
+def picture(record: Record) -> Block:
+    """The batch whose padding is nearest to the run's, with a bar for each row; or how to reveal the lengths."""
+    overall = record.padding_share
+    if overall is None:
+        return Stack([Text(TITLE, "heading"), Text(evidence(record), "note")])
+    batch = min((each for each in record.batches if each.padded_steps), key=lambda each: abs(_share(each) - overall))
+    lengths = np.sort(batch.lengths)[::-1]
+    caption = (
+        f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {formatting.share(_share(batch))} padding."
+    )
+    if len(record.batches) > 1:
+        caption = f"The most typical of {len(record.batches):,} batches has {caption}"
+    axis = "Rows, by length"
+    if len(lengths) > _MAX_ROWS:
+        lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]
+        axis = f"{_MAX_ROWS} of the rows, by length"
+    parts = [("Real steps", lengths, Color.REAL), ("Padding", batch.width - lengths, Color.PADDING)]
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "x": steps.tolist(),
+            "marker": {"color": color},
+            "hovertemplate": f"{name}: %{{x:,}}<extra></extra>",
+        }
+        for name, steps, color in (parts if batch.side == "right" else parts[::-1])
+    ]
+    layout = {
+        "barmode": "stack",
+        "bargap": 0.2,
+        "xaxis": {"title": {"text": "Step"}, "range": [0, batch.width], "showgrid": False},
+        "yaxis": {
+            "title": {"text": axis},
+            "range": [max(len(lengths), 4) - 0.5, -0.5],
+            "showticklabels": False,
+            "showgrid": False,
+            "zeroline": False,
+        },
+    }
+    return Chart(TITLE, {"data": traces, "layout": layout}, f"{caption} {evidence(record)}", "counted", height=250)
+
+
+def evidence(record: Record) -> str:
+    """Where the lengths came from, and how to give those that nothing revealed."""
+    sources = list(dict.fromkeys(each.source for each in record.evidence if each.source))
+    blind = [each for each in record.evidence if each.source is None]
+    if not sources and not record.batches:
+        return f"Nothing revealed the rows' lengths, so the padding is unknown. {HOW_TO_PASS}"
+    text = f"Lengths came from {_listed(sources)}." if sources else ""
+    if blind:
+        calls = formatting.plural(sum(each.calls for each in blind), "call")
+        models = _listed(list(dict.fromkeys(each.model for each in blind)))
+        text += f" Nothing revealed them in {calls} of {models}. {HOW_TO_PASS}"
+    return text.strip()
+
+
+def evidence_table(record: Record) -> Table:
+    """The evidence, model by model."""
+    columns = [Column("Model", "code"), Column("Lengths came from"), Column("Calls", "number", "counted")]
+    rows = [
+        [
+            Cell(formatting.printable(each.model)),
+            Cell(each.source or "nothing: they are unknown"),
+            Cell(formatting.count(each.calls), each.calls),
+        ]
+        for each in record.evidence
+    ]
+    return Table(columns, rows, "Evidence for the lengths")
+
+
+def spread(record: Record) -> Chart | None:
+    """How many batches had each share of padding, if there were several."""
+    shares = [_share(batch) for batch in record.batches if batch.padded_steps]
+    if len(shares) < 2:
+        return None
+    counts, edges = np.histogram(shares, bins=25, range=(0, 1))
+    bars = {
+        "type": "bar",
+        "x": (100 * edges[:-1] + 2).round().tolist(),
+        "y": counts.tolist(),
+        "marker": {"color": Color.PADDING},
+        "hovertemplate": "Batches near %{x}%: %{y:,}<extra></extra>",
+    }
+    layout = {
+        "bargap": 0.08,
+        "xaxis": {"title": {"text": "Steps that are padding"}, "range": [0, 100], "ticksuffix": "%"},
+        "yaxis": {"title": {"text": "Batches"}, **({"dtick": 1} if counts.max() < 6 else {})},
+    }
+    caption = (
+        f"The {len(shares):,} batches range from {formatting.share(min(shares))} to {formatting.share(max(shares))} "
+        f"padding, and together have {formatting.share(record.padding_share)}."
+    )
+    return Chart("Padding from batch to batch", {"data": [bars], "layout": layout}, caption, "counted", height=200)
+
+
+def _share(batch: Batch) -> float:
+    return 1 - batch.real_steps / batch.padded_steps
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _NAMED_SOURCES + 1:
+        names = [*names[:_NAMED_SOURCES], f"{len(names) - _NAMED_SOURCES:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

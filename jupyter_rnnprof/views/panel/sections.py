@@ -1,0 +1,81 @@
+"""The whole panel for one record: the answer, then the evidence, the advice and the sliders."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...advice.verdict import Verdict, verdict
+from ...predict.what_if import lengths_for
+from ...results.result import Record
+from ...support import formatting
+from .. import option_table as verdict_view
+from ..document.bars import shortened
+from ..document.blocks import Block, Document, Explorer, Findings, Row, Section, Text
+from ..document.grid import store
+from ..what_if.explorer import Measure, explore
+from . import comparison, findings, layer_chart, layer_tables, padding, ranks, timing
+
+_NAMED_MODELS = 3
+_GRID_SECONDS = 0.5
+
+
+def build(record: Record, measure: Measure | None = None) -> tuple[Document, Explorer | None]:
+    """The document, with slider positions stored for use without a kernel, and what answers the sliders with one."""
+    advice = verdict(record) if record.layers else Verdict(findings.no_layers(record))
+    exploration = explore(record, measure) if record.layers else None
+    sections = [Section("Overview", [*findings.alerts(record, advice.warning), *_overview(record)])]
+    if exploration is not None:
+        if options := verdict_view.blocks(advice):
+            sections.append(Section("Options", options))
+        sections += [exploration.section, Section("Details", _details(record))]
+    if record.ranks is not None:
+        sections.append(ranks.section(record))
+    headline = Findings(advice.sentence, findings.figures(record))
+    document = Document(_title(record), headline, sections, findings.environment(record))
+    if exploration is None:
+        return document, None
+    return store(document, exploration.explorer, exploration.sweeps, max_seconds=_GRID_SECONDS), exploration.explorer
+
+
+def build_what_if(record: Record, measure: Measure | None = None, lengths: Any = None) -> tuple[Document, Explorer]:
+    """The what-if tab alone, under the verdict on ``lengths``, with positions stored for use without a kernel."""
+    given = None if lengths is None else lengths_for(record, lengths)
+    found, advice = explore(record, measure, given), verdict(record, given)
+    title = f"What if: {formatting.printable(given.name)}" if given and given.name else "What if"
+    sections = [found.section, Section("Options", verdict_view.blocks(advice))]
+    whole = Document(title, Findings(advice.sentence), sections, findings.environment(record))
+    return store(whole, found.explorer, found.sweeps, max_seconds=_GRID_SECONDS), found.explorer
+
+
+def _title(record: Record) -> str:
+    models = list(dict.fromkeys(layer.name.partition(".")[0] for layer in record.layers if layer.parameters))
+    names = [shortened(formatting.printable(name), 30) for name in models[:_NAMED_MODELS]]
+    if len(models) > _NAMED_MODELS:
+        names.append(f"{len(models) - _NAMED_MODELS:,} more")
+    return f"Profile of {', '.join(names)}" if names else "Profile"
+
+
+def _overview(record: Record) -> list[Block]:
+    if not record.layers:
+        return []
+    return [
+        Row([layer_chart.chart(record), padding.picture(record)]),
+        _row([comparison.chart(record) if comparison.applies(record) else None, timing.chart(record)]),
+        layer_tables.costs(record),
+    ]
+
+
+def _details(record: Record) -> list[Block]:
+    measured = record.comparison
+    blocks = [
+        layer_tables.shapes(record),
+        comparison.table(measured) if measured and measured.seconds else None,
+        _row([padding.spread(record), timing.steps(record)]),
+        _row([padding.evidence_table(record) if record.evidence else None, layer_tables.memory(record)]),
+    ]
+    return [block for block in blocks if block is not None]
+
+
+def _row(blocks: Sequence[Block | None]) -> Block:
+    """Those that exist, side by side."""
+    present = [block for block in blocks if block is not None]
+    return Row(present) if len(present) > 1 else present[0] if present else Text("")

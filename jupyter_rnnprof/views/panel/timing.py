@@ -1,0 +1,102 @@
+"""Where the time went, in all and in each iteration."""
+
+import numpy as np
+
+from ...results.result import Record
+from ...results.timing import Timing
+from ...support import formatting
+from ..document.bars import horizontal, row_axis
+from ..document.blocks import Block, Chart, Color, Stack, Text
+
+TITLE = "Where the time went"
+_COLORS = {"forward": Color.REAL, "backward": Color.BACKWARD}
+_MAX_POINTS = 100
+
+
+def parts(timing: Timing) -> dict[str, float]:
+    """Seconds by activity, without those that never happened. Empty if the model's time is unknown."""
+    if timing.forward is None or timing.backward is None or timing.outside is None:
+        return {}
+    seconds = {
+        "forward": timing.forward,
+        "backward": timing.backward,
+        "loading data": timing.loading,
+        "optimiser": timing.optimizer,
+        "other code": max(0.0, timing.outside - timing.loading - timing.optimizer),
+    }
+    return {name: value for name, value in seconds.items() if value > 0}
+
+
+def chart(record: Record) -> Block:
+    """A bar for each activity."""
+    seconds = parts(record.timing)
+    if not seconds or not record.timing.wall:
+        return Stack([Text(TITLE, "heading"), Text(method(record), "muted")])
+    labels = [
+        f"{formatting.seconds(value)} · {formatting.share(value / record.timing.wall)}" for value in seconds.values()
+    ]
+    divisor, unit = _unit(max(seconds.values()))
+    values = [value / divisor for value in seconds.values()]
+    bars = horizontal(values, [_COLORS.get(name, Color.OUTSIDE) for name in seconds], labels)
+    bars |= {"text": labels, "textposition": "outside", "cliponaxis": False, "textfont": {"size": 11}}
+    layout = {
+        "xaxis": {"title": {"text": unit}, "range": [0, 1.45 * max(values)]},
+        "yaxis": row_axis(list(seconds)),
+        "bargap": max(0.25, 1 - len(seconds) / 4.5),
+        "showlegend": False,
+    }
+    return Chart(TITLE, {"data": [bars], "layout": layout}, method(record), "measured", height=170)
+
+
+def method(record: Record) -> str:
+    """How the times were taken, and what they leave out."""
+    timing = record.timing
+    if timing.outside is None:
+        text = f"There is no timer for {record.environment.device} here, so the model's part of the time is unknown."
+    elif timing.clock == "host":
+        text = f"{formatting.seconds(timing.wall)} in all, by the host's clock."
+    else:
+        text = f"The model by {timing.clock}, the rest by the host's clock; the two can overlap."
+    if timing.profiler:
+        text += f" The profiler's own {formatting.seconds(timing.profiler)} is left out."
+    if record.peak_bytes is not None:
+        text += f" Peak memory on the device was {formatting.size(record.peak_bytes)}."
+    return text
+
+
+def steps(record: Record) -> Chart | None:
+    """The model's time in each iteration, which shows warm-up and drift. Long runs are averaged in groups."""
+    times = [(step.forward_seconds, step.backward_seconds) for step in record.steps]
+    if len(times) < 2 or any(None in pair for pair in times):
+        return None
+    group = -(-len(times) // _MAX_POINTS)
+    starts = np.arange(0, len(times), group)
+    seconds = np.array(times, dtype=float)
+    means = np.add.reduceat(seconds, starts) / np.diff(starts, append=len(times))[:, None]
+    divisor, unit = _unit(means.sum(axis=1).max())
+    traces = [
+        {
+            "type": "bar",
+            "name": name.capitalize(),
+            "x0": (1 + group) / 2,
+            "dx": group,
+            "y": (column / divisor).round(3).tolist(),
+            "marker": {"color": color},
+        }
+        for (name, color), column in zip(_COLORS.items(), means.T, strict=True)
+        if column.any()
+    ]
+    layout = {
+        "barmode": "stack",
+        "bargap": 0.1,
+        "xaxis": {"title": {"text": "Iteration"}, **({"dtick": 1} if len(times) < 10 else {})},
+        "yaxis": {"title": {"text": unit}},
+    }
+    caption = f"The median iteration spent {formatting.seconds(float(np.median(seconds.sum(axis=1))))} in the model."
+    if group > 1:
+        caption += f" Each bar is the mean of {group:,}."
+    return Chart("Time of each iteration", {"data": traces, "layout": layout}, caption, "measured", height=200)
+
+
+def _unit(largest: float) -> tuple[float, str]:
+    return (1e-3, "Milliseconds") if largest < 1 else (1.0, "Seconds")

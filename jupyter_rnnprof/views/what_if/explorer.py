@@ -1,0 +1,249 @@
+"""The what-if tab: sliders over lengths and batching, answered from formulas and a calibration, never the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+from ...advice.verdict import judge, planned
+from ...lengths.batching import POLICIES, Epoch
+from ...lengths.distribution import Lengths
+from ...lengths.presets import PRESETS
+from ...predict.epoch_cost import Part, merged, parts_of
+from ...predict.forecast import Forecast
+from ...predict.observed import WAYS, Setting, seen_in, written_way
+from ...predict.what_if import count_notes, lengths_for, why_no_time, work_of
+from ...results.calibration import Prediction
+from ...results.cost import Cost
+from ...results.result import Record
+from ...support import formatting
+from ...support.errors import InputError
+from .. import option_table as verdict_view
+from ..document.blocks import (
+    Block,
+    Control,
+    Controls,
+    Figure,
+    Option,
+    Row,
+    Section,
+    Stack,
+    Text,
+    Tiles,
+    Update,
+    Values,
+)
+from . import charts, controls
+from . import throughput as speed
+
+Measure = Callable[[Epoch, str | None, Callable[[float], None]], Prediction | None]
+
+# For ``document_grid.store``: the combinations worth keeping for use without a kernel, most useful first.
+SWEEPS = (("batching", "way"), ("batching", "batch_size"))
+_CHARTED_LAYERS = 8
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """The tab at the controls' starting values, and what answers the controls."""
+
+    section: Section
+    explorer: "WhatIfExplorer"
+    sweeps: Sequence[Sequence[str]]
+
+
+def explore(record: Record, measure: Measure | None = None, lengths: Any = None) -> Exploration:
+    """The what-if tab, starting from what the cell did.
+
+    ``measure(epoch, way, progress)`` runs a setting for real; without it there is no Measure button. ``lengths`` is
+    the user's own, as anything that ``what_if`` takes, and the tab then starts from them.
+    """
+    explorer = WhatIfExplorer(record, measure, None if lengths is None else lengths_for(record, lengths))
+    starting = explorer.controls()
+    values = {control.name: control.value for control in starting}
+    shown = {block.id.removeprefix("whatif-"): block for block in explorer.update(values).blocks}
+    blocks = [
+        Controls(starting),
+        *(shown[name] for name in ("figures", "measured", "notes")),
+        Row([shown["lengths"], shown["speed"]]),
+        Row([shown["padding"], shown["layers"]]),
+        Row([shown["memory"], shown["truncation"]]),
+        shown["verdict"],
+    ]
+    sweeps = [[name for name in names if name in values] for names in SWEEPS]
+    return Exploration(Section("What if", blocks), explorer, sweeps)
+
+
+class WhatIfExplorer:
+    """Answers the controls. Each block is cached by the values that it depends on."""
+
+    def __init__(self, record: Record, measure: Measure | None, given: Lengths | None) -> None:
+        self._record, self._measure = record, measure
+        self._seen, self._written = seen_in(record), written_way(record)
+        self._forecast = Forecast(record, self._seen)
+        self._sources = controls.Sources(given, self._seen.epoch.lengths if self._seen else None)
+        self._start = self._seen.setting if self._seen else Setting()
+        if given is not None:  # The cell's width or budget may not hold these rows.
+            epoch = planned(self._start, given)
+            width = int(epoch.widths[0]) if epoch.policy == "fixed" else None
+            self._start = replace(self._start, max_length=width, max_tokens=epoch.max_tokens)
+        self._every_part = parts_of(record)
+        self._parts, self._groups = merged(self._every_part), _charted(record, self._every_part)
+        self._measured: dict[tuple[Lengths, Setting], tuple[Epoch, Prediction]] = {}
+        cached = lru_cache(maxsize=32)
+        self._max_length = cached(controls.max_length_control)
+        self._of_cut, self._of_size = cached(self._blocks_of_cut), cached(self._blocks_of_size)
+        self._verdict = cached(self._verdict_block)
+        self._rates = lru_cache(maxsize=1024)(partial(speed.rates_at, self._forecast))
+
+    def controls(self) -> list[Control]:
+        """Every control, at its starting value."""
+        calibration, written = self._record.calibration, self._written
+        possible = {"packed", "dense", written, *self._forecast.ways} if written else set()
+        lengths = self._sources.lengths({"distribution": self._sources.start})
+        found = controls.policy_controls(replace(self._start, way=written), lengths, [w for w in WAYS if w in possible])
+        distribution, *parameters = self._sources.controls()
+        if calibration:
+            options = [Option("max_length", "Maximum length"), Option("batch_size", "Batch size")]
+            found.append(Control("across", "Throughput across", "select", "max_length", options))
+        if self._measure:
+            found.append(
+                Control("measure", "Measure", "button", help="Run the model at this setting for a few seconds")
+            )
+        return [distribution, *found, *parameters]
+
+    def update(self, values: Values) -> Update:
+        lengths = self._sources.lengths(values)
+        setting = controls.setting_of(values, lengths, self._written)
+        epoch, cut = setting.plan(lengths), setting.max_length
+        preset = PRESETS.get(str(values["distribution"]))
+        blocks = [
+            *self._figures(lengths, setting, epoch),
+            *self._of_cut(lengths, cut, preset.unit.partition(",")[0] if preset else "steps"),
+            charts.padding(lengths, epoch, cut),
+            *self._of_size(lengths, setting.batch_size, cut, setting.max_tokens),
+            self._speed(lengths, setting, epoch, str(values.get("across"))),
+            self._verdict(lengths, values["batch_size"]),
+        ]
+        return Update(blocks, [self._max_length(lengths.longest, self._start.max_length, cut or controls.NO_LIMIT)])
+
+    def act(self, name: str, values: Values, progress: Callable[[float, str], None]) -> None:
+        """The Measure button."""
+        lengths = self._sources.lengths(values)
+        setting = controls.setting_of(values, lengths, self._written)
+        epoch = setting.plan(lengths)
+        time = self._measure(epoch, setting.way, lambda share: progress(share, "Running…")) if self._measure else None
+        if time is None:
+            raise InputError("The model could not be run at this setting in the time allowed. Try smaller batches.")
+        self._measured[lengths, setting] = epoch, time
+
+    def _figures(self, lengths: Lengths, setting: Setting, epoch: Epoch) -> list[Block]:
+        record = self._record
+        work = work_of(record, self._parts, epoch, setting.way)
+        cost, time = work.cost(self._parts), self._forecast.predict(epoch, setting.way)
+        notes = count_notes(record, self._parts if cost else self._every_part, work, epoch, setting.way)
+        if time is None:
+            notes.append(why_no_time(record, setting.way))
+        elif time.extrapolated:
+            notes.append("The time is extrapolated: these batches are unlike those that were timed.")
+        if self._seen is None:
+            notes.append("The cell revealed no lengths, so the controls do not start from it.")
+        measured = self._measured.get((lengths, setting))
+        return [
+            Tiles(_tiles(record, epoch, cost, time), id="whatif-figures"),
+            Text(" ".join(notes), "muted", id="whatif-notes"),
+            charts.layers({name: work.cost(parts) for name, parts in self._groups.items()}),
+            Text(_measurement(measured[1], time) if measured else "", "note", id="whatif-measured"),
+        ]
+
+    def _blocks_of_cut(self, lengths: Lengths, cut: int | None, unit: str) -> list[Block]:
+        epoch = Setting("fixed", max_length=cut).plan(lengths)
+        return [charts.histogram(lengths, cut, unit), charts.truncation(lengths, epoch, cut)]
+
+    def _blocks_of_size(self, lengths: Lengths, batch_size: int, cut: int | None, budget: int | None) -> list[Block]:
+        epochs = {policy: Setting(policy, batch_size, cut, budget).plan(lengths) for policy in POLICIES}
+        memory = {policy: work_of(self._record, self._parts, epoch, None).memory() for policy, epoch in epochs.items()}
+        note = "Activation memory is unknown for this model."
+        if not self._record.training:
+            note = "The cell ran no backward, so there is no activation memory to chart."
+        return [charts.memory(memory, note)]
+
+    def _speed(self, lengths: Lengths, setting: Setting, epoch: Epoch, across: str) -> Block:
+        if self._forecast.predict(epoch) is None:
+            return Text("Throughput is unknown without a calibration of the model's speed.", "muted", id="whatif-speed")
+        time = self._forecast.predict(epoch, setting.way)
+        here = (speed.position(lengths, setting, across), epoch.real_steps / time.seconds) if time else None
+
+        def others(each: Setting) -> Setting:
+            return replace(each, way=None, **{across: 1})  # type: ignore[arg-type]
+
+        measured = [
+            (speed.position(lengths, at, across), *result)
+            for (of, at), result in self._measured.items()
+            if of == lengths and others(at) == others(setting)
+        ]
+        return speed.throughput(speed.curves(self._rates, lengths, setting, across), here, measured)
+
+    def _verdict_block(self, lengths: Lengths, batch_size: int) -> Block:
+        if self._seen and lengths == self._seen.epoch.lengths and batch_size == self._seen.setting.batch_size:
+            found = judge(self._record, self._seen)
+        else:
+            budget = self._start.max_tokens if batch_size == self._start.batch_size else None
+            start = replace(self._start, batch_size=batch_size, max_tokens=budget)
+            found = judge(self._record, self._seen, planned(start, lengths))
+        policy = controls.POLICY_LABELS[self._start.batching].lower()
+        heading = f"The verdict on these lengths, starting from {policy} batches of {batch_size:,}"
+        table = [verdict_view.table(found)] if len(found.options) > 1 else []
+        return Stack([Text(heading, "heading"), Text(found.sentence), *table], id="whatif-verdict")
+
+
+def _charted(record: Record, parts: Sequence[Part]) -> dict[str, list[Part]]:
+    """The layers with the most work in the cell, in the order that they ran, and then all the others as one."""
+    macs = {layer.name: layer.forward.macs for layer in record.layers}
+    working = [part for part in parts if part.forward is None or part.forward.terms]
+    room = _CHARTED_LAYERS - (len(working) > _CHARTED_LAYERS)
+    largest = {part.name for part in sorted(working, key=lambda part: -macs.get(part.name, 0))[:room]}
+    groups = {part.name: [part] for part in working if part.name in largest}
+    if rest := [part for part in working if part.name not in largest]:
+        groups[f"{len(rest):,} other layers"] = merged(rest)
+    return groups
+
+
+def _tiles(record: Record, epoch: Epoch, cost: Cost | None, time: Prediction | None) -> list[Figure]:
+    batches = formatting.plural(epoch.batch_count, "batch", "batches")
+    least = "at least " if record.uncounted and cost else ""
+    span = f"{formatting.seconds(time.low)} to {formatting.seconds(time.high)}" if time else ""
+    lost = epoch.lost_steps / (epoch.lost_steps + epoch.real_steps)
+    return [
+        Figure("Padding share", formatting.share(epoch.padding_share), "predicted", f"in {batches}"),
+        Figure(
+            "Forward, one pass",
+            least + formatting.flops(cost.flops if cost else None),
+            "predicted" if cost else "unknown",
+            f"{formatting.share(cost.waste)} of it on padding" if cost and cost.macs else "",
+        ),
+        Figure(
+            "Time, one pass",
+            formatting.seconds(time.seconds if time else None),
+            "predicted" if time else "unknown",
+            span + (", extrapolated" if time and time.extrapolated else ""),
+        ),
+        Figure(
+            "Throughput",
+            formatting.rate(epoch.real_steps / time.seconds if time else None),
+            "predicted" if time else "unknown",
+            "real steps, with backward" if record.training else "real steps, forward only",
+        ),
+        Figure(
+            "Steps lost", formatting.share(lost), "counted", f"from {formatting.plural(epoch.truncated_rows, 'row')}"
+        ),
+    ]
+
+
+def _measurement(measured: Prediction, predicted: Prediction | None) -> str:
+    text = (
+        f"Measured: {formatting.seconds(measured.seconds)} a pass ({formatting.seconds(measured.low)} to "
+        f"{formatting.seconds(measured.high)}), from {formatting.plural(measured.timed_batches, 'batch', 'batches')}."
+    )
+    text += " They had to be made smaller to fit the time allowed." if measured.extrapolated else ""
+    return text + (f" The prediction was {formatting.seconds(predicted.seconds)}." if predicted else "")

@@ -1,0 +1,157 @@
+"""Predicted throughput of each way of running the model, across maximum lengths or batch sizes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ...lengths.batching import Epoch
+from ...lengths.distribution import Lengths
+from ...predict.forecast import Forecast
+from ...predict.observed import Setting
+from ...results.calibration import Prediction
+from ...support import formatting
+from ..document.blocks import Chart, Color
+from .charts import axis, batch_axis, curve_sizes, this_setting, upright
+from .controls import cuts
+
+_COLORS = {"packed": Color.PACKED, "dense": Color.DENSE, "accelerated": Color.ACCELERATED, None: Color.REAL}
+# Each maximum length needs a simulation of its own, and throughput hardly depends on rows beyond this many.
+_CURVE_ROWS = 20_000
+
+Rates = dict[str | None, tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    """For each way, real steps a second at each ``x``: the prediction, its interval, and 1 where it extrapolates."""
+
+    across: str
+    x: Sequence[int]
+    rates: Mapping[str | None, Any]  # Arrays of shape (4, len(x)).
+
+
+def position(lengths: Lengths, setting: Setting, across: str) -> int:
+    """Where a setting lies on the chart's axis."""
+    if across == "batch_size":
+        return setting.batch_size
+    limit = setting.max_length or lengths.longest
+    return limit if setting.batching == "fixed" else min(limit, lengths.longest)
+
+
+def rates_at(forecast: Forecast, lengths: Lengths, setting: Setting) -> Rates:
+    """One point of every way's curve."""
+    epoch = setting.plan(lengths)
+    return {way: _rates(epoch, forecast.predict(epoch, way)) for way in forecast.ways or (None,)}
+
+
+def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting: Setting, across: str) -> Curves:
+    """The setting with one control swept over its range."""
+    here = position(lengths, setting, across)
+    if across == "batch_size":
+        x = curve_sizes(lengths, here)
+        settings = [replace(setting, batch_size=size, max_tokens=None, way=None) for size in x]
+    else:
+        top = lengths.longest if setting.max_tokens is None else min(lengths.longest, setting.max_tokens)
+        x = sorted({*cuts(top, 8), max(1, top // 32), top, here})
+        settings = [replace(setting, max_length=cut, way=None) for cut in x]
+    is_simulated = setting.batching in ("bucketed", "token-budget") and across != "batch_size"
+    stand_in = lengths.scaled(_CURVE_ROWS) if is_simulated and lengths.count > 2 * _CURVE_ROWS else lengths
+    points = [rates(lengths if at == here else stand_in, each) for at, each in zip(x, settings, strict=True)]
+    return Curves(across, x, {way: np.array([point[way] for point in points]).T for way in points[0]})
+
+
+def _rates(epoch: Epoch, time: Prediction | None) -> tuple[float, ...]:
+    if time is None or not time.low:
+        return (math.nan, math.nan, math.nan, 0)
+    return (*(epoch.real_steps / each for each in (time.seconds, time.high, time.low)), time.extrapolated)
+
+
+def crossovers(found: Curves) -> list[tuple[float, str]]:
+    """Where packed and dense trade places, and which of them is the faster from there on."""
+    if not {"packed", "dense"} <= found.rates.keys():
+        return []
+    lead = np.log(found.rates["packed"][0] / found.rates["dense"][0])
+    places = np.log(found.x) if found.across == "batch_size" else np.array(found.x, dtype=np.float64)
+    points = [
+        (left + (right - left) * before / (before - after), "packed" if after > 0 else "dense")
+        for (left, before), (right, after) in pairwise(zip(places.tolist(), lead.tolist(), strict=True))
+        if (before > 0) != (after > 0) and math.isfinite(before - after)
+    ]
+    return [(math.exp(at) if found.across == "batch_size" else at, way) for at, way in points]
+
+
+def throughput(
+    found: Curves, here: tuple[int, float] | None, measured: Sequence[tuple[int, Epoch, Prediction]]
+) -> Chart:
+    """The curves, a ring at ``here``, and the measurements that lie on this chart's axis."""
+    data: list[dict[str, Any]] = []
+    x = list(found.x)
+    for way, (rate, low, high, outside) in found.rates.items():
+        name, color = (way or "predicted").title(), _COLORS[way]
+        band = {"x": x + x[::-1], "y": _rounded(np.append(low, high[::-1])), "fill": "toself", "fillcolor": color.faint}
+        data.append({"type": "scatter", "mode": "none", "hoverinfo": "skip", "showlegend": False, **band})
+        marker = {"symbol": ["circle-open" if each else "circle" for each in outside], "size": 6}
+        line = {"x": x, "y": _rounded(rate), "line": {"color": color, "width": 2}, "marker": marker}
+        data.append({"type": "scatter", "mode": "lines+markers", "name": name, **line})
+    if here:
+        data.append(this_setting(*here))
+    if measured:
+        rate, low, high = np.array([_rates(epoch, time)[:3] for _, epoch, time in measured]).T
+        points = {"x": [at for at, _, _ in measured], "y": rate, "cliponaxis": False}
+        marker = {"symbol": "diamond", "size": 10, "color": Color.TEXT}
+        error = {"array": high - rate, "arrayminus": rate - low, "color": Color.TEXT, "thickness": 1}
+        data.append(
+            {"type": "scatter", "mode": "markers", "name": "Measured", "marker": marker, "error_y": error, **points}
+        )
+    by_size = found.across == "batch_size"
+    layout = {
+        "xaxis": batch_axis(x) if by_size else axis("Maximum length (steps)", rangemode="tozero"),
+        "yaxis": _rate_axis([y for trace in data if trace["mode"] != "none" for y in trace["y"]]),
+        "hovermode": "x unified",
+        "showlegend": True,
+    }
+    crossings = crossovers(found)
+    if crossings:
+        lines = [upright(at, " crossover " * (at == crossings[0][0]), by_size, at > x[-2]) for at, _ in crossings]
+        layout |= {key: [part for line in lines for part in line[key]] for key in ("shapes", "annotations")}
+    caption = (
+        f"{_finding(found, crossings)} Bands are intervals, hollow points extrapolate, and the ring is this setting."
+    )
+    return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", id="whatif-speed")
+
+
+def _rate_axis(rates: Sequence[float]) -> dict[str, Any]:
+    """It follows the lines, which a wide interval would flatten, and is logarithmic if they lie far apart."""
+    known = [rate for rate in rates if rate > 0] or [1.0]
+    least, most = min(known), max(known)
+    scale: dict[str, Any] = {"range": [0, float(f"{1.25 * most:.2g}")]}
+    if most > 10 * least:
+        ends = [round(math.log10(end), 1) for end in (least / 1.5, most * 1.5)]
+        scale = {"type": "log", "range": ends, "dtick": "D2" if most < 100 * least else 1}
+    return axis("Real steps a second", tickformat="~s", hoverformat=".3~s", **scale)
+
+
+def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:
+    if not {"packed", "dense"} <= found.rates.keys():
+        return ""
+    packed, dense = found.rates["packed"], found.rates["dense"]
+    if not ((packed[1] > dense[2]) | (dense[1] > packed[2])).any():
+        return "Packed and dense show no clear difference across this range."
+    if not crossings:
+        leader, other = ("Packed", "dense") if packed[0, 0] > dense[0, 0] else ("Dense", "packed")
+        return f"{leader} stays ahead of {other} across this range."
+    what = "batch size" if found.across == "batch_size" else "maximum length"
+    turns = [
+        f"{way} takes the lead at a {what} of about {formatting.count(round(float(f'{at:.2g}')))}"
+        for at, way in crossings
+    ]
+    return f"Of packed and dense, {', and '.join(turns)}."
+
+
+def _rounded(values: Any) -> list[float]:
+    """Three digits are more than a prediction knows, and cost less notebook space than five."""
+    return [float(f"{value:.3g}") for value in values.tolist()]

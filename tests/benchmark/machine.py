@@ -1,0 +1,90 @@
+"""A machine whose speed is a formula, so that timing logic is tested without timing anything."""
+
+import contextlib
+import math
+import random
+
+import torch
+
+from jupyter_rnnprof.benchmark import budget
+from jupyter_rnnprof.benchmark.layer_workload import Copy
+from jupyter_rnnprof.benchmark.workload import Run, Subject
+from jupyter_rnnprof.capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
+
+
+class Clock:
+    """Stands still except when told to pass. With ``noise``, each passage takes up to that share longer."""
+
+    def __init__(self, monkeypatch, noise=0.0):
+        self.now, self.noise, self._random = 0.0, noise, random.Random(0)
+        self._monkeypatch = monkeypatch
+        monkeypatch.setattr(budget, "perf_counter", lambda: self.now)
+
+    def advance(self, seconds):
+        seconds *= 1 + self.noise * self._random.random()
+        self.now += seconds
+        return seconds
+
+    def price_layers(self, really_run=True, **costs):
+        """Each way of running a layer takes ``cost(lengths, width)``. With no price for it, nothing is accelerated."""
+        run = Copy.run
+
+        def priced(copy, way, inputs, lengths, state=None):
+            self.advance(costs[way](lengths.tolist(), inputs.shape[copy.layer.batch_first]))
+            return run(copy, way, inputs, lengths, state) if really_run else (inputs[:1] * 1, ())
+
+        self._monkeypatch.setattr(Copy, "run", priced)
+        self._monkeypatch.setattr(Copy, "accelerates", lambda copy, batch: "accelerated" in costs)
+
+
+class Priced(Subject):
+    def __init__(self, clock, cost):
+        self.clock, self.cost, self.timed = clock, cost, []
+
+    def time(self, batch, limit=math.inf):
+        self.timed.append(batch)
+        return Run(self.clock.advance(self.cost(batch.lengths, batch.width)))
+
+
+class PricedModel:
+    """In place of a ``WholeModel``."""
+
+    def __init__(self, clock, cost, device="cpu", shortest=1, longest=40, training=False):
+        self.clock, self.cost, self.asked = clock, cost, []
+        self.device, self.shortest, self.longest, self.training = torch.device(device), shortest, longest, training
+
+    @contextlib.contextmanager
+    def replaying(self):
+        def prepare(lengths, width):
+            self.asked.append((tuple(lengths), width))
+            return lambda: self.clock.advance(self.cost(lengths, width))
+
+        yield prepare
+
+
+def call_of(lengths, width=None, **more):
+    return RecurrentCall(len(lengths), width or max(lengths), tuple(lengths), **more)
+
+
+def layer_of(module, *calls, name="rnn", written="dense", backward=False, count=None):
+    """As the capture would describe ``module``. A call may be given as its lengths."""
+    calls = [call if isinstance(call, RecurrentCall) else call_of(call) for call in calls]
+    return RecurrentLayer(
+        name=name,
+        mode=module.mode,
+        weights=[weight.detach() for weight in module.parameters()],
+        weights_need_grad=[weight.requires_grad for weight in module.parameters()],
+        has_biases=module.bias,
+        num_layers=module.num_layers,
+        dropout=module.dropout,
+        train=module.training,
+        bidirectional=module.bidirectional,
+        batch_first=module.batch_first,
+        written=written,
+        input_needs_grad=False,
+        grad_enabled=backward,
+        autocast=None,
+        backward=backward,
+        count=count or len(calls),
+        calls=calls,
+    )

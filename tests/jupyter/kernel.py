@@ -1,0 +1,86 @@
+"""A real kernel, and what a notebook would keep of each cell that it runs."""
+
+import os
+import re
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+from jupyter_rnnprof.views.document.stored import MIME_TYPE
+
+TIMEOUT = 180
+
+
+@dataclass
+class Reply:
+    status: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    results: list = field(default_factory=list)
+    displays: list = field(default_factory=list)  # As they stand after any updates.
+    updates: list = field(default_factory=list)
+    errors: list = field(default_factory=list)
+    traceback: str = ""
+
+    @property
+    def panels(self):
+        return [data for data in self.displays if MIME_TYPE in data]
+
+
+class Kernel:
+    def __init__(self, manager, client):
+        self._manager, self._client = manager, client
+
+    def run(self, code, interrupt_on=None):
+        """Run a cell. ``interrupt_on`` is text whose appearance in an output makes us press the stop button."""
+        reply, places = Reply(), {}
+
+        def keep(message):
+            nonlocal interrupt_on
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
+            elif kind == "execute_result":
+                reply.results.append(content["data"]["text/plain"])
+            elif kind == "display_data":
+                places[content.get("transient", {}).get("display_id")] = len(reply.displays)
+                reply.displays.append(content["data"])
+            elif kind == "update_display_data":
+                reply.updates.append(reply.displays[places[content["transient"]["display_id"]]])
+                reply.displays[places[content["transient"]["display_id"]]] = content["data"]
+            elif kind == "error":
+                reply.errors.append(content["ename"])
+                reply.traceback += re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+            if interrupt_on and kind in ("stream", "display_data") and interrupt_on in str(content):
+                interrupt_on = None
+                self._manager.interrupt_kernel()
+
+        done = self._client.execute_interactive(code, output_hook=keep, timeout=TIMEOUT, stop_on_error=False)
+        reply.status = done["content"]["status"]
+        return reply
+
+    def value(self, expression):
+        """The ``repr`` of an expression, which leaves ``_`` and ``Out`` as they were."""
+        done = self._client.execute_interactive("", silent=True, user_expressions={"it": expression}, timeout=TIMEOUT)
+        answer = done["content"]["user_expressions"]["it"]
+        assert answer["status"] == "ok", answer
+        return answer["data"]["text/plain"]
+
+
+@contextmanager
+def started(home):
+    """A kernel of this interpreter, with its files under ``home``."""
+    manager = KernelManager(connection_file=str(home / "connection.json"))
+    manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+    manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(home), "OMP_NUM_THREADS": "1"}, cwd=str(home))
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(TIMEOUT)
+        yield Kernel(manager, client)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,276 @@
+"""``%%rnnprof`` in a real kernel. Where it should act as a plain cell does, the plain cell is the oracle."""
+
+import re
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.jupyter.kernel import started
+
+SETUP = """
+%load_ext jupyter_rnnprof
+import asyncio, time, torch
+from torch import nn
+from unittest import mock
+import jupyter_rnnprof as rp
+from jupyter_rnnprof.notebook import progress
+progress._INTERVAL = 0
+model, x = nn.Linear(3, 5), torch.randn(4, 6, 3)
+rnn = nn.GRU(3, 8, batch_first=True)
+packed = nn.utils.rnn.pack_padded_sequence(x, [6, 4, 2, 1], batch_first=True)
+"""
+LINEAR_MACS = 4 * 6 * 3 * 5
+QUICK = "%%rnnprof -o run --no-compare\n"
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("kernel")) as kernel:
+        assert kernel.run(SETUP).status == "ok"
+        yield kernel
+
+
+@pytest.fixture
+def kernel(running):
+    running.run("run = None")
+    return running
+
+
+def test_the_cell_runs_once_and_shows_one_panel(kernel):
+    kernel.run("turns = 0")
+    reply = kernel.run(QUICK + "turns += 1\ny = model(x)")
+    assert (reply.status, reply.stderr, reply.results) == ("ok", "", [])
+    assert kernel.value("turns, y.shape, run.forward.macs") == f"(1, torch.Size([4, 6, 5]), {LINEAR_MACS})"
+    assert kernel.value("[layer.name for layer in run.layers]") == "['model']"
+    [panel] = reply.displays
+    assert "application/vnd.jupyter.widget-view+json" in panel
+    assert f"{2 * LINEAR_MACS} FLOP" in panel["text/plain"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "6 * 7",
+        "6 * 7;",
+        "6 * 7;  # quietly\n\n",
+        "a = 6; a * 7",
+        "a = 6",
+        "'a string'",
+        "# only a comment",
+        "for a in range(2):\n    a",
+        "\n\n  print('indented')\n  1",
+        "'''two\n  lines'''",
+        "print('$x {x} {{x}}')",
+        "!echo from the shell",
+        "out = !echo captured\nout",
+        "%xmode Context\n1",
+        "pwd",
+        "%%capture hidden\nprint('hidden')",
+        "await asyncio.sleep(0, 'awaited')",
+        "async def numbers():\n    yield 1\nasync for n in numbers():\n    print(n)",
+        "from math import *\nfloor(2.5)",
+        "a = 1\nglobal a\na",
+        "def f():\n    return b\nb = 2\nf(), [b for _ in 'x'], 'b' in locals()",
+        "import inspect\ndef g():\n    return 1\ninspect.getsource(g)",
+        "import sys\nsys.exit(3)",
+    ],
+)
+def test_a_cell_gives_what_the_plain_cell_gives(kernel, body):
+    plain, profiled = kernel.run(body), kernel.run(QUICK + body)
+    assert (profiled.status, profiled.results, profiled.errors) == (plain.status, plain.results, plain.errors)
+    assert profiled.stdout == plain.stdout
+    assert len(profiled.panels) == 1
+
+
+def test_the_last_value_reaches_underscore_and_out(kernel):
+    kernel.run(QUICK + "model(x)\n'the value'")
+    assert kernel.value("_, Out[len(In) - 1]") == "('the value', 'the value')"
+
+
+def test_the_shells_choice_of_values_to_show_holds(kernel):
+    for mode, results in [("all", ["1", "2"]), ("last_expr_or_assign", ["3"]), ("none", []), ("last_expr", [])]:
+        kernel.run(f"get_ipython().ast_node_interactivity = {mode!r}")
+        assert kernel.run(QUICK + "1\n2\nc = 3").results == results
+
+
+def test_a_future_import_holds_in_the_cell_and_after_it(kernel):
+    reply = kernel.run(QUICK + "a = 1\nfrom __future__ import annotations\ndef f(a: Missing): pass\nf.__annotations__")
+    assert reply.results == ["{'a': 'Missing'}"]
+    assert kernel.run("def f(a: Missing): pass").status == "ok"
+
+
+def test_models_are_seen_across_await_and_under_other_magics(kernel):
+    for cell in [
+        QUICK + "await asyncio.sleep(0)\nmodel(x);",
+        QUICK + "%%time\nmodel(x);",
+        "%%time\n" + QUICK + "model(x);",
+        "%%capture\n" + QUICK + "model(x);",
+    ]:
+        kernel.run("run = None")
+        assert kernel.run(cell).status == "ok"
+        assert kernel.value("run.forward.macs") == str(LINEAR_MACS), cell
+
+
+def test_run_cell_magic_returns_the_value_and_raises_the_error(kernel):
+    call = "get_ipython().run_cell_magic('rnnprof', '-o run --no-compare', {!r})"
+    reply = kernel.run("got = " + call.format("model(x)\n6 * 7"))
+    assert (len(reply.panels), kernel.value("got, run.forward.macs")) == (1, f"(42, {LINEAR_MACS})")
+    assert kernel.run("print(" + call.format("6 * 7;") + ")").stdout == "None\n"
+    assert kernel.run("got = " + call.format("1 / 0")).errors == ["ZeroDivisionError"]
+
+
+def test_torchscript_can_read_a_function_defined_in_the_cell(kernel):
+    reply = kernel.run(QUICK + "@torch.jit.script\ndef square(a):\n    return a @ a\nsquare(torch.ones(3, 3));")
+    assert reply.status == "ok", reply.traceback
+    assert kernel.value("run.forward.macs") == "27"
+
+
+def frames(traceback):
+    """Where each frame points, without the cell's number."""
+    return re.findall(r"^(?:Cell In\[\d+\], line|File (\S+):) ?(\d+)", traceback, flags=re.M)
+
+
+def test_an_error_stops_the_notebook_and_leaves_the_partial_profile(kernel):
+    body = "\nrnn(packed)\n\ndef fail():\n    return 1 / 0\nfail()\nrnn(packed)"
+    plain, profiled = kernel.run("# a first line\n" + body), kernel.run("%%rnnprof -o run\n" + body)
+    assert (profiled.status, profiled.errors) == ("error", ["ZeroDivisionError"])
+    assert frames(profiled.traceback) == frames(plain.traceback) == [("", "7"), ("", "6")]
+    assert kernel.value("run.forward.macs") == str(13 * 3 * 8 * (3 + 8))
+    [panel] = profiled.panels
+    assert "ZeroDivisionError stopped the code early" in panel["text/plain"]
+    assert "Not measured" in panel["text/plain"]
+
+
+@pytest.mark.parametrize("body", ["model(torch.ones(2))", "nn.Embedding(2, 2)(torch.tensor([7]))", "x @ x"])
+def test_an_error_inside_torch_shows_none_of_the_profilers_frames(kernel, body):
+    plain, profiled = kernel.run("# a first line\n" + body), kernel.run(QUICK + body)
+    assert profiled.errors == plain.errors != []
+    # Global hooks send a module's call down another branch of torch's own module.py.
+    ours, theirs = (
+        [(file, None if file.endswith("module.py") else line) for file, line in frames(reply.traceback)]
+        for reply in (profiled, plain)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("body", ["print('ran')\n\nif True\n    pass", "print('ran')\n\n  1", "print('ran')\n\nf(1,"])
+def test_a_syntax_error_names_its_line_and_runs_nothing(kernel, body):
+    plain, profiled = kernel.run("# a first line\n" + body), kernel.run(QUICK + body)
+    assert (profiled.errors, profiled.stdout, profiled.displays) == (plain.errors, "", [])
+    assert re.findall(r"line (\d+)", profiled.traceback) == re.findall(r"line (\d+)", plain.traceback) == ["4"]
+
+
+@pytest.mark.parametrize("wait", ["time.sleep(0.01)", "await asyncio.sleep(0.01)"])
+def test_an_interrupt_leaves_the_partial_profile_and_no_hook(kernel, wait):
+    reply = kernel.run(
+        f"%%rnnprof -o run\nmodel(x)\nprint('waiting', flush=True)\nfor i in range(3000): {wait}",
+        interrupt_on="waiting",
+    )
+    assert (reply.status, len(reply.panels)) == ("error", 1)
+    kernel.run("model(x);")
+    assert kernel.value("run.forward.macs") == str(LINEAR_MACS)
+    assert (
+        kernel.value("len(nn.modules.module._global_forward_hooks), torch._C._len_torch_function_stack()") == "(0, 0)"
+    )
+
+
+def test_by_default_it_measures_under_a_bar_that_ends_blank(kernel):
+    reply = kernel.run("%%rnnprof -o run --budget 0.7\nrnn(packed)[0].data.sum().backward()")
+    assert (reply.status, reply.stderr) == ("ok", "")
+    assert kernel.value("sorted(run._record.comparison.seconds)[-2:]") == "['dense', 'packed']"
+    assert kernel.value("run._record.calibration is None") == "False"
+    assert "<progress" in reply.updates[0]["text/html"]
+    assert reply.displays == [{"text/plain": ""}, *reply.panels]
+
+
+def test_no_compare_times_nothing(kernel):
+    kernel.run(QUICK + "rnn(packed);")
+    assert kernel.value("run._record.comparison, run._record.calibration") == "(None, None)"
+
+
+def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
+    kernel.run("wide = nn.GRU(3, 512, num_layers=4, batch_first=True)")
+    reply = kernel.run("%%rnnprof -o run --budget 100\nwide(packed)[0].data.sum().backward()", interrupt_on="<progress")
+    assert reply.errors == ["KeyboardInterrupt"]
+    assert "interrupted" in reply.stderr
+    assert reply.displays == [{"text/plain": ""}, *reply.panels]
+    assert kernel.value("run.forward.macs") == str(13 * 3 * 512 * (3 + 512 + 3 * 1024))
+
+
+@pytest.mark.parametrize("method", ["__enter__", "compare", "_calibrate", "_repr_mimebundle_"])
+def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, method):
+    kernel.run(f"patch = mock.patch.object(rp.Profile, {method!r}, side_effect=OSError('our fault')); patch.start();")
+    reply = kernel.run("%%rnnprof --budget 0.05\nrnn(packed)\n'done'")
+    kernel.run("patch.stop();")
+    assert (reply.status, reply.results) == ("ok", ["'done'"])
+    assert "OSError: our fault" in reply.stderr
+    assert len(reply.panels) == (method in ("compare", "_calibrate"))
+    assert ("Forward" in reply.stdout) == (method == "_repr_mimebundle_")
+
+
+LOOP = "for batch in ({'sizes': [6, 1, 1, 1]}, {'sizes': [6, 5, 4, 3]}):\n    model(x)"
+
+
+@pytest.mark.parametrize(
+    "body", [LOOP, "batch = {'sizes': [6] * 4}\ndef train():\n    " + LOOP.replace("\n", "\n    ") + "\ntrain()"]
+)
+def test_lengths_may_name_the_loops_variable(kernel, body):
+    reply = kernel.run('%%rnnprof -o run --lengths batch["sizes"] --no-compare\n' + body)
+    assert reply.stderr == ""
+    assert kernel.value("run.forward.useful_macs") == str((9 + 18) * 3 * 5)
+
+
+def test_lengths_that_never_exist_are_reported(kernel):
+    reply = kernel.run("%%rnnprof -o run --no-compare --lengths lenghts\nmodel(x);")
+    assert reply.status == "ok"
+    assert "name 'lenghts' is not defined" in reply.stderr
+    assert kernel.value("run.forward.useful_macs") == "None"
+
+
+def test_pad_id_may_be_a_variable(kernel):
+    kernel.run("PAD, tagger = 7, nn.Sequential(nn.Embedding(9, 3), model)")
+    kernel.run("%%rnnprof -o run --no-compare --pad-id PAD\ntagger(torch.tensor([[1, 0, 3], [0, 2, 7]]));")
+    assert kernel.value("run.forward.useful_macs") == str(5 * 3 * 5)
+
+
+@pytest.mark.parametrize("ending", ["", "1 / 0"])
+def test_record_stores_the_chosen_layers_even_after_an_error(kernel, tmp_path, ending):
+    path = tmp_path / "a layer.safetensors"
+    flags = f'--record "{path}" --record-layers GRU --record-steps 2 --no-compare'
+    reply = kernel.run(f"%%rnnprof {flags}\nfor i in range(3):\n    rnn(packed), model(x)\n{ending}")
+    assert reply.errors == ["ZeroDivisionError"] * bool(ending), reply.traceback
+    assert (len(reply.panels), reply.stderr) == (1, "")
+    assert "Recorded 2 calls of 1 layer" in reply.stdout
+    assert "The times include copying tensors" in reply.panels[0]["text/plain"]
+    assert any("weight_hh_l0" in name for name in load_file(path))
+
+
+@pytest.mark.parametrize("flags", ["--frobnicate", "--pad-id missing", "--record no/such/folder/file"])
+def test_a_wrong_flag_gives_the_usage_and_runs_nothing(kernel, flags):
+    reply = kernel.run(f"%%rnnprof {flags}\nprint('ran')")
+    assert (reply.status, reply.stdout, reply.displays, reply.traceback) == ("error", "", [], "")
+    assert flags.split()[0] in reply.stderr
+    assert "usage: %%rnnprof [-o NAME]" in reply.stderr
+
+
+def test_the_help_explains_every_flag(kernel):
+    text = kernel.value("get_ipython().object_inspect('%%rnnprof')['docstring']")
+    assert all(
+        flag in text for flag in ["-o NAME", "--lengths EXPR", "--pad-id ID", "--no-compare", "--budget SECONDS"]
+    )
+
+
+def test_a_cell_without_a_model_says_so(kernel):
+    [panel] = kernel.run("%%rnnprof\nsum(range(10));").displays
+    assert "No PyTorch model ran" in panel["text/plain"]
+    assert "No PyTorch model ran" in panel["text/html"]
+
+
+def test_unloading_leaves_nothing_and_reloading_doubles_nothing(kernel):
+    registered = "len(get_ipython().input_transformers_post), len(get_ipython().ast_transformers)"
+    kernel.run("%unload_ext jupyter_rnnprof")
+    assert kernel.value(registered) == "(0, 0)"
+    assert "not found" in kernel.run(QUICK + "model(x);").stderr
+    kernel.run("%load_ext jupyter_rnnprof\n%reload_ext jupyter_rnnprof")
+    assert kernel.value(registered) == "(1, 1)"
+    assert len(kernel.run(QUICK + "model(x);").panels) == 1

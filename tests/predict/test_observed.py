@@ -1,0 +1,54 @@
+"""The cell's policy is recognised from its batches alone."""
+
+import numpy as np
+import pytest
+
+import jupyter_rnnprof.speedup.sampler as sampling
+from jupyter_rnnprof.lengths.presets import preset
+from jupyter_rnnprof.predict.observed import Setting, seen_in, written_way
+from tests.predict.made_up import shuffled, tagger
+
+
+def chunks(rows, size):
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+@pytest.mark.parametrize("name", ["ud-ewt", "librispeech", "squad"])
+def test_each_policy_is_recognised(name):
+    rows = preset(name).sample(1000)
+    longest = int(rows.max())
+
+    def setting(batches, **more):
+        return seen_in(tagger([[int(n) for n in batch] for batch in batches], **more)).setting
+
+    assert setting(chunks(rows, 16)) == Setting("random", 16)
+    assert setting(chunks(rows, 16), width=longest + 5) == Setting("fixed", 16, longest + 5)
+    assert setting(chunks(np.sort(rows), 16)) == Setting("sorted", 16)
+    assert setting(chunks(np.sort(rows)[::-1], 16) * 2) == Setting("sorted", 16)
+    assert setting([rows[batch] for batch in sampling.BucketBatchSampler(rows, 16)]) == Setting("bucketed", 16)
+    found = setting([rows[batch] for batch in sampling.BucketBatchSampler(rows, max_tokens=12 * longest)])
+    assert found.batching == "token-budget"
+    assert 11 * longest <= found.max_tokens <= 12 * longest
+
+
+def test_one_batch_run_many_times_is_no_policy():
+    seen = seen_in(tagger([[9, 4, 2]] * 10))
+    assert (seen.setting, seen.distinct_batches) == (Setting("random", 3), 1)
+    assert (seen.epoch.batch_count, seen.epoch.padded_steps, seen.epoch.real_steps) == (10, 270, 150)
+
+
+def test_the_seen_epoch_has_the_cells_own_padding():
+    record = tagger(shuffled(7))
+    assert seen_in(record).epoch.padding_share == pytest.approx(record.padding_share)
+
+
+def test_nothing_is_seen_without_lengths():
+    assert seen_in(tagger([])) is None
+
+
+def test_the_written_way():
+    assert [written_way(each) for each in (tagger(), tagger(packed=True), tagger(layers=()))] == [
+        "dense",
+        "packed",
+        None,
+    ]

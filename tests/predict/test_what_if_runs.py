@@ -1,0 +1,139 @@
+"""Predicted MACs against the count from really running the predicted batches."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
+
+import jupyter_rnnprof as rp
+from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.analysis import whole_model
+from jupyter_rnnprof.predict.what_if import what_if
+
+ROWS = torch.randint(12, 90, (18,), generator=torch.Generator().manual_seed(0)).tolist()
+SEEN = [[31, 20, 14], [17, 40, 25]]
+
+
+class Tagger(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.rnn, self.head, self.pack = nn.LSTM(8, 6, batch_first=True, bidirectional=True), nn.Linear(12, 5), pack
+
+    def forward(self, x, lengths):
+        if not self.pack:
+            return self.head(self.rnn(x)[0])
+        out, _ = self.rnn(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+        return self.head(pad_packed_sequence(out, batch_first=True, total_length=x.size(1))[0])
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Sequential(nn.Conv1d(8, 7, 5, 2), nn.ReLU(), nn.Conv1d(7, 6, 3, 3, padding=1))
+        self.rnn = nn.GRU(6, 4, batch_first=True)
+
+    def forward(self, x, lengths):
+        steps = ((lengths - 5) // 2) // 3 + 1
+        x = self.front(x.transpose(1, 2)).transpose(1, 2)
+        return self.rnn(pack_padded_sequence(x, steps, batch_first=True, enforce_sorted=False))[1]
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front = nn.Conv1d(8, 8, 3, 2, padding=1)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+
+    def forward(self, x, lengths):
+        x = self.front(x.transpose(1, 2)).transpose(1, 2)
+        return self.layer(x, src_key_padding_mask=torch.arange(x.size(1)) >= (lengths[:, None] + 1) // 2)
+
+
+def train(model, batches, width=None):
+    inputs = [pad_sequence([torch.randn(n, 8) for n in batch], batch_first=True) for batch in batches]
+    inputs = [nn.functional.pad(x, (0, 0, 0, (width or x.size(1)) - x.size(1))) for x in inputs]
+    with rp.profile() as run:
+        for x, batch in zip(inputs, batches, strict=True):
+            model(x, torch.tensor(batch)).sum().backward()
+    return run
+
+
+def chunks(rows):
+    return [rows[start : start + 8] for start in range(0, len(rows), 8)]
+
+
+def counts(run):
+    return run.forward.macs, run.forward.useful_macs, run.backward.macs
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Gives a run's record once its formulas have been tried past 101 steps, however slow the machine is."""
+    monkeypatch.setattr(whole_model, "_REACH_SECONDS", float("inf"))
+    monkeypatch.setattr(whole_model, "_FURTHEST_WIDTH", 101)
+    return lambda run: run._live.with_reach(run._record)
+
+
+@pytest.mark.parametrize("build", [lambda: Tagger(False), lambda: Tagger(True), Speech, Attention])
+def test_predicted_macs_are_those_of_the_real_batches(build, checked):
+    model = build()
+    record = checked(train(model, SEEN))
+    cut = [min(n, 57) for n in ROWS]
+    for options, batches, width in [
+        ({"batching": "sorted"}, chunks(sorted(ROWS)), None),
+        ({"batching": "sorted", "max_length": 57}, chunks(sorted(cut)), None),
+        ({"batching": "fixed", "max_length": 101}, chunks(ROWS), 101),
+        ({"batching": "bucketed"}, [[ROWS[i] for i in batch] for batch in rp.BucketBatchSampler(ROWS, 8)], None),
+    ]:
+        found = what_if(record, ROWS, 8, **options)
+        real = train(model, batches, width)
+        assert (found.macs, found.backward_macs, found.exact) == (real.forward.macs, real.backward.macs, True), options
+    assert found.useful_macs == train(model, [[n] for n in ROWS]).forward.macs
+
+
+@pytest.mark.parametrize(("pack", "way"), [(False, "packed"), (True, "dense")])
+def test_the_other_way_is_predicted_without_running_it(pack, way):
+    found = what_if(train(Tagger(pack), SEEN)._record, ROWS, 8, "sorted", way=way)
+    assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
+
+
+def test_an_accelerated_models_macs_are_not_called_exact():
+    model = rp.accelerate(Tagger(True))
+    found, real = what_if(train(model, SEEN)._record, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
+    assert (found.exact, found.useful_macs) == (False, real.forward.useful_macs)
+    assert found.macs == train(Tagger(True), chunks(sorted(ROWS))).forward.macs <= real.forward.macs
+    assert any("rp.accelerate" in note for note in found.notes)
+
+
+def test_a_calibrated_profile_predicts_time_and_times_the_policies():
+    run = train(Tagger(True), chunks(ROWS))
+    once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))
+    assert 0 < once.interval[0] <= once.seconds <= once.interval[1]
+    assert tenfold.seconds == pytest.approx(10 * once.seconds)
+    gains = {option.name: option.gain for option in verdict(run._record).options}
+    assert all(gains[name] > 0 for name in ("bucket", "sort", "token-budget"))
+
+
+class Capped(Tagger):
+    def forward(self, x, lengths):
+        return super().forward(x[:, :100], lengths)
+
+
+@pytest.mark.usefixtures("checked")
+def test_a_cost_that_changes_past_the_profiled_rows_is_unknown_there():
+    run = train(Capped(False), SEEN)
+    unchecked = what_if(run._record, [300] * 4, 4, "sorted")
+    assert (unchecked.exact, "extrapolated" in unchecked.notes[0]) == (False, True)
+    run._calibrate(budget=0.05)
+    assert run.what_if([300] * 4, 4, "sorted").macs is None
+    assert run.what_if([80] * 4, 4, "sorted").macs == train(Capped(False), [[80] * 4]).forward.macs
+
+
+def test_a_model_called_twice_in_each_step_costs_twice_as_much():
+    model = Tagger(False)
+    with rp.profile() as run:
+        for batch in SEEN:
+            x, lengths = torch.randn(len(batch), max(batch), 8), torch.tensor(batch)
+            (model(x, lengths) - model(x, lengths)).sum().backward()
+    assert [step.macs for step in run._record.steps] == [2 * train(model, [batch]).forward.macs for batch in SEEN]
+    assert what_if(run._record, [20] * 6, 3, "sorted").macs == 2 * train(model, [[20] * 3] * 2).forward.macs

@@ -1,0 +1,166 @@
+"""The what-if tab, on a made-up tagger whose figures are plain arithmetic."""
+
+import numpy as np
+import pytest
+
+from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.results.calibration import Prediction
+from jupyter_rnnprof.results.cost import Cost
+from jupyter_rnnprof.results.layer import Layer, Scaling
+from jupyter_rnnprof.support.errors import InputError
+from jupyter_rnnprof.views import option_table as verdict_view
+from jupyter_rnnprof.views.document.blocks import Code, Document, Findings, Section, Table
+from jupyter_rnnprof.views.document.grid import store
+from jupyter_rnnprof.views.document.stored import plain, to_json
+from jupyter_rnnprof.views.panel.sections import build_what_if
+from jupyter_rnnprof.views.what_if.explorer import explore
+from tests.predict.made_up import BYTES, HEAD, RNN, Clock, formula, shuffled, tagger
+
+FOUR = [[10, 90], [20, 100]]
+
+
+class Tab:
+    def __init__(self, record, measure=None, lengths=None):
+        self.found = explore(record, measure, lengths)
+        self.document = Document("", Findings(""), [self.found.section])
+        self.controls = self.document.controls()
+        self.values = {name: control.value for name, control in self.controls.items() if control.kind != "button"}
+
+    def at(self, **values):
+        update = self.found.explorer.update(self.values | values)
+        plain(update.blocks)
+        return {block.id.removeprefix("whatif-"): block for block in update.blocks}
+
+
+def traces(chart):
+    return {trace.get("name"): trace for trace in chart.figure["data"]}
+
+
+def test_the_controls_start_from_the_cell():
+    values = Tab(tagger(shuffled(9, 12), packed=True, width=170)).values
+    wanted = {"distribution": "seen", "batching": "fixed", "batch_size": 12, "max_length": 170, "way": "packed"}
+    assert wanted.items() <= values.items()
+    assert values["mean"] == round(np.mean(shuffled(9, 12)))
+
+
+def test_the_users_own_lengths_come_first_and_are_not_cut():
+    tab = Tab(tagger(FOUR, width=120), lengths=[5, 300])
+    assert (tab.values["distribution"], tab.values["max_length"], tab.values["high"]) == ("given", 300, 300)
+    assert tab.at()["figures"].figures[0].value == "49%"
+
+
+def test_the_tab_alone_leads_with_the_verdict_on_the_lengths_given():
+    record = tagger([[3, 5]], calibration=Clock())
+    alone, _ = build_what_if(record, lengths="ud-ewt")
+    assert alone.findings.verdict == verdict(record, "ud-ewt").sentence != verdict(record).sentence
+    assert alone.controls()["distribution"].value == "given"
+    assert alone.grid
+
+
+def test_every_chart_shows_the_setting():
+    shown = Tab(tagger(FOUR, calibration=Clock())).at(batching="sorted", max_length=95)
+    run, real = 2 * 20 + 2 * 95, 10 + 20 + 90 + 95
+    assert [figure.value for figure in shown["figures"].figures] == [
+        "6.5%",
+        "94.3 MFLOP",
+        "2.30 ms",
+        "93.5k steps/s",
+        "2.3%",
+    ]
+    assert {name: sum(bars["y"]) for name, bars in traces(shown["lengths"]).items()} == {"Kept whole": 3, "Cut": 1}
+    layers, memory = traces(shown["layers"]), traces(shown["memory"])
+    assert list(layers["Useful"]["x"]) == pytest.approx([2e-6 * RNN * real, 2e-6 * HEAD * real])
+    assert list(layers["Padding"]["x"]) == pytest.approx([2e-6 * RNN * (run - real), 2e-6 * HEAD * (run - real)])
+    assert memory["Largest batch"]["x"][2] * 1024 == 2 * 95 * BYTES
+    assert (memory["Useful"]["x"][2] + memory["Padding"]["x"][2]) * 1024 == run / 2 * BYTES
+    padding = traces(shown["padding"])
+    assert dict(zip(padding["Sorted"]["x"], padding["Sorted"]["y"], strict=True)) == {2: 6.52, 4: 43.42}
+    lost = traces(shown["truncation"])["Steps lost"]
+    assert list(lost["y"]) == pytest.approx(
+        [sum(max(0, n - cut) for n in (10, 20, 90, 100)) / 2.2 for cut in lost["x"]], abs=0.01
+    )
+    assert "5 steps (2.3%) from 1 row (25%)" in shown["truncation"].caption
+
+
+def test_useful_memory_is_the_same_under_every_policy_with_the_same_batch_size():
+    kept = formula(BYTES, "T") + formula(50 * BYTES, rows=0)
+    record = tagger(FOUR, scaling=(Scaling("net.rnn", formula(1, "T"), None, kept),))
+    assert list(traces(Tab(record).at()["memory"])["Useful"]["x"][:4]) == [220 / 2 + 50] * 4
+
+
+def test_a_crossover_is_marked_where_the_ways_cost_the_same():
+    # Fixed batches of these rows cost 2 * cut dense, and 3 * (10 + cut) / 2 packed: the same at a cut of 30.
+    clock = Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 1.5e-5, 0)}, longest=55)
+    chart = Tab(tagger([[10, 80]], calibration=clock)).at(batching="fixed")["speed"]
+    assert chart.figure["layout"]["shapes"][0]["x0"] == pytest.approx(30)
+    assert "packed takes the lead at a maximum length of about 30" in chart.caption
+    dense = traces(chart)["Dense"]
+    assert [symbol == "circle-open" for symbol in dense["marker"]["symbol"]] == [cut > 55 for cut in dense["x"]]
+
+
+def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
+    calls = []
+
+    def measure(epoch, way, progress):
+        calls.append((epoch.policy, epoch.real_steps, way))
+        progress(0.5)
+        return Prediction(0.004, 0.003, 0.005, False, 2) if way else None
+
+    tab, shares = Tab(tagger(FOUR, calibration=Clock()), measure), []
+    setting = {"batching": "sorted", "way": "packed"}
+    assert "Measured" not in traces(tab.at(**setting)["speed"])
+    assert not calls
+    tab.found.explorer.act("measure", tab.values | setting, lambda share, text: shares.append(share))
+    assert (calls, shares) == ([("sorted", 220, "packed")], [0.5])
+    assert "4.00 ms" in tab.at(**setting)["measured"].text
+    moved = tab.at(**setting, max_length=50)
+    assert not moved["measured"].text
+    assert (traces(moved["speed"])["Measured"]["x"], list(traces(moved["speed"])["Measured"]["y"])) == ([100], [55_000])
+    assert "Measured" not in traces(tab.at(way="packed")["speed"])
+    with pytest.raises(InputError, match="could not be run"):
+        tab.found.explorer.act("measure", tab.values, lambda share, text: None)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        tagger(calibration=Clock()),
+        tagger([[1]], packed=True, training=False),
+        tagger([[0, 3]], calibration=Clock(None, {None: (1e-5, 0, 0)})),
+        tagger([], scaling=(Scaling("net.rnn", None, None),)),
+    ],
+)
+def test_both_ends_of_every_control_can_be_shown(record):
+    tab = Tab(record)
+    for name in tab.values:
+        control = tab.controls[name]
+        revealing = {other: allowed[0] for other, allowed in control.shown_when.items()}
+        for value in control.choices() if control.kind == "select" else (control.choices()[0], control.choices()[-1]):
+            assert tab.at(**revealing, **{name: value}).keys() == tab.at().keys()
+
+
+def test_a_budget_below_the_longest_row_gets_a_message():
+    with pytest.raises(InputError, match="Raise max_tokens"):
+        Tab(tagger()).at(distribution="librispeech", batching="token-budget", max_tokens=128)
+
+
+def test_many_layers_are_charted_as_a_few_bars_with_the_same_total_and_literal_names():
+    names = [f"<b>{index}" for index in range(500)]
+    layers = tuple(Layer(name, "Linear", 1, 1, Cost(index, 0), Cost(0, 0)) for index, name in enumerate(names))
+    scaling = tuple(Scaling(name, formula(index + 1, "T"), None) for index, name in enumerate(names))
+    chart = Tab(tagger([[1000]], layers=layers, scaling=scaling)).at()["layers"]
+    assert chart.figure["layout"]["yaxis"]["ticktext"][-2:] == ["&lt;b&gt;499", "493 other layers"]
+    assert sum(traces(chart)["Useful"]["x"]) == pytest.approx(2e-6 * 1000 * 500 * 501 / 2)
+
+
+def test_the_stored_tab_takes_well_under_a_tenth_of_a_notebooks_allowance():
+    tab = Tab(tagger(calibration=Clock()))
+    assert len(str(to_json(store(tab.document, tab.found.explorer, tab.found.sweeps, max_seconds=60)))) < 75_000
+
+
+def test_the_verdict_shows_each_option_with_its_code():
+    found = verdict(tagger(calibration=Clock()))
+    blocks = list(Document("", Findings(""), [Section("", verdict_view.blocks(found))]).blocks())
+    table = next(block for block in blocks if isinstance(block, Table))
+    assert [row[0].removesuffix(" (advised)") for row in table.rows] == [option.title for option in found.options]
+    assert [block.code for block in blocks if isinstance(block, Code)] == [o.code for o in found.options if o.code]
