@@ -17,36 +17,36 @@ from jupyter_rnnprof.lengths.sources import as_lengths
 from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.ranks import Origin, Ranks
-from jupyter_rnnprof.results.result import Record
+from jupyter_rnnprof.results.result import Result
 
 ROWS = 32
-SECONDS_PER_STEP = 1e-5
+SECONDS_PER_POSITION = 1e-5
 
 
-def one_rank(steps: int) -> Record:
+def one_rank(steps: int) -> Result:
     """A real profile, for its layers, formulas and spans."""
     model = nn.Sequential(nn.Embedding(50, 8, padding_idx=0), *(nn.Linear(8, 8) for _ in range(20)))
     with rp.profile() as run:
         for step in range(steps):
             model(torch.ones(ROWS, 8 + step % 7, dtype=torch.long).triu()).sum().backward()
-    return run._record
+    return run._result
 
 
-def write_ranks(folder: Path, template: Record, ranks: int) -> None:
+def write_ranks(folder: Path, template: Result, ranks: int) -> None:
     """That profile on every rank, with each one's own UD-EWT lengths, and times that follow them."""
     lengths, random = as_lengths("ud-ewt"), np.random.default_rng(0)
     drawn = random.choice(lengths.values, (ranks, len(template.steps), ROWS), p=lengths.counts / lengths.count)
-    forward = SECONDS_PER_STEP * ROWS * drawn.max(axis=2)
+    forward = SECONDS_PER_POSITION * ROWS * drawn.max(axis=2)
     backward = 3 * forward.max(axis=0) - forward
     for rank in range(ranks):
         times = zip(template.steps, forward[rank].tolist(), backward[rank].tolist(), strict=True)
-        record = replace(
+        result = replace(
             template,
             batches=tuple(Batch(tuple(rows), max(rows), step) for step, rows in enumerate(drawn[rank].tolist())),
             steps=tuple(replace(step, forward_seconds=ahead, backward_seconds=back) for step, ahead, back in times),
             ranks=Ranks(ranks, Origin(rank, "benchmark", f"node{rank // 8}")),
         )
-        storage.save(record, folder / f"rank-{rank:05d}.json")
+        storage.save(result, folder / f"rank-{rank:05d}.json")
 
 
 def main() -> None:

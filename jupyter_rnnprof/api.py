@@ -21,14 +21,14 @@ from .results.comparison import Comparison
 from .results.cost import Cost
 from .results.layer import Layer
 from .results.ranks import Ranks
-from .results.result import Record
+from .results.result import Result
 from .results.timing import Timing
 from .support.errors import InputError
 from .support.files import write_text
 
 if TYPE_CHECKING:
-    from .capture.options import Options
-    from .session import LiveRun
+    from .capture.options import WatchOptions
+    from .session import Session
     from .views.document.blocks import Document, Explorer
 
 Progress = Callable[[float], None] | None
@@ -41,9 +41,9 @@ def profile(*, lengths: Any = None, pad_id: int | None = None) -> "Profile":
     The two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
     """
-    from .capture.options import Options
+    from .capture.options import WatchOptions
 
-    return Profile(Options(lengths=lengths, pad_id=pad_id))
+    return Profile(WatchOptions(lengths=lengths, pad_id=pad_id))
 
 
 def load(path: FilePath) -> "Profile":
@@ -54,26 +54,26 @@ def load(path: FilePath) -> "Profile":
 class Profile:
     """What one run did. Get one from ``%%rnnprof -o NAME``, ``profile()`` or ``load()``. None always means unknown."""
 
-    def __init__(self, options: "Options | None" = None) -> None:
+    def __init__(self, options: "WatchOptions | None" = None) -> None:
         self._options = options
-        self._live: LiveRun | None = None
-        self._finished: Record | None = None
+        self._live: Session | None = None
+        self._finished: Result | None = None
         self._calibrated = False
         self._ranks: Ranks | None = None
 
     @classmethod
-    def _of(cls, record: Record) -> Self:
+    def _of(cls, result: Result) -> Self:
         run = cls()
-        run._finished = record
+        run._finished = result
         return run
 
     def __enter__(self) -> Self:
-        from .session import LiveRun
+        from .session import Session
 
         if self._live is not None or self._finished is not None:
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
         self._ranks = this_rank()
-        self._live = LiveRun(self._options, id(sys._getframe(1)))
+        self._live = Session(self._options, id(sys._getframe(1)))
         self._live.start()
         return self
 
@@ -87,53 +87,53 @@ class Profile:
             )
 
     @property
-    def _record(self) -> Record:
+    def _result(self) -> Result:
         if self._finished is None:
             if self._live is None or not self._live.stopped:
                 raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
-            self._finished = self._live.outcome().record
+            self._finished = self._live.outcome().result
         return self._finished
 
     @property
     def forward(self) -> Cost:
         """``.macs``, ``.flops``, ``.useful_macs`` and ``.waste`` of all forward calls."""
-        return self._record.forward
+        return self._result.forward
 
     @property
     def backward(self) -> Cost:
         """Likewise for the gradients that were needed."""
-        return self._record.backward
+        return self._result.backward
 
     @property
     def layers(self) -> tuple[Layer, ...]:
         """In the order in which they first ran. Each has its own cost and time, so they add up to the run's."""
-        return self._record.layers
+        return self._result.layers
 
     @property
     def uncounted(self) -> dict[str, int]:
         """Calls of operators that may be heavy and have no rule. If there are any, the MACs are a lower bound."""
-        return dict(self._record.uncounted)
+        return dict(self._result.uncounted)
 
     @property
     def timing(self) -> Timing:
         """Seconds: ``.wall``, ``.forward``, ``.backward``, and ``.outside`` the model."""
-        return self._record.timing
+        return self._result.timing
 
     @property
     def evidence(self) -> tuple[Evidence, ...]:
         """How the lengths were found."""
-        return self._record.evidence
+        return self._result.evidence
 
     @property
     def padding_share(self) -> float | None:
-        """The fraction of steps that are padding, in the batches whose lengths are known."""
-        return self._record.padding_share
+        """The fraction of positions that are padding, in the batches whose lengths are known."""
+        return self._result.padding_share
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Whatever qualifies the figures, such as conflicting evidence or a failure of the profiler."""
-        record = self._record
-        return (*([f"The profiler failed: {record.failure}"] if record.failure else []), *record.notes)
+        result = self._result
+        return (*([f"The profiler failed: {result.failure}"] if result.failure else []), *result.notes)
 
     def flops(self, convention: str = "products") -> int:
         """Forward FLOPs: ``2 * macs``, or with "deepspeed" as DeepSpeed's profiler defines them."""
@@ -148,13 +148,13 @@ class Profile:
 
         ``progress`` is called with the fraction done. A loaded profile gives the comparison that it was saved with.
         """
-        record = self._record
+        result = self._result
         if self._live is None:
-            return record.comparison or Comparison(
+            return result.comparison or Comparison(
                 "Packed against dense was not measured before this profile was saved."
             )
         comparison = self._live.compare(budget, progress)
-        self._finished = replace(record, comparison=comparison)
+        self._finished = replace(result, comparison=comparison)
         return comparison
 
     def what_if(
@@ -172,17 +172,17 @@ class Profile:
         ``batching`` is "fixed", "random", "sorted", "bucketed" or "token-budget", whose budget is ``max_tokens``.
         ``way`` runs the recurrent layers "packed", "dense" or "accelerated". The first call times the model briefly.
         """
-        given = what_if.lengths_for(self._record, lengths)
+        given = what_if.lengths_for(self._result, lengths)
         ask = partial(what_if.what_if, lengths=given, batch_size=batch_size, batching=batching, max_length=max_length)
         if not self._calibrated:
-            ask(self._record, max_tokens=max_tokens, way=way)  # Bad arguments fail before the wait.
+            ask(self._result, max_tokens=max_tokens, variant=way)  # Bad arguments fail before the wait.
             self._calibrate()
-        return ask(self._record, max_tokens=max_tokens, way=way)
+        return ask(self._result, max_tokens=max_tokens, variant=way)
 
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
         self._measure()
-        return verdict.verdict(self._record, lengths)
+        return verdict.verdict(self._result, lengths)
 
     def panel(self, lengths: Any = None) -> Any:
         """The panel as an ipywidgets widget, whose controls are traits. With ``lengths``, the sliders for those."""
@@ -192,20 +192,20 @@ class Profile:
         if lengths is None:
             return Panel(*self._view(), text=str(self))
         self._calibrate()
-        text = repr(verdict.verdict(self._record, lengths))
-        return Panel(*sections.build_what_if(self._record, self._measurer(), lengths), text=text)
+        text = repr(verdict.verdict(self._result, lengths))
+        return Panel(*sections.build_what_if(self._result, self._measurer(), lengths), text=text)
 
     def diff(self, after: "Profile") -> "Difference":
         """What changed from this run to another."""
         if not isinstance(after, Profile):
             raise InputError(f"diff needs another profile, not a {type(after).__name__}. Open a file with rp.load().")
-        return Difference(changes.diff(self._record, after._record))
+        return Difference(changes.diff(self._result, after._result))
 
     def save(self, path: FilePath) -> None:
         """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
         self._calibrate()
-        record = self._record
-        storage.save(replace(record, ranks=record.ranks or (self._ranks and self._ranks.ended())), path)
+        result = self._result
+        storage.save(replace(result, ranks=result.ranks or (self._ranks and self._ranks.ended())), path)
 
     def to_html(self, path: FilePath) -> None:
         """Write the panel as one page that needs no network and no kernel."""
@@ -217,29 +217,29 @@ class Profile:
         """A pandas table with a row for each layer."""
         from .views import dataframe
 
-        return dataframe.to_dataframe(self._record)
+        return dataframe.to_dataframe(self._result)
 
     def to_csv(self, path: FilePath) -> None:
         """Write that table as CSV."""
         from .views import dataframe
 
-        dataframe.write_csv(self._record, path)
+        dataframe.write_csv(self._result, path)
 
     def to_trace(self, path: FilePath) -> None:
         """Write the first calls as a trace that Perfetto opens."""
         from .views import trace
 
-        trace.write_trace(self._record, path)
+        trace.write_trace(self._result, path)
 
     def _measure(self) -> None:
-        if self._live is not None and self._record.comparison is None and any(one.recurrent for one in self.layers):
+        if self._live is not None and self._result.comparison is None and any(one.recurrent for one in self.layers):
             self.compare()
         self._calibrate()
 
     def _calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
-        record = self._record
+        result = self._result
         if self._live is not None and not self._calibrated:
-            self._finished = replace(self._live.with_reach(record), calibration=self._live.calibrate(budget, progress))
+            self._finished = replace(self._live.with_reach(result), calibration=self._live.calibrate(budget, progress))
         self._calibrated = True
 
     def _measurer(self) -> Any:
@@ -248,7 +248,7 @@ class Profile:
     def _view(self) -> "tuple[Document, Explorer | None]":
         from .views.panel import sections
 
-        return sections.build(self._record, self._measurer())
+        return sections.build(self._result, self._measurer())
 
     def _document(self) -> "Document":
         return self._view()[0]
@@ -256,7 +256,7 @@ class Profile:
     def __str__(self) -> str:
         from .views import text
 
-        return text.summary(self._record)
+        return text.summary(self._result)
 
     def __repr__(self) -> str:
         ready = self._finished is not None or (self._live is not None and self._live.stopped)

@@ -3,28 +3,28 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from .analysis.assemble import Outcome, assemble
+from .analysis.assemble import RunAnalysis, assemble
 from .benchmark.calibrate import calibrate
 from .benchmark.compare import compare
 from .benchmark.measure import measure
-from .capture.options import Options
-from .capture.watcher import Session
+from .capture.options import WatchOptions
+from .capture.watcher import Watcher
 from .lengths.batching import Epoch
-from .rerun.replica import NotReplayable
+from .rerun.replica import CannotRerun
 from .results.calibration import Calibration, Prediction
 from .results.comparison import Comparison
-from .results.result import Record
+from .results.result import Result
 
 Progress = Callable[[float], None] | None
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
-class LiveRun:
+class Session:
     """The waste is worked out when first asked for, so that the ``with`` block ends at once."""
 
-    def __init__(self, options: Options | None, home: int) -> None:
-        self._session = Session(options or Options(), home)
-        self._outcome: Outcome | None = None
+    def __init__(self, options: WatchOptions | None, home: int) -> None:
+        self._session = Watcher(options or WatchOptions(), home)
+        self._outcome: RunAnalysis | None = None
 
     @property
     def stopped(self) -> bool:
@@ -37,7 +37,7 @@ class LiveRun:
         """Returns why the profiler failed, if it did."""
         self._session.stop(error)
         ledger = self._session.ledger
-        models = [account.sample.model for account in ledger.accounts.values() if account.sample is not None]
+        models = [group.sample.model for group in ledger.groups.values() if group.sample is not None]
         # A large model's weights are not held, so it is probed now, while its user surely still has it.
         if error is None and not all(model.small for model in models):
             self.outcome()
@@ -45,7 +45,7 @@ class LiveRun:
             model.release()
         return ledger.failure
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> RunAnalysis:
         if self._outcome is None:
             self._outcome = assemble(self._session.ledger)
         return self._outcome
@@ -53,44 +53,44 @@ class LiveRun:
     def compare(self, budget: float, progress: Progress) -> Comparison:
         outcome = self.outcome()
         comparison = compare(outcome.recurrent, budget, progress)
-        hidden = [layer.name for layer in outcome.record.layers if layer.recurrent or layer.kind in _RECURRENT]
+        hidden = [layer.name for layer in outcome.result.layers if layer.recurrent or layer.kind in _RECURRENT]
         if hidden and not outcome.recurrent:
             return Comparison(
                 f"{hidden[0]} is scripted, quantised or empty, so it cannot be timed packed against dense."
             )
         return comparison
 
-    def with_reach(self, record: Record) -> Record:
-        """The record, after its formulas have been tried on longer rows than the run had."""
+    def with_reach(self, result: Result) -> Result:
+        """The result, after its formulas have been tried on longer rows than the run had."""
         model = self.outcome().model
         if model is None:
-            return record
+            return result
         try:
             width, changes = model.reach()
-        except NotReplayable:
-            return record
-        return replace(record, checked_width=width, changes_beyond=changes)
+        except CannotRerun:
+            return result
+        return replace(result, checked_width=width, changes_beyond=changes)
 
     def calibrate(self, budget: float, progress: Progress) -> Calibration | None:
         outcome = self.outcome()
         obstacle = outcome.obstacle
         if outcome.model is not None:
             try:
-                return calibrate(outcome.model, outcome.recurrent, outcome.record.batches, budget, progress)
-            except NotReplayable as error:
+                return calibrate(outcome.model, outcome.recurrent, outcome.result.batches, budget, progress)
+            except CannotRerun as error:
                 obstacle = str(error)
         return Calibration(notes=(f"It could not be run again, because {obstacle}.",)) if obstacle else None
 
     def measurer(self) -> Callable[[Epoch, str | None, Progress], Prediction | None] | None:
         outcome = self.outcome()
-        model, batches = outcome.model, outcome.record.batches
+        model, batches = outcome.model, outcome.result.batches
         if model is None:
             return None
 
-        def run(epoch: Epoch, way: str | None, progress: Progress) -> Prediction | None:
+        def run(epoch: Epoch, variant: str | None, progress: Progress) -> Prediction | None:
             try:
-                return measure(model, outcome.recurrent, epoch, way, progress=progress, batches=batches)
-            except NotReplayable:
+                return measure(model, outcome.recurrent, epoch, variant, progress=progress, batches=batches)
+            except CannotRerun:
                 return None
 
         return run

@@ -7,10 +7,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import jupyter_rnnprof as rp
 
 LENGTHS = (9, 4, 7, 2)
-ROWS, WIDTH, STEPS = len(LENGTHS), max(LENGTHS), sum(LENGTHS)
+ROWS, WIDTH, POSITIONS = len(LENGTHS), max(LENGTHS), sum(LENGTHS)
 FEATURES, HIDDEN, CLASSES, WORDS = 6, 10, 5, 40
-LSTM_STEP = 4 * HIDDEN * (FEATURES + HIDDEN)
-HEAD_STEP = HIDDEN * CLASSES
+LSTM_MACS = 4 * HIDDEN * (FEATURES + HIDDEN)
+HEAD_MACS = HIDDEN * CLASSES
 
 
 def profiled(model, *args, backward=False, options=None, **kwargs):
@@ -19,7 +19,7 @@ def profiled(model, *args, backward=False, options=None, **kwargs):
         output = model(*args, **kwargs)
         if backward:
             (output[0] if isinstance(output, tuple) else output).sum().backward()
-    assert run._record.failure is None
+    assert run._result.failure is None
     return run
 
 

@@ -24,7 +24,7 @@ def test_counts_are_exact_and_outputs_unchanged(case):
     elif run.forward.useful_macs is not None:
         assert any(layer.packed for layer in run.layers)
     assert run.uncounted == {}
-    assert run._record.failure is None
+    assert run._result.failure is None
     assert all(layer.name.startswith("model") and layer.formula for layer in run.layers)
     assert expected
     for got, want in zip(tensors_in(output), expected, strict=True):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..lengths.batching import Epoch
-from ..predict.epoch_cost import merged, parts_of
-from ..predict.forecast import Basis, Forecast
-from ..predict.observed import Setting, written_way
-from ..predict.what_if import work_of
-from ..results.result import Record
+from ..predict.epoch_cost import formulas_of, merged
+from ..predict.forecast import Forecast, GainBasis
+from ..predict.observed import Setting, written_variant
+from ..predict.what_if import cost_on
+from ..results.result import Result
 from . import snippets
 
 # A smaller gain is not worth a change of code, however well it was measured.
@@ -32,7 +32,7 @@ class Option:
     title: str
     gain: float | None
     interval: tuple[float, float] | None
-    basis: Basis
+    basis: GainBasis
     flop_ceiling: float | None  # FLOPs now over FLOPs afterwards. It is no speed-up: time follows other things too.
     cost: str
     code: str
@@ -44,56 +44,58 @@ def is_clear(option: Option) -> bool:
     return option.interval is not None and option.interval[0] > 1 and (option.gain or 0) >= LEAST_GAIN
 
 
-class Options:
+class OptionFinder:
     """Changes from one way of batching some lengths."""
 
-    def __init__(self, record: Record, now: Epoch | None, setting: Setting, forecast: Forecast) -> None:
-        self._record, self._now, self._setting, self._forecast = record, now, setting, forecast
-        self._parts, self._written = merged(parts_of(record)), written_way(record)
+    def __init__(self, result: Result, now: Epoch | None, setting: Setting, forecast: Forecast) -> None:
+        self._result, self._now, self._setting, self._forecast = result, now, setting, forecast
+        self._parts, self._written = merged(formulas_of(result)), written_variant(result)
         self._macs_now = self._macs(now, None)
 
-    def of_ways(self) -> Iterator[Option]:
+    def of_variants(self) -> Iterator[Option]:
         """Pack, unpack and accelerate. Acceleration is offered only where it has been timed."""
-        for way in self._other_ways():
-            name, title = self._way_title(way)
-            yield self._option(name, title, self._now, way)
+        for variant in self._other_variants():
+            name, title = self._variant_title(variant)
+            yield self._option(name, title, self._now, variant)
 
     def of_batching(self, reorder: bool) -> Iterator[Option]:
-        """Other policies, alone and with another way of running, and truncation."""
+        """Other policies, alone and with another variant, and truncation."""
         now, setting = self._now, self._setting
         if now is None:
             return
         policies = ["random"] if now.policy == "fixed" else []
-        grouping = ["bucketed", "sorted"] if self._record.training else ["sorted", "bucketed"]
+        grouping = ["bucketed", "sorted"] if self._result.training else ["sorted", "bucketed"]
         if reorder and now.lengths.values.size > 1 and now.policy != "token-budget":
             policies += [*(() if now.policy in grouping else grouping), "token-budget"]
         for policy in policies:
             epoch = Setting(policy, setting.batch_size).plan(now.lengths)
             name, title = _TITLES[policy]
             yield self._option(name, title, epoch, None)
-            for way in self._other_ways() if policy == grouping[0] else ():
-                way_name, way_title = self._way_title(way)
-                joint = "," if " and " in way_title else " and"
-                yield self._option(f"{name}+{way_name}", f"{name.title()}{joint} {way_title.lower()}", epoch, way)
+            for variant in self._other_variants() if policy == grouping[0] else ():
+                variant_name, variant_title = self._variant_title(variant)
+                joint = "," if " and " in variant_title else " and"
+                yield self._option(
+                    f"{name}+{variant_name}", f"{name.title()}{joint} {variant_title.lower()}", epoch, variant
+                )
         cut = now.lengths.quantile(_KEPT_ROWS)
         if reorder and 0 < cut < now.lengths.longest:
             epoch = replace(setting, max_length=cut).plan(now.lengths)
             yield replace(
                 self._option("truncate", f"Truncate to {cut:,} steps", epoch, None),
-                cost=f"Loses data: {epoch.lost_steps / now.real_steps:.1%} of the steps, "
+                cost=f"Loses data: {epoch.lost_positions / now.real_positions:.1%} of the steps, "
                 f"from {epoch.truncated_rows / now.lengths.count:.1%} of the rows.",
-                code=snippets.truncate(self._record, cut),
+                code=snippets.truncate(self._result, cut),
                 harmful=True,
             )
 
     def of_outside(self) -> Iterator[Option]:
         """The loader, the optimiser and the rest of the cell, each where it takes a fifth of the time or more."""
-        timing = self._record.timing
+        timing = self._result.timing
         if timing.outside is None or timing.outside >= timing.wall:
             return
         loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
         fusable = min(timing.fusable, optimizer)
-        preload = snippets.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._record.training)
+        preload = snippets.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._result.training)
         for name, title, seconds, cost, code in (
             (
                 "loader",
@@ -121,37 +123,42 @@ class Options:
             if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
                 yield Option(name, title, timing.wall / (timing.wall - seconds), None, "upper bound", 1.0, cost, code)
 
-    def _other_ways(self) -> list[str]:
-        record, written = self._record, self._written
+    def _other_variants(self) -> list[str]:
+        result, written = self._result, self._written
         if written is None or self._now is None:
             return []
-        timed = {*(record.comparison.seconds if record.comparison else ()), *self._forecast.ways}
-        ways = ["accelerated"] if "accelerated" in timed and written != "accelerated" else []
-        return [*ways, "packed" if written == "dense" else "dense"]
+        timed = {*(result.comparison.seconds if result.comparison else ()), *self._forecast.variants}
+        variants = ["accelerated"] if "accelerated" in timed and written != "accelerated" else []
+        return [*variants, "packed" if written == "dense" else "dense"]
 
-    def _way_title(self, way: str) -> tuple[str, str]:
-        if way == "accelerated":
+    def _variant_title(self, variant: str) -> tuple[str, str]:
+        if variant == "accelerated":
             return "accelerate", "Pack and use rp.accelerate" if self._written == "dense" else "Use rp.accelerate"
-        return ("pack", "Pack the sequences") if way == "packed" else ("unpack", "Run dense, without packing")
+        return ("pack", "Pack the sequences") if variant == "packed" else ("unpack", "Run dense, without packing")
 
-    def _option(self, name: str, title: str, epoch: Epoch | None, way: str | None) -> Option:
-        record, costs, code, harmful = self._record, [], [], False
+    def _option(self, name: str, title: str, epoch: Epoch | None, variant: str | None) -> Option:
+        result, costs, code, harmful = self._result, [], [], False
         if epoch is not None and epoch is not self._now:
-            costs.append(snippets.batching_cost(record, epoch))
+            costs.append(snippets.batching_cost(result, epoch))
             code += [] if epoch.policy == "random" else [snippets.batching(epoch)]
-            code += [snippets.trim(record)] if self._setting.batching == "fixed" else []
-            if way is None and self._written == "dense" and record.comparison and record.comparison.output_difference:
+            code += [snippets.trim(result)] if self._setting.batching == "fixed" else []
+            if (
+                variant is None
+                and self._written == "dense"
+                and result.comparison
+                and result.comparison.output_difference
+            ):
                 costs.append("This model's outputs depend on the padding, so they change.")
-            harmful = epoch.policy == "sorted" and record.training
-        if way is not None and self._written is not None:
-            cost = snippets.way_cost(record, self._written, way)
+            harmful = epoch.policy == "sorted" and result.training
+        if variant is not None and self._written is not None:
+            cost = snippets.variant_cost(result, self._written, variant)
             costs += [] if costs and cost.startswith("Nothing") else [cost]
-            code.append(snippets.way(record, self._written, way))
-            harmful = way == "dense" and (record.comparison is None or record.comparison.output_difference != 0)
-        macs = self._macs(epoch, way)
+            code.append(snippets.variant(result, self._written, variant))
+            harmful = variant == "dense" and (result.comparison is None or result.comparison.output_difference != 0)
+        macs = self._macs(epoch, variant)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
-        ratio = self._forecast.ratio(self._now, epoch, way) if self._now and epoch else None
-        wall, outside = record.timing.wall, record.timing.outside
+        ratio = self._forecast.ratio(self._now, epoch, variant) if self._now and epoch else None
+        wall, outside = result.timing.wall, result.timing.outside
         if ratio is None or outside is None or not wall:
             return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), snippets.joined(code), harmful)
         low, gain, high = (
@@ -161,9 +168,9 @@ class Options:
             name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), snippets.joined(code), harmful
         )
 
-    def _macs(self, epoch: Epoch | None, way: str | None) -> int | None:
+    def _macs(self, epoch: Epoch | None, variant: str | None) -> int | None:
         if epoch is None:
             return None
-        work = work_of(self._record, self._parts, epoch, way)
+        work = cost_on(self._result, self._parts, epoch, variant)
         forward, backward = work.cost(self._parts), work.cost(self._parts, backward=True)
         return forward.macs + (backward.macs if backward else 0) if forward else None

@@ -3,7 +3,7 @@
 import keyword
 
 from ..lengths.batching import Epoch
-from ..results.result import Record
+from ..results.result import Result
 
 _LOADER = "import jupyter_rnnprof as rp\nfrom torch.utils.data import DataLoader\n\n"
 _ROW_LENGTHS = "# row_lengths: one length for each row of the data set, in its order\n"
@@ -37,26 +37,26 @@ with cProfile.Profile() as trace:
 pstats.Stats(trace).sort_stats("tottime").print_stats(10)"""
 
 
-def model_name(record: Record) -> str:
+def model_name(result: Result) -> str:
     """The variable that holds the recurrent layers, or the model; "model" if its name was not found."""
-    layers = [layer for layer in record.layers if layer.recurrent] or record.layers
+    layers = [layer for layer in result.layers if layer.recurrent] or result.layers
     root = layers[0].name.partition(".")[0] if layers else ""
-    is_class = any(layer.kind == root for layer in record.layers) or root[:1].isupper()
+    is_class = any(layer.kind == root for layer in result.layers) or root[:1].isupper()
     return root if root.isidentifier() and not keyword.iskeyword(root) and not is_class else "model"
 
 
-def is_left_padded(record: Record) -> bool:
-    return any(batch.side == "left" for batch in record.batches)
+def is_left_padded(result: Result) -> bool:
+    return any(batch.side == "left" for batch in result.batches)
 
 
-def trim(record: Record) -> str:
-    steps = "-int(lengths.max()) :" if is_left_padded(record) else ": int(lengths.max())"
-    return f"{_IN_LOOP}x = x[:, {steps}]"
+def trim(result: Result) -> str:
+    kept = "-int(lengths.max()) :" if is_left_padded(result) else ": int(lengths.max())"
+    return f"{_IN_LOOP}x = x[:, {kept}]"
 
 
-def truncate(record: Record, cut: int) -> str:
-    steps = f"-{cut}:" if is_left_padded(record) else f":{cut}"
-    return f"{_IN_LOOP}x, lengths = x[:, {steps}], lengths.clamp(max={cut})"
+def truncate(result: Result, cut: int) -> str:
+    kept = f"-{cut}:" if is_left_padded(result) else f":{cut}"
+    return f"{_IN_LOOP}x, lengths = x[:, {kept}], lengths.clamp(max={cut})"
 
 
 def batching(epoch: Epoch) -> str:
@@ -71,15 +71,15 @@ def batching(epoch: Epoch) -> str:
     return f"{_LOADER}{_ROW_LENGTHS}sampler = rp.BucketBatchSampler(row_lengths, {size})\n{_NEW_LOADER}{_EACH_EPOCH}"
 
 
-def way(record: Record, written: str, wanted: str) -> str:
-    """The lines that take the recurrent layers from one way of running to another."""
+def variant(result: Result, written: str, wanted: str) -> str:
+    """The lines that take the recurrent layers from one variant to another."""
     if wanted == "dense":
         return (
             f"import torch\n\n{_IN_FORWARD}out, _ = rnn(x)\n"
             "rows, ends = torch.arange(len(lengths)), lengths - 1\n"
             "last = out[rows, ends] if rnn.batch_first else out[ends, rows]  # in place of the final state"
         )
-    accelerate = f"import jupyter_rnnprof as rp\n\nrp.accelerate({model_name(record)})  # once"
+    accelerate = f"import jupyter_rnnprof as rp\n\nrp.accelerate({model_name(result)})  # once"
     if written != "dense":
         return accelerate
     pack = (
@@ -99,11 +99,11 @@ def joined(snippets: list[str]) -> str:
     return "\n\n".join(filter(None, map(str.strip, ["\n".join(imports), *paragraphs])))
 
 
-def batching_cost(record: Record, epoch: Epoch) -> str:
+def batching_cost(result: Result, epoch: Epoch) -> str:
     if epoch.policy == "random":
         return "Nothing, if the model ignores padding."
     if epoch.policy == "sorted":
-        if record.training:
+        if result.training:
             return "No shuffling: every epoch has the same batches in order of length, which often harms training."
         return "Results come out in order of length."
     if epoch.policy == "bucketed":
@@ -114,10 +114,10 @@ def batching_cost(record: Record, epoch: Epoch) -> str:
     )
 
 
-def way_cost(record: Record, written: str, wanted: str) -> str:
+def variant_cost(result: Result, written: str, wanted: str) -> str:
     if "dense" not in (written, wanted):
         return "Nothing: outputs and gradients stay the same, to rounding."
-    comparison = record.comparison
+    comparison = result.comparison
     outputs = comparison.output_difference if comparison else None
     if wanted == "dense":
         if outputs is None:
@@ -125,7 +125,7 @@ def way_cost(record: Record, written: str, wanted: str) -> str:
         if outputs:
             return f"Wrong results: outputs would read padding, and differ by {difference(outputs)}."
         return "Outputs on real steps stay the same, but final states would read padding."
-    side = " Padding must first move to the right." if is_left_padded(record) else ""
+    side = " Padding must first move to the right." if is_left_padded(result) else ""
     if outputs is None:
         return f"Final states, and the outputs of a bidirectional layer, change: they stop reading padding.{side}"
     if outputs:

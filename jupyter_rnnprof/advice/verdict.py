@@ -7,11 +7,11 @@ from typing import Any
 from ..lengths.batching import Epoch
 from ..lengths.distribution import Lengths
 from ..predict.forecast import Forecast
-from ..predict.observed import Seen, Setting, seen_in, written_way
+from ..predict.observed import ObservedBatches, Setting, observed_in, written_variant
 from ..predict.what_if import lengths_for
-from ..results.result import Record
+from ..results.result import Result
 from . import snippets
-from .options import LEAST_GAIN, Option, Options, is_clear
+from .options import LEAST_GAIN, Option, OptionFinder, is_clear
 
 # Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
 _WORTH_THE_TROUBLE = 1.1
@@ -45,13 +45,13 @@ class Verdict:
         return "\n\n".join([*paragraphs, *(textwrap.fill(note, 100) for note in self.notes)])
 
 
-def verdict(record: Record, lengths: Any = None) -> Verdict:
+def verdict(result: Result, lengths: Any = None) -> Verdict:
     """The verdict on the cell's own batches, or on ``lengths`` batched as the cell batched its own."""
-    seen = seen_in(record)
+    observed = observed_in(result)
     if lengths is None:
-        return judge(record, seen)
-    setting = seen.setting if seen else Setting()
-    return judge(record, seen, planned(setting, lengths_for(record, lengths)))
+        return judge(result, observed)
+    setting = observed.setting if observed else Setting()
+    return judge(result, observed, planned(setting, lengths_for(result, lengths)))
 
 
 def planned(setting: Setting, lengths: Lengths) -> Epoch:
@@ -61,21 +61,21 @@ def planned(setting: Setting, lengths: Lengths) -> Epoch:
     return Setting(setting.batching, setting.batch_size, width, budget).plan(lengths)
 
 
-def judge(record: Record, seen: Seen | None, instead: Epoch | None = None) -> Verdict:
+def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | None = None) -> Verdict:
     """The verdict on what was seen, or on another epoch ``instead``."""
-    if not record.layers:
+    if not result.layers:
         return Verdict("No model ran, so there is nothing to advise.")
-    now = instead or (seen.epoch if seen else None)
+    now = instead or (observed.epoch if observed else None)
     setting = Setting(now.policy, now.batch_size, None, now.max_tokens) if now else Setting()
-    reorder = instead is not None or (seen is not None and seen.distinct_batches > 1)
-    finder = Options(record, now, setting, Forecast(record, seen))
+    reorder = instead is not None or (observed is not None and observed.distinct_batches > 1)
+    finder = OptionFinder(result, now, setting, Forecast(result, observed))
     outside = sorted(finder.of_outside(), key=lambda option: -(option.gain or 0))
-    inside = _without_idle_pairs([*finder.of_ways(), *finder.of_batching(reorder)])
-    sentence, advised = _advice(record, now, outside, inside, reorder)
+    inside = _without_idle_pairs([*finder.of_variants(), *finder.of_batching(reorder)])
+    sentence, advised = _advice(result, now, outside, inside, reorder)
     rest = [option for option in (_LEAVE, *outside, *inside) if option is not advised]
     rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
     options = (advised, *rest) if advised else tuple(rest)
-    return Verdict(sentence, options, advised, _warning(record, now), _notes(record, None if instead else seen))
+    return Verdict(sentence, options, advised, _warning(result, now), _notes(result, None if instead else observed))
 
 
 def times(ratio: float | None) -> str:
@@ -117,9 +117,9 @@ def _trouble(option: Option) -> tuple[bool, bool, float]:
 
 
 def _advice(
-    record: Record, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool
+    result: Result, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool
 ) -> tuple[str, Option | None]:
-    timing = record.timing
+    timing = result.timing
     if outside and timing.outside is not None and timing.outside > timing.wall / 2:
         first, share = outside[0], timing.outside / timing.wall
         sentence = (
@@ -132,7 +132,7 @@ def _advice(
     if now is None:
         return _NO_LENGTHS, None
     packing = [option for option in inside if option.name in ("pack", "accelerate") and option.gain]
-    if packing and written_way(record) == "dense" and record.comparison and record.comparison.output_difference:
+    if packing and written_variant(result) == "dense" and result.comparison and result.comparison.output_difference:
         fix = max(packing, key=lambda option: option.gain or 0)
         start = "No option is clearly faster, but the outputs depend on the padding."
         return f'{start} "{fix.title}" corrects that, at {times(fix.gain)} the speed.', fix
@@ -175,9 +175,9 @@ def _promise(option: Option) -> str:
     return f"the whole cell would run {times(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
 
 
-def _warning(record: Record, now: Epoch | None) -> str:
-    comparison = record.comparison
-    if written_way(record) != "dense" or now is None or not now.padding_share:
+def _warning(result: Result, now: Epoch | None) -> str:
+    comparison = result.comparison
+    if written_variant(result) != "dense" or now is None or not now.padding_share:
         return ""
     if comparison is None or comparison.output_difference is None:
         return (
@@ -197,20 +197,20 @@ def _warning(record: Record, now: Epoch | None) -> str:
     return ""
 
 
-def _notes(record: Record, seen: Seen | None) -> tuple[str, ...]:
+def _notes(result: Result, observed: ObservedBatches | None) -> tuple[str, ...]:
     notes = []
-    if seen and seen.distinct_batches == 1:
+    if observed and observed.distinct_batches == 1:
         notes.append(
             "One batch cannot show what sorting, bucketing or truncation would gain. "
             "Profile more batches, or try the data set's lengths in what_if."
         )
-    elif seen and seen.distinct_batches < _FEW_BATCHES and seen.setting.batching in ("fixed", "random"):
+    elif observed and observed.distinct_batches < _FEW_BATCHES and observed.setting.batching in ("fixed", "random"):
         notes.append(
-            f"These gains come from regrouping only {seen.distinct_batches} batches. "
+            f"These gains come from regrouping only {observed.distinct_batches} batches. "
             "Sorting or bucketing a whole data set removes more padding."
         )
-    if record.timing.outside is None:
+    if result.timing.outside is None:
         notes.append("The model could not be timed on this device.")
-    if record.uncounted:
+    if result.uncounted:
         notes.append("FLOP ceilings leave out the operators that could not be counted.")
     return tuple(notes)

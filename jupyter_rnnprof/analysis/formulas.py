@@ -8,32 +8,34 @@ import numpy as np
 from sympy import QQ
 from sympy.polys.matrices import DomainMatrix
 
-from ..rerun.axes import Axis
+from ..rerun.axes import SequenceAxis
 from ..results.formula import Factor, Formula, Size, Term
-from .probe import Observation
-from .prober import Survey
+from .probe import ProbeCounts
+from .prober import Prober
 
-Quantity = Callable[[Observation], int | None]
-Stride = tuple[int, int]  # Offset and stride: the steps left after some convolutions are (length + offset) // stride.
-Basis = Callable[[Sequence[Stride]], list[Term]]
+Quantity = Callable[[ProbeCounts], int | None]
+Stride = tuple[
+    int, int
+]  # Offset and stride: the positions left after some convolutions are (length + offset) // stride.
+TermBasis = Callable[[Sequence[Stride]], list[Term]]
 
 SPARE_PROBES = 3  # Beyond the unknowns. A wrong formula would have to meet each of them by chance.
 _PLAIN: Stride = (0, 1)
 
 
-def _sizes(axis: Axis) -> tuple[Size, ...]:
+def _sizes(axis: SequenceAxis) -> tuple[Size, ...]:
     return ("T",) if axis.lengths is None else ("L", "M") if axis.packed else ("T", "L", "M")
 
 
 class Fitter:
     """Fits in exact arithmetic, so a formula either meets every probe or is not given."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._axes = survey.sample.axes
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._axes = prober.sample.axes
         self._strides: list[list[Stride]] = [[_PLAIN] for _ in self._axes]
         self._solved: dict[tuple[object, ...], Formula | None] = {}
-        survey.gather(len(self._cost_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
+        prober.gather(len(self._cost_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
 
     def cost(self, quantity: Quantity) -> Formula | None:
         return self._fit(quantity, self._cost_terms) or self._mixed(quantity)
@@ -47,9 +49,9 @@ class Fitter:
         exact = self._solve(self._cost_terms([_PLAIN] * len(self._axes)), self._data(quantity))
         if exact is not None:
             return exact
-        each_step = Term(1, (Factor("L" if self._axes[0].packed else "T"),))
+        each_position = Term(1, (Factor("L" if self._axes[0].packed else "T"),))
         terms = list(
-            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else [each_step]), Term(0)])
+            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else [each_position]), Term(0)])
         )
         data = self._data(quantity)
         if len(data) <= len(terms):
@@ -75,7 +77,7 @@ class Fitter:
         if len(groups) == 1:  # Decoding that attends to all it has written, with no cache.
             products += [(factor,) * 3 for factor in factors[:2]]
         terms = [Term(1, factors) for factors in (*products, ())]
-        if self._survey.footing.rows is None:
+        if self._prober.setup.rows is None:
             shared = [factor for factor in factors if factor.size != "L"]
             terms += [Term(0, (factor,)) for factor in shared] + [Term(0, (f, f)) for f in shared if f.size == "T"]
             terms += [Term(0), Term(2)]
@@ -86,10 +88,10 @@ class Fitter:
         once = [Term(0, (factor,)) for factor in factors if factor.size != "L"]
         return [Term(0), Term(1), *once, *(Term(1, (factor,)) for factor in factors)]
 
-    def _data(self, quantity: Quantity) -> list[tuple[Observation, int]]:
-        return [(seen, value) for seen in self._survey.observations if (value := quantity(seen)) is not None]
+    def _data(self, quantity: Quantity) -> list[tuple[ProbeCounts, int]]:
+        return [(seen, value) for seen in self._prober.probes if (value := quantity(seen)) is not None]
 
-    def _fit(self, quantity: Quantity, basis: Basis) -> Formula | None:
+    def _fit(self, quantity: Quantity, basis: TermBasis) -> Formula | None:
         tried: set[tuple[Stride, ...]] = set()
         for searched in (False, True):
             if searched:
@@ -110,23 +112,23 @@ class Fitter:
             strides = dict.fromkeys([*self._strides[0], *((offset, period) for offset in range(period))])
             terms = [Term(1, (self._factors([stride])[0][0],)) for stride in strides]
             terms = list(dict.fromkeys(self._cost_terms([_PLAIN]) + terms))
-            self._survey.gather(len(terms) + 2 * SPARE_PROBES)
+            self._prober.gather(len(terms) + 2 * SPARE_PROBES)
             if (formula := self._solve(terms, self._data(quantity))) is not None:
                 return formula
         return None
 
     def _repeats(self, quantity: Quantity) -> bool:
-        first = self._survey.observations[:1]
-        return all((again := self._survey.again(seen.shape)) and quantity(again) == quantity(seen) for seen in first)
+        first = self._prober.probes[:1]
+        return all((again := self._prober.again(seen.shape)) and quantity(again) == quantity(seen) for seen in first)
 
-    def _solve(self, terms: list[Term], data: list[tuple[Observation, int]]) -> Formula | None:
+    def _solve(self, terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | None:
         key = (tuple(terms), tuple(data))
         if key not in self._solved:
             self._solved[key] = _solve(terms, data)
         return self._solved[key]
 
     def _simplest(
-        self, formula: Formula, strides: tuple[Stride, ...], basis: Basis, data: list[tuple[Observation, int]]
+        self, formula: Formula, strides: tuple[Stride, ...], basis: TermBasis, data: list[tuple[ProbeCounts, int]]
     ) -> Formula:
         """Fold a constant into the offset, as in ``(T - 3)//2``: the formula then gives no work for too short a row."""
         weights = {len(term.factors): weight for weight, term in formula.terms}
@@ -154,13 +156,13 @@ class Fitter:
                     known.append(found)
 
     def _jumps(self, quantity: Quantity, sequence: int) -> Iterator[int]:
-        survey = self._survey
+        prober = self._prober
 
         def value(length: int) -> int | None:
-            seen = survey.alone((*survey.footing.shortest[:sequence], length, *survey.footing.shortest[sequence + 1 :]))
+            seen = prober.alone((*prober.setup.shortest[:sequence], length, *prober.setup.shortest[sequence + 1 :]))
             return None if seen is None else quantity(seen)
 
-        low, most = survey.footing.shortest[sequence] + 1, survey.widest[sequence]
+        low, most = prober.setup.shortest[sequence] + 1, prober.widest[sequence]
         for _ in range(2):
             level, high = value(low), low + 1
             while high <= most and value(high) == level:
@@ -174,7 +176,7 @@ class Fitter:
             low = high
 
 
-def _solve(terms: list[Term], data: list[tuple[Observation, int]]) -> Formula | None:
+def _solve(terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | None:
     """The solution that uses the earliest terms, if there is one and the probes are enough to doubt it."""
     if data and not any(value for _, value in data):
         return Formula()

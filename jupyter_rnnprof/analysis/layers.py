@@ -1,21 +1,21 @@
-"""Gathers what the accounts say about each layer into its record."""
+"""Gathers what the groups say about each layer into its result."""
 
 from collections.abc import Iterable
 
-from ..capture.ledger.ledger import Ledger, Stats
-from ..capture.naming.layers import Identity
+from ..capture.ledger.ledger import LayerStats, Ledger
+from ..capture.naming.layers import LayerId
 from ..results.cost import Cost, total_cost
 from ..results.formula import Formula
 from ..results.layer import Layer
-from .waste import Analysis, Finding
+from .waste import GroupAnalysis, LayerAnalysis
 
 _SEQUENCE_LAYERS = ("RNN", "GRU", "LSTM")
 
 
-def build_layers(ledger: Ledger, analyses: list[Analysis], main: list[Analysis]) -> tuple[Layer, ...]:
+def build_layers(ledger: Ledger, analyses: list[GroupAnalysis], main: list[GroupAnalysis]) -> tuple[Layer, ...]:
     """In the order in which they first ran."""
-    # The formula, shape and memory shown are those of the busiest account of the main mode.
-    ranked = sorted(analyses, key=lambda one: (one in main, len(one.account.entries)), reverse=True)
+    # The formula, shape and memory shown are those of the busiest group of the main mode.
+    ranked = sorted(analyses, key=lambda one: (one in main, len(one.group.entries)), reverse=True)
     forward = {layer: _cost(layer, ranked, False) for layer in ledger.stats}
     inside = dict.fromkeys(ledger.stats, 0)
     for layer, cost in forward.items():
@@ -23,7 +23,7 @@ def build_layers(ledger: Ledger, analyses: list[Analysis], main: list[Analysis])
             if holder in inside:
                 inside[holder] += cost.macs
     parameters = dict.fromkeys(ledger.stats, 0)
-    for layer in ledger.names.identities():
+    for layer in ledger.names.layer_ids():
         # A sublayer that never ran on its own, as under a fused kernel, lends its weights to the layer that did.
         nearest = next((one for one in _line(layer) if one in parameters), None)
         if nearest is not None:
@@ -34,27 +34,33 @@ def build_layers(ledger: Ledger, analyses: list[Analysis], main: list[Analysis])
     )
 
 
-def _line(layer: Identity | None) -> Iterable[Identity]:
+def _line(layer: LayerId | None) -> Iterable[LayerId]:
     while layer is not None:
         yield layer
         layer = layer.parent
 
 
-def _cost(layer: Identity, analyses: list[Analysis], backward: bool) -> Cost:
+def _cost(layer: LayerId, analyses: list[GroupAnalysis], backward: bool) -> Cost:
     costs = []
     for analysis in analyses:
-        if (tally := analysis.account.tallies.get(layer)) is not None:
-            finding = analysis.findings[layer]
-            macs, useful = (tally.backward, finding.useful_backward) if backward else (tally.forward, finding.useful)
+        if (tally := analysis.group.tallies.get(layer)) is not None:
+            figures = analysis.layers[layer]
+            macs, useful = (tally.backward, figures.useful_backward) if backward else (tally.forward, figures.useful)
             costs.append(Cost(macs, useful if macs else 0))
     return total_cost(costs)
 
 
 def _layer(
-    layer: Identity, stats: Stats, ledger: Ledger, ranked: list[Analysis], forward: Cost, inside: int, parameters: int
+    layer: LayerId,
+    stats: LayerStats,
+    ledger: Ledger,
+    ranked: list[GroupAnalysis],
+    forward: Cost,
+    inside: int,
+    parameters: int,
 ) -> Layer:
-    found = [(analysis, analysis.findings[layer]) for analysis in ranked if layer in analysis.findings]
-    finding = found[0][1] if found else Finding()
+    found = [(analysis, analysis.layers[layer]) for analysis in ranked if layer in analysis.layers]
+    figures = found[0][1] if found else LayerAnalysis()
     total = ledger.timeline.totals.get(layer)
     timed = total is not None and layer not in ledger.timeline.untimed
     extra, saved = stats.extra_flops, stats.saved_macs
@@ -63,7 +69,7 @@ def _layer(
         extra = forward.macs // layer.gates[0] * layer.gates[1]
     if scripted_rnn and saved is None:
         saved = _saved_by_formula(found)
-    formula = finding.forward if forward.macs else Formula()
+    formula = figures.forward if forward.macs else Formula()
     return Layer(
         name=layer.name,
         kind=layer.kind,
@@ -76,7 +82,7 @@ def _layer(
         formula=None if formula is None else str(formula),
         input_shape=stats.input_shape,
         output_shape=stats.output_shape,
-        shape=_symbolic(finding.dimensions),
+        shape=_symbolic(figures.dimensions),
         total_macs=inside,
         recomputed_macs=stats.recomputed_macs,
         recurrent=stats.recurrent or scripted_rnn,
@@ -84,16 +90,16 @@ def _layer(
         saved_macs=saved,
         accelerated=stats.accelerated,
         deepspeed_flops=forward.flops + extra,
-        activation_bytes=finding.kept_bytes,
-        activation_padding_bytes=finding.kept_padding_bytes,
+        activation_bytes=figures.kept_bytes,
+        activation_padding_bytes=figures.kept_padding_bytes,
     )
 
 
-def _saved_by_formula(found: list[tuple[Analysis, Finding]]) -> int | None:
-    """TorchScript hides the packed call, but a cost in real steps gives it away."""
+def _saved_by_formula(found: list[tuple[GroupAnalysis, LayerAnalysis]]) -> int | None:
+    """TorchScript hides the packed call, but a cost in real positions gives it away."""
     saved = 0
-    for analysis, finding in found:
-        formula, shapes = finding.forward, analysis.shapes
+    for analysis, figures in found:
+        formula, shapes = figures.forward, analysis.shapes
         if formula is None or shapes is None or {factor.size for factor in formula.factors} != {"L"}:
             return None
         saved += formula.total(shapes.filled()) - formula.total(shapes)

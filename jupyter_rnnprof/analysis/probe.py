@@ -1,4 +1,4 @@
-"""Counts one replay."""
+"""Counts one re-run."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..capture.hooks import graph
-from ..capture.hooks.call_log import Clues
-from ..capture.hooks.counter import Counter, Running
+from ..capture.hooks.call_log import BatchClues
+from ..capture.hooks.counter import Counter, ModuleCall
 from ..capture.hooks.modes import Args
-from ..capture.naming.layers import Identity, Names
-from ..rerun.axes import Layout
-from ..rerun.runner import Player, roots_of
-from ..rerun.synthesis import Shape, arguments_at
+from ..capture.naming.layers import LayerId, LayerNames
+from ..rerun.axes import Roles
+from ..rerun.runner import ModelRunner, roots_of
+from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Shapes
 from ..rules.work import Work
 from ..support import torch_internals
@@ -22,15 +22,15 @@ from ..support.nesting import first_shape
 
 
 @dataclass(eq=False)
-class Observation:
+class ProbeCounts:
     """What each layer did on a batch of one shape."""
 
-    shape: Shape
-    forward: dict[Identity, int]
-    backward: dict[Identity, int] | None
-    kept_bytes: dict[Identity, int]
-    outputs: dict[Identity, tuple[int, ...] | None]
-    clues: Clues
+    shape: BatchShape
+    forward: dict[LayerId, int]
+    backward: dict[LayerId, int] | None
+    kept_bytes: dict[LayerId, int]
+    outputs: dict[LayerId, tuple[int, ...] | None]
+    clues: BatchClues
     table: Shapes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -38,16 +38,16 @@ class Observation:
 
 
 class _Probe(Counter):
-    def __init__(self, names: Names, player: Player, keep: bool) -> None:
+    def __init__(self, names: LayerNames, runner: ModelRunner, keep: bool) -> None:
         super().__init__(names)
-        self.inspect = player.guard
+        self.inspect = runner.guard
         self.backward.sees_recomputation = False
-        self.outputs: dict[Identity, tuple[int, ...] | None] = {}
-        self.kept_bytes: dict[Identity, int] = {}
-        self._shared, self._keep = player.shared, keep
+        self.outputs: dict[LayerId, tuple[int, ...] | None] = {}
+        self.kept_bytes: dict[LayerId, int] = {}
+        self._shared, self._keep = runner.shared, keep
         self._storages: dict[int, StorageWeakRef] = {}
 
-    def end_layer(self, running: Running, output: Any) -> None:
+    def end_layer(self, running: ModuleCall, output: Any) -> None:
         if running.layer not in self.outputs:
             self.outputs[running.layer] = first_shape(output)
 
@@ -65,38 +65,40 @@ class _Probe(Counter):
             return tensor.detach() if self._keep else None
 
 
-def observe(player: Player, names: Names, layout: Layout, shape: Shape, backward: bool, small: bool) -> Observation:
+def observe(
+    runner: ModelRunner, names: LayerNames, layout: Roles, shape: BatchShape, backward: bool, small: bool
+) -> ProbeCounts:
     """Raises whatever the model raises. Unless the batch is ``small``, its activations are measured and dropped."""
-    arguments = arguments_at(player.sample, layout, shape)
-    probe = _Probe(names, player, backward and small)
+    arguments = arguments_at(runner.sample, layout, shape)
+    probe = _Probe(names, runner, backward and small)
     costs = None
     try:
         probe.install()
         with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
-            output = player.forward(arguments)
+            output = runner.forward(arguments)
         if backward:
-            costs = _backward(probe, player, roots_of(output), small)
+            costs = _backward(probe, runner, roots_of(output), small)
     finally:
         probe.uninstall()
-        player.reset()
+        runner.reset()
     if probe.failure is not None:
         raise probe.failure
-    return Observation(shape, probe.visit.forward(), costs, probe.kept_bytes, probe.outputs, probe.visit.clues)
+    return ProbeCounts(shape, probe.call_log.forward(), costs, probe.kept_bytes, probe.outputs, probe.call_log.clues)
 
 
-def _backward(probe: _Probe, player: Player, roots: list[Tensor], may_run: bool) -> dict[Identity, int] | None:
+def _backward(probe: _Probe, runner: ModelRunner, roots: list[Tensor], may_run: bool) -> dict[LayerId, int] | None:
     """The graph tells the cost without running it, unless it has opaque nodes."""
     probe.flush()
     reach = graph.walk([root.grad_fn for root in roots], probe.backward.key)
-    player.note_leaves(reach.leaves)
+    runner.note_leaves(reach.leaves)
     if not reach.opaque:
         for mark, macs in reach.costs:
-            probe.add_backward(probe.visit, mark.layer, macs, None)
+            probe.add_backward(probe.call_log, mark.layer, macs, None)
     elif may_run:
         try:
-            player.backward(roots)
+            runner.backward(roots)
         except RuntimeError:
             return None
     else:
         return None
-    return probe.visit.backward
+    return probe.call_log.backward

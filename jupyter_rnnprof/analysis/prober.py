@@ -5,79 +5,81 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from ..capture.naming.layers import Names
-from ..rerun.axes import Axis, Layout
-from ..rerun.replica import NotReplayable
-from ..rerun.runner import Player
+from ..capture.naming.layers import LayerNames
+from ..rerun.axes import Roles, SequenceAxis
+from ..rerun.replica import CannotRerun
+from ..rerun.runner import ModelRunner
 from ..rerun.sample import Sample
-from ..rerun.synthesis import Shape
-from .probe import Observation, observe
+from ..rerun.synthesis import BatchShape
+from .probe import ProbeCounts, observe
 
 PROBE_SECONDS = 20.0  # For one model. What is not known by then stays unknown.
-_SMALL_STEPS = 4096
+_SMALL_POSITIONS = 4096
 
 
 @dataclass(frozen=True)
-class Footing:
+class ProbeSetup:
     """A way of calling a model that it accepts."""
 
-    layout: Layout
+    layout: Roles
     rows: int | None  # Set if it accepts only this many.
     tight: bool  # It fails unless some row fills the width, as when it masks an unpacked output.
     shortest: tuple[int, ...]  # Lengths at which it runs, for each sequence.
-    stepwise: bool = False  # Its first sequence must stay one step wide, like that of a decoder in a loop.
+    one_wide: bool = False  # Its first sequence must stay one position wide, like that of a decoder in a loop.
 
-    def shape(self, axes: tuple[Axis, ...], widths: Sequence[int], lengths: Sequence[Sequence[int]]) -> Shape:
+    def shape(
+        self, axes: tuple[SequenceAxis, ...], widths: Sequence[int], lengths: Sequence[Sequence[int]]
+    ) -> BatchShape:
         """The nearest shape that the call's sequences can take."""
         final_widths: list[int] = []
         final_lengths = []
         for axis, width, rows in zip(axes, widths, lengths, strict=True):
-            if self.stepwise and not final_widths:
+            if self.one_wide and not final_widths:
                 width, rows = 1, (1,) * len(rows)
             final_lengths.append(tuple(rows) if axis.lengths else (width,) * len(rows))
             final_widths.append(max(final_lengths[-1]) if axis.packed or self.tight else width)
-        return Shape(tuple(final_widths), tuple(final_lengths))
+        return BatchShape(tuple(final_widths), tuple(final_lengths))
 
 
-class Survey:
-    """Probes are few rows of a few steps each, since what they show is checked against the real calls anyway."""
+class Prober:
+    """Probes are few rows of a few positions each, since what they show is checked against the real calls anyway."""
 
-    def __init__(self, sample: Sample, names: Names, backward: bool, widest: tuple[int, ...]) -> None:
+    def __init__(self, sample: Sample, names: LayerNames, backward: bool, widest: tuple[int, ...]) -> None:
         self.sample, self.widest = sample, widest
-        self.player = Player(sample)
-        self.observations: list[Observation] = []
+        self.runner = ModelRunner(sample)
+        self.probes: list[ProbeCounts] = []
         self._names, self._backward = names, backward
-        self._memory: dict[Shape, Observation | None] = {}
+        self._memory: dict[BatchShape, ProbeCounts | None] = {}
         self._random = random.Random(0)
         self._deadline = perf_counter() + PROBE_SECONDS
-        self.footing = self._find_footing()
+        self.setup = self._find_setup()
 
     @property
     def rows_alone(self) -> int:
-        return self.footing.rows or 1
+        return self.setup.rows or 1
 
-    def _find_footing(self) -> Footing:
+    def _find_setup(self) -> ProbeSetup:
         problem = "no probe was made"
-        for footings in self._footings():
+        for setups in self._setups():
             runs = []
-            for footing in footings:
-                shape = self._first_shape(footing)
+            for setup in setups:
+                shape = self._first_shape(setup)
                 try:
-                    seen = self._observe(footing.layout, shape)
-                except NotReplayable:
+                    seen = self._observe(setup.layout, shape)
+                except CannotRerun:
                     raise
                 except Exception as error:
                     problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.120}"
                     continue
-                # With as many rows as steps, the wrong axes run too, but the layers then see other rows.
+                # With as many rows as positions, the wrong axes run too, but the layers then see other rows.
                 if not seen.clues.rows or shape.rows in seen.clues.rows:
-                    return footing
-                runs.append(footing)
+                    return setup
+                runs.append(setup)
             if runs:
                 return runs[0]
-        raise NotReplayable(f"it fails at other lengths ({problem})")
+        raise CannotRerun(f"it fails at other lengths ({problem})")
 
-    def _footings(self) -> Iterator[list[Footing]]:
+    def _setups(self) -> Iterator[list[ProbeSetup]]:
         """The freest first, in groups that differ only in layout."""
         axes, layouts = self.sample.axes, self.sample.layouts
         batched = any(role.batch is not None or role.holds == "packed" for role in layouts[0])
@@ -85,8 +87,8 @@ class Survey:
         for rows in (None, axes[0].rows)[not batched :]:
             for shortest in self._ladder():
                 for tight in (False, True)[: 1 + may_be_tight]:
-                    for stepwise in (False, True)[: 1 + (self.widest[0] == 1)]:
-                        yield [Footing(layout, rows, tight, shortest, stepwise) for layout in layouts]
+                    for one_wide in (False, True)[: 1 + (self.widest[0] == 1)]:
+                        yield [ProbeSetup(layout, rows, tight, shortest, one_wide) for layout in layouts]
 
     def _ladder(self) -> Iterator[tuple[int, ...]]:
         """Kernels and strides set a least length."""
@@ -98,53 +100,53 @@ class Survey:
             length *= 3
         yield tuple(max(1, width - 3) for width in self.widest)
 
-    def _first_shape(self, footing: Footing) -> Shape:
-        rows = footing.rows or (2 if self.sample.axes[0].rows == 3 else 3)
-        longest = [least + 1 + (least + 1 in (rows, rows - 1)) * 2 for least in footing.shortest]
+    def _first_shape(self, setup: ProbeSetup) -> BatchShape:
+        rows = setup.rows or (2 if self.sample.axes[0].rows == 3 else 3)
+        longest = [least + 1 + (least + 1 in (rows, rows - 1)) * 2 for least in setup.shortest]
         for index in range(1, len(longest)):  # With equal widths, a mask made for the wrong sequence would fit.
             while longest[index] in longest[:index]:
                 longest[index] += 1
-        lengths = [[most, *[least] * (rows - 1)] for most, least in zip(longest, footing.shortest, strict=True)]
-        return footing.shape(self.sample.axes, [most + 1 for most in longest], lengths)
+        lengths = [[most, *[least] * (rows - 1)] for most, least in zip(longest, setup.shortest, strict=True)]
+        return setup.shape(self.sample.axes, [most + 1 for most in longest], lengths)
 
-    def _observe(self, layout: Layout, shape: Shape) -> Observation:
+    def _observe(self, layout: Roles, shape: BatchShape) -> ProbeCounts:
         if perf_counter() > self._deadline:
-            raise NotReplayable(f"probing it takes more than {PROBE_SECONDS:.0f} s")
-        small = shape.rows * max(shape.widths) <= max(_SMALL_STEPS, max(self.widest))
-        return observe(self.player, self._names, layout, shape, self._backward, small)
+            raise CannotRerun(f"probing it takes more than {PROBE_SECONDS:.0f} s")
+        small = shape.rows * max(shape.widths) <= max(_SMALL_POSITIONS, max(self.widest))
+        return observe(self.runner, self._names, layout, shape, self._backward, small)
 
-    def at(self, shape: Shape) -> Observation | None:
+    def at(self, shape: BatchShape) -> ProbeCounts | None:
         """None if the model refuses the shape, or the time is up."""
         if shape not in self._memory:
             self._memory[shape] = seen = self.again(shape)
             if seen is not None:
-                self.observations.append(seen)
+                self.probes.append(seen)
         return self._memory[shape]
 
-    def again(self, shape: Shape) -> Observation | None:
+    def again(self, shape: BatchShape) -> ProbeCounts | None:
         try:
-            return self._observe(self.footing.layout, shape)
+            return self._observe(self.setup.layout, shape)
         except Exception:
             return None
 
-    def alone(self, lengths: tuple[int, ...]) -> Observation | None:
-        return self.at(Shape.even(lengths, self.rows_alone))
+    def alone(self, lengths: tuple[int, ...]) -> ProbeCounts | None:
+        return self.at(BatchShape.even(lengths, self.rows_alone))
 
-    def like(self, axes: tuple[Axis, ...]) -> Observation | None:
+    def like(self, axes: tuple[SequenceAxis, ...]) -> ProbeCounts | None:
         """A real call's batch at its own size."""
-        shape = Shape.of(axes)
-        return self.at(self.footing.shape(self.sample.axes, shape.widths, shape.lengths))
+        shape = BatchShape.of(axes)
+        return self.at(self.setup.shape(self.sample.axes, shape.widths, shape.lengths))
 
     def gather(self, count: int) -> None:
         """Probe at random shapes until there are ``count`` observations, or the model has refused too many."""
         for attempt in range(3 * count + 8):
-            if len(self.observations) >= count:
+            if len(self.probes) >= count:
                 return
-            rows = self.footing.rows or self._random.choice((1, 2, 2, 3, 3, 4))
+            rows = self.setup.rows or self._random.choice((1, 2, 2, 3, 3, 4))
             widths, lengths = [], []
-            for least, widest in zip(self.footing.shortest, self.widest, strict=True):
+            for least, widest in zip(self.setup.shortest, self.widest, strict=True):
                 # Going past the widest batch helps where that is tiny, but a table of positions may forbid it.
                 most = max(least, min(max(3 * least, least + 12), widest if attempt % 2 else max(widest, 12)))
                 widths.append(self._random.randint(least, most))
                 lengths.append(sorted((self._random.randint(least, widths[-1]) for _ in range(rows)), reverse=True))
-            self.at(self.footing.shape(self.sample.axes, widths, lengths))
+            self.at(self.setup.shape(self.sample.axes, widths, lengths))

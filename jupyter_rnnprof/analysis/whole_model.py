@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from ..capture.ledger.groups import Account
-from ..capture.naming.layers import Identity, Names
-from ..rerun.replica import NotReplayable
-from ..rerun.runner import Player, roots_of
+from ..capture.ledger.groups import CallGroup
+from ..capture.naming.layers import LayerId, LayerNames
+from ..rerun.replica import CannotRerun
+from ..rerun.runner import ModelRunner, roots_of
 from ..rerun.sample import Sample
 from ..rerun.sandbox import sandbox
-from ..rerun.synthesis import Shape, arguments_at
+from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Formula
 from .probe import observe
-from .prober import Footing
-from .waste import Analysis
+from .prober import ProbeSetup
+from .waste import GroupAnalysis
 
 Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _LEAST_COVERED = 0.95
@@ -28,21 +28,21 @@ _REACH_SECONDS = 0.5
 
 
 @dataclass
-class _Part:
+class _Stage:
     """One of the outermost calls that a batch goes through."""
 
     sample: Sample
-    footing: Footing
+    setup: ProbeSetup
     backward: bool
     repeats: int
-    formulas: dict[Identity, Formula]  # Forward.
+    formulas: dict[LayerId, Formula]  # Forward.
 
 
 class WholeModel:
     """Private copies that share no gradient, buffer or hook with the user's."""
 
-    def __init__(self, parts: list[_Part], names: Names, training: bool, ratios: tuple[float, ...]) -> None:
-        self._parts, self._names, self._ratios = parts, names, ratios
+    def __init__(self, stages: list[_Stage], names: LayerNames, training: bool, ratios: tuple[float, ...]) -> None:
+        self._stages, self._names, self._ratios = stages, names, ratios
         self.training = training
         self.shortest = 1
         self.longest = 1
@@ -51,36 +51,36 @@ class WholeModel:
     @classmethod
     def of(
         cls,
-        main: list[Analysis],
-        shares: dict[Account, Fraction],
-        names: Names,
+        main: list[GroupAnalysis],
+        shares: dict[CallGroup, Fraction],
+        names: LayerNames,
         training: bool,
         ratios: tuple[float, ...],
     ) -> "WholeModel | None":
         """None unless the calls that can be run again did nearly all of the work."""
-        parts, covered, total, longest = [], 0, 0, 1
-        busiest: dict[Any, Analysis] = {}
+        stages, covered, total, longest = [], 0, 0, 1
+        busiest: dict[Any, GroupAnalysis] = {}
         for analysis in main:
-            work = sum(tally.forward for tally in analysis.account.tallies.values())
+            work = sum(tally.forward for tally in analysis.group.tallies.values())
             total += work
-            if analysis.footing is not None and analysis.shapes is not None:
+            if analysis.setup is not None and analysis.shapes is not None:
                 covered += work
                 longest = max(longest, int(analysis.shapes.widths[:, 0].max()))
-                best = busiest.setdefault(analysis.account.root, analysis)
-                if len(analysis.account.entries) > len(best.account.entries):
-                    busiest[analysis.account.root] = analysis
-        for root, analysis in busiest.items():
-            account, footing = analysis.account, analysis.footing
-            assert account.sample is not None and footing is not None  # noqa: PT018
-            repeats = max(1, round(sum(share for other, share in shares.items() if other.root is root)))
-            formulas = {layer: one.forward for layer, one in analysis.findings.items() if one.forward is not None}
-            backward = any(entry.passes for entry in account.entries)
-            parts.append(_Part(account.sample, footing, backward, repeats, formulas))
-        if not parts or covered < _LEAST_COVERED * total:
+                best = busiest.setdefault(analysis.group.model, analysis)
+                if len(analysis.group.entries) > len(best.group.entries):
+                    busiest[analysis.group.model] = analysis
+        for model_id, analysis in busiest.items():
+            group, setup = analysis.group, analysis.setup
+            assert group.sample is not None and setup is not None  # noqa: PT018
+            repeats = max(1, round(sum(share for other, share in shares.items() if other.model is model_id)))
+            formulas = {layer: one.forward for layer, one in analysis.layers.items() if one.forward is not None}
+            backward = any(entry.passes for entry in group.entries)
+            stages.append(_Stage(group.sample, setup, backward, repeats, formulas))
+        if not stages or covered < _LEAST_COVERED * total:
             return None
-        model = cls(parts, names, training, ratios)
+        model = cls(stages, names, training, ratios)
         model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
-        model.device = next((root.device for root in busiest if root.device is not None), model.device)
+        model.device = next((model_id.device for model_id in busiest if model_id.device is not None), model.device)
         return None if model.device.type == "meta" else model
 
     def reach(self) -> tuple[int, bool]:
@@ -93,65 +93,67 @@ class WholeModel:
         if self.device.type != "cpu":
             return width, False
         with sandbox():
-            players = [Player(part.sample) for part in self._parts]
+            runners = [ModelRunner(stage.sample) for stage in self._stages]
             took = 0.0
             while width < _FURTHEST_WIDTH and (began := perf_counter()) + 2 * took < deadline:
                 wider = 2 * width + 1
-                for part, player in zip(self._parts, players, strict=True):
-                    shape = self._shape(part, [wider] * (part.footing.rows or 1), wider)
+                for stage, runner in zip(self._stages, runners, strict=True):
+                    shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
                     try:
-                        seen = observe(player, self._names, part.footing.layout, shape, False, False)
+                        seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
                     except Exception:
                         return width, False
-                    if any(one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in part.formulas.items()):
+                    if any(
+                        one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in stage.formulas.items()
+                    ):
                         return width, True
                 width, took = wider, perf_counter() - began
         return width, False
 
     @contextmanager
-    def replaying(self) -> Iterator[Prepare]:
+    def rerunning(self) -> Iterator[Prepare]:
         """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
         with sandbox(), torch.compiler.set_stance("force_eager"):
-            players = [Player(part.sample) for part in self._parts]
+            runners = [ModelRunner(stage.sample) for stage in self._stages]
             try:
-                for part, player in zip(self._parts, players, strict=True):
-                    self._rehearse(part, player)
-                yield lambda lengths, width: self._prepare(players, lengths, width)
+                for stage, runner in zip(self._stages, runners, strict=True):
+                    self._rehearse(stage, runner)
+                yield lambda lengths, width: self._prepare(runners, lengths, width)
             finally:
-                for player in players:
-                    player.reset()
+                for runner in runners:
+                    runner.reset()
 
-    def _rehearse(self, part: _Part, player: Player) -> None:
+    def _rehearse(self, stage: _Stage, runner: ModelRunner) -> None:
         """A watched run shows what the model writes to, so that it is restored after the timed ones."""
-        shape = Shape.even(tuple(least + 2 for least in part.footing.shortest), part.footing.rows or 2)
+        shape = BatchShape.even(tuple(least + 2 for least in stage.setup.shortest), stage.setup.rows or 2)
         try:
-            observe(player, self._names, part.footing.layout, shape, part.backward, True)
-            if part.backward:
-                output = player.forward(arguments_at(part.sample, part.footing.layout, shape))
+            observe(runner, self._names, stage.setup.layout, shape, stage.backward, True)
+            if stage.backward:
+                output = runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))
                 if roots := roots_of(output):
-                    player.rehearse_backward(roots)
+                    runner.rehearse_backward(roots)
         except Exception as error:
-            raise NotReplayable(f"it no longer runs ({error})") from error
+            raise CannotRerun(f"it no longer runs ({error})") from error
 
-    def _prepare(self, players: list[Player], lengths: Sequence[int], width: int) -> Callable[[], None]:
+    def _prepare(self, runners: list[ModelRunner], lengths: Sequence[int], width: int) -> Callable[[], None]:
         runs = []
-        for part, player in zip(self._parts, players, strict=True):
-            player.reset()
-            runs += [(part, player, self._shape(part, sorted(lengths, reverse=True), width))] * part.repeats
-        made = [arguments_at(part.sample, part.footing.layout, shape) for part, _, shape in runs]
+        for stage, runner in zip(self._stages, runners, strict=True):
+            runner.reset()
+            runs += [(stage, runner, self._shape(stage, sorted(lengths, reverse=True), width))] * stage.repeats
+        made = [arguments_at(stage.sample, stage.setup.layout, shape) for stage, _, shape in runs]
 
         def step() -> None:
-            for (part, player, _), arguments in zip(runs, made, strict=True):
-                player.rewind()
-                output = player.forward(arguments)
-                if part.backward and (roots := roots_of(output)):
-                    player.backward(roots)
+            for (stage, runner, _), arguments in zip(runs, made, strict=True):
+                runner.rewind()
+                output = runner.forward(arguments)
+                if stage.backward and (roots := roots_of(output)):
+                    runner.backward(roots)
 
         return step
 
-    def _shape(self, part: _Part, lengths: list[int], width: int) -> Shape:
+    def _shape(self, stage: _Stage, lengths: list[int], width: int) -> BatchShape:
         """Any further sequence keeps the proportion to the first that it had in the cell."""
-        axes = part.sample.axes
+        axes = stage.sample.axes
         ratios = (*self._ratios, *[1.0] * len(axes))[: len(axes)]
         columns = [[max(1, round(length * ratio)) for length in lengths] for ratio in ratios]
-        return part.footing.shape(axes, [max(1, round(width * ratio)) for ratio in ratios], columns)
+        return stage.setup.shape(axes, [max(1, round(width * ratio)) for ratio in ratios], columns)

@@ -26,7 +26,7 @@ def checked_budget(budget: object) -> float:
     return float(budget)
 
 
-class Stopwatch:
+class BudgetTimer:
     """Times single runs, and knows how much of the budget is left. The budget runs from its creation."""
 
     def __init__(self, budget: float, progress: Progress = None) -> None:

@@ -1,7 +1,7 @@
 """A short timing of the whole model on batches of many shapes, from which any pass's time is predicted.
 
-The model is timed as it is written. Its time in another way is the rest of the model, which is what remains after the
-recurrent layers' own time is taken away, plus those layers timed in that way.
+The model is timed as it is written. Its time in another variant is what remains after the recurrent layers' own time
+is taken away, plus those layers timed in that variant.
 """
 
 import random
@@ -16,17 +16,17 @@ from ..analysis.whole_model import WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
-from .budget import Progress, Stopwatch
-from .layer_workload import WAYS
-from .model_workload import LayersSubject, ModelSubject, place
+from .budget import BudgetTimer, Progress
+from .layer_workload import VARIANTS
+from .model_workload import LayersWorkload, ModelWorkload, place
 from .packed_backward import GradientCost
-from .shape_sweep import ENOUGH_SHAPES, Ground, Survey
+from .shape_sweep import ENOUGH_SHAPES, ShapeSweep, SweepRange
 from .time_fit import fit_terms, sizes_of
 
 _MODEL_SHARE = 0.55  # Of the budget, when there are recurrent layers to time as well.
 _FITTING_SHARE = 0.04
 _LEAST_SHAPES = 4
-_FURTHEST = 100  # The most steps in the run's own batches, over those of the largest batch timed.
+_FURTHEST = 100  # The most positions in the run's own batches, over those of the largest batch timed.
 _MOST_ROUNDS = 8
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
 _PACKED_TERMS = ("real", "call", "longest", "span", "ragged_steps", "ragged_real", "even_real", "unpacking")
@@ -41,66 +41,71 @@ def calibrate(
     progress: Progress = None,
 ) -> Calibration | None:
     """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why."""
-    watch = Stopwatch(budget, progress)
+    timer = BudgetTimer(budget, progress)
     # With no lengths known, the model can still be timed, around a usual batch size.
-    batches = [batch for batch in batches if batch.real_steps] or [Batch((model.longest,) * 32, model.longest)]
-    calibration = None if model.device.type == "meta" else _calibrate(model, layers, batches, watch)
-    watch.finish()
+    batches = [batch for batch in batches if batch.real_positions] or [Batch((model.longest,) * 32, model.longest)]
+    calibration = None if model.device.type == "meta" else _calibrate(model, layers, batches, timer)
+    timer.finish()
     return calibration
 
 
 def _calibrate(
-    model: WholeModel, layers: Sequence[RecurrentLayer], batches: Sequence[Batch], watch: Stopwatch
+    model: WholeModel, layers: Sequence[RecurrentLayer], batches: Sequence[Batch], timer: BudgetTimer
 ) -> Calibration:
-    ground, gradient_cost = _ground(model, batches), GradientCost(watch)
-    with model.replaying() as prepare:
-        watch.restart()
+    extent, gradient_cost = _sweep_range(model, batches), GradientCost(timer)
+    with model.rerunning() as prepare:
+        timer.restart()
         written, placed = place(layers, batches, model.training)
-        subjects = {way: LayersSubject(placed, way, watch, gradient_cost) for way in WAYS if placed}
-        curve, subjects = _usable(subjects, written, batches)
-        subject = ModelSubject(prepare, model.device, model.shortest, watch, subjects.get(written or ""))
-        whole = Survey(subject, ground, watch)
-        seconds = watch.left - _FITTING_SHARE * watch.budget
-        whole.explore(seconds * (_MODEL_SHARE if subjects else 1), at_most=seconds)
-        surveys = {way: Survey(subject, ground, watch, 2 if way == "dense" else 4) for way, subject in subjects.items()}
+        workloads = {variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in VARIANTS if placed}
+        curve, workloads = _usable(workloads, written, batches)
+        workload = ModelWorkload(prepare, model.device, model.shortest, timer, workloads.get(written or ""))
+        whole = ShapeSweep(workload, extent, timer)
+        seconds = timer.left - _FITTING_SHARE * timer.budget
+        whole.explore(seconds * (_MODEL_SHARE if workloads else 1), at_most=seconds)
+        sweeps = {
+            variant: ShapeSweep(workload, extent, timer, 2 if variant == "dense" else 4)
+            for variant, workload in workloads.items()
+        }
         owed = 1.5 * sum(min(runs) for runs in whole.runs.values())
-        each = (watch.left - owed - _FITTING_SHARE * watch.budget) / max(1, len(surveys))
-        for survey in surveys.values():
-            survey.explore(each, at_most=each)
-        _repeat([whole, *surveys.values()], watch)
+        each = (timer.left - owed - _FITTING_SHARE * timer.budget) / max(1, len(sweeps))
+        for sweep in sweeps.values():
+            sweep.explore(each, at_most=each)
+        _repeat([whole, *sweeps.values()], timer)
 
-    if not _sufficient(whole, ground):
+    if not _sufficient(whole, extent):
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
-        note = f"{cause}: only {len(whole.runs)} small batches could be timed in {watch.budget:g} s."
+        note = f"{cause}: only {len(whole.runs)} small batches could be timed in {timer.budget:g} s."
         return Calibration(written, notes=(note,))
-    curves = {way: curve if way == "packed" else () for way in WAYS}
+    curves = {variant: curve if variant == "packed" else () for variant in VARIANTS}
     packed = any(layer.written != "dense" for layer in layers)
     terms = (*_DENSE_TERMS, *(_PACKED_TERMS if packed else ()), *_OTHER_TERMS)
-    fits = {WRITTEN: _fit(whole, tuple(dict.fromkeys(terms)), ground.rows, curves.get(written or "", ()))}
+    fits = {WRITTEN: _fit(whole, tuple(dict.fromkeys(terms)), extent.rows, curves.get(written or "", ()))}
     alone = {
-        way: _fit(survey, _DENSE_TERMS if way == "dense" else (*_PACKED_TERMS, "padded"), ground.rows, curves[way])
-        for way, survey in surveys.items()
-        if _sufficient(survey, ground)
+        variant: _fit(
+            sweep, _DENSE_TERMS if variant == "dense" else (*_PACKED_TERMS, "padded"), extent.rows, curves[variant]
+        )
+        for variant, sweep in sweeps.items()
+        if _sufficient(sweep, extent)
     }
     if written in alone:
-        rest = _fit(whole, (*_DENSE_TERMS, *_OTHER_TERMS), ground.rows, (), less=alone[written])
+        rest = _fit(whole, (*_DENSE_TERMS, *_OTHER_TERMS), extent.rows, (), less=alone[written])
         fits[REST] = rest
-        fits |= {way: _sum(rest, fit) for way, fit in alone.items() if way != written}
+        fits |= {variant: _sum(rest, fit) for variant, fit in alone.items() if variant != written}
     notes = [f"The model refused some batches ({whole.refusal})."] if whole.refusal else []
-    if surveys.keys() - {written, *fits}:
-        notes.append(f"A budget of {watch.budget:g} s was too short to time the recurrent layers in each way.")
+    if sweeps.keys() - {written, *fits}:
+        notes.append(f"A budget of {timer.budget:g} s was too short to time the recurrent layers in each way.")
     return Calibration(written, fits, tuple(notes))
 
 
 def _usable(
-    subjects: dict[str, LayersSubject], written: str | None, batches: Sequence[Batch]
-) -> tuple[tuple[tuple[float, float, float], ...], dict[str, LayersSubject]]:
-    """The packed way's gradient curve, and the ways that are worth timing."""
-    if not subjects:
+    workloads: dict[str, LayersWorkload], written: str | None, batches: Sequence[Batch]
+) -> tuple[tuple[tuple[float, float, float], ...], dict[str, LayersWorkload]]:
+    """The packed variant's gradient curve, and the variants that are worth timing."""
+    if not workloads:
         return (), {}
     try:
-        faster = written == "accelerated" or subjects["accelerated"].accelerates(_nonempty(batches[:16]))
-        return subjects["packed"].gradient_curve(), {way: subjects[way] for way in WAYS[: 2 + faster]}
+        faster = written == "accelerated" or workloads["accelerated"].accelerates(_nonempty(batches[:16]))
+        return workloads["packed"].gradient_curve(), {variant: workloads[variant] for variant in VARIANTS[: 2 + faster]}
     except Exception:  # The layers do not run on their own, but the model may.
         return (), {}
 
@@ -109,45 +114,45 @@ def _nonempty(batches: Sequence[Batch]) -> list[Batch]:
     return [Batch(tuple(max(1, length) for length in batch.lengths), max(1, batch.width)) for batch in batches]
 
 
-def _ground(model: WholeModel, batches: Sequence[Batch]) -> Ground:
+def _sweep_range(model: WholeModel, batches: Sequence[Batch]) -> SweepRange:
     rows = Counter(len(batch.lengths) for batch in batches).most_common(1)[0][0]
     widths = sorted(max(batch.width, model.shortest, 1) for batch in batches)
     own = (widths[0], widths[len(widths) // 2], widths[-1])
     if model.device.type == "cpu":
-        return Ground(rows, own, widest=max(4 * widths[-1], 512), most_steps=np.inf)
+        return SweepRange(rows, own, widest=max(4 * widths[-1], 512), most_positions=np.inf)
     # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA, and
     # a batch that is quick can still be too large for the memory.
-    return Ground(rows, own, max(model.longest, widths[-1]), most_steps=4 * rows * widths[-1])
+    return SweepRange(rows, own, max(model.longest, widths[-1]), most_positions=4 * rows * widths[-1])
 
 
-def _repeat(surveys: Sequence[Survey], watch: Stopwatch) -> None:
+def _repeat(sweeps: Sequence[ShapeSweep], timer: BudgetTimer) -> None:
     """In shuffled rounds, so that a slow spell of the machine is not taken for a property of some shapes."""
     shuffler = random.Random(0)
     for _ in range(_MOST_ROUNDS):
-        turns = [(survey, batch) for survey in surveys for batch in survey.runs]
+        turns = [(sweep, batch) for sweep in sweeps for batch in sweep.runs]
         shuffler.shuffle(turns)
-        for survey, batch in sorted(turns, key=lambda turn: len(turn[0].runs[turn[1]]) > 1):
-            if watch.left < _FITTING_SHARE * watch.budget:
+        for sweep, batch in sorted(turns, key=lambda turn: len(turn[0].runs[turn[1]]) > 1):
+            if timer.left < _FITTING_SHARE * timer.budget:
                 return
-            survey.repeat(batch)
+            sweep.repeat(batch)
 
 
-def _sufficient(survey: Survey, ground: Ground) -> bool:
+def _sufficient(sweep: ShapeSweep, extent: SweepRange) -> bool:
     """The time of tiny batches is nearly all fixed cost, from which that of real ones cannot be told."""
-    if len(survey.runs) < _LEAST_SHAPES:
+    if len(sweep.runs) < _LEAST_SHAPES:
         return False
-    return _FURTHEST * max(batch.padded_steps for batch in survey.runs) >= ground.rows * ground.widths[1]
+    return _FURTHEST * max(batch.padded_positions for batch in sweep.runs) >= extent.rows * extent.widths[1]
 
 
 def _fit(
-    survey: Survey,
+    sweep: ShapeSweep,
     terms: Sequence[str],
     own_rows: int,
     gradients: tuple[tuple[float, float, float], ...],
     less: Fit | None = None,
 ) -> Fit:
     """Noise only adds time, so each shape's best run gives the form, and the usual excess over the best the level."""
-    batches, runs = list(survey.runs), list(survey.runs.values())
+    batches, runs = list(sweep.runs), list(sweep.runs.values())
     sizes = sizes_of(batches)
     excess = [min(1.4, run / min(each)) for each in runs if len(each) > 2 for run in each[1:]]
     seconds = np.array([min(each) for each in runs]) * (statistics.fmean(excess) if excess else 1.0)

@@ -1,4 +1,4 @@
-"""Packed against dense and accelerated, by running the captured recurrent layers each way."""
+"""Packed against dense and accelerated, by running the captured recurrent layers in each variant."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -8,9 +8,9 @@ from ..rerun.sandbox import sandbox
 from ..results.batch import Batch
 from ..results.comparison import Comparison
 from . import scheduler, sentences
-from .budget import Progress, Stopwatch
-from .difference import Difference, difference
-from .layer_workload import WAYS, Copy, LayerSubject, macs_a_step, signature
+from .budget import BudgetTimer, Progress
+from .difference import OutputGap, difference
+from .layer_workload import VARIANTS, LayerCopy, LayerWorkload, macs_a_position, signature
 from .packed_backward import GradientCost
 from .workload import is_ragged, one_line
 
@@ -19,43 +19,43 @@ _DIFFERENCE_SHARE = 0.06
 
 
 def compare(layers: Sequence[RecurrentLayer], budget: float = 3.0, progress: Progress = None) -> Comparison:
-    """Time the layers each way in about ``budget`` seconds. If nothing can be timed, the verdict says why."""
-    watch = Stopwatch(budget, progress)
+    """Time the layers in each variant in about ``budget`` seconds. If nothing can be timed, the verdict says why."""
+    timer = BudgetTimer(budget, progress)
     with sandbox():
-        comparison = _compare(layers, watch)
-    watch.finish()
+        comparison = _compare(layers, timer)
+    timer.finish()
     return comparison
 
 
-class _Group:
+class _AlikeLayers:
     """Layers that take the same time on the same batch, and so are timed once."""
 
     def __init__(self, layers: list[RecurrentLayer]) -> None:
         self.layers = layers
-        self.copy = Copy(layers[0])
+        self.copy = LayerCopy(layers[0])
         self.weights: dict[Batch, float] = defaultdict(float)
         for layer in layers:
             for call in _known(layer):
                 self.weights[_batch(call)] += _stands_for(layer)
-        step = macs_a_step(layers[0])
+        each = macs_a_position(layers[0])
         self.macs = {
-            "packed": step * sum(n * batch.real_steps for batch, n in self.weights.items()),
-            "dense": step * sum(n * batch.padded_steps for batch, n in self.weights.items()),
+            "packed": each * sum(n * batch.real_positions for batch, n in self.weights.items()),
+            "dense": each * sum(n * batch.padded_positions for batch, n in self.weights.items()),
         }
         self.tasks: dict[str, scheduler.Task] = {}
 
-    def climb(self, watch: Stopwatch, gradient_cost: GradientCost, groups: int) -> None:
+    def climb(self, timer: BudgetTimer, gradient_cost: GradientCost, groups: int) -> None:
         try:
             accelerates = any(self.copy.accelerates(batch) for batch in list(self.weights)[:64])
-        except Exception:  # If the layer cannot run at all, the stock ways will say why.
+        except Exception:  # If the layer cannot run at all, the stock variants will say why.
             accelerates = False
-        for way in WAYS if accelerates else WAYS[:2]:
-            self.tasks[way] = scheduler.Task(LayerSubject(self.copy, way, watch, gradient_cost), self.weights)
-        scheduler.climb(list(self.tasks.values()), watch, groups * len(self.tasks))
+        for variant in VARIANTS if accelerates else VARIANTS[:2]:
+            self.tasks[variant] = scheduler.Task(LayerWorkload(self.copy, variant, timer, gradient_cost), self.weights)
+        scheduler.climb(list(self.tasks.values()), timer, groups * len(self.tasks))
 
     @property
     def stock(self) -> list[scheduler.Task]:
-        return [task for way, task in self.tasks.items() if way != "accelerated"]
+        return [task for variant, task in self.tasks.items() if variant != "accelerated"]
 
     @property
     def ready(self) -> bool:
@@ -63,24 +63,26 @@ class _Group:
 
     @property
     def failure(self) -> str | None:
-        failed = [(way, task.failure) for way, task in self.tasks.items() if task.failure and way in WAYS[:2]]
+        failed = [
+            (variant, task.failure) for variant, task in self.tasks.items() if task.failure and variant in VARIANTS[:2]
+        ]
         return "could not be run {} ({})".format(*failed[0]) if failed else None
 
-    def difference(self, seconds: float) -> Difference:
+    def difference(self, seconds: float) -> OutputGap:
         """On the first layer's most padded call, among those whose values were kept if there are any."""
         call = max(_known(self.layers[0]), key=lambda call: (call.values is not None, _padding(call)))
         if not _padding(call):
             padded = max(_known(self.layers[0]), key=_padding)
             if not _padding(padded):
-                return Difference(0.0, 0.0, captured=True)
+                return OutputGap(0.0, 0.0, captured=True)
             call = padded
         batch = _batch(call)
-        cost = sum(max(task.cost(batch) - task.subject.gradient_seconds(batch), 1e-9) for task in self.stock)
+        cost = sum(max(task.cost(batch) - task.workload.gradient_seconds(batch), 1e-9) for task in self.stock)
         cost /= 2 if self.copy.backward else 1
         return difference(self.copy, call, seconds / cost)
 
 
-def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
+def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison:
     if not layers:
         return Comparison("No RNN, GRU or LSTM layer ran, so there is nothing to pack.")
     written = _written(layers)
@@ -101,24 +103,24 @@ def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
     alike: dict[Hashable, list[RecurrentLayer]] = defaultdict(list)
     for layer in sorted(known, key=lambda layer: not _runs_like(layer, written)):
         alike[signature(layer)].append(layer)
-    groups = sorted(map(_Group, alike.values()), key=lambda group: -group.macs["dense"])
-    gradient_cost = GradientCost(watch)
+    groups = sorted(map(_AlikeLayers, alike.values()), key=lambda group: -group.macs["dense"])
+    gradient_cost = GradientCost(timer)
     for group in groups:
-        if group is groups[0] or watch.spent < _CLIMBING_SHARE * watch.budget:
-            group.climb(watch, gradient_cost, len(groups))
+        if group is groups[0] or timer.spent < _CLIMBING_SHARE * timer.budget:
+            group.climb(timer, gradient_cost, len(groups))
     ready = [group for group in groups if group.ready]
     differences = []
     for group in ready:
         if not _runs_like(group.layers[0], written):
             continue  # A packed encoder's results say nothing of what packing the dense decoder would change.
         try:
-            differences.append(group.difference(_DIFFERENCE_SHARE * watch.budget / len(ready)))
+            differences.append(group.difference(_DIFFERENCE_SHARE * timer.budget / len(ready)))
         except Exception as error:
             notes.append(f"The results of {group.layers[0].name} could not be compared ({one_line(error)}).")
-    scheduler.run([task for group in ready for task in group.tasks.values()], watch)
+    scheduler.run([task for group in ready for task in group.tasks.values()], timer)
 
     ready = [group for group in ready if group.ready]
-    too_slow = f"could not be timed in a budget of {watch.budget:g} s, even on a shortened batch"
+    too_slow = f"could not be timed in a budget of {timer.budget:g} s, even on a shortened batch"
     if not ready:
         reason = groups[0].failure or f"{too_slow}: raise it with compare(budget=...)"
         return Comparison(f"{groups[0].layers[0].name} {reason}.", written=written, notes=tuple(notes))
@@ -127,10 +129,10 @@ def _compare(layers: Sequence[RecurrentLayer], watch: Stopwatch) -> Comparison:
     return _comparison(ready, differences, notes)
 
 
-def _comparison(groups: list[_Group], differences: list[Difference], notes: list[str]) -> Comparison:
+def _comparison(groups: list[_AlikeLayers], differences: list[OutputGap], notes: list[str]) -> Comparison:
     totals = _totals(groups, notes)
     layers = [layer for group in groups for layer in group.layers]
-    macs = {way: round(sum(group.macs[way] for group in groups)) for way in WAYS[:2]}
+    macs = {variant: round(sum(group.macs[variant] for group in groups)) for variant in VARIANTS[:2]}
     largest = groups[0]
     unfused = any(map(is_ragged, largest.weights)) and largest.copy.loses_fused_kernel
     outputs, states = _largest([gap.outputs for gap in differences]), _largest([gap.states for gap in differences])
@@ -139,9 +141,9 @@ def _comparison(groups: list[_Group], differences: list[Difference], notes: list
     calls = round(sum(sum(group.weights.values()) for group in groups))
     return Comparison(
         verdict=f"{speed}{sentences.results(outputs, states)}.",
-        seconds={way: total.seconds for way, total in totals.items()},
-        spread={way: (total.low, total.high) for way, total in totals.items()},
-        real_steps=_real_steps(layers),
+        seconds={variant: total.seconds for variant, total in totals.items()},
+        spread={variant: (total.low, total.high) for variant, total in totals.items()},
+        real_steps=_real_positions(layers),
         macs=macs,
         written=_written(layers),
         winner=sentences.winner(totals["packed"], totals["dense"]),
@@ -149,30 +151,30 @@ def _comparison(groups: list[_Group], differences: list[Difference], notes: list
         state_difference=states,
         notes=(*sentences.caveats(totals), *notes, *_about_inputs(layers, differences)),
         backward=backward,
-        extrapolated=tuple(way for way, total in totals.items() if total.extrapolated),
+        extrapolated=tuple(variant for variant, total in totals.items() if total.extrapolated),
         method=sentences.method(totals, calls, backward),
     )
 
 
-def _totals(groups: list[_Group], notes: list[str]) -> dict[str, sentences.Total]:
+def _totals(groups: list[_AlikeLayers], notes: list[str]) -> dict[str, sentences.VariantTime]:
     totals = {}
-    for way in WAYS:
-        if any(way in group.tasks for group in groups):
+    for variant in VARIANTS:
+        if any(variant in group.tasks for group in groups):
             # A layer that ``accelerate`` leaves alone takes its packed time.
-            tasks = [group.tasks.get(way, group.tasks["packed"]) for group in groups]
+            tasks = [group.tasks.get(variant, group.tasks["packed"]) for group in groups]
             estimates = [estimate for task in tasks if (estimate := task.estimate())]
             if len(estimates) == len(tasks):
-                totals[way] = sentences.Total(tuple(estimates))
+                totals[variant] = sentences.VariantTime(tuple(estimates))
             else:
                 reason = next((task.failure for task in tasks if task.failure), "the budget ran out")
-                notes.append(f"The {way} layers were not timed: {reason}.")
-        elif any(layer.written == way for group in groups for layer in group.layers):
-            totals[way] = totals["packed"]
+                notes.append(f"The {variant} layers were not timed: {reason}.")
+        elif any(layer.written == variant for group in groups for layer in group.layers):
+            totals[variant] = totals["packed"]
             notes.append("The accelerated layers run the stock packed kernel on these batches, so they take its time.")
     return totals
 
 
-def _about_inputs(layers: list[RecurrentLayer], differences: list[Difference]) -> list[str]:
+def _about_inputs(layers: list[RecurrentLayer], differences: list[OutputGap]) -> list[str]:
     calls = [call for layer in layers for call in layer.calls]
     written = _written(layers)
     facts = {
@@ -204,26 +206,26 @@ def _largest(gaps: list[float | None]) -> float | None:
     return max(known) if known and (any(known) or len(known) == len(gaps)) else None
 
 
-def _real_steps(layers: list[RecurrentLayer]) -> int:
-    """Those of the layer that saw the most, so that a step counts once however many layers it goes through."""
-    steps: dict[str, float] = defaultdict(float)
+def _real_positions(layers: list[RecurrentLayer]) -> int:
+    """Those of the layer that saw the most, so that a position counts once however many layers it goes through."""
+    positions: dict[str, float] = defaultdict(float)
     for layer in layers:
-        steps[layer.name] += sum(sum(call.lengths or ()) for call in layer.calls) * _stands_for(layer)
-    return round(max(steps.values()))
+        positions[layer.name] += sum(sum(call.lengths or ()) for call in layer.calls) * _stands_for(layer)
+    return round(max(positions.values()))
 
 
 def _written(layers: Sequence[RecurrentLayer]) -> str:
-    """The way in which most of the work was done."""
+    """The variant in which most of the work was done."""
     work: dict[str, float] = defaultdict(float)
     for layer in layers:
-        steps = sum(call.rows * call.width for call in layer.calls)
-        work[layer.written] += macs_a_step(layer) * steps * _stands_for(layer)
+        positions = sum(call.rows * call.width for call in layer.calls)
+        work[layer.written] += macs_a_position(layer) * positions * _stands_for(layer)
     return max(work, key=work.__getitem__)
 
 
-def _runs_like(layer: RecurrentLayer, way: str) -> bool:
-    """Whether it gives the results of that way."""
-    return (layer.written == "dense") == (way == "dense")
+def _runs_like(layer: RecurrentLayer, variant: str) -> bool:
+    """Whether it gives the results of that variant."""
+    return (layer.written == "dense") == (variant == "dense")
 
 
 def _stands_for(layer: RecurrentLayer) -> float:
@@ -236,7 +238,7 @@ def _known(layer: RecurrentLayer) -> list[RecurrentCall]:
 
 
 def _batch(call: RecurrentCall) -> Batch:
-    """An empty row cannot be packed, so it takes one step."""
+    """An empty row cannot be packed, so it takes one position."""
     lengths = tuple(max(1, length) for length in call.lengths or ())
     return Batch(lengths, max(call.width, *lengths))
 

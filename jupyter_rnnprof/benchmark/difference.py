@@ -8,23 +8,23 @@ from torch import Tensor
 
 from ..capture.ledger.recurrent_calls import RecurrentCall
 from ..results.batch import Batch
-from .layer_workload import Copy
+from .layer_workload import LayerCopy
 
 _FEW_ROWS = 4
 _LEAST_WINDOW = 8
 
 
 @dataclass(frozen=True)
-class Difference:
+class OutputGap:
     """The largest difference over the largest packed value. 0.0 for rounding alone, and None if not finite."""
 
-    outputs: float | None  # On real steps.
+    outputs: float | None  # On real positions.
     states: float | None
     captured: bool  # Whether the inputs were the run's own, and not random ones with zeros for padding.
 
 
-def difference(copy: Copy, call: RecurrentCall, share: float = 1.0) -> Difference:
-    """With dropout off. To keep to ``share`` of the work, it takes a few rows, and the steps next to their padding."""
+def difference(copy: LayerCopy, call: RecurrentCall, share: float = 1.0) -> OutputGap:
+    """With dropout off. To keep to ``share`` of the work, it takes a few rows, next to their padding."""
     assert call.lengths is not None
     lengths = torch.tensor(call.lengths, device="cpu")
     rows = lengths.argsort()[int((lengths == 0).sum()) :]
@@ -35,17 +35,17 @@ def difference(copy: Copy, call: RecurrentCall, share: float = 1.0) -> Differenc
         window = min(window, max(_LEAST_WINDOW, int(share * call.width)))
     lengths, left = lengths[rows, None], call.side == "left"
     edges = call.width - lengths if left else lengths
-    steps = (edges - window // 2).clamp(0, call.width - window) + torch.arange(window, device="cpu")
-    real = (steps >= edges if left else steps < edges).to(copy.device)
+    positions = (edges - window // 2).clamp(0, call.width - window) + torch.arange(window, device="cpu")
+    real = (positions >= edges if left else positions < edges).to(copy.device)
 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(copy.device.type, enabled=False):
         if call.values is None:
             inputs = copy.inputs(Batch((window,) * len(rows), window)).view(len(rows), window, -1) * real[..., None]
         else:
-            inputs = call.values[steps, rows[:, None]].to(copy.device, copy.dtype)
+            inputs = call.values[positions, rows[:, None]].to(copy.device, copy.dtype)
         given = [part[:, rows].to(copy.device, copy.dtype).contiguous() for part in call.state or ()]
         state = None if not given else tuple(given) if len(given) > 1 else given[0]
-        # Packing wants each row's real steps first.
+        # Packing wants each row's real positions first.
         kept = real.sum(1).cpu()
         front = (torch.arange(window, device="cpu") < kept[:, None]).to(copy.device)
         moved = torch.zeros_like(inputs)
@@ -58,13 +58,15 @@ def difference(copy: Copy, call: RecurrentCall, share: float = 1.0) -> Differenc
             copy.module.train(copy.layer.train)
         states = [_relative(*pair) for pair in zip(dense_states, packed_states, strict=True)]
         outputs = _relative(dense[real], packed[front])
-    return Difference(_finite(outputs), _finite(max(states)), call.values is not None)
+    return OutputGap(_finite(outputs), _finite(max(states)), call.values is not None)
 
 
-def _run(copy: Copy, way: str, inputs: Tensor, lengths: Tensor, state: object) -> tuple[Tensor, tuple[Tensor, ...]]:
+def _run(
+    copy: LayerCopy, variant: str, inputs: Tensor, lengths: Tensor, state: object
+) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Rows first, in and out."""
     axis = 0 if copy.layer.batch_first else 1
-    outputs, finals = copy.run(way, inputs.transpose(0, axis), lengths, state)
+    outputs, finals = copy.run(variant, inputs.transpose(0, axis), lengths, state)
     return outputs.transpose(0, axis), finals if isinstance(finals, tuple) else (finals,)
 
 

@@ -13,12 +13,12 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..speedup import kernel
-from .budget import Stopwatch
-from .packed_backward import KNOTS, GradientCost, backward_until, nodes_behind, step_slices
-from .workload import Run, Subject, is_ragged
+from .budget import BudgetTimer
+from .packed_backward import KNOTS, GradientCost, backward_until, nodes_behind, position_slices
+from .workload import TimedRun, Workload, is_ragged
 
-WAYS = ("packed", "dense", "accelerated")
-_PROBE_STEPS = 5
+VARIANTS = ("packed", "dense", "accelerated")
+_TRIAL_WIDTH = 5
 _NOISE = 2**14  # Random numbers drawn; longer inputs repeat them.
 
 
@@ -30,12 +30,12 @@ def signature(layer: RecurrentLayer) -> Hashable:
     return layer.mode, weights, gradients, options
 
 
-def macs_a_step(layer: RecurrentLayer) -> int:
-    """Forward. Each matrix is used once for each step of each row."""
+def macs_a_position(layer: RecurrentLayer) -> int:
+    """Forward. Each matrix is used once for each position of each row."""
     return sum(weight.numel() for weight in layer.weights if weight.dim() == 2)
 
 
-class Copy:
+class LayerCopy:
     """The layer as a stock module with weights of its own, which on CUDA lie flat, as cuDNN wants them."""
 
     def __init__(self, layer: RecurrentLayer) -> None:
@@ -85,7 +85,7 @@ class Copy:
 
     def inputs(self, batch: Batch) -> Tensor:
         """Random in the padding too: a state that is fed zeros can decay into denormals, which are slow."""
-        size = batch.padded_steps * self.features
+        size = batch.padded_positions * self.features
         if size > len(self._noise):
             drawn = torch.randn(_NOISE, generator=torch.Generator().manual_seed(0), device="cpu")
             self._noise = drawn.to(self.device, self.dtype).repeat(size // _NOISE + 1)
@@ -93,14 +93,14 @@ class Copy:
         shape = (rows, batch.width) if self.layer.batch_first else (batch.width, rows)
         return self._noise[:size].view(*shape, self.features).detach().requires_grad_(self.layer.input_needs_grad)
 
-    def run(self, way: str, inputs: Tensor, lengths: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    def run(self, variant: str, inputs: Tensor, lengths: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """Padded outputs and final states, from padded inputs with their rows in any order."""
-        if way == "dense":
+        if variant == "dense":
             outputs, state = self.module(inputs, state)
             return outputs, state
         first = self.layer.batch_first
         packed = pack_padded_sequence(inputs, lengths, batch_first=first, enforce_sorted=False)
-        if way == "packed":
+        if variant == "packed":
             packed, state = self.module(packed, state)
         else:
             data, *finals = kernel.packed_rnn(*self._arguments(packed.data, packed.batch_sizes))
@@ -113,7 +113,7 @@ class Copy:
         """Whether ``accelerate`` would do anything but run the stock kernel on this batch."""
         with self.modes():
             ended = torch.tensor(batch.lengths, device="cpu").bincount().cumsum(0)[:-1]
-            data = torch.empty(batch.real_steps, self.features, device=self.device, dtype=self.dtype)
+            data = torch.empty(batch.real_positions, self.features, device=self.device, dtype=self.dtype)
             data.requires_grad_(self.layer.input_needs_grad)
             return kernel.plan(*self._arguments(data, len(batch.lengths) - ended)).strategy != "stock"
 
@@ -127,11 +127,11 @@ class Copy:
 
     @cached_property
     def sliced(self) -> dict[bool, int]:
-        """How many full-size gradients the stock packed backward makes a step, by whether the batch is ragged."""
+        """How many full-size gradients the stock packed backward makes a position, by whether the batch is ragged."""
         if self.device.type != "cpu" or not self.backward:
             return {False: 0, True: 0}
-        slices = {ragged: step_slices(self._probe("packed", ragged), _PROBE_STEPS) for ragged in (False, True)}
-        return {ragged: len(found) // _PROBE_STEPS for ragged, found in slices.items()}
+        slices = {ragged: position_slices(self._trial("packed", ragged), _TRIAL_WIDTH) for ragged in (False, True)}
+        return {ragged: len(found) // _TRIAL_WIDTH for ragged, found in slices.items()}
 
     @cached_property
     def loses_fused_kernel(self) -> bool:
@@ -139,32 +139,32 @@ class Copy:
         if self.device.type != "cpu":
             return False
         dense, packed = (
-            any("Mkldnn" in node.name() for node in nodes_behind(self._probe(way, True, force_graph=True)))
-            for way in ("dense", "packed")
+            any("Mkldnn" in node.name() for node in nodes_behind(self._trial(variant, True, force_graph=True)))
+            for variant in ("dense", "packed")
         )
         return dense and not packed
 
-    def _probe(self, way: str, ragged: bool, force_graph: bool = False) -> Tensor:
+    def _trial(self, variant: str, ragged: bool, force_graph: bool = False) -> Tensor:
         """A tiny run, whose autograd graph shows what this version of torch does."""
-        batch = Batch((_PROBE_STEPS - ragged, _PROBE_STEPS), _PROBE_STEPS)
+        batch = Batch((_TRIAL_WIDTH - ragged, _TRIAL_WIDTH), _TRIAL_WIDTH)
         with self.modes(), torch.enable_grad():
             inputs = self.inputs(batch).requires_grad_(force_graph or self.layer.input_needs_grad)
-            return self.run(way, inputs, torch.tensor(batch.lengths, device="cpu"))[0]
+            return self.run(variant, inputs, torch.tensor(batch.lengths, device="cpu"))[0]
 
 
-class LayerSubject(Subject):
-    """One layer in one way: packing, the layer, unpacking, and backward if the run had one."""
+class LayerWorkload(Workload):
+    """One layer in one variant: packing, the layer, unpacking, and backward if the run had one."""
 
     stoppable = True
 
-    def __init__(self, copy: Copy, way: str, watch: Stopwatch, gradient_cost: GradientCost) -> None:
-        self.copy, self.way = copy, way
-        self._watch, self._gradient_cost = watch, gradient_cost
+    def __init__(self, copy: LayerCopy, variant: str, timer: BudgetTimer, gradient_cost: GradientCost) -> None:
+        self.copy, self.variant = copy, variant
+        self._timer, self._gradient_cost = timer, gradient_cost
         self._slices: dict[Batch, int] = {}
 
-    def time(self, batch: Batch, limit: float = math.inf) -> Run:
-        copy, watch = self.copy, self._watch
-        deadline = watch.now() + limit
+    def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
+        copy, timer = self.copy, self._timer
+        deadline = timer.now() + limit
         # Its estimate has been seen to fall short by a factor of five, when the allocator changed its habits.
         watched = 10 * self.gradient_seconds(batch) > limit
         with copy.modes():
@@ -173,37 +173,39 @@ class LayerSubject(Subject):
             unfinished = []
 
             def step() -> None:
-                outputs = copy.run(self.way, inputs, lengths)[0]
+                outputs = copy.run(self.variant, inputs, lengths)[0]
                 if watched:
                     unfinished.append(outputs.sum())
                 elif copy.backward:
                     outputs.sum().backward()
 
-            seconds = watch.time(step, copy.device)
+            seconds = timer.time(step, copy.device)
             if not unfinished:
-                return Run(seconds)
-            backward = backward_until(unfinished.pop(), max(batch.lengths), watch, deadline)
-            return Run(seconds + backward.seconds, backward.finished)
+                return TimedRun(seconds)
+            backward = backward_until(unfinished.pop(), max(batch.lengths), timer, deadline)
+            return TimedRun(seconds + backward.seconds, backward.finished)
 
     def work(self, batch: Batch) -> float:
-        if self.way == "dense":
-            return batch.padded_steps
-        # Arithmetic follows the real steps, and overheads follow the longest row.
-        return (batch.real_steps + len(batch.lengths) * max(batch.lengths)) / 2
+        if self.variant == "dense":
+            return batch.padded_positions
+        # Arithmetic follows the real positions, and overheads follow the longest row.
+        return (batch.real_positions + len(batch.lengths) * max(batch.lengths)) / 2
 
     def gradient_seconds(self, batch: Batch) -> float:
         if batch not in self._slices:
-            slices = 0 if self.way == "dense" else self.copy.sliced[is_ragged(batch)]
-            self._slices[batch] = 0 if slices and self.way == "accelerated" and self.copy.accelerates(batch) else slices
+            slices = 0 if self.variant == "dense" else self.copy.sliced[is_ragged(batch)]
+            self._slices[batch] = (
+                0 if slices and self.variant == "accelerated" and self.copy.accelerates(batch) else slices
+            )
         slices = self._slices[batch]
-        return slices * max(batch.lengths) * self.one_gradient(batch.real_steps) if slices else 0.0
+        return slices * max(batch.lengths) * self.one_gradient(batch.real_positions) if slices else 0.0
 
-    def one_gradient(self, real_steps: float) -> float:
-        """The seconds that one step's full-size gradient takes, in one layer and direction."""
-        return self._gradient_cost.seconds(real_steps * self._gate_bytes)
+    def one_gradient(self, real_positions: float) -> float:
+        """The seconds that one position's full-size gradient takes, in one layer and direction."""
+        return self._gradient_cost.seconds(real_positions * self._gate_bytes)
 
     def gradient_knots(self) -> list[float]:
-        """The numbers of real steps between which the cost of a gradient, for each step, changes linearly."""
+        """The numbers of real positions between which the cost of a gradient, for each position, changes linearly."""
         return [size / self._gate_bytes for size in KNOTS]
 
     @property

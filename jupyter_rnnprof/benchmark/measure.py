@@ -11,9 +11,9 @@ from ..results.batch import Batch
 from ..results.calibration import Prediction
 from ..support.errors import InputError
 from . import scheduler
-from .budget import Progress, Stopwatch
-from .layer_workload import WAYS
-from .model_workload import LayersSubject, ModelSubject, accelerating, place
+from .budget import BudgetTimer, Progress
+from .layer_workload import VARIANTS
+from .model_workload import LayersWorkload, ModelWorkload, accelerating, place
 from .packed_backward import GradientCost
 
 _EXAMPLES = 128
@@ -23,7 +23,7 @@ def measure(
     model: WholeModel,
     layers: Sequence[RecurrentLayer],
     epoch: Epoch,
-    way: str | None = None,
+    variant: str | None = None,
     budget: float = 10.0,
     progress: Progress = None,
     *,
@@ -31,17 +31,17 @@ def measure(
 ) -> Prediction | None:
     """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
 
-    The model runs as it is written, or with its packed calls accelerated. For any other ``way``, its recurrent layers
-    are timed both ways on the same batches, and the difference is added. ``batches``, those that the run saw, tell how
-    far strides shorten each layer's rows.
+    The model runs as it is written, or with its packed calls accelerated. For any other ``variant``, its recurrent
+    layers are timed in both on the same batches, and the difference is added. ``batches``, those that the run saw, tell
+    how far strides shorten each layer's rows.
     """
-    if way is not None and way not in WAYS:
-        raise InputError(f"{way!r} is not a way to run a recurrent layer. Choose one of {', '.join(WAYS)}.")
-    watch = Stopwatch(budget, progress)
+    if variant is not None and variant not in VARIANTS:
+        raise InputError(f"{variant!r} is not a way to run a recurrent layer. Choose one of {', '.join(VARIANTS)}.")
+    timer = BudgetTimer(budget, progress)
     # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA.
     safe = model.device.type == "cpu" or (model.device.type != "meta" and epoch.widths.max() <= model.longest)
-    prediction = _measure(model, layers, epoch, way, batches, watch) if safe else None
-    watch.finish()
+    prediction = _measure(model, layers, epoch, variant, batches, timer) if safe else None
+    timer.finish()
     return prediction
 
 
@@ -49,28 +49,28 @@ def _measure(
     model: WholeModel,
     layers: Sequence[RecurrentLayer],
     epoch: Epoch,
-    way: str | None,
+    variant: str | None,
     seen: Sequence[Batch],
-    watch: Stopwatch,
+    timer: BudgetTimer,
 ) -> Prediction | None:
-    weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(watch)
-    with model.replaying() as prepare:
-        watch.restart()
+    weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)
+    with model.rerunning() as prepare:
+        timer.restart()
         seen = seen or _widest_layers_batches(layers)
         written, placed = place(layers, seen, model.training) if seen else (None, [])
-        if written == "packed" and way not in (None, written):
+        if written == "packed" and variant not in (None, written):
             # The stock packed backward can be so slow that its noise would drown the rest of the model.
             prepare, written = accelerating(prepare), "accelerated"
-        as_written = LayersSubject(placed, written, watch, gradient_cost) if written else None
-        tasks = [scheduler.Task(ModelSubject(prepare, model.device, model.shortest, watch, as_written), weights)]
-        if way is not None and way != written:
+        as_written = LayersWorkload(placed, written, timer, gradient_cost) if written else None
+        tasks = [scheduler.Task(ModelWorkload(prepare, model.device, model.shortest, timer, as_written), weights)]
+        if variant is not None and variant != written:
             if as_written is None:
                 return None
-            other = LayersSubject(placed, way, watch, gradient_cost)
+            other = LayersWorkload(placed, variant, timer, gradient_cost)
             tasks += [scheduler.Task(as_written, weights), scheduler.Task(other, weights)]
-        scheduler.climb(tasks, watch, len(tasks))
+        scheduler.climb(tasks, timer, len(tasks))
         if all(task.ready for task in tasks):
-            scheduler.run(tasks, watch)
+            scheduler.run(tasks, timer)
         estimates = [estimate for task in tasks if (estimate := task.estimate())]
     if len(estimates) < len(tasks):
         return None
@@ -93,9 +93,9 @@ def _sample(epoch: Epoch, shortest: int) -> dict[Batch, float]:
     for lengths in example_batches(epoch, _EXAMPLES):
         rows = tuple(max(shortest, length) for length in lengths)
         counts[Batch(rows, max(*rows, int(epoch.widths[0]) if epoch.policy == "fixed" else 1))] += 1
-    # A sample misses the rare widest batches, so it is scaled by steps. Too short rows were lengthened, and add steps.
-    steps = float(epoch.batches * epoch.rows @ epoch.widths.clip(min=shortest))
-    scale = steps / sum(count * batch.padded_steps for batch, count in counts.items())
+    # A sample misses the rare widest batches, so it is scaled by positions, with too short rows lengthened.
+    positions = float(epoch.batches * epoch.rows @ epoch.widths.clip(min=shortest))
+    scale = positions / sum(count * batch.padded_positions for batch, count in counts.items())
     return {batch: count * scale for batch, count in counts.items()}
 
 

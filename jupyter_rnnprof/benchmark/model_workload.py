@@ -1,4 +1,4 @@
-"""The whole model as a subject, and its recurrent layers as subjects that take the model's batches."""
+"""The whole model as a workload, and its recurrent layers as workloads that take the model's batches."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,25 +11,25 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..analysis.whole_model import Prepare
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..speedup import kernel
 from ..speedup.stock import STOCK
-from .budget import Stopwatch
-from .layer_workload import Copy, LayerSubject, macs_a_step, signature
+from .budget import BudgetTimer
+from .layer_workload import LayerCopy, LayerWorkload, macs_a_position, signature
 from .packed_backward import GradientCost
-from .workload import Run, Subject, resized
+from .workload import TimedRun, Workload, resized
 
-Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _MODES = {function: mode for mode, function in STOCK.items()}
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedLayer:
     """A recurrent layer, and how its batch follows from the model's."""
 
-    copy: Copy
-    stretch: float  # Its steps for each of the model's: below 1 after a stride.
+    copy: LayerCopy
+    stretch: float  # Its positions for each of the model's: below 1 after a stride.
     calls: float  # For each of the model's batches.
 
     def batch(self, batch: Batch) -> Batch:
@@ -38,10 +38,10 @@ class Placed:
 
 def place(
     layers: Sequence[RecurrentLayer], batches: Sequence[Batch], training: bool
-) -> tuple[str | None, list[Placed]]:
-    """The way that the model is written, and the layers written that way whose rows are the model's rows.
+) -> tuple[str | None, list[PlacedLayer]]:
+    """The variant that the model is written in, and its layers of that variant whose rows are the model's rows.
 
-    Any others, such as a layer over each word's characters or a decoder's single steps, count as part of the rest.
+    Any others, such as a layer over each word's characters or a decoder's single positions, count as part of the rest.
     """
     calls: Counter[str] = Counter()
     chosen: dict[str, RecurrentLayer] = {}
@@ -49,7 +49,7 @@ def place(
         calls[layer.name] += layer.count
         chosen[layer.name] = layer
     rows = fmean(len(batch.lengths) for batch in batches)
-    length = sum(batch.real_steps for batch in batches) / sum(len(batch.lengths) for batch in batches)
+    length = sum(batch.real_positions for batch in batches) / sum(len(batch.lengths) for batch in batches)
     found: dict[tuple[str, Hashable, float], list[RecurrentLayer]] = defaultdict(list)
     for layer in chosen.values():
         known = [call.lengths for call in layer.calls if call.lengths]
@@ -57,26 +57,30 @@ def place(
             stretch = sum(map(sum, known)) / sum(map(len, known)) / length
             # The layer's calls are a sample of the batches, so a ratio near 1 is 1.
             found[layer.written, signature(layer), 1.0 if abs(stretch - 1) < 0.15 else stretch].append(layer)
-    placed: dict[str, list[Placed]] = defaultdict(list)
+    placed: dict[str, list[PlacedLayer]] = defaultdict(list)
     for (written, _, stretch), alike in found.items():
         each = sum(max(1, round(calls[layer.name] / len(batches))) for layer in alike)
-        placed[written].append(Placed(Copy(alike[0]), stretch, each))
+        placed[written].append(PlacedLayer(LayerCopy(alike[0]), stretch, each))
     if not placed:
         return None, []
-    return max(placed.items(), key=lambda way: sum(macs_a_step(p.copy.layer) * p.stretch * p.calls for p in way[1]))
+    return max(
+        placed.items(), key=lambda variant: sum(macs_a_position(p.copy.layer) * p.stretch * p.calls for p in variant[1])
+    )
 
 
-class LayersSubject(Subject):
-    """All the placed layers in one way."""
+class LayersWorkload(Workload):
+    """All the placed layers in one variant."""
 
-    def __init__(self, placed: Sequence[Placed], way: str, watch: Stopwatch, gradient_cost: GradientCost) -> None:
-        self.way = way
-        self._layers = [(each, LayerSubject(each.copy, way, watch, gradient_cost)) for each in placed]
+    def __init__(
+        self, placed: Sequence[PlacedLayer], variant: str, timer: BudgetTimer, gradient_cost: GradientCost
+    ) -> None:
+        self.variant = variant
+        self._layers = [(each, LayerWorkload(each.copy, variant, timer, gradient_cost)) for each in placed]
         self.stoppable = len(placed) == 1
 
-    def time(self, batch: Batch, limit: float = math.inf) -> Run:
+    def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
         runs = [(each.calls, layer.time(each.batch(batch), limit / len(self._layers))) for each, layer in self._layers]
-        return Run(sum(calls * run.seconds for calls, run in runs), all(run.finished for _, run in runs))
+        return TimedRun(sum(calls * run.seconds for calls, run in runs), all(run.finished for _, run in runs))
 
     def work(self, batch: Batch) -> float:
         return self._layers[0][1].work(batch)
@@ -89,20 +93,20 @@ class LayersSubject(Subject):
 
     def gradient_curve(self) -> tuple[tuple[float, float, float], ...]:
         """``gradient_seconds`` in the form that a ``Fit`` stores."""
-        layers = [(each, layer) for each, layer in self._layers if self.way == "packed" and each.copy.sliced[True]]
+        layers = [(each, layer) for each, layer in self._layers if self.variant == "packed" and each.copy.sliced[True]]
         if not layers:
             return ()
-        knots = np.array([steps / each.stretch for each, layer in layers for steps in layer.gradient_knots()])
+        knots = np.array([positions / each.stretch for each, layer in layers for positions in layer.gradient_knots()])
         curve = []
-        for steps in np.unique(knots).tolist():
+        for positions in np.unique(knots).tolist():
             even, ragged = (
                 sum(
-                    each.calls * each.copy.sliced[kind] * each.stretch * layer.one_gradient(steps * each.stretch)
+                    each.calls * each.copy.sliced[kind] * each.stretch * layer.one_gradient(positions * each.stretch)
                     for each, layer in layers
                 )
                 for kind in (False, True)
             )
-            curve.append((steps, even / steps, ragged / steps))
+            curve.append((positions, even / positions, ragged / positions))
         return tuple(curve)
 
 
@@ -129,22 +133,22 @@ def accelerating(prepare: Prepare) -> Prepare:
     return prepare_accelerated
 
 
-class ModelSubject(Subject):
+class ModelWorkload(Workload):
     """The whole model, as written."""
 
     linear = False
 
     def __init__(
-        self, prepare: Prepare, device: torch.device, shortest: int, watch: Stopwatch, layers: LayersSubject | None
+        self, prepare: Prepare, device: torch.device, shortest: int, timer: BudgetTimer, layers: LayersWorkload | None
     ) -> None:
-        self._prepare, self._device, self._watch, self._layers = prepare, device, watch, layers
+        self._prepare, self._device, self._timer, self._layers = prepare, device, timer, layers
         self.shortest = max(1, shortest)
 
-    def time(self, batch: Batch, limit: float = math.inf) -> Run:
-        return Run(self._watch.time(self._prepare(batch.lengths, batch.width), self._device))
+    def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
+        return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width), self._device))
 
     def work(self, batch: Batch) -> float:
-        return self._layers.work(batch) if self._layers else batch.padded_steps
+        return self._layers.work(batch) if self._layers else batch.padded_positions
 
     def gradient_seconds(self, batch: Batch) -> float:
         return self._layers.gradient_seconds(batch) if self._layers else 0.0

@@ -1,6 +1,6 @@
 """The part of a packed backward on CPU that grows with the square of the length.
 
-torch computes every step's input gates in one product, and takes a slice of it at each step. The gradient of each
+torch computes every position's input gates in one product, and slices it at each position. The gradient of each
 slice is a zeroed tensor as large as the whole, which is then added to the others. Its cost a byte jumps more than
 tenfold as that tensor outgrows the caches and then the allocator's heap, so short batches do not predict long ones.
 """
@@ -15,22 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .budget import Stopwatch
-from .workload import Run
+from .budget import BudgetTimer
+from .workload import TimedRun
 
 _MIB = 2**20
 # The sizes that are measured. Unless its heap has a gap that large, glibc maps each block over 32 MiB afresh, so that
 # every page of it faults. Using the start of a block is enough to tell.
 KNOTS = (_MIB // 4, 2 * _MIB, 8 * _MIB, 16 * _MIB, 31 * _MIB, 33 * _MIB, 128 * _MIB, 512 * _MIB)
 _TOUCHED = 20 * _MIB
-_LEAST_STEPS = 6  # To tell the pace of a backward.
+_LEAST_SLICES = 6  # To tell the pace of a backward.
 
 
 class GradientCost:
     """What one such gradient costs on this machine, measured as each size is first needed."""
 
-    def __init__(self, watch: Stopwatch) -> None:
-        self._watch = watch
+    def __init__(self, timer: BudgetTimer) -> None:
+        self._timer = timer
         self._rates: dict[int, float] = {}
 
     def seconds(self, size: float) -> float:
@@ -52,7 +52,7 @@ class GradientCost:
             def step() -> None:
                 total.add_(total.new_empty(size // 4)[:count].zero_())
 
-            runs = [self._watch.time(step, total.device) for _ in range(2 if size > 32 * _MIB else 3)]
+            runs = [self._timer.time(step, total.device) for _ in range(2 if size > 32 * _MIB else 3)]
             self._rates[size] = min(runs) / (4 * count)
         return self._rates[size]
 
@@ -70,32 +70,32 @@ def nodes_behind(result: Tensor) -> Iterator[Any]:
                 waiting.append(parent)
 
 
-def step_slices(result: Tensor, steps: int) -> list[Any]:
-    """The nodes that slice one tensor at each of ``steps`` steps. None, if this kernel does not work that way."""
+def position_slices(result: Tensor, positions: int) -> list[Any]:
+    """The nodes that slice one tensor at each of that many positions. None, if this kernel works otherwise."""
     by_source = defaultdict(list)
     for node in nodes_behind(result):
         if node.name() == "SliceBackward0":
             by_source[node.next_functions[0][0]].append(node)
-    return [node for slices in by_source.values() if len(slices) == steps for node in slices]
+    return [node for slices in by_source.values() if len(slices) == positions for node in slices]
 
 
 class _OutOfTimeError(Exception):
     pass
 
 
-def backward_until(loss: Tensor, steps: int, watch: Stopwatch, deadline: float) -> Run:
-    """Run backward, but stop at the deadline and project the steps that are left. They all cost about the same."""
+def backward_until(loss: Tensor, positions: int, timer: BudgetTimer, deadline: float) -> TimedRun:
+    """Run backward, but stop at the deadline and project the positions that are left. They all cost about the same."""
     times: list[float] = []
 
     def passed(_: object) -> None:
-        times.append(watch.now())
-        if times[-1] > deadline and _LEAST_STEPS <= len(times) < 0.95 * total:
+        times.append(timer.now())
+        if times[-1] > deadline and _LEAST_SLICES <= len(times) < 0.95 * total:
             raise _OutOfTimeError
 
-    total = len([node.register_prehook(passed) for node in step_slices(loss, steps)])
-    start = watch.now()
+    total = len([node.register_prehook(passed) for node in position_slices(loss, positions)])
+    start = timer.now()
     with contextlib.suppress(_OutOfTimeError):
-        return Run(watch.time(loss.backward, loss.device))
-    settled = math.ceil(len(times) / 5)  # The first steps also grow the heap.
+        return TimedRun(timer.time(loss.backward, loss.device))
+    settled = math.ceil(len(times) / 5)  # The first positions also grow the heap.
     pace = (times[-1] - times[settled]) / (len(times) - 1 - settled)
-    return Run(times[-1] - start + pace * (total - len(times) + 1), finished=False)
+    return TimedRun(times[-1] - start + pace * (total - len(times) + 1), finished=False)

@@ -7,8 +7,8 @@ from .scheduler import Estimate
 
 
 @dataclass(frozen=True)
-class Total:
-    """One way's time over all the layers."""
+class VariantTime:
+    """One variant's time over all the layers."""
 
     parts: tuple[Estimate, ...]
 
@@ -34,12 +34,12 @@ class Total:
         return max(cut, key=lambda part: part.seconds).shortened if cut else None
 
 
-def winner(packed: Total, dense: Total) -> str | None:
+def winner(packed: VariantTime, dense: VariantTime) -> str | None:
     """None when the intervals overlap."""
     return "packed" if packed.high < dense.low else "dense" if dense.high < packed.low else None
 
 
-def speed(totals: dict[str, Total], padding: float, loses_fused_kernel: bool) -> str:
+def speed(totals: dict[str, VariantTime], padding: float, loses_fused_kernel: bool) -> str:
     """The verdict on speed. ``padding`` is the share of the dense FLOPs that packing skips."""
     packed, dense = totals["packed"], totals["dense"]
     won = winner(packed, dense)
@@ -71,7 +71,7 @@ def results(outputs: float | None, states: float | None) -> str:
     return f"; dense gives different {' and '.join(names)}" if names else ""
 
 
-def method(totals: dict[str, Total], calls: int, backward: bool) -> str:
+def method(totals: dict[str, VariantTime], calls: int, backward: bool) -> str:
     parts = [part for total in totals.values() for part in total.parts]
     timed = min(sum(part.batches for part in total.parts) for total in totals.values())
     fewest, most = min(part.runs for part in parts), max(part.runs for part in parts)
@@ -82,27 +82,27 @@ def method(totals: dict[str, Total], calls: int, backward: bool) -> str:
     return f"The recurrent layers, {passes}, with packing and unpacking: the median of {runs} of {batches}{scaled}."
 
 
-def caveats(totals: dict[str, Total]) -> list[str]:
+def caveats(totals: dict[str, VariantTime]) -> list[str]:
     cuts = [
-        f"{way} on {total.shortened[0]:,} of {total.shortened[1]:,} steps"
+        f"{variant} on {total.shortened[0]:,} of {total.shortened[1]:,} steps"
         if total.shortened
-        else f"{way} on part of its backward"
-        for way, total in totals.items()
+        else f"{variant} on part of its backward"
+        for variant, total in totals.items()
         if total.extrapolated
     ]
     notes = [f"Timed in part and scaled up: {', '.join(cuts)}. A larger budget times it in full."] if cuts else []
-    for way, total in totals.items():
+    for variant, total in totals.items():
         extra = sum(part.first_run_extra for part in total.parts) / total.seconds
         # Only many batches tell a cost of new shapes from one slow run.
         if extra > 0.25 and sum(part.batches for part in total.parts) >= 4:
             notes.append(
-                f"The first {way} run of each batch took {_percent(extra)} longer, which is left out. A loop pays "
+                f"The first {variant} run of each batch took {_percent(extra)} longer, which is left out. A loop pays "
                 "such set-up costs until it has met each shape."
             )
     return notes
 
 
-def _why_slower(packed: Total, dense: Total, padding: float, loses_fused_kernel: bool) -> str:
+def _why_slower(packed: VariantTime, dense: VariantTime, padding: float, loses_fused_kernel: bool) -> str:
     gradients = sum(part.gradient_seconds for part in packed.parts) / (packed.seconds - dense.seconds)
     quadratic = "its backward on CPU builds a gradient for the whole batch at every step"
     unfused = "a ragged packed LSTM cannot use oneDNN's fused kernel"
@@ -119,7 +119,7 @@ def _why_slower(packed: Total, dense: Total, padding: float, loses_fused_kernel:
     )
 
 
-def _gain(fast: Total, slow: Total, word: str) -> str:
+def _gain(fast: VariantTime, slow: VariantTime, word: str) -> str:
     text = f"{_factor(fast, slow)} {word} here"
     if fast.extrapolated or slow.extrapolated:
         cut = slow.shortened or fast.shortened
@@ -128,7 +128,7 @@ def _gain(fast: Total, slow: Total, word: str) -> str:
     return text
 
 
-def _factor(fast: Total, slow: Total) -> str:
+def _factor(fast: VariantTime, slow: VariantTime) -> str:
     if fast.extrapolated or slow.extrapolated:
         bound = slow.low / fast.high
         unit = 1 if bound >= 10 else 0.1 if bound >= 1.2 else 0.01

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..results.batch import Batch
-from .budget import Stopwatch
-from .workload import Subject, one_line
+from .budget import BudgetTimer
+from .workload import Workload, one_line
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # The kinds of batch that the policies make: (longest row over width, mean row over longest row).
@@ -23,66 +23,66 @@ ENOUGH_SHAPES = 8
 
 
 @dataclass(frozen=True)
-class Ground:
+class SweepRange:
     """The batches to cover."""
 
     rows: int  # The run's own batch size.
     widths: tuple[int, ...]  # The run's own widths: the least, a typical one, and the greatest.
     widest: int
-    most_steps: float
+    most_positions: float
 
 
-class Survey:
-    """One subject's times on batches of many shapes."""
+class ShapeSweep:
+    """One workload's times on batches of many shapes."""
 
-    def __init__(self, subject: Subject, ground: Ground, watch: Stopwatch, kinds: int = 4) -> None:
-        self.subject, self._watch = subject, watch
+    def __init__(self, workload: Workload, extent: SweepRange, timer: BudgetTimer, kinds: int = 4) -> None:
+        self.workload, self._timer = workload, timer
         self.runs: dict[Batch, list[float]] = {}
         self.refusal: str | None = None  # The last thing that it raised.
-        steps = [size << power for power in range(31) for size in (2, 3)]
-        widths = {width for width in steps if subject.shortest <= width <= ground.widest} | set(ground.widths)
-        shapes = itertools.product({*_ROWS, ground.rows}, widths, (_SHUFFLED, _EVEN, _FIXED, _BUCKETED)[:kinds])
+        positions = [size << power for power in range(31) for size in (2, 3)]
+        widths = {width for width in positions if workload.shortest <= width <= extent.widest} | set(extent.widths)
+        shapes = itertools.product({*_ROWS, extent.rows}, widths, (_SHUFFLED, _EVEN, _FIXED, _BUCKETED)[:kinds])
         self._grid = np.array(
             [
                 (rows, width, *kind)
                 for rows, width, kind in sorted(shapes)
-                if rows * width <= ground.most_steps
-                and (kind == _EVEN or (rows > 1 and kind[0] * kind[1] * width >= subject.shortest))
+                if rows * width <= extent.most_positions
+                and (kind == _EVEN or (rows > 1 and kind[0] * kind[1] * width >= workload.shortest))
             ]
         )
         rows, widths_, span, fill = self._grid.T
         self._points = np.stack([0.8 * np.log2(rows), np.log2(widths_), 4 * span, 2 * fill, 2.0 * (fill < 1)], axis=1)
-        own_width = (ground.widths[0] / 8 <= widths_) & (widths_ <= 2 * ground.widths[-1])
-        self._bias = np.where(rows == ground.rows, 2.0, np.where(rows == 32, 1.3, 1.0)) * np.where(own_width, 1, 0.7)
-        self._own_rows, self._own_width = rows == ground.rows, widths_ == ground.widths[-1]
+        own_width = (extent.widths[0] / 8 <= widths_) & (widths_ <= 2 * extent.widths[-1])
+        self._bias = np.where(rows == extent.rows, 2.0, np.where(rows == 32, 1.3, 1.0)) * np.where(own_width, 1, 0.7)
+        self._own_rows, self._own_width = rows == extent.rows, widths_ == extent.widths[-1]
         self._open = np.ones(len(self._grid), dtype=bool)
         self._distance = np.full(len(self._grid), 8.0)
         self._bound = np.full(len(self._grid), np.inf)  # On the time, less the gradients.
 
     def explore(self, allowance: float, at_most: float) -> None:
         """Add batches until timing each a few times would use ``allowance``, or ``at_most`` if there are too few."""
-        watch, refusals = self._watch, 0
-        began = watch.spent
+        timer, refusals = self._timer, 0
+        began = timer.spent
         while len(self.runs) < _MOST_SHAPES and refusals < _MOST_REFUSALS:
             best = [min(runs) for runs in self.runs.values()]
             enough = len(best) >= ENOUGH_SHAPES
             room = allowance - (_RUNS_A_SHAPE - 1) * sum(best) if enough else at_most - sum(best) / 2
-            room = min(room - (watch.spent - began), watch.left)
+            room = min(room - (timer.spent - began), timer.left)
             cap = min(max(allowance / 10, 4 * min(best, default=0.0)), room / (_RUNS_A_SHAPE if enough else 1))
             index = (self._next(cap) if self.runs else self._first(refusals)) if room > 0 else None
             if index is None:
                 return
             refusals += not self._try(index, cap)
-            watch.report()
+            timer.report()
 
     def repeat(self, batch: Batch) -> None:
         """Time it again, if the budget allows."""
-        if 1.2 * min(self.runs[batch]) < self._watch.left:
+        if 1.2 * min(self.runs[batch]) < self._timer.left:
             try:
-                self.runs[batch].append(self.subject.time(batch).seconds)
+                self.runs[batch].append(self.workload.time(batch).seconds)
             except Exception as error:
                 self.refusal = one_line(error)
-            self._watch.report()
+            self._timer.report()
 
     def _first(self, refusals: int) -> int | None:
         """A small batch. After refusals, ones with the run's own rows or width, in case the model insists on those."""
@@ -98,7 +98,7 @@ class Survey:
     def _next(self, cap: float) -> int | None:
         score = self._distance * self._bias / (1 + self._bound / cap) ** 0.5 * (self._open & (self._bound <= cap))
         for index in np.argsort(-score)[: np.count_nonzero(score)].tolist():
-            if self._bound[index] + 2 * self.subject.gradient_seconds(self._batch(index)) <= cap:
+            if self._bound[index] + 2 * self.workload.gradient_seconds(self._batch(index)) <= cap:
                 return int(index)
             self._open[index] = False
         return None
@@ -111,19 +111,19 @@ class Survey:
         if batch in self.runs:
             return True
         try:
-            runs = [self.subject.time(batch).seconds]
-            # A cold run overstates the cost, which would hold the survey back.
-            if (not self.runs or runs[0] < cap / 10) and runs[0] < self._watch.left:
-                runs.append(self.subject.time(batch).seconds)
+            runs = [self.workload.time(batch).seconds]
+            # A cold run overstates the cost, which would hold the sweep back.
+            if (not self.runs or runs[0] < cap / 10) and runs[0] < self._timer.left:
+                runs.append(self.workload.time(batch).seconds)
         except Exception as error:
             self.refusal = one_line(error)
             self._close_like(batch)
             return False
         self.runs[batch] = runs
-        seconds = max(min(runs) - self.subject.gradient_seconds(batch), min(runs) / 4)
+        seconds = max(min(runs) - self.workload.gradient_seconds(batch), min(runs) / 4)
         longer, more = np.maximum(1, widths / batch.width), np.maximum(1, rows / len(batch.lengths))
         # Attention may be lurking, a fuller batch may take longer, and a ragged one may lose a fused kernel.
-        growth = longer ** (1.0 if self.subject.linear else 1.3) * more
+        growth = longer ** (1.0 if self.workload.linear else 1.3) * more
         growth *= np.maximum(1, span * fill / (span * fill)[index]) ** 0.5 * (1 + (fill < 1) * (fill[index] == 1))
         self._bound = np.minimum(self._bound, seconds * growth)
         return True
@@ -142,7 +142,7 @@ class Survey:
     def _batch(self, index: int) -> Batch:
         """Its lengths rise to the longest along a power curve with the mean that is asked for, and are then mixed."""
         rows, width, span, fill = self._grid[index]
-        longest = max(self.subject.shortest, round(span * width))
+        longest = max(self.workload.shortest, round(span * width))
         curve = (np.arange(1, rows + 1) / rows) ** (1 / fill - 1)
-        lengths = np.clip(np.floor(longest * curve), self.subject.shortest, longest).astype(np.int64)
+        lengths = np.clip(np.floor(longest * curve), self.workload.shortest, longest).astype(np.int64)
         return Batch(tuple(np.random.default_rng(index).permutation(lengths).tolist()), int(width))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..results.batch import Batch
-from ..results.calibration import TERMS, Floats, Sizes
+from ..results.calibration import TERMS, Sizes
+from ..support.arrays import Floats
 from .workload import is_ragged
 
 _ROUNDS = 3
@@ -15,7 +16,7 @@ _NOISE = 0.03  # No term is kept for explaining errors smaller than this.
 
 
 def sizes_of(batches: Sequence[Batch]) -> Sizes:
-    rows = [(len(b.lengths), b.width, max(b.lengths), b.real_steps, is_ragged(b)) for b in batches]
+    rows = [(len(b.lengths), b.width, max(b.lengths), b.real_positions, is_ragged(b)) for b in batches]
     return Sizes(*np.array(rows, dtype=np.float64).T)
 
 
@@ -78,8 +79,8 @@ def nonnegative_least_squares(columns: Floats, target: Floats) -> Floats:
             if not blocked.size:
                 solution = trial
                 break
-            steps = solution[blocked] / np.maximum(solution[blocked] - trial[blocked], 1e-300)
-            solution = solution + steps.min() * (trial - solution)
-            solution[blocked[steps.argmin()]] = 0.0
+            positions = solution[blocked] / np.maximum(solution[blocked] - trial[blocked], 1e-300)
+            solution = solution + positions.min() * (trial - solution)
+            solution[blocked[positions.argmin()]] = 0.0
             free &= solution > 0
     return solution

@@ -7,28 +7,28 @@ from typing import NamedTuple
 from ..results.batch import Batch
 
 
-class Run(NamedTuple):
+class TimedRun(NamedTuple):
     seconds: float
     finished: bool = True  # If not, it was stopped in backward, and ``seconds`` is projected from its pace until then.
 
 
-class Subject(ABC):
-    """A layer run in one way, or a whole model."""
+class Workload(ABC):
+    """A layer run in one variant, or a whole model."""
 
     linear = True  # Whether its time, less ``gradient_seconds``, is known to grow no faster than the batch.
     stoppable = False  # Whether ``time`` heeds ``limit`` in a batch that has ``gradient_seconds``.
     shortest = 1  # The least length of a row.
 
     @abstractmethod
-    def time(self, batch: Batch, limit: float = math.inf) -> Run:
+    def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
         """Run once. It raises whatever the user's model or torch raises."""
 
     def work(self, batch: Batch) -> float:
         """A number that the time is roughly proportional to, among batches with the same rows."""
-        return batch.padded_steps
+        return batch.padded_positions
 
     def gradient_seconds(self, batch: Batch) -> float:
-        """The part of the time that goes on a full-size gradient at every step. See ``step_gradients``."""
+        """The part of the time that goes on a full-size gradient at every position. See ``packed_backward``."""
         return 0.0
 
     def project(self, timed: Batch, seconds: float, target: Batch) -> float:

@@ -10,7 +10,7 @@ from ..support.errors import InputError
 
 
 @dataclass(frozen=True)
-class Options:
+class WatchOptions:
     """Checked when made, so that a mistake shows before any of the user's code runs."""
 
     lengths: Any = None  # One batch's lengths, a list of those, or a function that gives the current batch's.

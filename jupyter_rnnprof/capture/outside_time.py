@@ -10,7 +10,7 @@ from .hooks.modes import Args
 from .ledger.timeline import Stopwatch
 
 
-class Outside:
+class OutsideTimer:
     """An optimiser's step is no layer's work, so the modes are lifted for it and it runs at full speed."""
 
     def __init__(self, watch: Watch) -> None:

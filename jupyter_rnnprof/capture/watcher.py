@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..rerun.axes import Axis
+from ..rerun.axes import SequenceAxis
 from ..results.result import WARM_UP_ONLY
 from ..rules.recurrent import is_packed_call
 from ..rules.work import Work
@@ -17,21 +17,21 @@ from ..support.frames import call_site, stack
 from ..support.nesting import first_shape, tensors_in
 from .environment import cuda_peaks
 from .hooks import graph
-from .hooks.call_log import Visit
-from .hooks.counter import Counter, Running
-from .hooks.handling import RECURRENT, Plan, Way
+from .hooks.call_log import CallLog
+from .hooks.counter import Counter, ModuleCall
+from .hooks.handling import RECURRENT, CallPlan, Handling
 from .hooks.modes import Args
 from .ledger.ledger import Ledger, StepLog
 from .ledger.timeline import BACKWARD
-from .naming.layers import Identity, Names
-from .options import Options
-from .outside_time import Outside
-from .padding import evidence
-from .padding.batch_tensor import Context
-from .padding.claims import GIVEN, Reading
-from .padding.given_lengths import Hints
+from .naming.layers import LayerId, LayerNames
+from .options import WatchOptions
+from .outside_time import OutsideTimer
+from .padding.candidates import CallContext
+from .padding.claims import GIVEN, PaddingEvidence
+from .padding.evidence import read
+from .padding.given_lengths import GivenLengths
 from .padding.lineage import Lineage
-from .padding.model_call import Root, is_time_major
+from .padding.model_call import ModelCall, is_time_major
 from .padding.packing import padded_batch
 
 _EAGER = (
@@ -41,26 +41,26 @@ _EAGER = (
 _SCRIPTED = "TorchScript is counted operator by operator, which slows it: its times are too high."
 
 
-class Session(Counter):
+class Watcher(Counter):
     """One run, from ``start`` to ``stop``."""
 
-    def __init__(self, options: Options, home: int | None = None) -> None:
-        super().__init__(Names(options.namespace, home))
+    def __init__(self, options: WatchOptions, home: int | None = None) -> None:
+        super().__init__(LayerNames(options.namespace, home))
         self.options = options
         self.ledger = Ledger(self.names)
-        self.hints = Hints(options.lengths, lambda sentence: self.ledger.note(sentence))
+        self.hints = GivenLengths(options.lengths, lambda sentence: self.ledger.note(sentence))
         self.lineage = Lineage()
-        self.outside = Outside(self)
+        self.outside = OutsideTimer(self)
         self.stopped = False
-        self._root: Root | None = None
+        self._root: ModelCall | None = None
         self._step = -1  # Counted from the first warm-up step.
-        self._lead: Identity | None = None
+        self._lead: LayerId | None = None
         self._trained = False  # Whether the latest whole step had a backward.
-        self._time_major: dict[Identity, bool] = {}
+        self._time_major: dict[LayerId, bool] = {}
         self._backward: tuple[Any, float] = (None, 0.0)
         self._peaks: dict[int, int] = {}
         # A scripted function's operators share its one call site, and so the batch that it packed.
-        self._script_pack: tuple[object, Axis] | None = None
+        self._script_pack: tuple[object, SequenceAxis] | None = None
 
     def start(self) -> None:
         try:
@@ -128,7 +128,7 @@ class Session(Counter):
                 "Call torch.cuda.reset_peak_memory_stats() first to see it."
             )
 
-    def _turn(self, layer: Identity | None) -> None:
+    def _turn(self, layer: LayerId | None) -> None:
         """Begin a new step if this call is the start of one."""
         steps = self.ledger.steps
         again = layer is self._lead and layer is not None and not layer.cell
@@ -150,7 +150,7 @@ class Session(Counter):
         if self.options.on_step is not None:
             self.options.on_step(index)
 
-    def begin_layer(self, running: Running) -> None:
+    def begin_layer(self, running: ModuleCall) -> None:
         layer = running.layer
         if not self.stack:
             self._begin_root(running)
@@ -168,7 +168,7 @@ class Session(Counter):
         if any(frame.f_code.co_name == "compile_wrapper" for frame in stack()):
             self.ledger.note(_EAGER)
 
-    def _begin_root(self, running: Running) -> None:
+    def _begin_root(self, running: ModuleCall) -> None:
         layer, first = running.layer, next(tensors_in(running.args), None)
         self.outside.pause()
         if layer.device is not None or layer.lazy or not self.ledger.steps:  # A loss or a metric starts no step.
@@ -178,19 +178,19 @@ class Session(Counter):
         ledger = self.ledger
         self.following, self._root = False, None
         if layer.cell and layer.leaf:
-            self.visit = self._visit_for(first)
+            self.call_log = self._call_log_for(first)
         else:
             ledger.profiler.start()
             with torch_internals.unobserved():
-                self._root = Root.of(running.module, running.args, torch_internals.call_keywords(running.frame))
-            self.visit = Visit()
+                self._root = ModelCall.of(running.module, running.args, torch_internals.call_keywords(running.frame))
+            self.call_log = CallLog()
             ledger.profiler.stop()
         device = layer.device
         if first is not None and (device is None or not first.is_cpu):
             device = first.device
         ledger.timeline.use(device or torch.device("cpu"))
 
-    def end_layer(self, running: Running, output: Any) -> None:
+    def end_layer(self, running: ModuleCall, output: Any) -> None:
         ledger = self.ledger
         ledger.timeline.switch(self.stack[-1].layer if self.stack else None)
         ledger.span(running.layer.name, running.began)
@@ -199,7 +199,7 @@ class Session(Counter):
             stats.output_shape = first_shape(output)
         if not self.stack:
             root, self._root = self._root, None
-            if root is not None and (self.visit.shares or self.visit.backward):
+            if root is not None and (self.call_log.shares or self.call_log.backward):
                 ledger.profiler.start()
                 with torch_internals.unobserved():
                     self._end_root(running, root, output)
@@ -208,34 +208,34 @@ class Session(Counter):
                 self.lineage.follow(running.args[:1], output)
             self.following = bool(self.lineage)
 
-    def _end_root(self, running: Running, root: Root, output: Any) -> None:
-        ledger, visit, tensors = self.ledger, self.visit, root.tensors()
+    def _end_root(self, running: ModuleCall, root: ModelCall, output: Any) -> None:
+        ledger, call_log, tensors = self.ledger, self.call_log, root.tensors()
         origin = self.lineage.of(tensors[0]) if tensors else None
-        reading = self._read(running, root, tensors, origin is not None and origin.source == GIVEN)
-        for sentence in reading.notes:
+        evidence = self._read(running, root, tensors, origin is not None and origin.source == GIVEN)
+        for sentence in evidence.notes:
             ledger.note(sentence)
-        if origin is not None and not reading.known and not visit.clues.shapes:
-            ledger.loose(origin).merge(visit)
+        if origin is not None and not evidence.known and not call_log.clues.shapes:
+            ledger.loose(origin).merge(call_log)
         else:
-            ledger.file(running.module, running.layer, root, visit, reading, output is not None)
-            origin = replace(reading.axes[0], computed=True) if len(reading.axes) == 1 and reading.known else None
+            ledger.file(running.module, running.layer, root, call_log, evidence, output is not None)
+            origin = replace(evidence.axes[0], computed=True) if len(evidence.axes) == 1 and evidence.known else None
         if origin is not None:
             for tensor in tensors_in(output):
                 self.lineage.note(tensor, origin)
 
-    def _read(self, running: Running, root: Root, tensors: list[Tensor], hinted: bool) -> Reading:
+    def _read(self, running: ModuleCall, root: ModelCall, tensors: list[Tensor], hinted: bool) -> PaddingEvidence:
         """``hinted`` says that the given lengths went to an earlier layer, whose strides may have changed them."""
-        layer, visit = running.layer, self.visit
+        layer, call_log = running.layer, self.call_log
         if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
-            return Reading()
+            return PaddingEvidence()
         if root.arrived is not None:
             root.arrived.synchronize()
         if layer not in self._time_major:
             self._time_major[layer] = is_time_major(running.module)
-        context = Context(
-            visit.clues,
-            {positions for _, positions in visit.shares if positions},
-            {(positions, share.calls) for (_, positions), share in visit.shares.items() if share.calls > 1},
+        context = CallContext(
+            call_log.clues,
+            {positions for _, positions in call_log.shares if positions},
+            {(positions, share.calls) for (_, positions), share in call_log.shares.items() if share.calls > 1},
             self._time_major[layer],
             self.hints.at(self._step) if self.hints and not hinted else None,
             self.options.pad_id,
@@ -244,11 +244,11 @@ class Session(Counter):
             {torch_internals.storage_of(tensor) for tensor in tensors},
             [tensor.numel() for tensor in tensors if not tensor.is_floating_point()],
         )
-        reading = evidence.read(root.leaves, context)
-        self.hints.note_use(reading.axes)
-        return reading
+        evidence = read(root.leaves, context)
+        self.hints.note_use(evidence.axes)
+        return evidence
 
-    def _visit_for(self, tensor: Tensor | None) -> Visit:
+    def _call_log_for(self, tensor: Tensor | None) -> CallLog:
         origin = None if tensor is None else self.lineage.of(tensor)
         if origin is None and tensor is not None and self.hints:
             base = torch_internals.base_of(tensor)
@@ -257,34 +257,34 @@ class Session(Counter):
                 self.lineage.note(base, origin)
         return self.ledger.loose(origin)
 
-    def loose_visit(self, operands: list[Tensor], output: Any) -> Visit:
+    def loose_call_log(self, operands: list[Tensor], output: Any) -> CallLog:
         followed = (tensor for tensor in operands if self.lineage.of(tensor) is not None)
         tensor = next(followed, None)
         if tensor is None and self._script_pack is not None and self._script_pack[0] == call_site():
-            self.visit = self.ledger.loose(self._script_pack[1])
+            self.call_log = self.ledger.loose(self._script_pack[1])
         else:
-            self.visit = self._visit_for(operands[0] if tensor is None and operands else tensor)
+            self.call_log = self._call_log_for(operands[0] if tensor is None and operands else tensor)
         self.follow((operands,), output)
-        return self.visit
+        return self.call_log
 
     def follow(self, args: Args, output: Any) -> None:
         if args and not self.stack and not self.backward_depth:
             self.lineage.follow(args, output)
             self.following = bool(self.lineage)
 
-    def start_call(self, plan: Plan, args: Args, fine: bool) -> Any:
+    def start_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any:
         """A mark, in case no hook is timing the layer that the call turns out to belong to."""
-        if self.backward_depth or plan.way in (Way.RANGE, Way.PADDING, Way.UNCOUNTED):
+        if self.backward_depth or plan.handling in (Handling.RANGE, Handling.PADDING, Handling.UNCOUNTED):
             return None
         if self.stack:
-            return None if fine or self.stack[-1].layer.leaf else self.ledger.timeline.mark()
+            return None if dispatched or self.stack[-1].layer.leaf else self.ledger.timeline.mark()
         self.outside.pause()
         self._turn(None)
         first = next(tensors_in(args), None)
         self.ledger.timeline.use(torch.device("cpu") if first is None else first.device)
         return self.ledger.timeline.mark()
 
-    def added(self, layer: Identity, work: Work) -> None:
+    def added(self, layer: LayerId, work: Work) -> None:
         ledger = self.ledger
         ledger.stats_of(layer).extra_flops += work.extra_flops
         if ledger.steps:
@@ -292,52 +292,54 @@ class Session(Counter):
 
     def counted(
         self,
-        layer: Identity,
-        current: Identity | None,
-        plan: Plan,
+        layer: LayerId,
+        current: LayerId | None,
+        plan: CallPlan,
         operator: Any,
         inputs: Args,
         output: Any,
         work: Work,
         mark: graph.Mark | None,
         start: Any,
-        fine: bool,
+        dispatched: bool,
     ) -> None:
         ledger = self.ledger
         if layer is not current and not self.inside_rule:
             stats = ledger.stats_of(layer)
             if not stats.calls:
                 self._note_if_compiled()
-                if not fine:
+                if not dispatched:
                     stats.input_shape, stats.output_shape = first_shape(inputs), first_shape(output)
-            stats.calls += not fine or stats.last_visit is not self.visit
-            stats.last_visit = self.visit
+            stats.calls += not dispatched or stats.last_call_log is not self.call_log
+            stats.last_call_log = self.call_log
             if start is None:
                 ledger.timeline.untimed.add(layer)
             else:
                 ledger.timeline.switch(ledger.timeline.switch(layer, start))
-        if fine and layer.scripted:
+        if dispatched and layer.scripted:
             ledger.note(_SCRIPTED)
         if work.widths and (operator in RECURRENT or work.packed_macs is not None):
             with torch_internals.unobserved():
                 self._log_recurrent(layer, plan, operator, inputs, work, mark)
 
     def _log_recurrent(
-        self, layer: Identity, plan: Plan, operator: Any, inputs: Args, work: Work, mark: graph.Mark | None
+        self, layer: LayerId, plan: CallPlan, operator: Any, inputs: Args, work: Work, mark: graph.Mark | None
     ) -> None:
         log, stats = self.ledger.recurrent, self.ledger.stats_of(layer)
         stats.recurrent = True
-        stats.accelerated |= plan.way is Way.ACCELERATED
+        stats.accelerated |= plan.handling is Handling.ACCELERATED
         if work.packed_macs and work.positions and work.rows:
             width = log.padded_width(inputs[1]) if is_packed_call(inputs) else work.widths[0]
             dense = work.packed_macs // work.positions * work.rows * width
             stats.saved_macs = (stats.saved_macs or 0) + max(0, dense - work.macs)
         if operator in RECURRENT and work.macs:
-            logged = log.add(layer, RECURRENT[operator], plan.way is Way.ACCELERATED, inputs, work, self.visit)
+            logged = log.add(
+                layer, RECURRENT[operator], plan.handling is Handling.ACCELERATED, inputs, work, self.call_log
+            )
             if mark is not None:
                 mark.payload = logged.layer
 
-    def recomputed(self, layer: Identity, macs: int) -> None:
+    def recomputed(self, layer: LayerId, macs: int) -> None:
         self.ledger.stats_of(layer).recomputed_macs += macs
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
@@ -351,7 +353,7 @@ class Session(Counter):
             self.lineage.note(tensor, axis)
             self.following = True
             self._script_pack = (call_site(), axis)
-        elif len(packs := self.visit.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
+        elif len(packs := self.call_log.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
             packs.append((str(axis.source), axis.lengths, axis.width))
 
     def range_changed(self, args: Args, output: Any) -> None:
@@ -377,15 +379,15 @@ class Session(Counter):
         if ledger.steps:
             ledger.steps[-1].backward = True
 
-    def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None:
-        visit = visit.merged_into or visit
+    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
+        call_log = call_log.merged_into or call_log
         self.ledger.stats_of(layer)
         if payload is not None:
             payload.backward = True
-        if visit.last_pass != self.backward.number:
-            visit.last_pass = self.backward.number
-            (visit.entry or visit).passes += 1
-        if visit.account is None:
-            super().add_backward(visit, layer, macs, payload)
+        if call_log.last_pass != self.backward.number:
+            call_log.last_pass = self.backward.number
+            (call_log.entry or call_log).passes += 1
+        if call_log.group is None:
+            super().add_backward(call_log, layer, macs, payload)
         else:
-            visit.account.tally(layer).backward += macs
+            call_log.group.tally(layer).backward += macs

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from ..diff.changes import diff
-from ..diff.limits import Figure, rulings
+from ..diff.limits import LimitedFigure, rulings
 from ..distributed.folder import read_folder
 from ..results import storage
-from ..results.result import Record
+from ..results.result import Result
 from ..support import formatting
 from ..support.errors import InputError
 from ..support.files import write_text
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    given: dict[Figure, float | None] = {"FLOPs": args.max_flops, "waste": args.max_waste, "time": args.max_time}
+    given: dict[LimitedFigure, float | None] = {"FLOPs": args.max_flops, "waste": args.max_waste, "time": args.max_time}
     limits = {figure: limit for figure, limit in given.items() if limit is not None}
     if args.per_layer and not limits:
         raise InputError("--per-layer has no limit to apply. Add --max-flops, --max-waste or --max-time.")
@@ -47,5 +47,5 @@ def execute(args: argparse.Namespace) -> int:
     return int(not all(each.passed for each in ruled))
 
 
-def _read(path: str) -> Record:
+def _read(path: str) -> Result:
     return read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path)

@@ -23,7 +23,7 @@ from .torch_import import TorchImport
 if TYPE_CHECKING:
     from ..api import Profile
     from ..recording.recorder import Recorder
-    from ..results.result import Record
+    from ..results.result import Result
     from .expression import Expression
 
 
@@ -85,7 +85,7 @@ class Job:
         args, namespace = self._args, vars(self._script.main)
         with self._reported("starting the profiler"), self._script.unshadowed():
             from ..api import Profile
-            from ..capture.options import Options
+            from ..capture.options import WatchOptions
             from ..distributed.no_sync import under_no_sync
             from .expression import Expression
 
@@ -98,7 +98,7 @@ class Job:
                 if self._ranks is not None and index >= 0 and under_no_sync():
                     self._unsynced.append(index)
 
-            options = Options(
+            options = WatchOptions(
                 self._lengths, args.pad_id, args.skip, args.steps, namespace, on_step, self._stopped_early
             )
             self._run = Profile(options).__enter__()
@@ -143,58 +143,58 @@ class Job:
     def _save_all(self, run: "Profile") -> None:
         if self._recorder is not None:
             self._recorder.__exit__()
-        record = None
+        result = None
         with self._reported("saving the profile", loses=True), self._script.unshadowed():
-            record = run._record
-            if self._would_erase(record):
+            result = run._result
+            if self._would_erase(result):
                 self._tell(f"no model was profiled, so the earlier {self._output} was kept.")
-            self._save(record)
+            self._save(result)
         if (recorder := self._recorder) is not None:
             self._recorder = None
             with self._reported("saving the recording", loses=True):
-                sentences = recorder.save(record)
+                sentences = recorder.save(result)
                 if self._leads:
                     self._tell(sentences)
 
-    def _would_erase(self, record: "Record") -> bool:
-        return self._output is not None and not record.layers and self._saved is None and self._output.exists()
+    def _would_erase(self, result: "Result") -> bool:
+        return self._output is not None and not result.layers and self._saved is None and self._output.exists()
 
-    def _save(self, record: "Record") -> None:
+    def _save(self, result: "Result") -> None:
         from ..results import storage
 
-        if self._output is None or self._would_erase(record):
+        if self._output is None or self._would_erase(result):
             return
         try:
-            storage.save(self._completed(record), self._output)
+            storage.save(self._completed(result), self._output)
         except (InputError, OSError) as error:
             self._tell(str(error))
             self._output, self._lost = Path(tempfile.mkdtemp(prefix="rnnprof-")) / self._output.name, True
-            storage.save(self._completed(record), self._output)
+            storage.save(self._completed(result), self._output)
         self._saved = self._output
 
-    def _completed(self, record: "Record") -> "Record":
+    def _completed(self, result: "Result") -> "Result":
         """With what only this command knows."""
         from ..results.result import RECORDING_NOTE  # Not at the top: numpy must load after the script's set-up.
 
-        record = _without_set_up(record)
+        result = _without_set_up(result)
         if self._recording is not None:
-            record = replace(record, notes=(*record.notes, RECORDING_NOTE))
+            result = replace(result, notes=(*result.notes, RECORDING_NOTE))
         if self._unwatched_seconds:
-            record = replace(record, timing=replace(record.timing, wall=self._unwatched_seconds))
-        return replace(record, ranks=self._ranks and self._ranks.ended(self._unsynced))
+            result = replace(result, timing=replace(result.timing, wall=self._unwatched_seconds))
+        return replace(result, ranks=self._ranks and self._ranks.ended(self._unsynced))
 
     def _measure(self, run: "Profile") -> None:
         try:
             _join_threads()
             with self._reported("timing the replays"), self._script.unshadowed():
                 try:
-                    if any(layer.recurrent for layer in run._record.layers):
+                    if any(layer.recurrent for layer in run._result.layers):
                         run.compare(budget=self._args.budget)
-                    if run._record.layers:
+                    if run._result.layers:
                         run._calibrate(budget=self._args.budget)
                 finally:
                     with self._termination.deferred():
-                        self._save(run._record)
+                        self._save(run._result)
         except KeyboardInterrupt:
             self._tell("the timed replays were interrupted. The script had finished, and its profile is complete.")
 
@@ -203,9 +203,9 @@ class Job:
             with self._reported("writing the summary"), self._script.unshadowed():
                 from ..views.text import summary
 
-                if failed and not run._record.layers and not run._record.failure:
+                if failed and not run._result.layers and not run._result.failure:
                     return  # The script's own message is all that there is to read.
-                _write(f"\n{summary(self._completed(run._record))}\n")
+                _write(f"\n{summary(self._completed(run._result))}\n")
             if self._lengths and self._lengths.complaint:
                 self._tell(self._lengths.complaint)
         if self._saved and (self._leads or self._lost):
@@ -227,20 +227,20 @@ class Job:
         _write(f"rnnprof{rank}: {printable(message)}")
 
 
-def _without_set_up(record: "Record") -> "Record":
+def _without_set_up(result: "Result") -> "Result":
     """Imports and reading the data happen once, and would pass for slow code around the model."""
-    timing = record.timing
-    if not record.steps or timing.outside is None:
-        return record
-    seconds = min(record.steps[0].start, timing.outside - timing.loading - timing.optimizer)
+    timing = result.timing
+    if not result.steps or timing.outside is None:
+        return result
+    seconds = min(result.steps[0].start, timing.outside - timing.loading - timing.optimizer)
     if seconds < _NOTABLE_SECONDS:
-        return record
+        return result
     return replace(
-        record,
+        result,
         timing=replace(timing, wall=timing.wall - seconds),
-        steps=tuple(replace(step, start=max(0.0, step.start - seconds)) for step in record.steps),
-        spans=tuple(replace(span, start=max(0.0, span.start - seconds)) for span in record.spans),
-        notes=(*record.notes, "The script's set-up, before its first model call, is left out of the time."),
+        steps=tuple(replace(step, start=max(0.0, step.start - seconds)) for step in result.steps),
+        spans=tuple(replace(span, start=max(0.0, span.start - seconds)) for span in result.spans),
+        notes=(*result.notes, "The script's set-up, before its first model call, is left out of the time."),
     )
 
 
@@ -254,6 +254,6 @@ def _write(text: str) -> None:
 
 
 def _join_threads() -> None:
-    """Wait for the script's threads as the interpreter would, since a replay silences output and rewinds the RNG."""
+    """Wait for the script's threads as the interpreter would, since a re-run silences output and rewinds the RNG."""
     if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
         vars(threading)["_shutdown"]()

@@ -44,8 +44,8 @@ def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
     if epoch.truncated_rows:
         lines.append(
             f"Cutting at {epoch.lengths.longest:,} shortens {epoch.truncated_rows:,} rows "
-            f"({epoch.truncated_rows / lengths.count:.2%}) and loses {epoch.lost_steps:,} steps "
-            f"({epoch.lost_steps / lengths.total:.2%})."
+            f"({epoch.truncated_rows / lengths.count:.2%}) and loses {epoch.lost_positions:,} steps "
+            f"({epoch.lost_positions / lengths.total:.2%})."
         )
     return lines
 
@@ -56,7 +56,7 @@ def _table(epochs: list[Epoch]) -> list[str]:
         (
             epoch.policy,
             f"{epoch.padding_share:.2%}",
-            f"{round(epoch.padded_steps):,}",
+            f"{round(epoch.padded_positions):,}",
             f"{epoch.batch_count:,}",
             _basis(epoch),
         )

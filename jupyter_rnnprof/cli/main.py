@@ -24,7 +24,7 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
 
@@ -32,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status; bad input gives one line and status 2."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
+    parser = _CommandParser(prog="rnnprof", description="A profiler for PyTorch sequence models.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     own = len(words)

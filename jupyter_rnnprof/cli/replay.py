@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ..benchmark.compare import compare
-from ..recording.check import Outcome, check
+from ..recording.check import CallCheck, check
 from ..recording.file import open_recording
 from ..recording.recurrent import recurrent_layers
 from ..rerun.sandbox import sandbox
@@ -54,8 +54,8 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _table(outcomes: Sequence[Outcome]) -> list[str]:
-    groups: dict[tuple[str, str, str | None], list[Outcome]] = {}
+def _table(outcomes: Sequence[CallCheck]) -> list[str]:
+    groups: dict[tuple[str, str, str | None], list[CallCheck]] = {}
     for outcome in outcomes:
         groups.setdefault((outcome.call.layer, outcome.call.kind, outcome.skipped), []).append(outcome)
     rows = [("Layer", "Kind", "Calls", "Output error", "Gradient error", "Result")]
@@ -73,7 +73,7 @@ def _table(outcomes: Sequence[Outcome]) -> list[str]:
     return aligned(rows, "<<>>><")
 
 
-def _conclusion(outcomes: Sequence[Outcome]) -> str:
+def _conclusion(outcomes: Sequence[CallCheck]) -> str:
     counts = Counter(
         "not checked" if each.skipped else "differing" if each.differs else "matching" for each in outcomes
     )
@@ -82,14 +82,16 @@ def _conclusion(outcomes: Sequence[Outcome]) -> str:
 
 def _timings(comparison: Comparison) -> list[str]:
     rows = [("Way", "Time", "Interval", "Real steps", "Forward")]
-    for way, seconds in comparison.seconds.items():
-        interval = " to ".join(map(formatting.seconds, comparison.spread.get(way, ())))
+    for variant, seconds in comparison.seconds.items():
+        interval = " to ".join(map(formatting.seconds, comparison.spread.get(variant, ())))
         rate, flops = (
-            formatting.rate(comparison.steps_per_second[way]),
-            formatting.macs_as_flops(comparison.macs.get(way)),
+            formatting.rate(comparison.steps_per_second[variant]),
+            formatting.macs_as_flops(comparison.macs.get(variant)),
         )
         name = (
-            way + " (as recorded)" * (way == comparison.written) + " (extrapolated)" * (way in comparison.extrapolated)
+            variant
+            + " (as recorded)" * (variant == comparison.written)
+            + " (extrapolated)" * (variant in comparison.extrapolated)
         )
         rows.append((name, formatting.seconds(seconds), interval, rate, flops))
     table = aligned(rows, "<>>>>") if comparison.seconds else []

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..results.cost import Cost
 from ..results.layer import Layer
-from ..results.result import Environment, Record
+from ..results.result import Environment, Result
 
 # Two runs of one program differ by more than the spread of their steps shows: clocks, caches and neighbours drift.
 DRIFT = 0.10
@@ -84,10 +84,10 @@ class Diff:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _ScaledRun:
     """One run, and what its figures are divided by."""
 
-    record: Record
+    result: Result
     steps: int
     ranks: int
 
@@ -112,22 +112,22 @@ class _Chance:
         return max(self.reach * error, self.drift * before, floor)
 
 
-def diff(before: Record, after: Record) -> Diff:
+def diff(before: Result, after: Result) -> Diff:
     """The changes from ``before`` to ``after``, in total and for each layer."""
     runs = before, after
     per_step = len(before.steps) != len(after.steps) and bool(before.steps and after.steps)
     per_rank = _rank_count(before) != _rank_count(after)
-    sides = [_Side(run, len(run.steps) if per_step else 1, _rank_count(run) if per_rank else 1) for run in runs]
+    sides = [_ScaledRun(run, len(run.steps) if per_step else 1, _rank_count(run) if per_rank else 1) for run in runs]
     time_doubt = _time_doubt(before, after)
     reach = None if time_doubt else _student(min(len(before.steps), len(after.steps)) - 1)
     chance = _Chance(reach, DRIFT + _contention_drift(before, after))
 
     def flops(*parts: str) -> Change:
-        old, new = (side.flops(*(getattr(side.record, part) for part in parts)) for side in sides)
+        old, new = (side.flops(*(getattr(side.result, part) for part in parts)) for side in sides)
         return Change(old, new)
 
     def seconds(*parts: str) -> Change:
-        old, new = (side.seconds(*(getattr(side.record.timing, part) for part in parts)) for side in sides)
+        old, new = (side.seconds(*(getattr(side.result.timing, part) for part in parts)) for side in sides)
         return Change(old, new, chance.noise(old, _step_error(sides, parts)))
 
     renamed = _renamed_model(before, after)
@@ -149,8 +149,8 @@ def diff(before: Record, after: Record) -> Diff:
     )
 
 
-def _rank_count(record: Record) -> int:
-    return max(1, len(record.ranks.members)) if record.ranks else 1
+def _rank_count(result: Result) -> int:
+    return max(1, len(result.ranks.members)) if result.ranks else 1
 
 
 def _share_change(before: float | None, after: float | None) -> Change:
@@ -162,34 +162,34 @@ def _student(freedom: int) -> float | None:
     return None if freedom < 1 else _STUDENT_95.get(freedom, 1.96 + 2.37 / freedom + 3.3 / freedom**2)
 
 
-def _contention_drift(before: Record, after: Record) -> float:
+def _contention_drift(before: Result, after: Result) -> float:
     """The change in time that comes from one run having waited more for a free core. Its steps all wait alike."""
     old, new = before.timing.contention, after.timing.contention
     return 0.0 if old is None or new is None or new == 1 else abs((1 - old) / (1 - new) - 1)
 
 
-def _step_error(sides: Sequence[_Side], parts: Sequence[str]) -> float | None:
+def _step_error(sides: Sequence[_ScaledRun], parts: Sequence[str]) -> float | None:
     """The standard error of the difference in total time."""
     old, new = (
-        [side.seconds(*(getattr(step, f"{part}_seconds") for part in parts)) for step in side.record.steps]
+        [side.seconds(*(getattr(step, f"{part}_seconds") for part in parts)) for step in side.result.steps]
         for side in sides
     )
     samples: list[Any] = [old, new]
     if min(len(old), len(new)) < 2 or None in old or None in new:
         return None
-    if len(old) == len(new) and _same_batches(sides[0].record, sides[1].record):
+    if len(old) == len(new) and _same_batches(sides[0].result, sides[1].result):
         # Step by step, the variety of the batches cancels out and leaves only the noise.
         samples = [[second - first for first, second in zip(*samples, strict=True)]]
     return math.sqrt(sum(len(sample) * statistics.variance(sample) for sample in samples))
 
 
-def _same_batches(before: Record, after: Record) -> bool:
+def _same_batches(before: Result, after: Result) -> bool:
     if before.batches and after.batches:
-        return [batch.real_steps for batch in before.batches] == [batch.real_steps for batch in after.batches]
+        return [batch.real_positions for batch in before.batches] == [batch.real_positions for batch in after.batches]
     return [step.macs for step in before.steps] == [step.macs for step in after.steps]
 
 
-def _renamed_model(before: Record, after: Record) -> tuple[str, str] | None:
+def _renamed_model(before: Result, after: Result) -> tuple[str, str] | None:
     """The old and the new name of a model whose variable was renamed, which is not a change of every layer."""
     old, new = ({layer.name.partition(".")[0] for layer in run.layers} for run in (before, after))
     if len(old - new) != 1 or len(new - old) != 1:
@@ -202,22 +202,24 @@ def _renamed_model(before: Record, after: Record) -> tuple[str, str] | None:
     return names if old_parts & new_parts else None
 
 
-def _layers(sides: Sequence[_Side], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
+def _layers(sides: Sequence[_ScaledRun], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
     def current(name: str) -> str:
         root, dot, rest = name.partition(".")
         return renamed[1] + dot + rest if renamed and root == renamed[0] else name
 
-    old = {current(layer.name): layer for layer in sides[0].record.layers}
-    new = {layer.name: layer for layer in sides[1].record.layers}
+    old = {current(layer.name): layer for layer in sides[0].result.layers}
+    new = {layer.name: layer for layer in sides[1].result.layers}
     return tuple(_layer(name, old.get(name), new.get(name), sides, chance) for name in {**new, **old})
 
 
-def _layer(name: str, old: Layer | None, new: Layer | None, sides: Sequence[_Side], chance: _Chance) -> LayerChange:
+def _layer(
+    name: str, old: Layer | None, new: Layer | None, sides: Sequence[_ScaledRun], chance: _Chance
+) -> LayerChange:
     pairs = list(zip(sides, (old, new), strict=True))
     flops = [side.flops(layer.forward, layer.backward) if layer else 0 for side, layer in pairs]
     seconds = [side.seconds(layer.seconds) if layer else 0.0 for side, layer in pairs]
     errors: list[Any] = [side.seconds(layer.seconds_error) for side, layer in pairs if layer]
-    floor = NEGLIGIBLE * (sides[0].seconds(sides[0].record.timing.forward) or 0)
+    floor = NEGLIGIBLE * (sides[0].seconds(sides[0].result.timing.forward) or 0)
     noise = chance.noise(seconds[0], None if None in errors else math.hypot(*errors), floor)
     waste = None
     if old and new and old.forward.macs and new.forward.macs:
@@ -232,7 +234,7 @@ def _layer(name: str, old: Layer | None, new: Layer | None, sides: Sequence[_Sid
     )
 
 
-def _incomplete(before: Record, after: Record) -> str | None:
+def _incomplete(before: Result, after: Result) -> str | None:
     for word, run in (("first", before), ("second", after)):
         if run.failure:
             return f"the profiler failed during the {word} run"
@@ -243,7 +245,7 @@ def _incomplete(before: Record, after: Record) -> str | None:
     return None
 
 
-def _flops_doubt(before: Record, after: Record) -> str | None:
+def _flops_doubt(before: Result, after: Result) -> str | None:
     if reason := _incomplete(before, after):
         return reason
     if new := sorted(after.uncounted.keys() - before.uncounted.keys()):
@@ -251,7 +253,7 @@ def _flops_doubt(before: Record, after: Record) -> str | None:
     return None
 
 
-def _time_doubt(before: Record, after: Record) -> str | None:
+def _time_doubt(before: Result, after: Result) -> str | None:
     old, new = (
         f"{run.environment.hardware}, {run.environment.device.partition(':')[0]}, "
         f"{run.environment.threads} thread{'s' * (run.environment.threads != 1)}"
@@ -260,14 +262,14 @@ def _time_doubt(before: Record, after: Record) -> str | None:
     return f"the runs are from different set-ups ({old}; then {new})" if old != new else _incomplete(before, after)
 
 
-def _notes(before: Record, after: Record, per_step: bool, renamed: tuple[str, str] | None) -> tuple[str, ...]:
+def _notes(before: Result, after: Result, per_step: bool, renamed: tuple[str, str] | None) -> tuple[str, ...]:
     notes = []
     if per_step:
         notes.append(f"The runs have {len(before.steps):,} and {len(after.steps):,} steps, so figures are per step.")
     if _rank_count(before) != _rank_count(after):
         notes.append(f"The runs have {_rank_count(before):,} and {_rank_count(after):,} ranks, so FLOPs are per rank.")
     if before.batches and after.batches:
-        old, new = (statistics.fmean(batch.real_steps for batch in run.batches) for run in (before, after))
+        old, new = (statistics.fmean(batch.real_positions for batch in run.batches) for run in (before, after))
         if not math.isclose(old, new):
             notes.append(f"The data differ: a batch had {old:,.1f} real steps on average, and now has {new:,.1f}.")
     if (drift := _contention_drift(before, after)) >= _NOTABLE_CONTENTION:

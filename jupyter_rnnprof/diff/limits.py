@@ -6,7 +6,7 @@ from typing import Literal
 
 from .changes import Change, Diff
 
-Figure = Literal["FLOPs", "waste", "time"]
+LimitedFigure = Literal["FLOPs", "waste", "time"]
 # Rounding must not fail a change of exactly the limit.
 _SLACK = 1e-12
 
@@ -15,7 +15,7 @@ _SLACK = 1e-12
 class Ruling:
     """One figure against its limit. "noise" is over the limit by no more than chance explains, and passes."""
 
-    figure: Figure
+    figure: LimitedFigure
     layer: str | None  # None for the whole run.
     limit: float
     change: Change
@@ -27,7 +27,7 @@ class Ruling:
         return self.result in ("within", "noise")
 
 
-def rulings(diff: Diff, limits: dict[Figure, float], *, per_layer: bool = False) -> Iterator[Ruling]:
+def rulings(diff: Diff, limits: dict[LimitedFigure, float], *, per_layer: bool = False) -> Iterator[Ruling]:
     """Limits are fractions: of the first run's FLOPs and time, and of all the work for waste."""
     for figure, limit in limits.items():
         field = {"FLOPs": "flops", "waste": "waste", "time": "seconds"}[figure]
@@ -41,7 +41,7 @@ def rulings(diff: Diff, limits: dict[Figure, float], *, per_layer: bool = False)
                     yield _rule(figure, layer.name, limit, change, None)
 
 
-def _rule(figure: Figure, layer: str | None, limit: float, change: Change, doubt: str | None) -> Ruling:
+def _rule(figure: LimitedFigure, layer: str | None, limit: float, change: Change, doubt: str | None) -> Ruling:
     growth = change.difference if figure == "waste" else change.relative
     if doubt or growth is None:
         cause = "the lengths are unknown" if figure == "waste" else "it was not measured"

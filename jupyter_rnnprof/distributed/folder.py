@@ -9,50 +9,50 @@ from pathlib import Path
 
 from ..results import storage
 from ..results.ranks import name_ranks
-from ..results.result import Record
+from ..results.result import Result
 from ..support.errors import InputError
 from .merge import merge, origin_of, ranks_of
 
 _CLOCK_SKEW_SECONDS = 60.0
 
 
-def read_folder(path: str | os.PathLike[str]) -> Record:
+def read_folder(path: str | os.PathLike[str]) -> Result:
     """The merge of the newest job whose ranks' files are in the folder. Its notes name what is missing or left out."""
     folder = Path(path).expanduser()
     with _collector_paused():
         found = _read_all(folder)
-    ranked = {file: record for file, record in found.items() if record.ranks and record.ranks.origin}
+    ranked = {file: result for file, result in found.items() if result.ranks and result.ranks.origin}
     if not ranked:
         if len(found) == 1:
             return storage.read(next(iter(found)))
         what = f"{len(found):,} profiles that are not ranks of a job" if found else "no profiles"
         raise InputError(f"{folder} holds {what}. Give one file, or the folder from rnnprof run under torchrun.")
-    newest = max(ranked.values(), key=lambda record: origin_of(record).started)
+    newest = max(ranked.values(), key=lambda result: origin_of(result).started)
     files: dict[int, Path] = {}
     for file in sorted(ranked, key=lambda file: origin_of(ranked[file]).started):
         if _same_job(ranked[file], newest):
             files[origin_of(ranked[file]).rank] = file
-    records: list[Record] = []
+    results: list[Result] = []
     names: set[str] = set()
     for _, file in sorted(files.items()):
         # Only a rank with layers of its own, as in a pipeline, has formulas to add to the first one's.
         own = {layer.name for layer in ranked[file].layers}
-        records.append(ranked[file] if records and own <= names else storage.read(file))
+        results.append(ranked[file] if results and own <= names else storage.read(file))
         names |= own
 
     notes = []
     if stale := sorted(file.name for file in ranked.keys() - files.values()):
         more = f" and {len(stale) - 4:,} more" if len(stale) > 4 else ""
         notes.append(f"Left out, as stale or from another job: {', '.join(stale[:4])}{more}.")
-    if apart := [origin_of(record).rank for record in records if _ended_before(record, newest)]:
+    if apart := [origin_of(result).rank for result in results if _ended_before(result, newest)]:
         notes.append(f"The files may be from different jobs: {name_ranks(apart)} had ended before the last one began.")
-    merged = merge(records)
+    merged = merge(results)
     return replace(merged, notes=(*notes, *merged.notes))
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Records hold no cycles, and searching a growing heap for some would take a quarter of the time."""
+    """Results hold no cycles, and searching a growing heap for some would take a quarter of the time."""
     running = gc.isenabled()
     gc.disable()
     try:
@@ -62,7 +62,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _read_all(folder: Path) -> dict[Path, Record]:
+def _read_all(folder: Path) -> dict[Path, Result]:
     """Without the bulky parts that a merge takes from one rank only."""
     try:
         files = sorted(file for file in folder.iterdir() if file.suffix == ".json" and not file.name.startswith("."))
@@ -79,14 +79,14 @@ def _read_all(folder: Path) -> dict[Path, Record]:
     return found
 
 
-def _same_job(record: Record, newest: Record) -> bool:
+def _same_job(result: Result, newest: Result) -> bool:
     job = origin_of(newest).job
-    if (origin_of(record).job, ranks_of(record).world_size) != (job, ranks_of(newest).world_size):
+    if (origin_of(result).job, ranks_of(result).world_size) != (job, ranks_of(newest).world_size):
         return False
     # With a fixed port, torchrun calls every job "none". But it starts all of a job's ranks at once.
-    return not (job and _ended_before(record, newest))
+    return not (job and _ended_before(result, newest))
 
 
-def _ended_before(record: Record, other: Record) -> bool:
-    first, second = origin_of(record), origin_of(other)
+def _ended_before(result: Result, other: Result) -> bool:
+    first, second = origin_of(result), origin_of(other)
     return first.finished < second.started - (0 if first.host == second.host else _CLOCK_SKEW_SECONDS)

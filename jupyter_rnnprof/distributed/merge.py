@@ -11,80 +11,80 @@ from ..results.batch import Evidence
 from ..results.cost import total_cost
 from ..results.layer import Layer
 from ..results.ranks import Member, Origin, Ranks, name_ranks
-from ..results.result import Record
+from ..results.result import Result
 from ..results.timing import Step, Timing
 from .waiting import predict_waiting
 
 _MAX_NOTES = 12
 
 
-def ranks_of(record: Record) -> Ranks:
-    assert record.ranks is not None
-    return record.ranks
+def ranks_of(result: Result) -> Ranks:
+    assert result.ranks is not None
+    return result.ranks
 
 
-def origin_of(record: Record) -> Origin:
-    origin = ranks_of(record).origin
+def origin_of(result: Result) -> Origin:
+    origin = ranks_of(result).origin
     assert origin is not None
     return origin
 
 
-def merge(records: Sequence[Record]) -> Record:
-    """One record from those of distinct ranks of one job, in the order of their ranks."""
-    first, numbers = records[0], [origin_of(record).rank for record in records]
-    members = [_member(record) for record in records]
+def merge(results: Sequence[Result]) -> Result:
+    """One result from those of distinct ranks of one job, in the order of their ranks."""
+    first, numbers = results[0], [origin_of(result).rank for result in results]
+    members = [_member(result) for result in results]
     ranks = Ranks(ranks_of(first).world_size, members=tuple(members))
-    ranks = predict_waiting(ranks, records)
+    ranks = predict_waiting(ranks, results)
 
     evidence: Counter[tuple[str, str | None]] = Counter()
     uncounted: Counter[str] = Counter()
     by_name: dict[str, list[Layer]] = {}
-    for record in records:
-        uncounted.update(record.uncounted)
-        for each in record.evidence:
+    for result in results:
+        uncounted.update(result.uncounted)
+        for each in result.evidence:
             evidence[each.model, each.source] += each.calls
-        for layer in record.layers:
+        for layer in result.layers:
             by_name.setdefault(layer.name, []).append(layer)
-    scaling = {each.layer: each for record in reversed(records) for each in record.scaling}
-    failed = {rank: record.failure for rank, record in zip(numbers, records, strict=True) if record.failure}
+    scaling = {each.layer: each for result in reversed(results) for each in result.scaling}
+    failed = {rank: result.failure for rank, result in zip(numbers, results, strict=True) if result.failure}
     return replace(
         first,
-        timing=_timing([record.timing for record in records]),
-        layers=tuple(_layer(layers, len(records)) for layers in by_name.values()),
+        timing=_timing([result.timing for result in results]),
+        layers=tuple(_layer(layers, len(results)) for layers in by_name.values()),
         uncounted=dict(uncounted),
         evidence=tuple(Evidence(model, source, calls) for (model, source), calls in evidence.items()),
-        batches=tuple(chain.from_iterable(record.batches for record in records)),
-        picture=_first(record.picture for record in records),
-        steps=tuple(_step(list(filter(None, steps))) for steps in zip_longest(*(each.steps for each in records))),
+        batches=tuple(chain.from_iterable(result.batches for result in results)),
+        picture=_first(result.picture for result in results),
+        steps=tuple(_step(list(filter(None, steps))) for steps in zip_longest(*(each.steps for each in results))),
         scaling=tuple(scaling[name] for name in dict.fromkeys([*by_name, *scaling]) if name in scaling),
-        training=any(record.training for record in records),
-        peak_bytes=max((record.peak_bytes for record in records if record.peak_bytes is not None), default=None),
-        notes=_notes(ranks, records),
+        training=any(result.training for result in results),
+        peak_bytes=max((result.peak_bytes for result in results if result.peak_bytes is not None), default=None),
+        notes=_notes(ranks, results),
         failure=f"on {name_ranks(list(failed))}: {next(iter(failed.values()))}" if failed else None,
-        stopped_by=_first(record.stopped_by for record in records),
-        comparison=_first(record.comparison for record in records),
-        calibration=_first(record.calibration for record in records),
+        stopped_by=_first(result.stopped_by for result in results),
+        comparison=_first(result.comparison for result in results),
+        calibration=_first(result.calibration for result in results),
         ranks=ranks,
     )
 
 
-def _member(record: Record) -> Member:
-    origin, timing = origin_of(record), record.timing
-    figures = (len(record.steps), record.forward, record.padding_share, timing.forward, timing.backward)
-    return Member(origin.rank, origin.host, *figures, stopped_by=record.stopped_by)
+def _member(result: Result) -> Member:
+    origin, timing = origin_of(result), result.timing
+    figures = (len(result.steps), result.forward, result.padding_share, timing.forward, timing.backward)
+    return Member(origin.rank, origin.host, *figures, stopped_by=result.stopped_by)
 
 
-def _notes(ranks: Ranks, records: Sequence[Record]) -> tuple[str, ...]:
-    notes = [f"Work is summed over {len(records):,} of {ranks.world_size:,} ranks, and times are the mean of those."]
-    timed = [origin_of(record).rank for record in records if record.comparison or record.calibration]
+def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[str, ...]:
+    notes = [f"Work is summed over {len(results):,} of {ranks.world_size:,} ranks, and times are the mean of those."]
+    timed = [origin_of(result).rank for result in results if result.comparison or result.calibration]
     if timed:
         notes[0] += f" Packed against dense and predicted times are for one device, rank {timed[0]}'s."
     if ranks.missing:
         notes.append(f"Missing: {name_ranks(ranks.missing)}. No figure includes what is missing.")
-    if len({(record.environment.hardware, record.environment.threads) for record in records}) > 1:
+    if len({(result.environment.hardware, result.environment.threads) for result in results}) > 1:
         notes.append(f"The ranks' hardware or thread counts differ. Those shown are rank {ranks.members[0].rank}'s.")
-    own = list(dict.fromkeys(note for record in records for note in record.notes))
-    kept = max(_MAX_NOTES, len(records[0].notes))
+    own = list(dict.fromkeys(note for result in results for note in result.notes))
+    kept = max(_MAX_NOTES, len(results[0].notes))
     return (*notes, *own[:kept], *[f"The ranks' own files have {len(own) - kept:,} more notes."] * (len(own) > kept))
 
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ..lengths.bucketing import loose_order
 from ..results.batch import Batch
 from ..results.ranks import Ranks, Waiting
-from ..results.result import Record
+from ..results.result import Result
 
-Grid = NDArray[np.float64]  # (ranks, steps)
+Matrix = NDArray[np.float64]  # (ranks, steps)
 _MACS = "MACs"
 _STEPS_FOR_A_LINE = 10
 _VARIETY_FOR_A_LINE = 0.15
@@ -24,7 +24,7 @@ _STALL = 5  # Times the median distance from the line.
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _Line:
     """Forward seconds as a straight line in one measure of a step's work."""
 
     driver: str
@@ -32,30 +32,30 @@ class _Fit:
     misfit: float
 
 
-def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
-    """``ranks`` with the waiting filled in, or the reason why it is unknown. ``records`` go with its members."""
-    if len(records) < 2:
+def predict_waiting(ranks: Ranks, results: Sequence[Result]) -> Ranks:
+    """``ranks`` with the waiting filled in, or the reason why it is unknown. ``results`` go with its members."""
+    if len(results) < 2:
         return replace(ranks, waiting_unknown="it takes the profiles of at least two ranks")
     # Ranks meet only in backward, so an evaluation that one rank runs alone must not shift its later steps.
     trained = [
-        [index for index, step in enumerate(record.steps) if step.backward_seconds and step.forward_seconds]
-        for record in records
+        [index for index, step in enumerate(result.steps) if step.backward_seconds and step.forward_seconds]
+        for result in results
     ]
-    meetings = _meetings(records, trained)
+    meetings = _meetings(results, trained)
     if not (count := meetings[-1] + 1 if meetings else 0):
         return replace(ranks, waiting_unknown="ranks meet in backward, and not all of them had one timed")
-    steps = [[record.steps[index] for index in own[:count]] for record, own in zip(records, trained, strict=True)]
+    steps = [[result.steps[index] for index in own[:count]] for result, own in zip(results, trained, strict=True)]
     forward, backward, macs = (
         np.array([[getattr(step, name) for step in own] for own in steps], dtype=np.float64)
         for name in ("forward_seconds", "backward_seconds", "macs")
     )
-    batches = _batches(records, [own[:count] for own in trained])
-    packed = any(layer.packed for layer in records[0].layers)
+    batches = _batches(results, [own[:count] for own in trained])
+    packed = any(layer.packed for layer in results[0].layers)
     works = {_MACS: macs}
     if batches:
-        sizes = [(len(batch.lengths), batch.width, batch.real_steps) for batch in batches]
-        rows, widths, real_steps = np.array(sizes, dtype=np.float64).T.reshape(3, *macs.shape)
-        works = {**_drivers(rows, widths, real_steps, packed), **works}
+        sizes = [(len(batch.lengths), batch.width, batch.real_positions) for batch in batches]
+        rows, widths, real_positions = np.array(sizes, dtype=np.float64).T.reshape(3, *macs.shape)
+        works = {**_drivers(rows, widths, real_positions, packed), **works}
 
     fits = [fit for driver, work in works.items() if (fit := _fit(driver, work, forward))]
     works = {driver: _between(meetings, work) for driver, work in works.items()}
@@ -63,7 +63,7 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
     even = not any(np.ptp(work, axis=0).any() for work in works.values())
     if not fits and not even:
         return replace(ranks, waiting_unknown="the forward time did not grow with the work in a step")
-    best = min(fits, key=lambda fit: fit.misfit, default=_Fit(_MACS, 0.0, 0.0))
+    best = min(fits, key=lambda fit: fit.misfit, default=_Line(_MACS, 0.0, 0.0))
     work = works[best.driver]
     slowest, uneven = work.argmax(axis=0), np.ptp(work, axis=0) > 0
     whole_step = _whole_step(best, work, forward, backward)
@@ -77,7 +77,7 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
     if shaped := min((fit for fit in fits if fit.driver != _MACS), key=lambda fit: fit.misfit, default=None):
         bucketed = _between(meetings, _bucketed(batches, macs.shape, packed)[shaped.driver])
         waiting = _with_bucketing(waiting, works[shaped.driver], bucketed, whole_step * shaped.slope)
-    held_up = np.bincount(slowest[uneven], minlength=len(records))
+    held_up = np.bincount(slowest[uneven], minlength=len(results))
     members = zip(ranks.members, waits.sum(axis=1).tolist(), held_up.tolist(), strict=True)
     return replace(
         ranks,
@@ -86,40 +86,40 @@ def predict_waiting(ranks: Ranks, records: Sequence[Record]) -> Ranks:
     )
 
 
-def _meetings(records: Sequence[Record], trained: Sequence[Sequence[int]]) -> list[int]:
+def _meetings(results: Sequence[Result], trained: Sequence[Sequence[int]]) -> list[int]:
     """Of the training steps that all the ranks ran, the places of those that did not only accumulate gradients."""
-    origin = records[0].ranks and records[0].ranks.origin
+    origin = results[0].ranks and results[0].ranks.origin
     unsynced = set(origin.unsynced if origin else ())
     return [place for place, step in enumerate(trained[0][: min(map(len, trained))]) if step not in unsynced]
 
 
-def _between(meetings: Sequence[int], grid: Grid) -> Grid:
+def _between(meetings: Sequence[int], grid: Matrix) -> Matrix:
     """Summed from one meeting to the next, since a short batch makes up for a long one in between."""
     return np.add.reduceat(grid, [0, *(place + 1 for place in meetings[:-1])], axis=1)
 
 
-def _batches(records: Sequence[Record], steps: Sequence[Sequence[int]]) -> list[Batch]:
+def _batches(results: Sequence[Result], steps: Sequence[Sequence[int]]) -> list[Batch]:
     """The first batch of each of those steps, rank after rank; empty unless every one is known."""
     found = []
-    for record, indices in zip(records, steps, strict=True):
-        by_step = {batch.step: batch for batch in reversed(record.batches)}
+    for result, indices in zip(results, steps, strict=True):
+        by_step = {batch.step: batch for batch in reversed(result.batches)}
         if not by_step.keys() >= set(indices):
             return []
         found += [by_step[index] for index in indices]
     return found
 
 
-def _drivers(rows: Grid, widths: Grid, real_steps: Grid, packed: bool) -> dict[str, Grid]:
+def _drivers(rows: Matrix, widths: Matrix, real_positions: Matrix, packed: bool) -> dict[str, Matrix]:
     """The sizes of a batch that time can follow. A dense model's time does not depend on its real steps."""
-    return {"padded steps": rows * widths, **({"longest row": widths, "real steps": real_steps} if packed else {})}
+    return {"padded steps": rows * widths, **({"longest row": widths, "real steps": real_positions} if packed else {})}
 
 
-def _settled(grid: Grid) -> Grid:
+def _settled(grid: Matrix) -> Matrix:
     """Without the first step, which warms up, if there are enough others."""
     return grid[:, 1:] if grid.shape[1] > 2 else grid
 
 
-def _fit(driver: str, work: Grid, seconds: Grid) -> _Fit | None:
+def _fit(driver: str, work: Matrix, seconds: Matrix) -> _Line | None:
     """Least squares, less the stalled steps: those far from the line through the light and heavy steps' medians."""
     work, seconds = _settled(work).ravel(), _settled(seconds).ravel()
     heavy = work > work.mean()
@@ -134,10 +134,10 @@ def _fit(driver: str, work: Grid, seconds: Grid) -> _Fit | None:
         centred = work[sound] - work[sound].mean()
         slope = float(centred @ (seconds[sound] - seconds[sound].mean()) / (centred @ centred))
     residuals = seconds - slope * work
-    return _Fit(driver, slope, float(np.abs(residuals - np.median(residuals)).mean())) if slope > 0 else None
+    return _Line(driver, slope, float(np.abs(residuals - np.median(residuals)).mean())) if slope > 0 else None
 
 
-def _whole_step(fit: _Fit, work: Grid, forward: Grid, backward: Grid) -> float:
+def _whole_step(fit: _Line, work: Matrix, forward: Matrix, backward: Matrix) -> float:
     """The time that more work adds to a step, over what it adds to the forward; from the ranks that did not wait."""
     slowest = work.argmax(axis=0)[None]
     most, ahead, back = (np.take_along_axis(grid, slowest, axis=0) for grid in (work, forward, backward))
@@ -149,13 +149,13 @@ def _whole_step(fit: _Fit, work: Grid, forward: Grid, backward: Grid) -> float:
     return ratio
 
 
-def _shortfall(work: Grid) -> Grid:
+def _shortfall(work: Matrix) -> Matrix:
     """How much less each rank had to do than the step's slowest."""
-    shortfall: Grid = work.max(axis=0) - work
+    shortfall: Matrix = work.max(axis=0) - work
     return shortfall
 
 
-def _bucketed(batches: Sequence[Batch], shape: tuple[int, ...], packed: bool) -> Mapping[str, Grid]:
+def _bucketed(batches: Sequence[Batch], shape: tuple[int, ...], packed: bool) -> Mapping[str, Matrix]:
     """The same rows in as many batches, dealt as the sampler does: a step takes batches of neighbouring lengths."""
     lengths = np.sort(np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int32))[::-1]
     lengths = lengths[loose_order(lengths, seed=0, epoch=0)]
@@ -165,11 +165,11 @@ def _bucketed(batches: Sequence[Batch], shape: tuple[int, ...], packed: bool) ->
         np.maximum.reduceat(lengths, edges[:-1]),
         np.add.reduceat(lengths, edges[:-1], dtype=float),
     )
-    rows, widths, real_steps = (each.astype(np.float64).reshape(shape[::-1]).T for each in sizes)
-    return _drivers(rows, widths, real_steps, packed)
+    rows, widths, real_positions = (each.astype(np.float64).reshape(shape[::-1]).T for each in sizes)
+    return _drivers(rows, widths, real_positions, packed)
 
 
-def _with_bucketing(waiting: Waiting, now: Grid, bucketed: Grid, seconds_each: float) -> Waiting:
+def _with_bucketing(waiting: Waiting, now: Matrix, bucketed: Matrix, seconds_each: float) -> Waiting:
     short_now, short_then = (float(_shortfall(work).mean(axis=0).sum()) for work in (now, bucketed))
     most_now, most_then = (float(work.max(axis=0).sum()) for work in (now, bucketed))
     return replace(

@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from ..api import Profile
-from ..capture.options import Options
+from ..capture.options import WatchOptions
 from ..recording.limits import DEFAULT_BYTES
 from ..recording.recorder import Recorder
 from ..results.result import RECORDING_NOTE
@@ -21,7 +21,7 @@ from . import expressions, flags
 from .progress import ProgressBar
 
 
-class Session:
+class ProfiledCell:
     """The context manager around a cell's body. Once the body has begun, only an interrupt gets out of it."""
 
     def __init__(self, shell: InteractiveShell, line: str) -> None:
@@ -35,7 +35,9 @@ class Session:
 
     def __enter__(self) -> None:
         on_step = None if self._recorder is None else self._recorder.on_step
-        options = Options(lengths=self._lengths, pad_id=self._pad_id, namespace=self._shell.user_ns, on_step=on_step)
+        options = WatchOptions(
+            lengths=self._lengths, pad_id=self._pad_id, namespace=self._shell.user_ns, on_step=on_step
+        )
         try:
             with ExitStack() as starting:
                 if self._recorder is not None:
@@ -60,9 +62,9 @@ class Session:
             _tell(complaint)
         if self._recorder is not None:
             with _reported("saving the recording"):
-                record = run._record
-                run._finished = replace(record, notes=(*record.notes, RECORDING_NOTE))
-                print(printable(self._recorder.save(record)))
+                result = run._result
+                run._finished = replace(result, notes=(*result.notes, RECORDING_NOTE))
+                print(printable(self._recorder.save(result)))
         if error is not None:
             hide_profiler(error)
         elif self._flags.compare:
@@ -71,13 +73,13 @@ class Session:
             except KeyboardInterrupt:
                 _tell("the measurements were interrupted. The cell had finished, and its profile is complete.")
                 self._show(run)
-                raise KeyboardInterrupt from None  # It still stops "Run All", without the replay's frames.
+                raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
         self._show(run)
 
     def _measure(self, run: Profile) -> None:
         stages: list[tuple[str, Callable[..., object]]] = []
         with _reported("working out the padding"):
-            layers = run._record.layers
+            layers = run._result.layers
             if any(layer.recurrent for layer in layers):
                 stages.append(("timing packed against dense", run.compare))
             if layers:
@@ -100,7 +102,7 @@ class Session:
             print(run)
 
 
-def _recorder(shell: InteractiveShell, given: flags.Flags) -> Recorder | None:
+def _recorder(shell: InteractiveShell, given: flags.MagicFlags) -> Recorder | None:
     if given.record is None:
         return None
     try:

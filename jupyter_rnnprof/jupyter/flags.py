@@ -18,7 +18,7 @@ _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 
 
 @dataclass(frozen=True)
-class Flags:
+class MagicFlags:
     output: str | None
     lengths: str | None
     pad_id: str | None
@@ -30,12 +30,12 @@ class Flags:
     record_limit: float | None
 
 
-class _Parser(argparse.ArgumentParser):
+class _MagicParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         refuse(message)
 
 
-class _Expression(argparse.Action):
+class _JoinWords(argparse.Action):
     """Joins the words of an expression, so that most need no quotes."""
 
     def __call__(self, parser: argparse.ArgumentParser, flags: argparse.Namespace, words: object, *_: object) -> None:
@@ -84,8 +84,8 @@ class _Formatter(argparse.HelpFormatter):
         return str(action.metavar)
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> _MagicParser:
+    parser = _MagicParser(
         "%%rnnprof", add_help=False, allow_abbrev=False, formatter_class=lambda prog: _Formatter(prog, width=100)
     )
     add = parser.add_argument
@@ -94,7 +94,7 @@ def _parser() -> _Parser:
         "--lengths",
         metavar="EXPR",
         nargs="+",
-        action=_Expression,
+        action=_JoinWords,
         help="the rows' real lengths, for padding that nothing reveals; evaluated at each model call, so it may name "
         "the loop's variable",
     )
@@ -102,7 +102,7 @@ def _parser() -> _Parser:
         "--pad-id",
         metavar="ID",
         nargs="+",
-        action=_Expression,
+        action=_JoinWords,
         help="the token id that fills the padding: a number, or an expression evaluated before the cell runs",
     )
     add("--no-compare", dest="compare", action="store_false", help="skip all timed replays after the cell")
@@ -126,12 +126,12 @@ def _parser() -> _Parser:
     return parser
 
 
-def parse(line: str) -> Flags:
+def parse(line: str) -> MagicFlags:
     """The flags on the magic's first line, or a ``UsageError``."""
     words = list(takewhile(lambda word: not word.startswith("#"), _WORD.findall(line)))
     if {"-h", "--help"} & set(words):
         raise UsageError(f"the cell was not run.\n{manual()}")
-    flags = Flags(**vars(_parser().parse_args(words)))
+    flags = MagicFlags(**vars(_parser().parse_args(words)))
     if flags.record is None and (flags.record_layers or flags.record_steps or flags.record_limit):
         refuse("the recording has no file to go to. Add --record PATH.")
     return flags

@@ -7,7 +7,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from . import flags
-from .cell import Session
+from .cell import ProfiledCell
 from .rewriting import Rewriter, plain_source
 
 _HELP = f"""Profile the PyTorch models that this cell runs: FLOPs, padding waste, time, and packed against dense.
@@ -56,9 +56,9 @@ class ProfileMagics(Magics):
 
     rnnprof.__doc__ = _HELP
 
-    def watch(self, line: str) -> Session:
+    def watch(self, line: str) -> ProfiledCell:
         self._values.clear()  # An interrupt can come between keep and take.
-        return Session(self._shell, line)
+        return ProfiledCell(self._shell, line)
 
     def keep(self, value: Any) -> None:
         self._values.append(value)

@@ -1,4 +1,4 @@
-"""The progress bar of the timed replays: an updated output in a notebook, a rewritten line in a terminal."""
+"""The progress bar of the timed re-runs: an updated output in a notebook, a rewritten line in a terminal."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ class ProgressBar:
     def __init__(self, shell: InteractiveShell) -> None:
         # A widget would be saved with the notebook, and would read "model not found" once closed.
         self._output = uuid.uuid4().hex if getattr(shell, "kernel", None) is not None else None
-        self._terminal = sys.stderr if sys.stderr.isatty() else None  # Kept, because replays silence sys.stderr.
+        self._terminal = sys.stderr if sys.stderr.isatty() else None  # Kept, because re-runs silence sys.stderr.
         self._painted_at = time.monotonic()
         self._line = ""
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 import numpy as np
 
+from ..support.arrays import Floats, Ints
 from ..support.errors import InputError
 from . import bucketing, shapes
-from .distribution import MAX_LENGTH, Floats, Ints, Lengths, exact_dot, whole_number
+from .distribution import MAX_LENGTH, Lengths, exact_dot, whole_number
 
 POLICIES = ("fixed", "random", "sorted", "bucketed", "token-budget")
 # The usual hand-written bucketing: shuffle, then sort within pools of batches. It is here to be compared with.
@@ -17,7 +18,7 @@ POOL_BATCHES = 50
 # Policies that have to be simulated are run on at most this many rows.
 SIMULATED_ROWS = 100_000
 
-Basis = Literal["exact", "expected", "estimated"]
+ShapeBasis = Literal["exact", "expected", "estimated"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,21 +37,21 @@ class Epoch:
     rows: Ints
     widths: Ints
     batches: Floats
-    mean_real_steps: Floats
-    padded_steps: float  # All the steps in the batches, real and padding. An int when exact.
-    lost_steps: int
+    mean_real_positions: Floats
+    padded_positions: float  # All the positions in the batches, real and padding. An int when exact.
+    lost_positions: int
     truncated_rows: int
-    basis: Basis
+    basis: ShapeBasis
     method: str
 
     @property
-    def real_steps(self) -> int:
+    def real_positions(self) -> int:
         return self.lengths.total
 
     @property
     def padding_share(self) -> float:
-        """The fraction of the batches' steps that are padding."""
-        return max(0.0, 1 - self.real_steps / self.padded_steps) if self.padded_steps else 0.0
+        """The fraction of the batches' positions that are padding."""
+        return max(0.0, 1 - self.real_positions / self.padded_positions) if self.padded_positions else 0.0
 
     @property
     def batch_count(self) -> int:
@@ -90,7 +91,7 @@ def plan_epoch(
         budget = default_budget(kept, batch_size) if max_tokens is None else whole_number(max_tokens, "max_tokens")
         bucketing.check_budget(kept.longest, budget)
 
-    basis: Basis = "exact"
+    basis: ShapeBasis = "exact"
     if policy == "fixed":
         found, method = shapes.of_fixed(kept, batch_size, max_length or kept.longest), "counted"
     elif policy == "sorted":
@@ -101,13 +102,15 @@ def plan_epoch(
         found, basis, method = _simulated(_bare(kept), policy, batch_size, budget)
 
     if basis == "exact":
-        padded_steps: float = exact_dot(found.widths, found.rows * found.batches.astype(np.int64))
+        padded_positions: float = exact_dot(found.widths, found.rows * found.batches.astype(np.int64))
     else:
-        padded_steps = float(found.batches * found.rows @ found.widths)
+        padded_positions = float(found.batches * found.rows @ found.widths)
     for array in found:
         array.setflags(write=False)
     cut = int(lengths.counts[lengths.values > kept.longest].sum())
-    return Epoch(policy, batch_size, budget, kept, *found, padded_steps, lengths.total - kept.total, cut, basis, method)
+    return Epoch(
+        policy, batch_size, budget, kept, *found, padded_positions, lengths.total - kept.total, cut, basis, method
+    )
 
 
 def example_batches(epoch: Epoch, count: int = 5, seed: int = 0) -> list[list[int]]:
@@ -139,13 +142,15 @@ def _bare(lengths: Lengths) -> Lengths:
 
 
 @lru_cache(maxsize=128)
-def _simulated(lengths: Lengths, policy: str, batch_size: int, budget: int | None) -> tuple[shapes.Shapes, Basis, str]:
+def _simulated(
+    lengths: Lengths, policy: str, batch_size: int, budget: int | None
+) -> tuple[shapes.ShapeCounts, ShapeBasis, str]:
     ordered, starts = _batches(lengths, policy, batch_size, budget, 0)
     found = shapes.of_batches(ordered, starts)
     method = "one shuffle" if policy == POOLED else "BucketBatchSampler's first epoch with seed 0"
     if ordered.size == lengths.count:
         return found, "estimated" if policy == POOLED else "exact", method
-    # The steps are scaled, not the rows, so that the sample's padding share carries over unchanged.
+    # The positions are scaled, not the rows, so that the sample's padding share carries over unchanged.
     scale = lengths.total / int(ordered.sum()) if ordered.any() else lengths.count / ordered.size
     method += f" on {ordered.size:,} evenly spaced rows, scaled up"
     return found._replace(batches=found.batches * scale), "estimated", method
@@ -160,10 +165,10 @@ def _batches(lengths: Lengths, policy: str, batch_size: int, budget: int | None,
         ordered[:whole].reshape(-1, pool).sort()
         ordered[whole:].sort()
         return ordered, np.arange(0, count, batch_size)
-    ordered, steps = _loosely_sorted(lengths, count, seed)
+    ordered, stairs = _loosely_sorted(lengths, count, seed)
     if budget is None:
         return ordered, bucketing.starts_by_size(count, batch_size, seed, 0)
-    return ordered, bucketing.starts_by_budget(steps, budget)
+    return ordered, bucketing.starts_by_budget(stairs, budget)
 
 
 def _simulated_rows(count: int, rows_a_batch: int) -> int:
@@ -186,7 +191,7 @@ def _shuffled(lengths: Lengths, count: int, seed: int) -> Ints:
 
 @lru_cache(maxsize=8)
 def _loosely_sorted(lengths: Lengths, count: int, seed: int) -> tuple[Ints, tuple[Ints, Ints]]:
-    """The costly step, which every batch size and budget shares."""
+    """The costly part, which every batch size and budget shares."""
     descending = _descending(lengths, count)
     ordered = descending[bucketing.loose_order(descending, seed, 0)]
-    return ordered, bucketing.width_steps(ordered)
+    return ordered, bucketing.width_stairs(ordered)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..support.arrays import Ints
 from ..support.errors import InputError
-from .distribution import Ints
 
 # Sorting by slightly wrong lengths mixes neighbouring lengths at a cost of about this much padding.
 _LENGTH_NOISE = 0.02
@@ -59,16 +59,16 @@ def starts_by_size(count: int, batch_size: int, seed: int, epoch: int) -> Ints:
     return starts
 
 
-def width_steps(ordered: NDArray[Any]) -> tuple[Ints, Ints]:
-    """The longest row still to come, as a staircase over ``ordered``: each step's height, and where it ends."""
+def width_stairs(ordered: NDArray[Any]) -> tuple[Ints, Ints]:
+    """The longest row still to come, as a staircase over ``ordered``: each stair's height, and where it ends."""
     ahead = np.maximum.accumulate(ordered[::-1])[::-1]
     ends = _run_ends(ahead)
     return ahead[ends - 1].astype(np.int64), ends
 
 
-def starts_by_budget(steps: tuple[Ints, Ints], max_tokens: int) -> Ints:
+def starts_by_budget(stairs: tuple[Ints, Ints], max_tokens: int) -> Ints:
     """Where each batch starts, so that its rows times its longest row never exceed ``max_tokens``."""
-    widths, ends = steps
+    widths, ends = stairs
     capacities = max_tokens // np.maximum(widths, 1)
     last = _run_ends(capacities) - 1
     sizes, repeats, place = [], [], 0

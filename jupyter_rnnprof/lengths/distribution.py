@@ -9,10 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..support.arrays import Ints
 from ..support.errors import InputError
-
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
 
 MAX_LENGTH = 2**31 - 1
 MAX_ROWS = 10**12
@@ -67,7 +65,7 @@ class Lengths:
 
     @cached_property
     def total(self) -> int:
-        """Real steps in all rows."""
+        """Real positions in all rows."""
         return exact_dot(self.values, self.counts)
 
     @property

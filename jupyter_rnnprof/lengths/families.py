@@ -1,7 +1,7 @@
 """Length distributions made from a few parameters, and their fits to observed lengths.
 
 Nothing here is random: the rows stand at evenly spaced quantiles, so the same parameters give the same histogram.
-Rows that would be shorter than one step have length 1.
+Rows that would be shorter than one position have length 1.
 """
 
 import math
@@ -12,8 +12,9 @@ from statistics import NormalDist
 
 import numpy as np
 
+from ..support.arrays import Floats
 from ..support.errors import InputError
-from .distribution import MAX_LENGTH, Floats, Lengths, whole_number
+from .distribution import MAX_LENGTH, Lengths, whole_number
 
 DEFAULT_ROWS = 10_000
 _MAX_QUANTILES = 100_000
@@ -29,7 +30,7 @@ def uniform(low: float, high: float, count: int = DEFAULT_ROWS) -> Lengths:
 
 
 def normal(mean: float, std: float, count: int = DEFAULT_ROWS) -> Lengths:
-    """A bell curve, rounded to whole steps."""
+    """A bell curve, rounded to whole positions."""
     return _histogram(_bell(mean, std, _points(count)), count, "normal")
 
 

@@ -4,20 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .distribution import Floats, Ints, Lengths
+from ..support.arrays import Floats, Ints
+from .distribution import Lengths
 
 
-class Shapes(NamedTuple):
-    """For each distinct (rows, width): how many batches have it, and their mean real steps."""
+class ShapeCounts(NamedTuple):
+    """For each distinct (rows, width): how many batches have it, and their mean real positions."""
 
     rows: Ints
     widths: Ints
     batches: Floats
-    mean_real_steps: Floats
+    mean_real_positions: Floats
 
 
-def merged(rows: Ints, widths: Ints, batches: Floats | Ints, real_steps: Floats | Ints) -> Shapes:
-    """Add up the entries of equal shape. ``real_steps`` is the sum over an entry's batches."""
+def merged(rows: Ints, widths: Ints, batches: Floats | Ints, real_positions: Floats | Ints) -> ShapeCounts:
+    """Add up the entries of equal shape. ``real_positions`` is the sum over an entry's batches."""
     used = batches > 0
     rows, widths = rows[used], widths[used]
     distinct_rows = np.unique(rows[np.append(True, rows[1:] != rows[:-1])])
@@ -29,11 +30,11 @@ def merged(rows: Ints, widths: Ints, batches: Floats | Ints, real_steps: Floats 
     else:
         distinct, slots = np.unique(keys, return_inverse=True)
     number = np.bincount(slots, weights=batches[used]).astype(np.float64)
-    steps = np.bincount(slots, weights=real_steps[used])
-    return Shapes(distinct_rows[distinct // stride], distinct % stride, number, steps / number)
+    positions = np.bincount(slots, weights=real_positions[used])
+    return ShapeCounts(distinct_rows[distinct // stride], distinct % stride, number, positions / number)
 
 
-def of_batches(ordered: Ints, starts: Ints) -> Shapes:
+def of_batches(ordered: Ints, starts: Ints) -> ShapeCounts:
     """The shapes of real batches: ``ordered`` cut at ``starts``."""
     rows = np.diff(starts, append=ordered.size)
     if starts.size == ordered.size:
@@ -41,27 +42,27 @@ def of_batches(ordered: Ints, starts: Ints) -> Shapes:
     return merged(rows, np.maximum.reduceat(ordered, starts), np.ones(starts.size), np.add.reduceat(ordered, starts))
 
 
-def of_fixed(lengths: Lengths, batch_size: int, width: int) -> Shapes:
+def of_fixed(lengths: Lengths, batch_size: int, width: int) -> ShapeCounts:
     """Every batch has the same width. Which rows fall in the short last batch is unknown, so it holds mean rows."""
     full, rest = divmod(lengths.count, batch_size)
     rows, batches = np.array([batch_size, rest]), np.array([full, rest > 0])
     return merged(rows, np.array([width, width]), batches, rows * batches * lengths.mean)
 
 
-def of_sorted(lengths: Lengths, batch_size: int) -> Shapes:
+def of_sorted(lengths: Lengths, batch_size: int) -> ShapeCounts:
     """Ascending order, so the short last batch holds the longest rows."""
     ends = np.cumsum(lengths.counts)
-    steps = np.cumsum(lengths.values * lengths.counts.astype(np.float64))
+    positions = np.cumsum(lengths.values * lengths.counts.astype(np.float64))
     # A batch is as wide as its last row, so the batches no wider than a length are those that end within its rows.
     closed = ends // batch_size
     slots = np.searchsorted(ends, closed * batch_size)
-    steps_closed = steps[slots] - (ends[slots] - closed * batch_size) * lengths.values[slots].astype(np.float64)
+    positions_closed = positions[slots] - (ends[slots] - closed * batch_size) * lengths.values[slots].astype(np.float64)
     rest = lengths.count % batch_size
     return merged(
         np.append(np.full(ends.size, batch_size), rest),
         np.append(lengths.values, lengths.longest),
         np.append(np.diff(closed, prepend=0), rest > 0),
-        np.diff(steps_closed, prepend=0, append=steps[-1]),
+        np.diff(positions_closed, prepend=0, append=positions[-1]),
     )
 
 
@@ -70,7 +71,7 @@ def shuffle_matters(lengths: Lengths, batch_size: int) -> bool:
     return 1 < batch_size < lengths.count and lengths.values.size > 1
 
 
-def of_random(lengths: Lengths, batch_size: int) -> Shapes:
+def of_random(lengths: Lengths, batch_size: int) -> ShapeCounts:
     """The expectation over all shuffles: each batch is a draw without replacement."""
     if not shuffle_matters(lengths, batch_size):
         return of_sorted(lengths, batch_size)  # The same shapes, with no rounding.
@@ -82,10 +83,10 @@ def of_random(lengths: Lengths, batch_size: int) -> Shapes:
         if rows and number:
             chance = _all_within(within, rows)
             # Given that all its rows are no longer than a length, a batch is a fair draw from those rows.
-            steps = np.diff(chance * mean_within * rows, prepend=0)
+            positions = np.diff(chance * mean_within * rows, prepend=0)
             exactly = np.diff(chance, prepend=0)
             exactly[exactly < 1e-18] = 0
-            parts.append((np.full(within.size, rows), lengths.values, number * exactly, number * steps))
+            parts.append((np.full(within.size, rows), lengths.values, number * exactly, number * positions))
     return merged(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 

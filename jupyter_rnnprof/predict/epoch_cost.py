@@ -10,14 +10,14 @@ import numpy as np
 
 from ..lengths import shapes
 from ..lengths.batching import Epoch
-from ..lengths.distribution import Floats, Ints
 from ..results.cost import Cost
 from ..results.formula import Formula, Shapes, Term
-from ..results.result import Record
+from ..results.result import Result
+from ..support.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)
-class Part:
+class LayerFormulas:
     """A layer's formulas, or those of several layers that run the same way. None is unknown."""
 
     name: str
@@ -27,20 +27,20 @@ class Part:
     packed: bool | None  # None unless it is recurrent.
 
 
-def parts_of(record: Record) -> list[Part]:
+def formulas_of(result: Result) -> list[LayerFormulas]:
     """A part for each layer that did work in the main mode."""
-    packing = {layer.name: layer.packed for layer in record.layers if layer.recurrent}
+    packing = {layer.name: layer.packed for layer in result.layers if layer.recurrent}
     return [
-        Part(each.layer, each.forward, each.backward, each.activation_bytes, packing.get(each.layer))
-        for each in record.scaling
+        LayerFormulas(each.layer, each.forward, each.backward, each.activation_bytes, packing.get(each.layer))
+        for each in result.scaling
     ]
 
 
-def merged(parts: Sequence[Part], name: str = "") -> list[Part]:
+def merged(parts: Sequence[LayerFormulas], name: str = "") -> list[LayerFormulas]:
     """At most three parts with the same totals, so that a slider's cost does not grow with the model."""
     groups = {packed: [part for part in parts if part.packed is packed] for packed in (None, False, True)}
     return [
-        Part(
+        LayerFormulas(
             name,
             _sum(part.forward for part in group),
             _sum(part.backward for part in group),
@@ -67,11 +67,11 @@ class Memory:
     largest: int
 
 
-class Work:
+class EpochCost:
     """Evaluates parts on one epoch. ``packed`` changes how the recurrent layers run; None leaves them as written."""
 
     def __init__(
-        self, epoch: Epoch, ratios: Sequence[float], parts: Sequence[Part], packed: bool | None = None
+        self, epoch: Epoch, ratios: Sequence[float], parts: Sequence[LayerFormulas], packed: bool | None = None
     ) -> None:
         self._epoch, self._ratios, self._packed = epoch, np.array(ratios), packed
         self._changed = packed is not None and any(part.packed is (not packed) for part in parts)
@@ -79,7 +79,7 @@ class Work:
         self.known = True  # False if the formulas do not hold on these batches.
         self.exact = len(ratios) == 1  # Whether every total so far is a count, not a mean over shuffles.
 
-    def cost(self, parts: Sequence[Part], backward: bool = False) -> Cost | None:
+    def cost(self, parts: Sequence[LayerFormulas], backward: bool = False) -> Cost | None:
         """The parts' total; None if there are none, or any is unknown."""
         macs = useful = 0
         for part in parts:
@@ -138,7 +138,7 @@ class Work:
         return (self._by_longest if "M" in sizes else self._by_width).sum(term)
 
     def _mixed(self, term: Term) -> int | float:
-        """A term in the rows' lengths and the batch's width, as where real steps attend to padded ones."""
+        """A term in the rows' lengths and the batch's width, as where real positions attend to padded ones."""
         own = tuple(factor for factor in term.factors if factor.size == "L")
         shared = [factor for factor in term.factors if factor.size != "L"]
         found = self._longest_shapes if any(factor.size == "M" for factor in shared) else self._shapes
@@ -148,15 +148,15 @@ class Work:
             return int(others[0]) * self._by_width.sum(Term(1, own))
         if len(own) > 1 or own[0].offset or own[0].stride != 1:
             raise LookupError(f"{term} needs to know which batch each row is in")
-        steps = found.batches * found.mean_real_steps * self._ratios[own[0].sequence]
+        positions = found.batches * found.mean_real_positions * self._ratios[own[0].sequence]
         if self._epoch.basis == "exact" and found is self._shapes:
-            return sum(int(a) * int(b) for a, b in zip(np.rint(steps), others, strict=True))
-        return float(steps @ others)
+            return sum(int(a) * int(b) for a, b in zip(np.rint(positions), others, strict=True))
+        return float(positions @ others)
 
     def _per_batch(self, term: Term) -> Floats:
         """The term for the fullest batch of each shape, taking its rows to be of equal length."""
         epoch = self._epoch
-        mean = epoch.mean_real_steps / epoch.rows
+        mean = epoch.mean_real_positions / epoch.rows
         if epoch.policy in ("fixed", "random"):
             # The fullest of n shuffled batches is about sqrt(2 ln n) deviations up.
             mean = mean + epoch.lengths.std * np.sqrt(2 * np.log(epoch.batch_count) / epoch.rows)
@@ -167,12 +167,12 @@ class Work:
         return value
 
     @cached_property
-    def _shapes(self) -> shapes.Shapes:
+    def _shapes(self) -> shapes.ShapeCounts:
         epoch = self._epoch
-        return shapes.Shapes(epoch.rows, epoch.widths, epoch.batches, epoch.mean_real_steps)
+        return shapes.ShapeCounts(epoch.rows, epoch.widths, epoch.batches, epoch.mean_real_positions)
 
     @cached_property
-    def _longest_shapes(self) -> shapes.Shapes:
+    def _longest_shapes(self) -> shapes.ShapeCounts:
         """The batches by their longest row, which under the fixed policy is as in shuffled batches."""
         epoch = self._epoch
         return shapes.of_random(epoch.lengths, epoch.batch_size) if epoch.policy == "fixed" else self._shapes
@@ -197,7 +197,7 @@ class Work:
     def _alone(self) -> Shapes:
         return self._by_width.alone()
 
-    def _table(self, found: shapes.Shapes, exact: bool) -> Shapes:
+    def _table(self, found: shapes.ShapeCounts, exact: bool) -> Shapes:
         lengths = self._epoch.lengths
         varies = self._epoch.basis == "estimated" or shapes.shuffle_matters(lengths, self._epoch.batch_size)
         certain = exact or not varies
@@ -207,10 +207,10 @@ class Work:
             found.rows, self._widths_of(found), longest, counts, self._sequences(lengths.values), lengths.counts
         )
 
-    def _widths_of(self, found: shapes.Shapes) -> Ints:
+    def _widths_of(self, found: shapes.ShapeCounts) -> Ints:
         fixed = self._epoch.policy == "fixed"
         return self._sequences(np.full_like(found.widths, self._epoch.widths[0]) if fixed else found.widths)
 
     def _sequences(self, sizes: Ints) -> Ints:
-        """A column for each of the model's sequences. A row with any steps has at least one in each."""
+        """A column for each of the model's sequences. A row with any positions has at least one in each."""
         return np.array(np.maximum(np.rint(sizes[:, None] * self._ratios), sizes[:, None] > 0), dtype=np.int64)

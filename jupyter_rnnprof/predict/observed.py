@@ -1,4 +1,4 @@
-"""What the cell did, in the terms of a what-if: its lengths, its batching policy and its way of running RNNs."""
+"""What the cell did, in the terms of a what-if: its lengths, its batching policy and its variant of RNNs."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,28 +8,29 @@ import numpy as np
 
 from ..lengths import shapes
 from ..lengths.batching import Epoch, plan_epoch
-from ..lengths.distribution import Ints, Lengths, exact_dot
-from ..results.result import Record
+from ..lengths.distribution import Lengths, exact_dot
+from ..results.result import Result
+from ..support.arrays import Ints
 
-WAYS = ("packed", "dense", "accelerated")
+VARIANTS = ("packed", "dense", "accelerated")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """How a data set is batched, and how the recurrent layers run (``way``; None is as written)."""
+    """How a data set is batched, and how the recurrent layers run (``variant``; None is as written)."""
 
     batching: str = "random"
     batch_size: int = 32
     max_length: int | None = None
     max_tokens: int | None = None
-    way: str | None = None
+    variant: str | None = None
 
     def plan(self, lengths: Lengths) -> Epoch:
         return plan_epoch(lengths, self.batching, self.batch_size, self.max_length, self.max_tokens)
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedBatches:
     """The cell's own batches as an epoch, and the setting that would form batches like them."""
 
     epoch: Epoch
@@ -37,9 +38,9 @@ class Seen:
     distinct_batches: int
 
 
-def seen_in(record: Record) -> Seen | None:
+def observed_in(result: Result) -> ObservedBatches | None:
     """None when the cell revealed no lengths."""
-    batches = [batch for batch in record.batches if batch.real_steps]
+    batches = [batch for batch in result.batches if batch.real_positions]
     if not batches:
         return None
     every = np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int64)
@@ -58,23 +59,23 @@ def seen_in(record: Record) -> Seen | None:
         setting.max_tokens,
         lengths,
         *found,
-        padded_steps=exact_dot(rows, widths),
-        lost_steps=0,
+        padded_positions=exact_dot(rows, widths),
+        lost_positions=0,
         truncated_rows=0,
         basis="exact",
         method="the cell's own batches",
     )
-    return Seen(epoch, setting, firsts.size)
+    return ObservedBatches(epoch, setting, firsts.size)
 
 
-def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_steps: Ints) -> Setting:
+def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_positions: Ints) -> Setting:
     tally = Counter(rows.tolist())
     batch_size = max(tally, key=lambda size: size * tally[size])
     if len(tally) > 2 and np.ptp(widths) and np.corrcoef(np.log(rows), np.log(widths))[0, 1] < -0.8:
         return Setting("token-budget", round(float(rows.mean())), max_tokens=int((rows * widths).max()))
     if not np.ptp(widths) and (widths > longest).any():
         return Setting("fixed", batch_size, int(widths[0]))
-    padding = 1 - real_steps.sum() / (rows * longest).sum()
+    padding = 1 - real_positions.sum() / (rows * longest).sum()
     if rows.size > 1 and padding < 0.6 * plan_epoch(lengths, "random", batch_size).padding_share:
         changes = np.diff(longest)
         in_order = (changes >= 0).all() or (changes <= 0).all()
@@ -82,10 +83,10 @@ def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_ste
     return Setting("random", batch_size)
 
 
-def written_way(record: Record) -> str | None:
+def written_variant(result: Result) -> str | None:
     """How the recurrent layers ran, by most of their work; None for a model that has none."""
     work = Counter[str]()
-    for layer in record.layers:
+    for layer in result.layers:
         if layer.recurrent:
             work["dense" if not layer.packed else "accelerated" if layer.accelerated else "packed"] += (
                 layer.forward.macs

@@ -8,11 +8,11 @@ from ..lengths.batching import Epoch, policy_named
 from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
 from ..results.cost import Cost
-from ..results.result import Record
+from ..results.result import Result
 from ..support.errors import InputError
-from .epoch_cost import Part, Work, parts_of
+from .epoch_cost import EpochCost, LayerFormulas, formulas_of
 from .forecast import Forecast
-from .observed import WAYS, Setting, seen_in, written_way
+from .observed import VARIANTS, Setting, observed_in, written_variant
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,37 +54,37 @@ class WhatIf:
 
 
 def what_if(
-    record: Record,
+    result: Result,
     lengths: Any = None,
     batch_size: int = 32,
     batching: str = "random",
     max_length: int | None = None,
     *,
     max_tokens: int | None = None,
-    way: str | None = None,
+    variant: str | None = None,
 ) -> WhatIf:
     """One pass over ``lengths``: anything ``as_lengths`` takes, or None for those that the cell was seen to use.
 
-    ``max_tokens`` is the budget of the token-budget policy. ``way`` runs the recurrent layers "packed", "dense" or
+    ``max_tokens`` is the budget of the token-budget policy. ``variant`` runs the recurrent layers "packed", "dense" or
     "accelerated", and by default as written.
     """
     if max_tokens is not None and policy_named(batching) != "token-budget":
         raise InputError(f'max_tokens does not apply to batching={batching!r}. Give batching="token-budget" with it.')
-    if way is not None and way not in WAYS:
-        raise InputError(f"way is {way!r}. Choose one of {', '.join(WAYS)}, or None for the model as written.")
-    if way is not None and written_way(record) is None:
-        raise InputError(f"way is {way!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
-    epoch = Setting(batching, batch_size, max_length, max_tokens).plan(lengths_for(record, lengths))
-    parts = parts_of(record)
-    work = work_of(record, parts, epoch, way)
+    if variant is not None and variant not in VARIANTS:
+        raise InputError(f"way is {variant!r}. Choose one of {', '.join(VARIANTS)}, or None for the model as written.")
+    if variant is not None and written_variant(result) is None:
+        raise InputError(f"way is {variant!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
+    epoch = Setting(batching, batch_size, max_length, max_tokens).plan(lengths_for(result, lengths))
+    parts = formulas_of(result)
+    work = cost_on(result, parts, epoch, variant)
     forward, backward, memory = work.cost(parts), work.cost(parts, backward=True), work.memory()
-    time = Forecast(record, seen_in(record)).predict(epoch, way)
-    doubts = (record.uncounted, _is_accelerated(record, way), _is_too_wide(record, epoch))
+    time = Forecast(result, observed_in(result)).predict(epoch, variant)
+    doubts = (result.uncounted, _is_accelerated(result, variant), _is_too_wide(result, epoch))
     return WhatIf(
         padding_share=epoch.padding_share,
-        real_steps=epoch.real_steps,
+        real_steps=epoch.real_positions,
         batches=epoch.batch_count,
-        lost_steps=epoch.lost_steps,
+        lost_steps=epoch.lost_positions,
         truncated_rows=epoch.truncated_rows,
         macs=forward.macs if forward else None,
         useful_macs=forward.useful_macs if forward else None,
@@ -95,51 +95,53 @@ def what_if(
         seconds=time.seconds if time else None,
         interval=(time.low, time.high) if time else None,
         extrapolated=time is not None and time.extrapolated,
-        notes=(*count_notes(record, parts, work, epoch, way), *([] if time else [why_no_time(record, way)])),
+        notes=(*count_notes(result, parts, work, epoch, variant), *([] if time else [why_no_time(result, variant)])),
     )
 
 
-def lengths_for(record: Record, source: Any) -> Lengths:
+def lengths_for(result: Result, source: Any) -> Lengths:
     """The lengths in ``source``, or for None those seen."""
     if source is None:
-        seen = seen_in(record)
-        if seen is None:
+        observed = observed_in(result)
+        if observed is None:
             raise InputError("The cell revealed no lengths. Give some: a list, a file, or a preset such as 'ud-ewt'.")
-        return seen.epoch.lengths
+        return observed.epoch.lengths
     lengths = as_lengths(source)
     if not lengths.total:
         raise InputError(f"{lengths.name or 'lengths'} holds only rows of length zero. Give at least one longer row.")
     return lengths
 
 
-def work_of(record: Record, parts: Sequence[Part], epoch: Epoch, way: str | None) -> Work:
-    work = Work(epoch, record.sequence_ratios, parts, None if way is None else way != "dense")
-    work.known = not (record.changes_beyond and _is_too_wide(record, epoch))
+def cost_on(result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: str | None) -> EpochCost:
+    work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant != "dense")
+    work.known = not (result.changes_beyond and _is_too_wide(result, epoch))
     return work
 
 
-def _is_too_wide(record: Record, epoch: Epoch) -> bool:
-    return record.checked_width is not None and int(epoch.widths.max()) > record.checked_width
+def _is_too_wide(result: Result, epoch: Epoch) -> bool:
+    return result.checked_width is not None and int(epoch.widths.max()) > result.checked_width
 
 
-def _is_accelerated(record: Record, way: str | None) -> bool:
-    return way == "accelerated" if way else any(layer.accelerated for layer in record.layers)
+def _is_accelerated(result: Result, variant: str | None) -> bool:
+    return variant == "accelerated" if variant else any(layer.accelerated for layer in result.layers)
 
 
-def why_no_time(record: Record, way: str | None) -> str:
-    calibration = record.calibration
+def why_no_time(result: Result, variant: str | None) -> str:
+    calibration = result.calibration
     if calibration is None:
         return "Time is unknown: this profile holds no calibration of the model's speed."
-    return " ".join([f"Time is unknown: the model was not calibrated {way or 'as written'}.", *calibration.notes])
+    return " ".join([f"Time is unknown: the model was not calibrated {variant or 'as written'}.", *calibration.notes])
 
 
-def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch, way: str | None) -> list[str]:
+def count_notes(
+    result: Result, parts: Sequence[LayerFormulas], work: EpochCost, epoch: Epoch, variant: str | None
+) -> list[str]:
     """What qualifies the MACs that ``work`` gave for these parts."""
     notes = []
     unknown = [part.name for part in parts if work.cost([part]) is None]
     if unknown and not work.known:
         notes.append(
-            f"FLOPs are unknown: somewhere past {record.checked_width:,} steps, the model's cost stops following "
+            f"FLOPs are unknown: somewhere past {result.checked_width:,} steps, the model's cost stops following "
             "that of shorter rows. Profile a batch with longer rows."
         )
     elif unknown:
@@ -147,23 +149,23 @@ def count_notes(record: Record, parts: Sequence[Part], work: Work, epoch: Epoch,
         notes.append(
             f"FLOPs are unknown: no formula gives the cost of {', '.join(unknown[:3])}{more} on these batches."
         )
-    elif not parts and not record.layers:
+    elif not parts and not result.layers:
         notes.append("FLOPs are unknown: no model ran in this profile.")
     elif not parts:
-        advice = "" if record.batches else " Profile it again with lengths= (--lengths)."
+        advice = "" if result.batches else " Profile it again with lengths= (--lengths)."
         notes.append(f"FLOPs are unknown: how the model's cost grows with length could not be found.{advice}")
-    elif len(record.sequence_ratios) > 1:
-        ratios = " and ".join(f"{ratio:.2f}" for ratio in record.sequence_ratios[1:])
+    elif len(result.sequence_ratios) > 1:
+        ratios = " and ".join(f"{ratio:.2f}" for ratio in result.sequence_ratios[1:])
         notes.append(f"This assumes that each row's other sequence is {ratios} times as long, its mean in the cell.")
     elif not work.exact and epoch.basis == "estimated":
         notes.append(f"FLOPs are estimated from {epoch.method}.")
     elif not work.exact:
         notes.append("FLOPs are the mean over all shuffles; one epoch differs a little.")
-    if _is_too_wide(record, epoch) and parts and not unknown:
-        notes.append(f"FLOPs were checked up to {record.checked_width:,} steps, and are extrapolated past that.")
-    if record.uncounted and parts and not unknown:
-        notes.append(f"FLOPs are a lower bound: {', '.join(sorted(record.uncounted)[:3])} could not be counted.")
-    if _is_accelerated(record, way) and parts and not unknown:
+    if _is_too_wide(result, epoch) and parts and not unknown:
+        notes.append(f"FLOPs were checked up to {result.checked_width:,} steps, and are extrapolated past that.")
+    if result.uncounted and parts and not unknown:
+        notes.append(f"FLOPs are a lower bound: {', '.join(sorted(result.uncounted)[:3])} could not be counted.")
+    if _is_accelerated(result, variant) and parts and not unknown:
         notes.append("FLOPs are those of packed layers: rp.accelerate also runs some padding where that is quicker.")
     if epoch.lengths.zeros:
         notes.append(f"Rows of length zero: {epoch.lengths.zeros:,}. pack_padded_sequence refuses them.")

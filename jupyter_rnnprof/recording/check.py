@@ -20,7 +20,7 @@ _GRADIENT_FLOOR = 1e-2
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CallCheck:
     """One call's replay. An error is the largest difference, relative to the largest recorded value."""
 
     call: Call
@@ -35,27 +35,27 @@ class Outcome:
         return max(self.output_error or 0, self.gradient_error or 0) > self.tolerance
 
 
-def check(recording: Recording, call: Call, device: torch.device, tolerance: float | None = None) -> Outcome:
+def check(recording: Recording, call: Call, device: torch.device, tolerance: float | None = None) -> CallCheck:
     """Replay one call. The tolerance defaults to one that suits its precision."""
     if call.standard not in STANDARDS:
-        return Outcome(call, f"rebuilding a {call.kind} takes your code")
+        return CallCheck(call, f"rebuilding a {call.kind} takes your code")
     with sandbox():
         try:
             rebuilt = rebuild(recording, call, device)
         except TooLargeError as error:
-            return Outcome(call, str(error))
+            return CallCheck(call, str(error))
         if call.random_state is not None and (call.device, device.type) != ("cpu", "cpu"):
-            return Outcome(call, "its dropout can be repeated only from one CPU to another")
+            return CallCheck(call, "its dropout can be repeated only from one CPU to another")
         try:
             outputs, gradients = _errors(recording, call, rebuilt, device)
         except torch.OutOfMemoryError:
-            return Outcome(call, f"it does not fit in the memory of {device}")
+            return CallCheck(call, f"it does not fit in the memory of {device}")
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
             if call.device != device.type:
-                return Outcome(call, f"it does not run on {device} ({' '.join(str(error).split())[:80]})")
+                return CallCheck(call, f"it does not run on {device} ({' '.join(str(error).split())[:80]})")
             raise contradiction(recording, call, error) from None
     errors = outputs | {f"the gradient of {name}": error for name, error in gradients.items()}
-    outcome = Outcome(
+    outcome = CallCheck(
         call,
         output_error=max(outputs.values()),
         gradient_error=max(gradients.values(), default=None),
@@ -64,7 +64,7 @@ def check(recording: Recording, call: Call, device: torch.device, tolerance: flo
     )
     same_masks = (recording.manifest.torch, recording.manifest.machine) == (torch.__version__, platform.machine())
     if outcome.differs and call.random_state is not None and (call.accelerated or not same_masks):
-        return Outcome(call, "its dropout masks were drawn in another way than they are here")
+        return CallCheck(call, "its dropout masks were drawn in another way than they are here")
     return outcome
 
 

@@ -19,7 +19,7 @@ from ..support.errors import InputError
 from ..support.files import replacing
 from .gradients import GradientTap, Source
 from .limits import MAX_CALLS, MAX_HEADER_BYTES
-from .manifest import Call, Entry, Manifest, Role
+from .manifest import Call, Entry, Manifest, TensorRole
 
 _MAX_DEPTH = 8
 _TYPES = (
@@ -31,7 +31,7 @@ _FILE_OVERHEAD, _CALL_OVERHEAD, _TENSOR_OVERHEAD = 4096, 512, 512
 
 
 @dataclass
-class Opening:
+class BeforeCall:
     """How things stood before a call's ``forward`` ran."""
 
     first_node: int
@@ -88,7 +88,7 @@ class Collector:
         self._taps: list[GradientTap] = []
         self._latest: dict[tuple[str, str], str] = {}  # The key of each parameter's last copy.
 
-    def add(self, call: Call, tensors: Mapping[str, tuple[Role, Tensor]], opening: Opening) -> bool:
+    def add(self, call: Call, tensors: Mapping[str, tuple[TensorRole, Tensor]], opening: BeforeCall) -> bool:
         """Keep the call, whose ``tensors`` are still to be filled in, unless it would pass a limit."""
         prefix = f"{len(self.calls)}/{call.layer}/".encode(errors="replace").decode()
         entries: dict[str, Entry] = {}
@@ -187,6 +187,6 @@ def _is_dense_recurrent(call: Call) -> bool:
     return call.standard in ("RNN", "GRU", "LSTM") and "lengths" not in call.tensors
 
 
-def _dense_rows(call: Call, tensors: Mapping[str, tuple[Role, Tensor]]) -> int:
+def _dense_rows(call: Call, tensors: Mapping[str, tuple[TensorRole, Tensor]]) -> int:
     """At least the number of lengths that ``write`` may add."""
     return max(tensors["input"][1].shape[:2]) if _is_dense_recurrent(call) else 0

@@ -16,7 +16,7 @@ from ..support import torch_internals
 
 # A node and which of its inputs is meant, or the id of a leaf.
 Edge = Hashable
-_Gradients = Sequence[Tensor | None]
+_NodeGradients = Sequence[Tensor | None]
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -90,7 +90,7 @@ class GradientTap:
         node: Any = tensor.grad_fn
         self._handles.append(node.register_prehook(partial(self._before_node, key, tensor.output_nr, layouts)))
 
-    def _before_node(self, key: str, slot: int, layouts: Any, gradients: _Gradients) -> None:
+    def _before_node(self, key: str, slot: int, layouts: Any, gradients: _NodeGradients) -> None:
         try:
             if (gradient := gradients[slot]) is not None and self._wanted():
                 self._add(key, gradient, layouts)
@@ -98,7 +98,7 @@ class GradientTap:
             self._failed(error)
 
     def _after_node(
-        self, feeds: Mapping[str, list[int]], layouts: Mapping[str, Any], gradients: _Gradients, _: _Gradients
+        self, feeds: Mapping[str, list[int]], layouts: Mapping[str, Any], gradients: _NodeGradients, _: _NodeGradients
     ) -> None:
         try:
             for key, indices in feeds.items():

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from ..results.batch import Side
 
-Role = Literal["input", "parameter", "output"]
+TensorRole = Literal["input", "parameter", "output"]
 
 
 @dataclass(frozen=True)
 class Entry:
     """One named tensor of a call. ``key`` and ``gradient`` name tensors of the file, which entries may share."""
 
-    role: Role
+    role: TensorRole
     key: str
     needs_grad: bool = False
     # For an output, all the gradient that reached it. For the others, the part that flowed back through this call.

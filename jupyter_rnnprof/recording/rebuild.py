@@ -126,7 +126,7 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
     layer, leaves = sketch.layer, sketch.leaves
     recorded = {name: recording.tensors[each.key].shape for name, each in call.tensors.items() if each.role == "output"}
     if isinstance(layer, nn.RNNBase):
-        # On the meta device these run step by step, far more slowly than for real.
+        # On the meta device these run position by position, far more slowly than for real.
         leading, directions = tuple(leaves["input"].shape[:-1]), 1 + layer.bidirectional
         if recorded.keys() != set(sketch.standard.outputs):
             raise ValueError("it has other outputs")
@@ -146,8 +146,8 @@ def _working_values(recording: Recording, call: Call, sketch: Rebuilt) -> int:
         raise ValueError("its output has another shape")
     largest: int = max(math.prod(max(1, size) for size in each.shape) for each in made.values())
     if isinstance(layer, nn.MultiheadAttention):
-        steps = leaves["key"].shape[-2 if layer.batch_first else 0]
-        return largest + int(leaves["query"].numel() // layer.embed_dim * steps * layer.num_heads)
+        positions = leaves["key"].shape[-2 if layer.batch_first else 0]
+        return largest + int(leaves["query"].numel() // layer.embed_dim * positions * layer.num_heads)
     if padding := _padding(layer):
         shape = leaves["input"].shape
         padded = math.prod(size + 2 * pad for size, pad in zip(shape[-len(padding) :], padding, strict=True))

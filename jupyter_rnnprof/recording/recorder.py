@@ -13,8 +13,8 @@ from torch.nn.modules import module as modules
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
-from ..capture.naming.layers import Identity, Names
-from ..results.result import Record
+from ..capture.naming.layers import LayerId, LayerNames
+from ..results.result import Result
 from ..rules.registry import RECORDERS
 from ..speedup.patch import is_accelerated
 from ..support import torch_internals
@@ -22,10 +22,10 @@ from ..support.errors import InputError
 from ..support.files import writable
 from ..support.torch_internals import unwrapped
 from . import standard
-from .collector import Collector, Opening, can_store, copy_of, flatten
+from .collector import BeforeCall, Collector, can_store, copy_of, flatten
 from .gradients import Source, backward_pass
 from .limits import DEFAULT_BYTES, MAX_CALLS, MAX_FILE_BYTES
-from .manifest import Call, Role, name_matches
+from .manifest import Call, TensorRole, name_matches
 
 _MAX_NOTES = 8
 
@@ -64,13 +64,13 @@ class Recorder:
             raise InputError("Recording needs the safetensors package. Install it with pip install safetensors.")
         self.path = writable(path)
         self._patterns, self._steps, self._max_bytes = tuple(layers), steps, max_bytes
-        self._names = Names(namespace)
+        self._names = LayerNames(namespace)
         self._collector = Collector(max_bytes, self._failed)
         self._step = 0
         self._owner = (0, 0)
         self._handles: list[RemovableHandle] = []
-        self._open: dict[int, list[Opening]] = {}
-        self._rules: dict[Identity, Any] = {}
+        self._open: dict[int, list[BeforeCall]] = {}
+        self._rules: dict[LayerId, Any] = {}
         self._matched: set[str] = set()
         self._left_out: Counter[str] = Counter()
         self._notes: dict[str, None] = {}
@@ -91,17 +91,17 @@ class Recorder:
         if index >= self._steps:
             self._unhook()
 
-    def save(self, record: Record | None = None) -> str:
+    def save(self, result: Result | None = None) -> str:
         """Write the file, and return a few sentences that say what it holds and lacks.
 
-        ``record`` is the run's profile, which gives dense recurrent layers their lengths. If nothing was recorded,
+        ``result`` is the run's profile, which gives dense recurrent layers their lengths. If nothing was recorded,
         no file is written and the sentences say why. Raises ``InputError`` if the file cannot be written.
         """
         calls, notes = self._collector.calls, self._all_notes()
         if not calls:
             return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
         # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
-        batches = record.batches if record is not None and len(record.sequence_ratios) == 1 else ()
+        batches = result.batches if result is not None and len(result.sequence_ratios) == 1 else ()
         self._collector.write(self.path, [batch for batch in batches if batch.step < self._steps], notes)
         layers, mebibytes = len({call.layer for call in calls}), os.path.getsize(self.path) / 2**20
         what = f"{len(calls):,} call{'s' * (len(calls) > 1)} of {layers:,} layer{'s' * (layers > 1)}"
@@ -158,7 +158,7 @@ class Recorder:
     def _prepare(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if (rule := self._rule_for(layer)) is None:
             return
-        opening = Opening(torch_internals.next_node_number())
+        opening = BeforeCall(torch_internals.next_node_number())
         # Batch norm's running statistics come out changed, so they too are copied first.
         fragile = list(layer.buffers(recurse=False))
         if rule is not standard.describe or standard.standard_name(layer) is None:
@@ -167,7 +167,7 @@ class Recorder:
             opening.random_state = torch.get_rng_state()
         fragile = list(filter(can_store, fragile))
         if sum(tensor.nbytes for tensor in fragile) > self._collector.room:
-            self._left_out[self._identity(layer).name] += 1
+            self._left_out[self._layer_id(layer).name] += 1
             return
         opening.before = {id(tensor): (copy_of(tensor), Source(tensor)) for tensor in fragile}
         self._open.setdefault(id(layer), []).append(opening)
@@ -176,31 +176,31 @@ class Recorder:
         """The function that says what to store, or None for a layer that is not recorded."""
         if unwrapped(layer) is not layer or isinstance(layer, parametrize.ParametrizationList):
             return None
-        if (identity := self._identity(layer)) not in self._rules:
+        if (layer_id := self._layer_id(layer)) not in self._rules:
             classes = {cls.__name__ for cls in type(layer).__mro__}
-            named = {each for each in self._patterns if each in classes or _matches(each, identity)}
-            above = {each for each in self._patterns for outer in _containers(identity) if _matches(each, outer)}
+            named = {each for each in self._patterns if each in classes or _matches(each, layer_id)}
+            above = {each for each in self._patterns for outer in _containers(layer_id) if _matches(each, outer)}
             self._matched |= named | above
             rule = RECORDERS.for_class(type(layer))
-            named_leaf = named and identity.leaf
+            named_leaf = named and layer_id.leaf
             # A scripted module's children run without hooks, so it cannot leave the recording to them.
             scripted = isinstance(layer, torch.jit.ScriptModule)
             if rule is None and (named_leaf or next(layer.parameters(recurse=scripted), None) is not None):
                 rule = standard.everything
-            self._rules[identity] = rule if named or above or not self._patterns else None
-        return self._rules[identity]
+            self._rules[layer_id] = rule if named or above or not self._patterns else None
+        return self._rules[layer_id]
 
-    def _identity(self, layer: nn.Module) -> Identity:
+    def _layer_id(self, layer: nn.Module) -> LayerId:
         return self._names.known(layer) or self._names.meet(layer, None)
 
-    def _keep(self, layer: nn.Module, args: Any, kwargs: Any, output: Any, opening: Opening) -> None:
-        name, rule = self._identity(layer).name, self._rule_for(layer)
+    def _keep(self, layer: nn.Module, args: Any, kwargs: Any, output: Any, opening: BeforeCall) -> None:
+        name, rule = self._layer_id(layer).name, self._rule_for(layer)
         with torch.no_grad():
             chosen = rule(layer, standard.inputs_of(layer, args, kwargs), output)
         if not isinstance(chosen, Mapping):
             raise TypeError(f"a recording rule returns a dict of names and tensors, not {type(chosen).__name__}")
         given, returned = ({id(value) for _, value in flatten(each)} for each in ((args, kwargs), output))
-        tensors: dict[str, tuple[Role, Tensor]] = {}
+        tensors: dict[str, tuple[TensorRole, Tensor]] = {}
         settings = {}
         rebuilt = standard.standard_name(layer) if rule is standard.describe else None
         for part, value in flatten(chosen):
@@ -217,7 +217,7 @@ class Recorder:
         autocast: Any = None
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-        kind = self._identity(layer).kind
+        kind = self._layer_id(layer).kind
         modes = (layer.training, torch.is_grad_enabled(), autocast, is_accelerated(layer))
         if not self._collector.add(
             Call(name, kind, self._step, {}, settings, rebuilt, device, *modes), tensors, opening
@@ -234,16 +234,16 @@ class Recorder:
             self._notes[sentence] = None
 
 
-def _containers(layer: Identity) -> Iterator[Identity]:
+def _containers(layer: LayerId) -> Iterator[LayerId]:
     while layer.parent is not None:
         yield (layer := layer.parent)
 
 
-def _matches(pattern: str, layer: Identity) -> bool:
+def _matches(pattern: str, layer: LayerId) -> bool:
     return pattern == layer.kind or name_matches(layer.name, pattern)
 
 
-def _role(layer: nn.Module, name: str, tensor: Tensor, given: bool, returned: bool, rebuilt: str | None) -> Role:
+def _role(layer: nn.Module, name: str, tensor: Tensor, given: bool, returned: bool, rebuilt: str | None) -> TensorRole:
     # A layer that works in place returns its argument, and then only the name tells before from after.
     if returned and (not given or name.startswith("output")):
         return "output"

@@ -67,8 +67,8 @@ def _call(call: Call, rebuilt: Rebuilt, *, with_values: bool) -> RecurrentCall:
     lengths = tuple(leaves["lengths"].tolist()) if "lengths" in leaves else None
     state = tuple(leaves[name].detach() for name in ("h0", "c0") if name in leaves)
     if isinstance(given, PackedSequence):
-        steps = int(given.batch_sizes[0]) * len(given.batch_sizes)
-        values = steps * max(given.data.shape[1], 4 * call.settings["config.hidden_size"])
+        positions = int(given.batch_sizes[0]) * len(given.batch_sizes)
+        values = positions * max(given.data.shape[1], 4 * call.settings["config.hidden_size"])
         if values > MAX_WORKING_VALUES:
             raise TooLargeError(f"padded, it would work on {values:,} values, and the limit is {MAX_WORKING_VALUES:,}")
         padded = pad_packed_sequence(given)[0]

@@ -9,7 +9,7 @@ Rows = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class SequenceAxis:
     """One of a call's sequences."""
 
     rows: int
@@ -23,8 +23,8 @@ class Axis:
 
 
 @dataclass(frozen=True, slots=True)
-class Role:
-    """How one leaf follows the batch: which axis has the rows, and which axes have which sequence's steps."""
+class ArgumentRole:
+    """How one leaf follows the batch: which axis has the rows, and which axes have which sequence's positions."""
 
     batch: int | None = None
     times: tuple[tuple[int, int], ...] = ()  # Pairs of axis and sequence.
@@ -33,4 +33,4 @@ class Role:
     fill: Any = None
 
 
-Layout = tuple[Role, ...]
+Roles = tuple[ArgumentRole, ...]

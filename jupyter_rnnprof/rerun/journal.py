@@ -1,8 +1,8 @@
 """Undoes what a model's own code does to Python state: a counter, a list of attention maps, a generator.
 
-The replica already has its own modules. This covers them between replays, and what lies beyond them: the globals,
+The replica already has its own modules. This covers them between re-runs, and what lies beyond them: the globals,
 closures, class attributes and plain objects that the user's code can name. A model that can name an iterator, a queue
-or an open file is not replayed at all, since nothing would put those back.
+or an open file is not re-run at all, since nothing would put those back.
 """
 
 import io
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..support import torch_internals
-from .replica import NotReplayable
+from .replica import CannotRerun
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _MOST_OBJECTS = 200_000
@@ -78,7 +78,7 @@ class Journal:
         elif issubclass(cls, nn.Module | SimpleNamespace):
             return [object.__getattribute__(value, "__dict__"), cls]
         elif _moves_for_good(value):
-            raise NotReplayable(f"it can reach a `{cls.__name__}` object, whose state could not be put back")
+            raise CannotRerun(f"it can reach a `{cls.__name__}` object, whose state could not be put back")
         elif _is_users(cls):
             attributes = [object.__getattribute__(value, "__dict__")] if cls.__dictoffset__ else []
             return [*attributes, *self._keep_slots(value), cls]

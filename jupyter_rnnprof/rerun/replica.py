@@ -18,7 +18,7 @@ from ..support.torch_internals import unwrapped
 OnCopy = Callable[[nn.Module, nn.Module], None]  # Told of each module's copy, and its original.
 
 
-class NotReplayable(Exception):
+class CannotRerun(Exception):
     """A call cannot be run again safely. The message completes the sentence "It could not be run again, because"."""
 
 
@@ -88,7 +88,7 @@ class _Copier:
 
     def _module(self, module: nn.Module) -> nn.Module:
         if "fsdp" in type(module).__module__ or type(module).__name__.startswith("FSDP"):
-            raise NotReplayable("its weights are sharded between ranks")
+            raise CannotRerun("its weights are sharded between ranks")
         if isinstance(module, torch.jit.ScriptModule):
             twin: nn.Module = copy.deepcopy(module)
             for new, old in zip(twin.parameters(), module.parameters(), strict=True):
@@ -112,7 +112,7 @@ def _alias(tensor: Tensor) -> Tensor:
     if isinstance(tensor, torch_internals.Uninitialized):
         return cast(Tensor, copy.deepcopy(tensor))
     if type(tensor).__name__ == "DTensor":
-        raise NotReplayable("its weights are sharded between ranks")
+        raise CannotRerun("its weights are sharded between ranks")
     # Unlike detach(), .data has a version counter of its own.
     if isinstance(tensor, nn.Parameter):
         twin: Tensor = nn.Parameter(tensor.data, tensor.requires_grad)

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..support import torch_internals
 from ..support.nesting import rebuild, tensors_in
 from .journal import Journal
-from .replica import NotReplayable
+from .replica import CannotRerun
 from .sample import Sample
 from .sandbox import silence
 
 
-class Player:
+class ModelRunner:
     """Use it inside a sandbox, and call ``reset`` after every run, even one that failed."""
 
     def __init__(self, sample: Sample) -> None:
@@ -22,7 +22,7 @@ class Player:
         self.model = sample.model.replica()
         self._journal = Journal(self.model)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        # The memory that existed before any replay: the user's weights, and whatever else their code can reach.
+        # The memory that existed before any re-run: the user's weights, and whatever else their code can reach.
         self.shared = {torch_internals.storage_of(tensor) for tensor in self._journal.tensors} - {None}
         self._originals: dict[int, tuple[Any, Any]] = {}
         self._foreign = False
@@ -30,7 +30,7 @@ class Player:
     def guard(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Called before each operator of a watched run. What it saves is restored after unwatched runs too."""
         if "c10d" in overload.namespace:
-            raise NotReplayable("it communicates with other ranks")
+            raise CannotRerun("it communicates with other ranks")
         if isinstance(overload, torch_internals.Overload):
             for tensor in tensors_in(list(torch_internals.written_arguments(overload, args, kwargs))):
                 key = torch_internals.storage_of(tensor)
@@ -78,12 +78,12 @@ class Player:
 
 
 class _Guarded(torch_internals.DispatchMode):
-    def __init__(self, player: Player) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._player = player
+        self._runner = runner
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._player.guard(func, args, kwargs or {})
+        self._runner.guard(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 

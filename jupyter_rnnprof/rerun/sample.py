@@ -11,15 +11,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..support import torch_internals
 from ..support.nesting import rebuild
-from .axes import Axis, Layout
-from .replica import NotReplayable, OnCopy, replicate, weight_bytes
+from .axes import Roles, SequenceAxis
+from .replica import CannotRerun, OnCopy, replicate, weight_bytes
 
 SAMPLE_BYTES = 64 << 20  # All the sample batches of one run.
 SMALL_MODEL_BYTES = 64 << 20  # A larger model's weights are freed when its user lets go of it.
 
 
 @dataclass(frozen=True)
-class Modes:
+class GradModes:
     """The switches that were on when the call was made."""
 
     grad: bool
@@ -27,7 +27,7 @@ class Modes:
     autocast: tuple[tuple[str, torch.dtype], ...]
 
     @classmethod
-    def now(cls) -> "Modes":
+    def now(cls) -> "GradModes":
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         autocast = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
@@ -53,7 +53,7 @@ class Allowance:
         return size
 
 
-class Model:
+class KeptModel:
     """The user's model as it was at one call."""
 
     def __init__(self, module: nn.Module, on_copy: OnCopy) -> None:
@@ -67,7 +67,7 @@ class Model:
             return self._replica
         original = self._original()
         if original is None:
-            raise NotReplayable("it has been deleted")
+            raise CannotRerun("it has been deleted")
         replica = replicate(original, self._on_copy)
         for name, part in replica.named_modules():
             if self._training.get(name, is_training(part)) != is_training(part):
@@ -75,7 +75,7 @@ class Model:
         return replica
 
     def release(self) -> None:
-        """Stop sharing a large model's weights; later replays copy the user's model anew."""
+        """Stop sharing a large model's weights; later re-runs copy the user's model anew."""
         if not self.small:
             self._replica = None
 
@@ -84,20 +84,20 @@ class Model:
 class Sample:
     """Detached copies of a call's arguments, and how they follow the batch's shape."""
 
-    model: Model
-    modes: Modes
+    model: KeptModel
+    modes: GradModes
     arguments: dict[str, Any]
     positional: int  # How many of ``arguments``, from the first, were passed by position.
-    axes: tuple[Axis, ...]
-    layouts: list[Layout]
+    axes: tuple[SequenceAxis, ...]
+    layouts: list[Roles]
     row: int  # The row that other batches are made from.
     whole: bool  # Else only that row was kept, as row 0.
     size: int
     stale: bool = False  # Later calls have shown more of how the arguments follow the batch.
 
 
-def source_row(axes: tuple[Axis, ...]) -> int:
-    """The longest of the rows that have padding in the most sequences, so that it has both kinds of step to copy."""
+def source_row(axes: tuple[SequenceAxis, ...]) -> int:
+    """The longest of the rows that have padding in the most sequences, so that it has both kinds to copy."""
     known = [(np.array(axis.lengths), axis.width) for axis in axes if axis.lengths is not None]
     if not known or any(len(lengths) != axes[0].rows for lengths, _ in known):
         return 0
@@ -106,7 +106,7 @@ def source_row(axes: tuple[Axis, ...]) -> int:
 
 
 def copy_arguments(
-    arguments: dict[str, Any], values: list[Any], layout: Layout, row: int, allowance: Allowance
+    arguments: dict[str, Any], values: list[Any], layout: Roles, row: int, allowance: Allowance
 ) -> tuple[dict[str, Any], bool, int]:
     """The copy, whether it has all rows, and its size. ``values`` are the arguments' leaves."""
     size = allowance.take(_tensors(values))
@@ -116,10 +116,10 @@ def copy_arguments(
             value.narrow(role.batch, row, 1) if isinstance(value, Tensor) and role.batch is not None else value
             for value, role in zip(values, layout, strict=True)
         ]
-        values = [_first_steps(value) if isinstance(value, PackedSequence) else value for value in values]
+        values = [_first_positions(value) if isinstance(value, PackedSequence) else value for value in values]
         size = allowance.take(_tensors(values))
     if size is None:
-        raise NotReplayable(f"its arguments are past the {SAMPLE_BYTES >> 20} MiB kept for samples")
+        raise CannotRerun(f"its arguments are past the {SAMPLE_BYTES >> 20} MiB kept for samples")
     remaining = iter(values)
     made: dict[int, Any] = {}
 
@@ -134,7 +134,7 @@ def copy_arguments(
         return rebuild(arguments, change), whole, size
 
 
-def _first_steps(packed: PackedSequence) -> PackedSequence:
+def _first_positions(packed: PackedSequence) -> PackedSequence:
     return packed._replace(data=packed.data[:256])
 
 

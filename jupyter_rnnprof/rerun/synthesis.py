@@ -1,4 +1,4 @@
-"""Makes a call's arguments at any shape, from the steps and the padding of one captured row."""
+"""Makes a call's arguments at any shape, from the positions and the padding of one captured row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..support.nesting import rebuild
-from .axes import Axis, Layout, Role, Rows
+from .axes import ArgumentRole, Roles, Rows, SequenceAxis
 from .sample import Sample
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """A batch: for each of the model's sequences, the padded width and the rows' lengths, longest first."""
 
     widths: tuple[int, ...]
@@ -25,19 +25,19 @@ class Shape:
         return len(self.lengths[0])
 
     @classmethod
-    def of(cls, axes: tuple[Axis, ...]) -> "Shape":
+    def of(cls, axes: tuple[SequenceAxis, ...]) -> "BatchShape":
         """Rows of unknown length fill their width."""
         columns = [axis.lengths or (axis.width,) * axis.rows for axis in axes]
         rows = sorted(zip(*columns, strict=True), reverse=True)
         return cls(tuple(axis.width for axis in axes), tuple(zip(*rows, strict=True)))
 
     @classmethod
-    def even(cls, lengths: tuple[int, ...], rows: int) -> "Shape":
+    def even(cls, lengths: tuple[int, ...], rows: int) -> "BatchShape":
         """Rows with no padding."""
         return cls(lengths, tuple((length,) * rows for length in lengths))
 
 
-def arguments_at(sample: Sample, layout: Layout, shape: Shape) -> dict[str, Any]:
+def arguments_at(sample: Sample, layout: Roles, shape: BatchShape) -> dict[str, Any]:
     roles = iter(layout)
     made: dict[int, Any] = {}
 
@@ -52,7 +52,7 @@ def arguments_at(sample: Sample, layout: Layout, shape: Shape) -> dict[str, Any]
     return rebuild(sample.arguments, change)
 
 
-def _value(value: Any, role: Role, sample: Sample, shape: Shape) -> Any:
+def _value(value: Any, role: ArgumentRole, sample: Sample, shape: BatchShape) -> Any:
     lengths = shape.lengths[role.sequence]
     row = sample.row if sample.whole or not isinstance(value, Tensor) else 0
     if isinstance(value, PackedSequence):
@@ -82,7 +82,7 @@ def _spread(first: int, count: int, wanted: int) -> Tensor:
     return torch.from_numpy(first + np.linspace(0, count - 1, wanted).round().astype(np.int64))
 
 
-def _row(source: Tensor, role: Role, sample: Sample, shape: Shape, index: int) -> Tensor:
+def _row(source: Tensor, role: ArgumentRole, sample: Sample, shape: BatchShape, index: int) -> Tensor:
     for dim, sequence in role.times:
         axis, length, width = sample.axes[sequence], shape.lengths[sequence][index], shape.widths[sequence]
         have = max(1, axis.lengths[sample.row]) if axis.lengths else axis.width

@@ -12,16 +12,16 @@ class Batch:
 
     lengths: tuple[int, ...]
     width: int  # The padded width; the longest row if the batch arrived packed.
-    step: int = 0  # Its index in ``Record.steps``.
+    step: int = 0  # Its index in ``Result.steps``.
     side: Side = "right"  # Where the padding is.
 
     @property
-    def real_steps(self) -> int:
+    def real_positions(self) -> int:
         return sum(self.lengths)
 
     @property
-    def padded_steps(self) -> int:
-        """All of the batch's steps, real and padding."""
+    def padded_positions(self) -> int:
+        """All of the batch's positions, real and padding."""
         return len(self.lengths) * self.width
 
 

@@ -5,27 +5,26 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from ..support.arrays import Floats, Ints
 
 WRITTEN = "written"
 REST = "rest"  # The model less its recurrent layers.
 # How far past the timed batches a prediction may reach and not count as an extrapolation.
 _ROWS_REACH = 2.0
 _WIDTH_REACH = 1.5
-_STEPS_REACH = 2.0
+_POSITIONS_REACH = 2.0
 _NARROW_REACH = 3.0
 
 
 class Histogram(Protocol):
     @property
-    def values(self) -> NDArray[np.int64]: ...
+    def values(self) -> Ints: ...
     @property
-    def counts(self) -> NDArray[np.int64]: ...
+    def counts(self) -> Ints: ...
 
 
-class Epoch(Protocol):
+class PlannedEpoch(Protocol):
     """One pass over a data set, with an entry for each shape of batch."""
 
     @property
@@ -33,13 +32,13 @@ class Epoch(Protocol):
     @property
     def lengths(self) -> Histogram: ...
     @property
-    def rows(self) -> NDArray[np.int64]: ...
+    def rows(self) -> Ints: ...
     @property
-    def widths(self) -> NDArray[np.int64]: ...
+    def widths(self) -> Ints: ...
     @property
     def batches(self) -> Floats: ...
     @property
-    def mean_real_steps(self) -> Floats: ...
+    def mean_real_positions(self) -> Floats: ...
 
 
 class Sizes(NamedTuple):
@@ -59,7 +58,9 @@ TERMS: dict[str, Callable[[Sizes], Floats]] = {
     "width": lambda s: s.width,
     "padded": lambda s: s.rows * s.width,
     "few_rows": lambda s: s.width * s.rows / (s.rows + 4),  # Products are least efficient on the first few rows.
-    "large": lambda s: (s.rows * s.width) ** 2 / (s.rows * s.width + 2048),  # The price a step of leaving the cache.
+    "large": lambda s: (
+        (s.rows * s.width) ** 2 / (s.rows * s.width + 2048)
+    ),  # The price a position of leaving the cache.
     "pairs": lambda s: s.rows * s.width**2,
     "longest": lambda s: s.longest,
     "span": lambda s: s.rows * s.longest,
@@ -101,19 +102,19 @@ class Reach:
         """By what factor each batch lies outside them: in any respect, and in width alone. 1 if it is within."""
         wide = np.maximum(1.0, sizes.width / (_WIDTH_REACH * max(1, self.widest)))
         rows = np.maximum(sizes.rows / max(1, self.most_rows), self.fewest_rows / sizes.rows) / _ROWS_REACH
-        steps = sizes.rows * sizes.width / (_STEPS_REACH * max(1, self.most_steps))
+        positions = sizes.rows * sizes.width / (_POSITIONS_REACH * max(1, self.most_steps))
         narrow = self.narrowest / (_NARROW_REACH * sizes.width)
-        return np.maximum(np.maximum(wide, rows), np.maximum(steps, narrow)), wide
+        return np.maximum(np.maximum(wide, rows), np.maximum(positions, narrow)), wide
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One way's seconds a batch: a sum of ``TERMS``, and the gradients of a packed backward on CPU."""
+    """One variant's seconds a batch: a sum of ``TERMS``, and the gradients of a packed backward on CPU."""
 
     coefficients: dict[str, float]
     error: float = 0.1  # The relative half-width of the interval, within reach.
     reach: Reach | None = None  # None if so few batches were timed that every prediction is an extrapolation.
-    # At some numbers of real steps: the seconds for each real step and step of the longest row, even and ragged.
+    # At some numbers of real positions: the seconds for each, times the longest row's length; even and ragged.
     gradients: tuple[tuple[float, float, float], ...] = ()
     setup: float = 0.0  # The extra seconds of the first batch of each shape.
 
@@ -126,9 +127,9 @@ class Fit:
     def gradient_seconds(self, sizes: Sizes) -> Floats:
         if not self.gradients:
             return np.zeros_like(sizes.rows)
-        steps, even, ragged = np.array(self.gradients).T
-        rate = np.interp(sizes.real, steps, even) * (1 - sizes.ragged)
-        rate += np.interp(sizes.real, steps, ragged) * sizes.ragged
+        positions, even, ragged = np.array(self.gradients).T
+        rate = np.interp(sizes.real, positions, even) * (1 - sizes.ragged)
+        rate += np.interp(sizes.real, positions, ragged) * sizes.ragged
         return np.asarray(rate * sizes.real * sizes.longest)
 
 
@@ -137,18 +138,18 @@ class Calibration:
     """Predicts the whole model's time on this machine."""
 
     written: str | None = None  # "packed", "dense" or "accelerated"; None for a model with no recurrent layer.
-    fits: dict[str, Fit] = field(default_factory=dict)  # By way, and under ``WRITTEN`` and ``REST``.
+    fits: dict[str, Fit] = field(default_factory=dict)  # By variant, and under ``WRITTEN`` and ``REST``.
     notes: tuple[str, ...] = ()
 
     @property
-    def ways(self) -> tuple[str, ...]:
-        """The ways of running the recurrent layers that can be predicted. Empty for a model that has none."""
+    def variants(self) -> tuple[str, ...]:
+        """The variants of the recurrent layers that can be predicted. Empty for a model that has none."""
         written = (self.written,) if self.written and WRITTEN in self.fits else ()
-        return written + tuple(way for way in self.fits if way not in (WRITTEN, REST))
+        return written + tuple(variant for variant in self.fits if variant not in (WRITTEN, REST))
 
-    def predict(self, epoch: Epoch, way: str | None = None) -> Prediction | None:
-        """The time of one pass, by default as the model is written. None for a way that was not calibrated."""
-        fit = self.fits.get(WRITTEN if way is None or way == self.written else way)
+    def predict(self, epoch: PlannedEpoch, variant: str | None = None) -> Prediction | None:
+        """The time of one pass, by default as the model is written. None for a variant that was not calibrated."""
+        fit = self.fits.get(WRITTEN if variant is None or variant == self.written else variant)
         if fit is None or not fit.coefficients.keys() <= TERMS.keys():  # A later release may have more terms.
             return None
         sizes = sizes_of(epoch)
@@ -167,10 +168,10 @@ class Calibration:
         return Prediction(seconds, low, high, extrapolated)
 
 
-def sizes_of(epoch: Epoch) -> Sizes:
-    """An epoch gives each shape's mean real steps, from which the longest row and the raggedness are inferred."""
+def sizes_of(epoch: PlannedEpoch) -> Sizes:
+    """An epoch gives each shape's mean real positions, from which the longest row and the raggedness are inferred."""
     rows, width = epoch.rows.astype(np.float64), np.maximum(epoch.widths, 1).astype(np.float64)
-    real = np.maximum(epoch.mean_real_steps, rows)
+    real = np.maximum(epoch.mean_real_positions, rows)
     if epoch.policy == "fixed":
         values, shares = epoch.lengths.values, epoch.lengths.counts / epoch.lengths.counts.sum()
         within = np.minimum(shares.cumsum(), 1.0)
@@ -178,7 +179,7 @@ def sizes_of(epoch: Epoch) -> Sizes:
         ragged = np.array([1 - (shares**count).sum() for count in rows])
         return Sizes(rows, width, np.maximum(longest, 1.0), real, np.clip(ragged, 0, 1))
     # Of the sorted batches of one width, only the first can hold shorter rows. Nearly sorted ones are alike: a ragged
-    # batch that straddles two neighbouring lengths is short by half a step a row.
+    # batch that straddles two neighbouring lengths is short by half a position a row.
     missing = rows * width - real
     ragged = 1 / np.maximum(epoch.batches, 1)
     if epoch.policy != "sorted":

@@ -6,10 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Comparison:
-    """The recurrent layers timed each way. The dicts are keyed by "packed", "dense" and "accelerated".
+    """The recurrent layers timed in each variant. The dicts are keyed by the variants' names.
 
-    ``seconds``, ``macs`` and ``real_steps`` cover every call that the run made to those layers, so they compare with
-    the run's own time. Packing and unpacking are included, and backward where the run had one.
+    ``seconds``, ``macs`` and ``real_steps`` (which counts positions) cover every call that the run made to those
+    layers. Packing and unpacking are included, and backward where the run had one.
     """
 
     verdict: str  # One sentence; it gives the reason when nothing could be measured and ``seconds`` is empty.
@@ -17,19 +17,19 @@ class Comparison:
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # An interval around ``seconds``.
     real_steps: int = 0  # In the batches that ``seconds`` covers.
     macs: dict[str, int] = field(default_factory=dict)  # Forward; "packed" and "dense" only.
-    written: str | None = None  # The way the cell ran them.
+    written: str | None = None  # The variant that the cell ran.
     winner: str | None = None  # "packed", "dense", or None for no clear difference.
-    output_difference: float | None = None  # On real steps: the largest difference over the largest packed value.
+    output_difference: float | None = None  # On real positions: the largest difference over the largest packed value.
     state_difference: float | None = None  # Likewise for the final states. Each is 0.0 if only rounding differs.
     notes: tuple[str, ...] = ()
     backward: bool = False  # Whether ``seconds`` includes any backward.
-    extrapolated: tuple[str, ...] = ()  # The ways that were too slow for the budget, and were timed in part.
+    extrapolated: tuple[str, ...] = ()  # The variants that were too slow for the budget, and were timed in part.
     method: str = ""  # A sentence that says what was timed, and how often.
 
     @property
     def steps_per_second(self) -> dict[str, float]:
-        """Real steps; padding is never credited as work."""
-        return {way: self.real_steps / seconds for way, seconds in self.seconds.items()}
+        """Real positions; padding is never credited as work."""
+        return {variant: self.real_steps / seconds for variant, seconds in self.seconds.items()}
 
     @property
     def flop_ratio(self) -> float | None:
@@ -38,11 +38,11 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [self.verdict]
-        for way, seconds in self.seconds.items():
-            low, high = self.spread.get(way, (seconds, seconds))
-            basis = "extrapolated" if way in self.extrapolated else "measured"
-            rate = self.steps_per_second[way]
-            lines.append(f"  {way:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
+        for variant, seconds in self.seconds.items():
+            low, high = self.spread.get(variant, (seconds, seconds))
+            basis = "extrapolated" if variant in self.extrapolated else "measured"
+            rate = self.steps_per_second[variant]
+            lines.append(f"  {variant:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
         if self.flop_ratio is not None:
             lines.append(f"Dense does {self.flop_ratio:.2f}× the FLOPs of packed.")
         for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):

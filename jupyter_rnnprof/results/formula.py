@@ -91,7 +91,7 @@ class Shapes:
         return cls(rows, widths, longest, np.ones_like(rows), lengths, np.ones_like(owners), owners)
 
     def alone(self) -> "Shapes":
-        """Every row that has any steps as a batch of its own: a formula's total on these is the useful work."""
+        """Every row that has any positions as a batch of its own: a formula's total on these is the useful work."""
         real = self.lengths.any(axis=1)
         lengths, weights = self.lengths[real], self.weights[real]
         return Shapes(

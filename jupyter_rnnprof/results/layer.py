@@ -33,7 +33,7 @@ class Layer:
     saved_macs: int | None = None  # For a packed layer, the forward MACs that the padded batches would have added.
     accelerated: bool = False
     deepspeed_flops: int = 0
-    activation_bytes: int | None = None  # Kept for backward, measured on one batch (``Record.picture``).
+    activation_bytes: int | None = None  # Kept for backward, measured on one batch (``Result.picture``).
     activation_padding_bytes: int | None = None  # The part of those that holds padding, predicted.
 
 

@@ -27,7 +27,7 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class Record:
+class Result:
     """Shapes, lengths and figures. It never holds a tensor's values."""
 
     environment: Environment
@@ -40,7 +40,7 @@ class Record:
     steps: tuple[Step, ...] = ()
     spans: tuple[Span, ...] = ()  # The first calls only.
     scaling: tuple[Scaling, ...] = ()  # An entry for each layer that did work in the main mode.
-    # For each of the model's sequences, its real steps over those of the first: (1.0,) for most models.
+    # For each of the model's sequences, its real positions over those of the first: (1.0,) for most models.
     sequence_ratios: tuple[float, ...] = (1.0,)
     checked_width: int | None = None  # The widest batch at which ``scaling`` is known to hold.
     changes_beyond: bool = False  # A wider one was tried, and cost something else.
@@ -68,6 +68,6 @@ class Record:
 
     @property
     def padding_share(self) -> float | None:
-        """The fraction of steps that are padding, in the batches whose lengths are known."""
-        steps = sum(batch.padded_steps for batch in self.batches)
-        return 1 - sum(batch.real_steps for batch in self.batches) / steps if steps else None
+        """The fraction of positions that are padding, in the batches whose lengths are known."""
+        steps = sum(batch.padded_positions for batch in self.batches)
+        return 1 - sum(batch.real_positions for batch in self.batches) / steps if steps else None

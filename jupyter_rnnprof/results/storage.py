@@ -10,7 +10,7 @@ from ..support.errors import InputError
 from ..support.files import write_text
 from .batch import Batch
 from .codec import Codecs, Mismatch
-from .result import Record
+from .result import Result
 from .timing import Span, Step
 from .validation import CHECKS
 
@@ -28,16 +28,16 @@ class ForeignFileError(InputError):
     """A file that was never a profile, as opposed to one that is damaged or too new."""
 
 
-def save(record: Record, path: str | os.PathLike[str]) -> None:
+def save(result: Result, path: str | os.PathLike[str]) -> None:
     """Write the profile, all of it or none."""
-    data = {"format": FORMAT, "version": VERSION, **_CODECS[Record].encode(record)}
+    data = {"format": FORMAT, "version": VERSION, **_CODECS[Result].encode(result)}
     text = json.dumps(data, separators=(",", ":"), allow_nan=False) + "\n"
     if len(text) > MAX_BYTES:
         raise InputError(f"{path} would be larger than the limit of {MAX_BYTES >> 20} MiB. Profile fewer steps.")
     write_text(path, text)
 
 
-def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Record:
+def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Result:
     """The saved profile, of this or any earlier format version. Fields named in ``without`` keep their defaults."""
     data = _parse(Path(path).expanduser())
     if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -54,12 +54,12 @@ def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Reco
     for older in range(int(version), VERSION):
         data = MIGRATIONS[older](data)
     try:
-        record: Record = _CODECS[Record].decode(
+        result: Result = _CODECS[Result].decode(
             {name: part for name, part in data.items() if name not in _ENVELOPE and name not in without}
         )
     except Mismatch as error:
         raise _damaged(path, str(error)) from None
-    return record
+    return result
 
 
 def _parse(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""What a stored record must satisfy beyond its types, so that no view is handed figures that cannot be."""
+"""What a stored result must satisfy beyond its types, so that no view is handed figures that cannot be."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .cost import Cost
 from .formula import Factor, Formula, Term
 from .layer import Layer
 from .ranks import MAX_RANKS, Member, Origin, Ranks, Waiting
-from .result import Environment, Record
+from .result import Environment, Result
 from .timing import Span, Step, Timing
 
 MAX_WIDTH = 2**31 - 1
@@ -110,10 +110,10 @@ def _ranks(ranks: Ranks) -> None:
     _require(len(set(numbers)) == len(numbers), "members", "names a rank twice")
 
 
-def _record(record: Record) -> None:
-    _amounts(record, "uncounted", "sequence_ratios", "checked_width", "peak_bytes")
+def _result(result: Result) -> None:
+    _amounts(result, "uncounted", "sequence_ratios", "checked_width", "peak_bytes")
     _require(
-        1 <= len(record.sequence_ratios) <= MAX_SEQUENCES, "sequence_ratios", f"needs 1 to {MAX_SEQUENCES} entries"
+        1 <= len(result.sequence_ratios) <= MAX_SEQUENCES, "sequence_ratios", f"needs 1 to {MAX_SEQUENCES} entries"
     )
 
 
@@ -131,7 +131,7 @@ CHECKS: dict[type, Callable[[Any], None]] = {
     Origin: _only_amounts("started", "finished", "unsynced"),
     Ranks: _ranks,
     Reach: _only_amounts("fewest_rows", "most_rows", "narrowest", "widest", "most_steps"),
-    Record: _record,
+    Result: _result,
     Span: _only_amounts("start", "seconds"),
     Step: _only_amounts("start", "forward_seconds", "backward_seconds", "macs"),
     Term: _term,

@@ -55,16 +55,16 @@ def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work:
 
 
 def _extent(x: Tensor, features: int) -> tuple[int, int, int]:
-    """Rows, the longest row, and the steps in all rows."""
+    """Rows, the longest row, and the positions in all rows."""
     longest = max((len(row) for row in x.unbind()), default=0) if x.is_nested else x.size(1)
     return x.size(0), longest, x.numel() // features
 
 
 def _multi_head(query: Tensor, key: Tensor, features: int) -> Work:
-    rows, query_width, query_steps = _extent(query, features)
-    _, key_width, key_steps = _extent(key, features)
+    rows, query_width, query_positions = _extent(query, features)
+    _, key_width, key_positions = _extent(key, features)
     # Nested input is projected as it is, and padded again to its longest row for the scores.
-    macs = 2 * (query_steps + key_steps) * features**2 + 2 * rows * query_width * key_width * features
+    macs = 2 * (query_positions + key_positions) * features**2 + 2 * rows * query_width * key_width * features
     return Work(macs, (), rows=rows, widths=(query_width, key_width))
 
 

@@ -14,7 +14,7 @@ _GATE_FLOPS = {1: 1, 3: 7, 4: 10}
 
 
 def gate_flops(gate_rows: int, hidden: int, biased: bool) -> int:
-    """What the DeepSpeed convention adds to ``2 * macs`` for one step of one layer and direction.
+    """What the DeepSpeed convention adds to ``2 * macs`` for one position of one layer and direction.
 
     It counts a product of n terms as 2n - 1, and the two biases make up for the two missing additions.
     """
@@ -23,26 +23,26 @@ def gate_flops(gate_rows: int, hidden: int, biased: bool) -> int:
 
 def _stack(x: Tensor, state: Any, units: Sequence[Sequence[Tensor]], directions: int, rows: int) -> Work:
     """``units`` has the weights and biases of each layer and direction, lowest layer first."""
-    steps = x.numel() // x.size(-1) if x.size(-1) else 0
+    positions = x.numel() // x.size(-1) if x.size(-1) else 0
     states = tuple(state) if isinstance(state, list | tuple) else (state,)
-    work = Work(0, weights=units[0][:1], positions=steps, rows=rows)
+    work = Work(0, weights=units[0][:1], positions=positions, rows=rows)
     gradients: list[tuple[int, Sequence[Any]]] = []
     below: tuple[Any, ...] = (x,)
     for first in range(0, len(units), directions):
         layer = units[first : first + directions]
         for unit in layer:
             w_ih, w_hh, *projection = (tensor for tensor in unit if tensor.dim() == 2)
-            inward, across = steps * w_ih.numel(), steps * w_hh.numel()
-            start = rows * w_hh.numel()  # Each row's first step reads the initial state.
+            inward, across = positions * w_ih.numel(), positions * w_hh.numel()
+            start = rows * w_hh.numel()  # Each row's first position reads the initial state.
             earlier = (*below, *states, *unit)
             gradients += [(inward, (w_ih,)), (inward, below), (across, (w_hh,))]
             gradients += [(across - start, earlier), (start, states[:1])]
             work.macs += inward + across
             for w_hr in projection:
-                gradients += [(steps * w_hr.numel(), (w_hr,)), (steps * w_hr.numel(), earlier)]
-                work.macs += steps * w_hr.numel()
+                gradients += [(positions * w_hr.numel(), (w_hr,)), (positions * w_hr.numel(), earlier)]
+                work.macs += positions * w_hr.numel()
             hidden = projection[0].size(1) if projection else w_hh.size(1)
-            work.extra_flops += steps * gate_flops(w_ih.size(0), hidden, any(tensor.dim() == 1 for tensor in unit))
+            work.extra_flops += positions * gate_flops(w_ih.size(0), hidden, any(tensor.dim() == 1 for tensor in unit))
         below = (*below, *states, *(tensor for unit in layer for tensor in unit))
     work.gradients = gradients
     return work

@@ -13,7 +13,7 @@ Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 
-class Table:
+class RuleTable:
     """Rules by layer class or operator."""
 
     def __init__(self) -> None:
@@ -25,8 +25,8 @@ class Table:
         return next((self.rules[base] for base in cls.__mro__ if base in self.rules), None)
 
 
-COSTS = Table()
-RECORDERS = Table()
+COSTS = RuleTable()
+RECORDERS = RuleTable()
 
 
 def register_rule(
@@ -39,7 +39,7 @@ def register_rule(
     tell. A layer's rule covers everything inside the layer, and its subclasses.
 
     A second rule for a target needs ``replace=True``, unless it is the same function defined again.
-    With ``kind="record"`` the function says what a recording stores for the layer instead.
+    With ``kind="result"`` the function says what a recording stores for the layer instead.
     """
     if kind not in ("cost", "record"):
         raise InputError(f'kind={kind!r} is not a kind of rule. Choose "cost" or "record".')

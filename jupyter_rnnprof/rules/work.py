@@ -16,11 +16,11 @@ class Work:
     # None leaves backward to be counted from the operators that it runs.
     gradients: Gradients | None = None
     weights: Sequence[Any] = ()  # Operands that may belong to a layer, and so name it where no hook fires.
-    positions: int | None = None  # How many steps or rows shared the cost equally, if they did.
+    positions: int | None = None  # How many positions or rows shared the cost equally, if they did.
     extra_flops: int = 0  # Biases and gates, for the DeepSpeed convention.
     rows: int | None = None  # The batch and time axes, where the operator tells them apart.
     widths: tuple[int, ...] = ()
-    packed_macs: int | None = None  # Set for packed input: the cost of the real steps.
+    packed_macs: int | None = None  # Set for packed input: the cost of the real positions.
 
 
 def product(macs: int, left: Any, right: Any, positions: int | None = None) -> Work:

@@ -10,12 +10,12 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from ..support.errors import InputError
 from .patch import KINDS, install, is_accelerated, remove
 
-Model = TypeVar("Model", bound=nn.Module)
+ModelT = TypeVar("ModelT", bound=nn.Module)
 
 _NAMES = tuple(kind.__name__ for kind in KINDS)
 
 
-def accelerate(model: Model, *, undo: bool = False, verbose: bool = False) -> Model:
+def accelerate(model: ModelT, *, undo: bool = False, verbose: bool = False) -> ModelT:
     """Make each `nn.LSTM`, `nn.GRU` and `nn.RNN` in `model` faster on `PackedSequence` input, and return `model`.
 
     The change is in place, and leaves results, parameters and `state_dict` as they were. `undo=True` reverses it.

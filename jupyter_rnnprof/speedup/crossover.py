@@ -21,7 +21,7 @@ _HEAVY_MACS = {"LSTM": 250e6, "GRU": 500e6, "RNN_TANH": 500e6, "RNN_RELU": 500e6
 _HEAVY_ROWS_A_STEP = 4
 
 
-class Shape(NamedTuple):
+class LayerShape(NamedTuple):
     """One direction of a call's first layer. `weights` counts the numbers in its two matrices."""
 
     steps: int
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
     weights: int
 
 
-def stepping_pays(mode: str, shape: Shape, training: bool, data: Tensor) -> bool:
+def stepping_pays(mode: str, shape: LayerShape, training: bool, data: Tensor) -> bool:
     """Whether the stepped strategy beats the stock kernel."""
     if training and shape.steps >= _TRAINING_STEPS[mode]:
         return True
@@ -42,12 +42,12 @@ def stepping_pays(mode: str, shape: Shape, training: bool, data: Tensor) -> bool
     )
 
 
-def fusing_may_pay(shape: Shape) -> bool:
+def fusing_may_pay(shape: LayerShape) -> bool:
     """Whether an LSTM that gains nothing from stepping has enough steps to gain from the fused strategy."""
     return shape.steps >= _FUSED_INFERENCE_STEPS
 
 
-def fusing_beats_stepping(shape: Shape, rectangles: Sequence[Rectangle]) -> bool:
+def fusing_beats_stepping(shape: LayerShape, rectangles: Sequence[Rectangle]) -> bool:
     """Compares two estimates in microseconds. Stepping pays by the step; fusing by the call, and for its padding."""
     cells = sum(rectangle.cells for rectangle in rectangles)
     stepped = 500 + 45 * shape.steps + shape.positions * (0.035 * shape.hidden + 33e-6 * shape.weights)

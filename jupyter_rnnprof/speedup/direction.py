@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from .layout import Layout
+from .layout import PackedLayout
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Direction:
     """One direction of one layer on one batch. `initial` holds h, and c for an LSTM, with a row for each sequence."""
 
     mode: str
-    layout: Layout
+    layout: PackedLayout
     reverse: bool
     data: Tensor
     initial: Sequence[Tensor]
@@ -79,10 +79,10 @@ class Strategy(Protocol):
 
     name: str
 
-    def forward_macs(self, layout: Layout, weights: Weights[Tensor]) -> int:
+    def forward_macs(self, layout: PackedLayout, weights: Weights[Tensor]) -> int:
         """The multiply-accumulates that `forward` executes."""
 
-    def backward_macs(self, layout: Layout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
+    def backward_macs(self, layout: PackedLayout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
         """The multiply-accumulates that `backward` executes, for the weights that require gradients."""
 
     def forward(self, direction: Direction, out: Tensor, keep: bool) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .direction import Direction, Request, Weights
-from .layout import Layout
+from .layout import PackedLayout
 from .rectangles import Rectangle
 
 _GATE_OVERRIDE = 1e30
@@ -33,7 +33,7 @@ def is_tame(tensors: Iterable[Tensor]) -> bool:
 class _Tile:
     """A rectangle and its contents: the positions `start:stop` in time order, and the cell that each lies in."""
 
-    def __init__(self, layout: Layout, rectangle: Rectangle) -> None:
+    def __init__(self, layout: PackedLayout, rectangle: Rectangle) -> None:
         self.layout, self.steps, self.rows = layout, rectangle.steps, rectangle.rows
         counts = layout.counts[rectangle.first : rectangle.first + self.steps]
         real = np.zeros((self.steps, self.rows), dtype=np.bool_)
@@ -61,14 +61,14 @@ class _Tile:
 class Fused:
     name = "fused"
 
-    def __init__(self, layout: Layout, rectangles: Sequence[Rectangle]) -> None:
+    def __init__(self, layout: PackedLayout, rectangles: Sequence[Rectangle]) -> None:
         self._layout, self._rectangles = layout, rectangles
 
-    def forward_macs(self, layout: Layout, weights: Weights[Tensor]) -> int:
+    def forward_macs(self, layout: PackedLayout, weights: Weights[Tensor]) -> int:
         gates, channels = weights.w_ih.shape
         return sum(rectangle.cells for rectangle in self._rectangles) * (gates * (channels + 1) + weights.w_hh.numel())
 
-    def backward_macs(self, layout: Layout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
+    def backward_macs(self, layout: PackedLayout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
         # The kernel forms every gradient, wanted or not.
         return 2 * self.forward_macs(layout, weights)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .direction import Weights
-from .layout import Layout
+from .layout import PackedLayout
 from .products import StepProduct, WeightGradient, project
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
@@ -39,12 +39,12 @@ class Steps(NamedTuple):
         return reversed(list(zip(self.sizes, self.each(*tensors), strict=True)))
 
 
-class Cell:
+class Gates:
     """A direction's weights, made ready either for forward or for backward."""
 
     activation_widths: tuple[int, ...] = ()  # in units of the hidden size
 
-    def __init__(self, weights: Weights[Tensor], layout: Layout, *, backward: bool) -> None:
+    def __init__(self, weights: Weights[Tensor], layout: PackedLayout, *, backward: bool) -> None:
         self.weights = weights
         self.recurrent = StepProduct(weights.w_hh.t() if backward else weights.w_hh, layout)
         self.grad_w_hr: WeightGradient | None = None
@@ -75,7 +75,7 @@ class Cell:
         return False
 
 
-class Lstm(Cell):
+class Lstm(Gates):
     activation_widths = (4,)
 
     def forward(self, data: Tensor, state: Sequence[Tensor], steps: Steps) -> None:
@@ -145,7 +145,7 @@ class Lstm(Cell):
             self.grad_w_hr.add(grad_h, unprojected)
 
 
-class Gru(Cell):
+class Gru(Gates):
     # The reset gate, the update gate and the candidate's recurrent term; then the candidate.
     activation_widths = (3, 1)
 
@@ -202,7 +202,7 @@ class Gru(Cell):
         return True
 
 
-class TanhRnn(Cell):
+class TanhRnn(Gates):
     def _activate(self, h: Tensor) -> None:
         array = h.numpy()
         np.tanh(array, array)
@@ -242,4 +242,4 @@ class ReluRnn(TanhRnn):
         _threshold_backward(grad_h, h, 0, grad_input=out)
 
 
-CELLS: dict[str, type[Cell]] = {"LSTM": Lstm, "GRU": Gru, "RNN_TANH": TanhRnn, "RNN_RELU": ReluRnn}
+CELLS: dict[str, type[Gates]] = {"LSTM": Lstm, "GRU": Gru, "RNN_TANH": TanhRnn, "RNN_RELU": ReluRnn}

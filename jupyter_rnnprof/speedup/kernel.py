@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .layer import Setup, run_layer
 from .memory import warm_allocator
-from .planning import Call, Plan, choose, make_plan
+from .planning import PackedCall, Plan, choose, make_plan
 from .stock import STOCK
 from .unpacking import plain
 
@@ -28,7 +28,9 @@ def plan(
 ) -> Plan:
     """What `packed_rnn` does with the same arguments, under the current gradient mode."""
     directions = 1 + bidirectional
-    return make_plan(Call(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, directions))
+    return make_plan(
+        PackedCall(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, directions)
+    )
 
 
 def packed_rnn(
@@ -49,7 +51,7 @@ def packed_rnn(
         claimed: tuple[Tensor, ...] = torch.overrides.handle_torch_function(packed_rnn, (data,), mode, *args)
         return claimed
     states, directions = _states(hx), 1 + bidirectional
-    choice = choose(Call(mode, data, plain(batch_sizes), states, params, has_biases, num_layers, directions))
+    choice = choose(PackedCall(mode, data, plain(batch_sizes), states, params, has_biases, num_layers, directions))
     if isinstance(choice, str):
         return STOCK[mode](*args)
     warm_allocator()

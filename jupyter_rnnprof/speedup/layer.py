@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .direction import Direction, Request, Strategy, Weights, name_weights
-from .layout import Layout
+from .layout import PackedLayout
 from .memory import buffer
 from .stock import STOCK, below_autograd, is_plain, transform_in_force, uncompiled
 
@@ -23,7 +23,7 @@ class Setup:
 
     mode: str
     strategy: Strategy
-    layout: Layout
+    layout: PackedLayout
     has_biases: bool
     directions: int
 

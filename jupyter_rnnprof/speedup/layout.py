@@ -21,7 +21,7 @@ class Chunk:
     sizes: list[int]
 
 
-class Layout:
+class PackedLayout:
     """Index maps of one packed batch. A position is a row of the packed data.
 
     Reversing every sequence leaves the batch sizes as they are. So the reverse direction of a layer is the forward

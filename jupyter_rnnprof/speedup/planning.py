@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .crossover import FEWEST_STEPS, Shape, fusing_beats_stepping, fusing_may_pay, stepping_pays
+from .crossover import FEWEST_STEPS, LayerShape, fusing_beats_stepping, fusing_may_pay, stepping_pays
 from .direction import Strategy, Weights, name_weights
 from .fused import Fused, is_tame
-from .layout import Layout
+from .layout import PackedLayout
 from .products import onednn_takes
 from .rectangles import cover
 from .stepped import Stepped
@@ -37,7 +37,7 @@ class Plan:
     backward_macs: int | None = None
 
 
-class Call(NamedTuple):
+class PackedCall(NamedTuple):
     """The arguments that bear on the choice. `states` holds h, and c for an LSTM."""
 
     mode: str
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     directions: int
 
 
-def choose(call: Call) -> tuple[Strategy, Layout] | str:
+def choose(call: PackedCall) -> tuple[Strategy, PackedLayout] | str:
     """The strategy for a call, or the reason to leave it to the stock kernel.
 
     The cheapest tests come first, as the calls that they send to the stock kernel are the shortest.
@@ -68,13 +68,13 @@ def choose(call: Call) -> tuple[Strategy, Layout] | str:
     fusable = mode == "LSTM" and width == hidden and onednn_takes(data)
     if fusable and positions == steps * batch:
         return "the stock kernel is already fused when all lengths are equal"
-    shape = Shape(steps, positions, hidden, _GATES[mode] * hidden * (channels + width))
+    shape = LayerShape(steps, positions, hidden, _GATES[mode] * hidden * (channels + width))
     can_step = stepping_pays(mode, shape, _trains(call), data)
     if not (can_step or (fusable and fusing_may_pay(shape))):
         return _TOO_SMALL
     if reason := transform_in_force() or _unsupported(call):
         return reason
-    layout = Layout(batch_sizes)
+    layout = PackedLayout(batch_sizes)
     if not _well_formed(call, layout):
         return _MISFIT
     if fusable:
@@ -84,14 +84,14 @@ def choose(call: Call) -> tuple[Strategy, Layout] | str:
     return (Stepped(), layout) if can_step else _TOO_SMALL
 
 
-def _trains(call: Call) -> bool:
+def _trains(call: PackedCall) -> bool:
     """Whether a backward pass may follow, directly or after this call is run again by a reentrant checkpoint."""
     if not (torch.is_grad_enabled() or inside_custom_function()):
         return False
     return call.data.requires_grad or any(tensor.requires_grad for tensor in (*call.params, *call.states))
 
 
-def _unsupported(call: Call) -> str:
+def _unsupported(call: PackedCall) -> str:
     dtype = call.data.dtype
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
@@ -108,7 +108,7 @@ def _unsupported(call: Call) -> str:
     return ""
 
 
-def _well_formed(call: Call, layout: Layout) -> bool:
+def _well_formed(call: PackedCall, layout: PackedLayout) -> bool:
     """Whether this is a call that a layer could have made. Any other gets the stock kernel's result or error."""
     states, sizes = call.states, layout.sizes
     if call.data.shape[0] != layout.positions or call.data.shape[1] == 0:
@@ -125,7 +125,7 @@ def _well_formed(call: Call, layout: Layout) -> bool:
     return width > 0 and [param.shape for param in call.params] == expected
 
 
-def make_plan(call: Call) -> Plan:
+def make_plan(call: PackedCall) -> Plan:
     choice = choose(call)
     if isinstance(choice, str):
         return Plan("stock", choice)
@@ -138,7 +138,7 @@ def make_plan(call: Call) -> Plan:
     return Plan(strategy.name, "", forward, backward)
 
 
-def _directions(call: Call) -> Iterator[tuple[Weights[Tensor], bool, bool]]:
+def _directions(call: PackedCall) -> Iterator[tuple[Weights[Tensor], bool, bool]]:
     """Each direction's weights, whether its layer has a backward pass, and whether its input needs a gradient."""
     each = len(call.params) // (call.layers * call.directions)
     wants_data = call.data.requires_grad

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .layout import Layout
+from .layout import PackedLayout
 
 _ONEDNN_FROM_MACS = 1 << 20
 # A weight of this many numbers no longer fits the second-level cache. It is worth a finer choice of shapes, and a copy
@@ -75,7 +75,7 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> T
 class StepProduct:
     """`rows @ weight.T` for the few rows of one time step, with the weight prepared once for all the steps."""
 
-    def __init__(self, weight: Tensor, layout: Layout) -> None:
+    def __init__(self, weight: Tensor, layout: PackedLayout) -> None:
         self._weight, self._transposed = weight, weight.t()
         macs = weight.numel()
         self._onednn_from = max(2, _ONEDNN_FROM_MACS // macs) if onednn_takes(weight) else layout.batch + 1

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .layout import Layout
+from .layout import PackedLayout
 
 # What a kernel call and a time step cost, each in cells (one step of one row).
 _CALL_CELLS = 112
@@ -33,7 +33,7 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def cover(layout: Layout, hidden: int) -> list[Rectangle]:
+def cover(layout: PackedLayout, hidden: int) -> list[Rectangle]:
     """Rectangles, in time order, that hold every position at the least cost in padding and calls.
 
     Their sides lie on a coarse grid, because oneDNN compiles a kernel for each shape that it has not seen.

@@ -10,8 +10,9 @@ from torch.utils.data import Sampler
 
 from ..lengths import bucketing
 from ..lengths.bucketing import Stream
-from ..lengths.distribution import MAX_LENGTH, Ints, whole_number
+from ..lengths.distribution import MAX_LENGTH, whole_number
 from ..lengths.sources import as_lengths
+from ..support.arrays import Ints
 from ..support.errors import InputError
 
 _STATE_VERSION = 1
@@ -132,7 +133,7 @@ class BucketBatchSampler(Sampler[list[int]]):
             if self._max_tokens is None:
                 starts = bucketing.starts_by_size(lengths.size, self._batch_size, seed, epoch)
             else:
-                starts = bucketing.starts_by_budget(bucketing.width_steps(lengths[order]), self._max_tokens)
+                starts = bucketing.starts_by_budget(bucketing.width_stairs(lengths[order]), self._max_tokens)
             random = bucketing.generator(Stream.BATCH_ORDER, seed, epoch)
             spans = _evened(starts, lengths.size, self._world_size, random)
             # The ranks wait for each other at every step, so a step takes neighbouring batches, of similar cost.

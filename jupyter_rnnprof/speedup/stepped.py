@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .direction import Direction, Request, Weights
 from .gates import CELLS, Steps
-from .layout import Chunk, Layout
+from .layout import Chunk, PackedLayout
 from .memory import buffer
 from .products import WeightGradient, project
 
@@ -40,10 +40,10 @@ def _plus(total: Tensor | None, part: Tensor) -> Tensor:
 class Stepped:
     name = "stepped"
 
-    def forward_macs(self, layout: Layout, weights: Weights[Tensor]) -> int:
+    def forward_macs(self, layout: PackedLayout, weights: Weights[Tensor]) -> int:
         return layout.positions * sum(matrix.numel() for matrix in _matrices(weights))
 
-    def backward_macs(self, layout: Layout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
+    def backward_macs(self, layout: PackedLayout, weights: Weights[Tensor], wants_data: bool, wants_h0: bool) -> int:
         to_weights = sum(matrix.numel() for matrix in _matrices(weights) if matrix.requires_grad)
         to_states = sum(matrix.numel() for matrix in _matrices(weights)[0 if wants_data else 1 :])
         return layout.positions * (to_weights + to_states) - (0 if wants_h0 else layout.batch * weights.w_hh.numel())

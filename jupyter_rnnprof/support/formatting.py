@@ -15,13 +15,13 @@ def significant(value: float) -> str:
     return f"{value:.2e}" if exponent < -4 else f"{value:,.{max(0, 2 - exponent)}f}"
 
 
-def _scaled(value: float | None, units: Sequence[str], step: int = 1000) -> str:
+def _scaled(value: float | None, units: Sequence[str], base: int = 1000) -> str:
     if value is None or not math.isfinite(value):
         return UNKNOWN
     power = 0
-    while power < len(units) - 1 and abs(value) / step**power >= 999.5:
+    while power < len(units) - 1 and abs(value) / base**power >= 999.5:
         power += 1
-    digits = str(int(value)) if not power and value == int(value) else significant(value / step**power)
+    digits = str(int(value)) if not power and value == int(value) else significant(value / base**power)
     return digits + units[power]
 
 
@@ -107,9 +107,9 @@ def printable(text: str) -> str:
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """A line for each row. ``sides`` has "<" or ">" for each column."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    fields = [[printable(field) for field in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*fields, strict=True)]
     return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
-        for row in cells
+        "  ".join(f"{field:{side}{width}}" for field, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in fields
     ]

@@ -8,11 +8,11 @@ from operator import attrgetter
 from typing import Any
 
 from ..results.layer import Layer
-from ..results.result import Record
+from ..results.result import Result
 from ..support.files import write_text
 
 _INT64 = 2**63
-# A spreadsheet runs a cell that starts with one of these, full-width forms included.
+# A spreadsheet runs a field that starts with one of these, full-width forms included.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
@@ -39,13 +39,13 @@ _COLUMNS = {
 }
 
 
-def to_dataframe(record: Record) -> Any:
+def to_dataframe(result: Result) -> Any:
     """A row for each layer. Unknown is missing, and counts stay exact: as Python integers, if they pass 64 bits."""
     import pandas as pd
 
     columns = {}
     for name, (dtype, read) in _COLUMNS.items():
-        values = [read(layer) for layer in record.layers]
+        values = [read(layer) for layer in result.layers]
         if dtype == "Int64" and any(value is not None and value >= _INT64 for value in values):
             columns[name] = pd.Series([pd.NA if value is None else value for value in values], dtype=object)
         else:
@@ -53,16 +53,16 @@ def to_dataframe(record: Record) -> Any:
     return pd.DataFrame(columns)
 
 
-def write_csv(record: Record, path: str | os.PathLike[str]) -> None:
+def write_csv(result: Result, path: str | os.PathLike[str]) -> None:
     """The same table in UTF-8. Unknown is empty, and text that a spreadsheet would run gets a leading apostrophe."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(_COLUMNS)
-    writer.writerows([_cell(read(layer)) for _, read in _COLUMNS.values()] for layer in record.layers)
+    writer.writerows([_csv_field(read(layer)) for _, read in _COLUMNS.values()] for layer in result.layers)
     write_text(path, buffer.getvalue())
 
 
-def _cell(value: Any) -> Any:
+def _csv_field(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     text = value.encode(errors="backslashreplace").decode()

@@ -8,11 +8,11 @@ from ..support.formatting import aligned
 from . import diff_words as words
 from .document.blocks import (
     Block,
-    Cell,
     Chart,
     Color,
     Column,
     Document,
+    Field,
     Figure,
     Findings,
     Row,
@@ -45,7 +45,7 @@ def text(diff: Diff) -> str:
     ]
     lines = [words.verdict(diff), "", *aligned(totals, "<>>><")]
     if layers := _by_importance(diff.layers):
-        rows = [[column.label for column in _COLUMNS], *map(words.layer_cells, layers[:_TEXT_LAYERS])]
+        rows = [[column.label for column in _COLUMNS], *map(words.layer_fields, layers[:_TEXT_LAYERS])]
         lines += ["", *aligned(rows, "<>>>>>")]
     if rest := layers[_TEXT_LAYERS:]:
         lines.append(
@@ -100,9 +100,9 @@ def _layer_table(layers: Sequence[LayerChange]) -> Table:
     rows = []
     for layer in layers:
         keys = (layer.flops.after, layer.flops.difference, layer.waste.after if layer.waste else None)
-        name, *cells = words.layer_cells(layer)
-        pairs = zip(cells, (*keys, layer.seconds.after, layer.seconds.difference), strict=True)
-        rows.append([Cell(name, help=layer.kind), *(Cell(text, key) for text, key in pairs)])
+        name, *fields = words.layer_fields(layer)
+        pairs = zip(fields, (*keys, layer.seconds.after, layer.seconds.difference), strict=True)
+        rows.append([Field(name, help=layer.kind), *(Field(text, key) for text, key in pairs)])
     return Table(_COLUMNS, rows, "By layer", words.NOISE)
 
 

@@ -55,7 +55,7 @@ def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:
     ]
 
 
-def layer_cells(layer: LayerChange) -> list[str]:
+def layer_fields(layer: LayerChange) -> list[str]:
     """Name, FLOPs, their change, waste, time, its change."""
     there = layer.presence == "both"
     return [

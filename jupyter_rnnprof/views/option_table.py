@@ -3,7 +3,7 @@
 from ..advice.options import Option, is_clear
 from ..advice.verdict import Verdict
 from ..support import formatting
-from .document.blocks import Bar, Block, Cell, Code, Color, Column, Details, Table, Text
+from .document.blocks import Bar, Block, Code, Color, Column, Details, Field, Table, Text
 
 _CAPTION = (
     "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or does harm. "
@@ -35,12 +35,12 @@ def table(verdict: Verdict) -> Table:
         Column("FLOP ceiling", "number", help="Forward and backward FLOPs now, over those afterwards"),
         Column("What it costs"),
     ]
-    rows: list[list[Cell | str]] = [
+    rows: list[list[Field | str]] = [
         [
             option.title + (" (advised)" if option is verdict.advised else ""),
             _gain(option, top),
             _basis(option),
-            Cell(formatting.ratio(option.flop_ceiling), option.flop_ceiling and round(option.flop_ceiling, 3)),
+            Field(formatting.ratio(option.flop_ceiling), option.flop_ceiling and round(option.flop_ceiling, 3)),
             option.cost,
         ]
         for option in verdict.options
@@ -48,13 +48,13 @@ def table(verdict: Verdict) -> Table:
     return Table(columns, rows, caption=_CAPTION if verdict.advised else _CAPTION.partition(". ")[2])
 
 
-def _gain(option: Option, top: float) -> Cell:
+def _gain(option: Option, top: float) -> Field:
     if option.gain is None:
-        return Cell(formatting.UNKNOWN)
+        return Field(formatting.UNKNOWN)
     if option.basis == "upper bound":
-        return Cell(f"up to {formatting.ratio(option.gain)}", round(option.gain, 3))
+        return Field(f"up to {formatting.ratio(option.gain)}", round(option.gain, 3))
     bar = Bar(option.gain / top, Color.REAL if is_clear(option) and not option.harmful else Color.UNKNOWN)
-    return Cell(formatting.ratio(option.gain), round(option.gain, 3), [bar])
+    return Field(formatting.ratio(option.gain), round(option.gain, 3), [bar])
 
 
 def _basis(option: Option) -> str:

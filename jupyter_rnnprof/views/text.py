@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 
 from ..advice.verdict import Verdict, verdict
-from ..results.result import Record
+from ..results.result import Result
 from ..support import formatting
 from .document.bars import shortened
-from .document.blocks import Cell, Figure, Findings, Table
+from .document.blocks import Field, Figure, Findings, Table
 from .panel import comparison, findings, layer_tables, padding, ranks, timing
 
 WIDTH = 100
@@ -16,28 +16,28 @@ _MAX_LAYERS = 25
 _MAX_NAME = 40
 
 
-def summary(record: Record) -> str:
+def summary(result: Result) -> str:
     """The verdict and the headline figures, then the evidence. No line holds a control character."""
-    advice = verdict(record) if record.layers else Verdict(findings.no_layers(record))
+    advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
     parts = [
         _wrapped(advice.sentence),
-        _figures(findings.figures(record)),
+        _figures(findings.figures(result)),
         "\n".join(
             _wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
-            for alert in findings.alerts(record, advice.warning)
+            for alert in findings.alerts(result, advice.warning)
         ),
     ]
-    if record.layers:
+    if result.layers:
         parts += [
-            _table(layer_tables.costs(record, _MAX_LAYERS)),
-            _wrapped(padding.evidence(record)),
-            _time(record),
-            *_comparison(record),
+            _table(layer_tables.costs(result, _MAX_LAYERS)),
+            _wrapped(padding.evidence(result)),
+            _time(result),
+            *_comparison(result),
             *_advice(advice),
         ]
-    if record.ranks is not None:
-        parts.append(_lines(ranks.text(record)))
-    parts.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(record).items())))
+    if result.ranks is not None:
+        parts.append(_lines(ranks.text(result)))
+    parts.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(result).items())))
     return "\n\n".join(filter(None, parts))
 
 
@@ -55,20 +55,20 @@ def _figures(figures: Sequence[Figure]) -> str:
     return _aligned([list(map(formatting.printable, row)) for row in rows], [False] * 4) if rows else ""
 
 
-def _time(record: Record) -> str:
-    wall, seconds = record.timing.wall, timing.parts(record.timing)
+def _time(result: Result) -> str:
+    wall, seconds = result.timing.wall, timing.parts(result.timing)
     shares = [
         f"{name} {formatting.seconds(each)} ({formatting.share(each / wall)})" for name, each in seconds.items() if wall
     ]
-    return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(record))
+    return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(result))
 
 
-def _comparison(record: Record) -> list[str]:
-    if not comparison.applies(record):
+def _comparison(result: Result) -> list[str]:
+    if not comparison.applies(result):
         return []
-    measured = record.comparison
+    measured = result.comparison
     if measured is None or not measured.seconds:
-        return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(record)}")]
+        return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(result)}")]
     sentences = [measured.verdict, *comparison.qualifications(measured)]
     return [_wrapped(" ".join(sentences)), _table(comparison.table(measured))]
 
@@ -84,7 +84,7 @@ def _table(table: Table) -> str:
     labels = [column.label for column in table.columns]
     bases: list[str] = [column.basis or "" for column in table.columns]
     body = [
-        [shortened(formatting.printable(cell.text if isinstance(cell, Cell) else cell), _MAX_NAME) for cell in row]
+        [shortened(formatting.printable(field.text if isinstance(field, Field) else field), _MAX_NAME) for field in row]
         for row in [*table.rows, table.total]
         if row
     ]
@@ -92,12 +92,12 @@ def _table(table: Table) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]], to_right: Sequence[bool]) -> str:
-    widths = [max(map(_columns, cells)) for cells in zip(*rows, strict=True)]
+    widths = [max(map(_columns, fields)) for fields in zip(*rows, strict=True)]
     lines = []
     for row in rows:
-        gaps = [" " * (width - _columns(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [gap + cell if right else cell + gap for cell, gap, right in zip(row, gaps, to_right, strict=True)]
-        lines.append("  ".join(cell for cell in cells if cell).rstrip())
+        gaps = [" " * (width - _columns(field)) for field, width in zip(row, widths, strict=True)]
+        fields = [gap + field if right else field + gap for field, gap, right in zip(row, gaps, to_right, strict=True)]
+        lines.append("  ".join(field for field in fields if field).rstrip())
     return "\n".join(filter(None, lines))
 
 

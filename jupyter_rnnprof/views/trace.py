@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ..results.result import Record
+from ..results.result import Result
 from ..results.timing import Span
 from ..support.files import write_text
 
@@ -13,21 +13,21 @@ _PROCESS, _STEPS, _CALLS = 1, 1, 2
 Event = dict[str, Any]
 
 
-def write_trace(record: Record, path: str | os.PathLike[str]) -> None:
+def write_trace(result: Result, path: str | os.PathLike[str]) -> None:
     """One track of steps, one of the layers' first calls, and counters for each step's FLOPs and padding."""
-    events = [*_names(record), *_steps(record), *_calls(record)]
+    events = [*_names(result), *_steps(result), *_calls(result)]
     trace = {"traceEvents": [{"pid": _PROCESS, **event} for event in events], "displayTimeUnit": "ms"}
     write_text(path, json.dumps(trace, separators=(",", ":"), allow_nan=False))
 
 
-def _names(record: Record) -> Iterator[Event]:
+def _names(result: Result) -> Iterator[Event]:
     steps, calls = "Steps", "Layers"
-    if record.ranks and record.ranks.members:
-        steps, calls = "Steps (mean over ranks)", f"Layers (rank {record.ranks.members[0].rank})"
-    if not record.environment.device.startswith("cpu"):
+    if result.ranks and result.ranks.members:
+        steps, calls = "Steps (mean over ranks)", f"Layers (rank {result.ranks.members[0].rank})"
+    if not result.environment.device.startswith("cpu"):
         calls += ", as launched by the host"
-    rank = f", rank {record.ranks.origin.rank}" if record.ranks and record.ranks.origin else ""
-    yield {"ph": "M", "name": "process_name", "args": {"name": f"rnnprof on {record.environment.device}{rank}"}}
+    rank = f", rank {result.ranks.origin.rank}" if result.ranks and result.ranks.origin else ""
+    yield {"ph": "M", "name": "process_name", "args": {"name": f"rnnprof on {result.environment.device}{rank}"}}
     yield {"ph": "M", "name": "thread_name", "tid": _STEPS, "args": {"name": steps}}
     yield {"ph": "M", "name": "thread_name", "tid": _CALLS, "args": {"name": calls}}
 
@@ -41,13 +41,13 @@ def _slice(name: str, track: int, start: int, end: int, args: Event) -> Event:
     return {"ph": "X", "name": name, "tid": track, "ts": start, "dur": max(0, end - start), "args": args}
 
 
-def _steps(record: Record) -> Iterator[Event]:
+def _steps(result: Result) -> Iterator[Event]:
     sizes: dict[int, tuple[int, int]] = {}
-    for batch in record.batches:
+    for batch in result.batches:
         real, padded = sizes.get(batch.step, (0, 0))
-        sizes[batch.step] = real + batch.real_steps, padded + batch.padded_steps
-    ends = [step.start for step in record.steps[1:]] + [record.timing.wall + record.timing.profiler]
-    for index, (step, end) in enumerate(zip(record.steps, ends, strict=False)):
+        sizes[batch.step] = real + batch.real_positions, padded + batch.padded_positions
+    ends = [step.start for step in result.steps[1:]] + [result.timing.wall + result.timing.profiler]
+    for index, (step, end) in enumerate(zip(result.steps, ends, strict=False)):
         args = {
             "flops": 2 * step.macs,
             "forward_seconds": step.forward_seconds,
@@ -63,10 +63,10 @@ def _steps(record: Record) -> Iterator[Event]:
         yield _slice(f"step {index}", _STEPS, start, _microseconds(end), known)
 
 
-def _calls(record: Record) -> Iterator[Event]:
-    kinds = {layer.name: layer.kind for layer in record.layers}
+def _calls(result: Result) -> Iterator[Event]:
+    kinds = {layer.name: layer.kind for layer in result.layers}
     open_ends: list[int] = []
-    for span in sorted(record.spans, key=_outermost_first):
+    for span in sorted(result.spans, key=_outermost_first):
         start, end = _microseconds(span.start), _microseconds(span.start + span.seconds)
         while open_ends and open_ends[-1] <= start:
             open_ends.pop()

@@ -22,12 +22,12 @@ def collate(rows):
     return pad_sequence(rows, batch_first=True), torch.tensor([len(row) for row in rows])
 
 
-def run(record, name, batch_first=True, **names):
+def run(result, name, batch_first=True, **names):
     """The option, and the names after its code has run among a user's."""
     torch.manual_seed(0)
     dataset = [torch.randn(length, 3) for length in ROWS]
     x, lengths = collate(dataset[:8])
-    net = nn.ModuleDict({"rnn": nn.LSTM(3, 4, batch_first=batch_first, bidirectional=record is not PACKED)})
+    net = nn.ModuleDict({"rnn": nn.LSTM(3, 4, batch_first=batch_first, bidirectional=result is not PACKED)})
     names = {
         "dataset": dataset,
         "row_lengths": ROWS,
@@ -37,7 +37,7 @@ def run(record, name, batch_first=True, **names):
         "x": x if batch_first else x.transpose(0, 1),
         "lengths": lengths,
     } | names
-    option = next(option for option in verdict(record).options if option.name == name)
+    option = next(option for option in verdict(result).options if option.name == name)
     exec(option.code, names)
     return option, names
 
@@ -53,8 +53,8 @@ def test_a_new_loader_has_every_row_and_reaches_the_flop_ceiling(name):
 
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize(("record", "name"), [(DENSE, "pack"), (DENSE, "accelerate"), (PACKED, "unpack")])
-def test_each_way_gives_every_row_its_output_alone(record, name, batch_first):
-    _, names = run(record, name, batch_first)
+def test_each_variant_gives_every_row_its_output_alone(result, name, batch_first):
+    _, names = run(result, name, batch_first)
     out = names["out"] if batch_first else names["out"].transpose(0, 1)
     for index, row in enumerate(names["dataset"][:8]):
         alone, (final, _) = names["rnn"](row)
@@ -74,11 +74,11 @@ def test_accelerating_changes_the_users_model(name):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_trimming_keeps_every_real_step(side):
-    record = tagger(BATCHES, width=200)
-    record = replace(record, batches=tuple(replace(batch, side=side) for batch in record.batches))
+def test_trimming_keeps_every_real_position(side):
+    result = tagger(BATCHES, width=200)
+    result = replace(result, batches=tuple(replace(batch, side=side) for batch in result.batches))
     x = pad_sequence([torch.ones(n) for n in (3, 5, 200)], batch_first=True, padding_side=side)[:2]
-    _, names = run(record, "trim", x=x, lengths=torch.tensor([3, 5]))
+    _, names = run(result, "trim", x=x, lengths=torch.tensor([3, 5]))
     assert (names["x"].shape, names["x"].sum()) == ((2, 5), 8)
 
 
@@ -90,15 +90,15 @@ def test_truncating_cuts_where_the_title_says():
 
 
 def test_the_fixes_outside_the_model(capsys):
-    record = replace(DENSE, timing=Timing("host", 10, 1, 1, loading=3, optimizer=2.5, fusable=2.5))
-    _, names = run(record, "loader")
+    result = replace(DENSE, timing=Timing("host", 10, 1, 1, loading=3, optimizer=2.5, fusable=2.5))
+    _, names = run(result, "loader")
     assert sum(len(lengths) for _, lengths in names["loader"]) == len(ROWS)
     weight = torch.ones(1, requires_grad=True)
-    fused = run(record, "optimizer", optimizer=torch.optim.SGD([weight], lr=0.25, momentum=0.5))[1]["optimizer"]
+    fused = run(result, "optimizer", optimizer=torch.optim.SGD([weight], lr=0.25, momentum=0.5))[1]["optimizer"]
     assert [fused.param_groups[0][key] for key in ("fused", "lr", "momentum")] == [True, 0.25, 0.5]
     weight.grad = torch.ones(1)
     for turn, expected in ((3, 1), (4, 0.75)):
-        run(replace(record, timing=replace(record.timing, fusable=0)), "accumulate", optimizer=fused, turn=turn)
+        run(replace(result, timing=replace(result.timing, fusable=0)), "accumulate", optimizer=fused, turn=turn)
         assert weight.item() == expected
-    run(record, "outside", step=lambda: sorted(ROWS))
+    run(result, "outside", step=lambda: sorted(ROWS))
     assert "builtins.sorted" in capsys.readouterr().out

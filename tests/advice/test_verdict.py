@@ -15,7 +15,7 @@ TWO = [[10, 90], [11, 91]]  # 362 steps as they are, and 204 sorted; 202 are rea
 
 
 def compared(written, outputs=0.0, error=0.02, **seconds):
-    spread = {way: (each / (1 + error), each * (1 + error)) for way, each in seconds.items()}
+    spread = {variant: (each / (1 + error), each * (1 + error)) for variant, each in seconds.items()}
     return Comparison("", seconds, spread, written=written, output_difference=outputs, state_difference=0.5)
 
 
@@ -124,8 +124,8 @@ def test_time_outside_the_model_comes_first(timing, name, gain):
 
 
 @pytest.mark.parametrize("record", [tagger(), tagger(calibration=Clock(), timing=Timing("none", 1, None, None))])
-def test_flops_are_never_offered_as_a_speed_up(record):
-    found = verdict(record)
+def test_flops_are_never_offered_as_a_speed_up(result):
+    found = verdict(result)
     assert found.advised is None
     assert {option.gain for option in found.options if option.name != "leave"} == {None}
     assert options(found)["bucket"].flop_ceiling > 2
@@ -146,8 +146,8 @@ def test_one_batch_says_nothing_about_reordering():
         tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2)),
     ],
 )
-def test_leave_it_is_not_said_of_options_that_were_never_judged(record):
-    found = verdict(record)
+def test_leave_it_is_not_said_of_options_that_were_never_judged(result):
+    found = verdict(result)
     assert found.advised is None
     assert found.sentence.startswith("Padding is 44% of the steps")
 
@@ -165,15 +165,15 @@ def test_what_is_unknown_is_said():
     assert (verdict(unfitted).advised.name, verdict(unfitted).advised.flop_ceiling) == ("bucket", None)
 
 
-def test_every_gain_from_a_way_agrees_with_the_comparison():
+def test_every_gain_from_a_variant_agrees_with_the_comparison():
     """The calibration has acceleration ten times too slow, and the cell's own time holds one-off set-up."""
     rates = {"packed": (0, 1e-4, 0), "dense": (1e-4, 0, 0), "accelerated": (0, 2.8e-4, 0), REST: (0, 1e-5, 0)}
     comparison = compared("packed", 0.3, packed=0.5, dense=0.4, accelerated=0.1)
-    record = tagger(packed=True, model_seconds=10, calibration=Clock("packed", rates), comparison=comparison)
+    result = tagger(packed=True, model_seconds=10, calibration=Clock("packed", rates), comparison=comparison)
     expected = 1 / (0.1 + 0.9 * 0.1 / 0.5)
-    for found in (verdict(record), verdict(record, "ljspeech")):
+    for found in (verdict(result), verdict(result, "ljspeech")):
         assert (found.advised.name, found.advised.gain) == ("accelerate", pytest.approx(expected))
-    assert what_if(record).seconds / what_if(record, way="accelerated").seconds == pytest.approx(expected)
+    assert what_if(result).seconds / what_if(result, variant="accelerated").seconds == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("dense", "advised"), [(1.6, "accelerate"), (0.5, "unpack")])

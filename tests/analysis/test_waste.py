@@ -1,4 +1,4 @@
-"""Useful MACs and formulas for models whose cost is not simply so much a step."""
+"""Useful MACs and formulas for models whose cost is not simply so much a position."""
 
 import random
 
@@ -12,9 +12,9 @@ from tests.profiling import (
     FEATURES,
     HIDDEN,
     LENGTHS,
-    LSTM_STEP,
+    LSTM_MACS,
+    POSITIONS,
     ROWS,
-    STEPS,
     WIDTH,
     Dense,
     Tagger,
@@ -76,7 +76,7 @@ class Spectrogram(nn.Module):
 
 
 class Decodes(nn.Module):
-    """Attends to all that it has so far, at every step."""
+    """Attends to all that it has so far, at every position."""
 
     def forward(self, x, lengths):
         return torch.stack([(x[:, :t] @ x[:, :t].mT).sum() for t in range(1, x.size(1) + 1)])
@@ -122,7 +122,7 @@ def test_a_model_that_cuts_long_rows_has_its_rows_run_alone():
             return self.rnn(x[:, :50])[0]
 
     layer = profiled(Cuts(), floats(LONG, 100, fill=None), list(LONG)).layers[1]
-    assert (layer.forward.useful_macs, layer.formula) == (sum(min(n, 50) for n in LONG) * LSTM_STEP, None)
+    assert (layer.forward.useful_macs, layer.formula) == (sum(min(n, 50) for n in LONG) * LSTM_MACS, None)
 
 
 def test_a_model_that_takes_only_one_batch_size():
@@ -130,10 +130,10 @@ def test_a_model_that_takes_only_one_batch_size():
         def forward(self, x):
             return self.rnn(x, (torch.zeros(1, ROWS, HIDDEN),) * 2)[0]
 
-    assert profiled(Rigid(), floats()).forward.useful_macs == STEPS * LSTM_STEP
+    assert profiled(Rigid(), floats()).forward.useful_macs == POSITIONS * LSTM_MACS
 
 
-def test_a_model_that_takes_only_one_width_still_has_its_stepwise_layers_counted():
+def test_a_model_that_takes_only_one_width_still_has_its_per_position_layers_counted():
     class Flattens(Dense):
         def __init__(self):
             super().__init__()
@@ -142,7 +142,7 @@ def test_a_model_that_takes_only_one_width_still_has_its_stepwise_layers_counted
         def forward(self, x):
             return self.head(self.rnn(x)[0].flatten(1))
 
-    assert by_name(profiled(Flattens(), floats()))["model.rnn"].forward.useful_macs == STEPS * LSTM_STEP
+    assert by_name(profiled(Flattens(), floats()))["model.rnn"].forward.useful_macs == POSITIONS * LSTM_MACS
 
 
 def test_a_cost_that_depends_on_chance_is_unknown_and_says_why():
@@ -163,6 +163,6 @@ def test_training_and_evaluation_in_one_cell():
             model.train()(ids()).sum().backward()
         with torch.no_grad():
             model.eval()(ids((5, 1), 5))
-    assert by_name(run)["model.rnn"].forward.useful_macs == (3 * STEPS + 6) * LSTM_STEP
-    assert run._record.training
+    assert by_name(run)["model.rnn"].forward.useful_macs == (3 * POSITIONS + 6) * LSTM_MACS
+    assert run._result.training
     assert run.what_if(LENGTHS, ROWS, "sorted").backward_macs == run.backward.macs // 3

@@ -7,8 +7,8 @@ import random
 import torch
 
 from jupyter_rnnprof.benchmark import budget
-from jupyter_rnnprof.benchmark.layer_workload import Copy
-from jupyter_rnnprof.benchmark.workload import Run, Subject
+from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
+from jupyter_rnnprof.benchmark.workload import TimedRun, Workload
 from jupyter_rnnprof.capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 
 
@@ -26,24 +26,24 @@ class Clock:
         return seconds
 
     def price_layers(self, really_run=True, **costs):
-        """Each way of running a layer takes ``cost(lengths, width)``. With no price for it, nothing is accelerated."""
-        run = Copy.run
+        """Each variant of a layer takes ``cost(lengths, width)``. With no price for it, nothing is accelerated."""
+        run = LayerCopy.run
 
-        def priced(copy, way, inputs, lengths, state=None):
-            self.advance(costs[way](lengths.tolist(), inputs.shape[copy.layer.batch_first]))
-            return run(copy, way, inputs, lengths, state) if really_run else (inputs[:1] * 1, ())
+        def priced(copy, variant, inputs, lengths, state=None):
+            self.advance(costs[variant](lengths.tolist(), inputs.shape[copy.layer.batch_first]))
+            return run(copy, variant, inputs, lengths, state) if really_run else (inputs[:1] * 1, ())
 
-        self._monkeypatch.setattr(Copy, "run", priced)
-        self._monkeypatch.setattr(Copy, "accelerates", lambda copy, batch: "accelerated" in costs)
+        self._monkeypatch.setattr(LayerCopy, "run", priced)
+        self._monkeypatch.setattr(LayerCopy, "accelerates", lambda copy, batch: "accelerated" in costs)
 
 
-class Priced(Subject):
+class Priced(Workload):
     def __init__(self, clock, cost):
         self.clock, self.cost, self.timed = clock, cost, []
 
     def time(self, batch, limit=math.inf):
         self.timed.append(batch)
-        return Run(self.clock.advance(self.cost(batch.lengths, batch.width)))
+        return TimedRun(self.clock.advance(self.cost(batch.lengths, batch.width)))
 
 
 class PricedModel:
@@ -54,7 +54,7 @@ class PricedModel:
         self.device, self.shortest, self.longest, self.training = torch.device(device), shortest, longest, training
 
     @contextlib.contextmanager
-    def replaying(self):
+    def rerunning(self):
         def prepare(lengths, width):
             self.asked.append((tuple(lengths), width))
             return lambda: self.clock.advance(self.cost(lengths, width))

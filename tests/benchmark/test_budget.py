@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from jupyter_rnnprof.benchmark.budget import Stopwatch, median_interval
+from jupyter_rnnprof.benchmark.budget import BudgetTimer, median_interval
 from jupyter_rnnprof.support.errors import InputError
 from tests.benchmark.machine import Clock
 
@@ -13,11 +13,11 @@ from tests.benchmark.machine import Clock
 @pytest.mark.parametrize("budget", [0, -1, math.nan, math.inf, "3", None, True])
 def test_a_budget_must_be_a_positive_time(budget):
     with pytest.raises(InputError, match="positive number of seconds"):
-        Stopwatch(budget)
+        BudgetTimer(budget)
 
 
 def test_numpy_numbers_are_budgets():
-    assert Stopwatch(np.float32(2)).budget == Stopwatch(np.int64(2)).budget == 2.0
+    assert BudgetTimer(np.float32(2)).budget == BudgetTimer(np.int64(2)).budget == 2.0
 
 
 def test_a_gpu_run_counts_its_own_queued_work_and_no_earlier_work(monkeypatch):
@@ -29,7 +29,7 @@ def test_a_gpu_run_counts_its_own_queued_work_and_no_earlier_work(monkeypatch):
             clock.advance(queue.pop())
 
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
-    assert Stopwatch(9).time(lambda: queue.append(2.0), torch.device("cuda:1")) == 2.0
+    assert BudgetTimer(9).time(lambda: queue.append(2.0), torch.device("cuda:1")) == 2.0
 
 
 def test_an_interrupt_leaves_garbage_collection_on():
@@ -37,7 +37,7 @@ def test_an_interrupt_leaves_garbage_collection_on():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        Stopwatch(1).time(step, torch.device("cpu"))
+        BudgetTimer(1).time(step, torch.device("cpu"))
     assert gc.isenabled()
 
 

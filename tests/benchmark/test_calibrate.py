@@ -50,15 +50,15 @@ def real_epoch(cost, policy="random", size=32):
 
 
 def recurrent_model(clock, written="dense", stride=1, backward=False, **costs):
-    """A layer and a head, and the cost of that model in each way."""
+    """A layer and a head, and the cost of that model in each variant."""
     costs = {"dense": dense, "packed": packed, **costs}
     clock.price_layers(really_run=backward, **costs)
 
     def strided(lengths):
         return [-(-length // stride) for length in lengths]
 
-    def whole(way):
-        return lambda lengths, width: head(lengths, width) + costs[way](strided(lengths), *strided([width]))
+    def whole(variant):
+        return lambda lengths, width: head(lengths, width) + costs[variant](strided(lengths), *strided([width]))
 
     layer = layer_of(nn.RNN(1, 1), strided(SEEN[0].lengths), written=written, backward=backward)
     return PricedModel(clock, whole(written), training=backward), [layer], whole
@@ -69,7 +69,7 @@ def test_each_policy_and_batch_size_is_predicted_on_a_noisy_machine(monkeypatch,
     clock = Clock(monkeypatch, noise=0.1)
     calibration = calibrate(PricedModel(clock, cost), [], SEEN)
     assert clock.now <= 3
-    assert (calibration.ways, calibration.predict(epoch_of(), "packed")) == ((), None)
+    assert (calibration.variants, calibration.predict(epoch_of(), "packed")) == ((), None)
     for setting in SETTINGS:
         found, truth = calibration.predict(epoch_of(*setting)), 1.05 * real_epoch(cost, *setting)
         assert found.seconds == pytest.approx(truth, rel=0.1)
@@ -77,16 +77,16 @@ def test_each_policy_and_batch_size_is_predicted_on_a_noisy_machine(monkeypatch,
 
 
 @pytest.mark.parametrize("written", ["dense", "packed", "accelerated"])
-def test_each_way_is_predicted_however_the_model_is_written(monkeypatch, written):
+def test_each_variant_is_predicted_however_the_model_is_written(monkeypatch, written):
     clock = Clock(monkeypatch)
     model, layers, whole = recurrent_model(clock, written, accelerated=lambda lengths, _: 4e-4 + 5e-6 * sum(lengths))
     calibration = calibrate(model, layers, SEEN)
     assert clock.now <= 3
-    assert (calibration.written, set(calibration.ways)) == (written, {"dense", "packed", "accelerated"})
-    for way in calibration.ways:
+    assert (calibration.written, set(calibration.variants)) == (written, {"dense", "packed", "accelerated"})
+    for variant in calibration.variants:
         for setting in SETTINGS:
-            truth = real_epoch(whole(way), *setting)
-            assert calibration.predict(epoch_of(*setting), way).seconds == pytest.approx(truth, rel=0.12)
+            truth = real_epoch(whole(variant), *setting)
+            assert calibration.predict(epoch_of(*setting), variant).seconds == pytest.approx(truth, rel=0.12)
 
 
 def test_a_layer_after_a_stride_is_timed_at_its_own_lengths(monkeypatch):
@@ -95,10 +95,10 @@ def test_a_layer_after_a_stride_is_timed_at_its_own_lengths(monkeypatch):
     assert found.seconds == pytest.approx(real_epoch(whole("packed")), rel=0.12)
 
 
-def test_a_layer_whose_rows_are_not_the_models_is_not_offered_in_other_ways(monkeypatch):
+def test_a_layer_whose_rows_are_not_the_models_is_not_offered_in_other_variants(monkeypatch):
     over_characters = layer_of(nn.RNN(1, 1), [3, 8] * 200)
     calibration = calibrate(PricedModel(Clock(monkeypatch), dense), [over_characters], SEEN)
-    assert calibration.ways == ()
+    assert calibration.variants == ()
     assert calibration.predict(epoch_of()).seconds == pytest.approx(real_epoch(dense), rel=0.05)
 
 
@@ -188,13 +188,13 @@ def test_a_model_is_calibrated_without_lengths_but_not_on_the_meta_device(monkey
     assert calibrate(PricedModel(clock, dense, device="meta"), [], SEEN) is None
 
 
-@pytest.mark.parametrize("way", [None, "packed"])
+@pytest.mark.parametrize("variant", [None, "packed"])
 @pytest.mark.parametrize("setting", SETTINGS[:3])
-def test_measuring_runs_the_policys_own_batches(monkeypatch, setting, way):
+def test_measuring_runs_the_policys_own_batches(monkeypatch, setting, variant):
     clock, progress = Clock(monkeypatch), []
     model, layers, whole = recurrent_model(clock)
-    found = measure(model, layers, epoch_of(*setting), way, 5, progress.append)
-    truth = real_epoch(whole(way or "dense"), *setting)
+    found = measure(model, layers, epoch_of(*setting), variant, 5, progress.append)
+    truth = real_epoch(whole(variant or "dense"), *setting)
     assert found.seconds == pytest.approx(truth, rel=0.1)
     assert found.low < truth < found.high
     assert (found.extrapolated, found.timed_batches > 1, progress[-1]) == (False, True, 1)
@@ -209,7 +209,7 @@ def test_measuring_shortens_a_batch_that_is_too_slow_and_says_so(monkeypatch):
     assert clock.now <= 5
 
 
-def test_measuring_gives_nothing_for_refused_batches_or_a_way_that_the_model_lacks(monkeypatch):
+def test_measuring_gives_nothing_for_refused_batches_or_a_variant_that_the_model_lacks(monkeypatch):
     clock = Clock(monkeypatch)
     assert measure(PricedModel(clock, lambda lengths, width: 1e-3 / (width < 50)), [], epoch_of("fixed")) is None
     assert measure(PricedModel(clock, dense), [], epoch_of(), "packed") is None

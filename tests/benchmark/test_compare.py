@@ -7,26 +7,26 @@ import torch
 from torch import nn
 
 from jupyter_rnnprof.benchmark.compare import compare
-from jupyter_rnnprof.benchmark.layer_workload import Copy
+from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.benchmark.packed_backward import GradientCost
 from jupyter_rnnprof.capture.ledger.recurrent_calls import RecurrentCall
 from tests.benchmark.machine import Clock, call_of, layer_of
 
-LENGTHS = [2, 10, 3, 5]  # Half of the 40 steps are padding.
+LENGTHS = [2, 10, 3, 5]  # Half of the 40 positions are padding.
 
 
-def real_steps(seconds):
+def real_positions(seconds):
     return lambda lengths, width: seconds * sum(lengths)
 
 
-def all_steps(seconds):
+def all_positions(seconds):
     return lambda lengths, width: seconds * len(lengths) * width
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock(monkeypatch)
-    clock.price_layers(packed=real_steps(1e-3), dense=all_steps(1e-3))
+    clock.price_layers(packed=real_positions(1e-3), dense=all_positions(1e-3))
     return clock
 
 
@@ -41,7 +41,7 @@ def test_the_figures_cover_all_of_the_runs_calls(clock):
     assert found.macs == {"packed": 150 * 4 * 4 * 7, "dense": 280 * 4 * 4 * 7}
     assert found.steps_per_second["packed"] == pytest.approx(1000)
     assert (found.real_steps, found.written, found.winner, found.extrapolated) == (150, "packed", "packed", ())
-    assert all(low < found.seconds[way] < high for way, (low, high) in found.spread.items())
+    assert all(low < found.seconds[variant] < high for variant, (low, high) in found.spread.items())
     assert "forward only" in found.method
     assert "all 10 calls" in found.method
     assert clock.now <= 3
@@ -56,7 +56,7 @@ def test_a_win_is_put_down_to_the_padding(clock):
 
 def test_overlapping_intervals_are_no_clear_difference(monkeypatch):
     layers = [layer_of(nn.GRU(3, 4), LENGTHS)]
-    found = compared(monkeypatch, layers, noise=0.5, packed=real_steps(2.1e-3), dense=all_steps(1e-3))
+    found = compared(monkeypatch, layers, noise=0.5, packed=real_positions(2.1e-3), dense=all_positions(1e-3))
     assert found.winner is None
     assert "no clear difference" in found.verdict
 
@@ -73,15 +73,17 @@ def test_overlapping_intervals_are_no_clear_difference(monkeypatch):
 def test_a_loss_gets_only_a_reason_that_is_true_of_that_layer(monkeypatch, module, backward, reason):
     monkeypatch.setattr(GradientCost, "seconds", lambda self, size: 3e-6 * size)
     layers = [layer_of(module, LENGTHS, backward=backward)]
-    found = compared(monkeypatch, layers, packed=real_steps(1.8e-3), dense=all_steps(1e-4))
+    found = compared(monkeypatch, layers, packed=real_positions(1.8e-3), dense=all_positions(1e-4))
     assert found.verdict.startswith("Packing is 9.0× slower here, because")
     assert reason in found.verdict
     assert (found.winner, found.backward, "backward" in found.verdict) == ("dense", backward, backward)
 
 
-def test_accelerate_is_the_third_way_and_layers_it_leaves_alone_keep_their_packed_time(monkeypatch):
-    Clock(monkeypatch).price_layers(packed=real_steps(1e-3), dense=all_steps(1e-3), accelerated=real_steps(2e-4))
-    monkeypatch.setattr(Copy, "accelerates", lambda copy, batch: copy.layer.mode == "LSTM")
+def test_accelerate_is_the_third_variant_and_layers_it_leaves_alone_keep_their_packed_time(monkeypatch):
+    Clock(monkeypatch).price_layers(
+        packed=real_positions(1e-3), dense=all_positions(1e-3), accelerated=real_positions(2e-4)
+    )
+    monkeypatch.setattr(LayerCopy, "accelerates", lambda copy, batch: copy.layer.mode == "LSTM")
     found = compare([layer_of(nn.LSTM(3, 4), LENGTHS), layer_of(nn.GRU(3, 4), LENGTHS, name="top")])
     assert found.seconds == pytest.approx({"packed": 0.04, "dense": 0.08, "accelerated": 0.024})
     assert "rp.accelerate is 1.7× faster than the better of the two" in found.verdict
@@ -89,7 +91,7 @@ def test_accelerate_is_the_third_way_and_layers_it_leaves_alone_keep_their_packe
 
 def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypatch):
     clock = Clock(monkeypatch)
-    clock.price_layers(packed=real_steps(0.02), dense=all_steps(1e-4))
+    clock.price_layers(packed=real_positions(0.02), dense=all_positions(1e-4))
     found = compare([layer_of(nn.GRU(1, 1), [1000, 500])], budget=3)
     bound = re.match(r"Packing is at least (\d+)× slower here \(about 1[45]\d×, .* \d+ of 1,000 steps\)", found.verdict)
     assert 30 < int(bound[1]) < 150
@@ -99,7 +101,9 @@ def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypat
 
 
 def test_a_layer_too_slow_for_any_batch_is_reported(monkeypatch):
-    found = compared(monkeypatch, [layer_of(nn.GRU(3, 4), LENGTHS)], 1, packed=real_steps(0.3), dense=all_steps(0.3))
+    found = compared(
+        monkeypatch, [layer_of(nn.GRU(3, 4), LENGTHS)], 1, packed=real_positions(0.3), dense=all_positions(0.3)
+    )
     assert found.seconds == {}
     assert "could not be timed in a budget of 1 s" in found.verdict
 
@@ -136,7 +140,7 @@ def test_what_cannot_be_timed_gets_a_reason_and_no_figure(layers, answer):
 
 def test_batches_without_padding_are_said_to_have_none(monkeypatch):
     layers = [layer_of(nn.LSTM(3, 4, bidirectional=True), [6, 6])]
-    found = compared(monkeypatch, layers, packed=real_steps(1.5e-3), dense=all_steps(1e-3))
+    found = compared(monkeypatch, layers, packed=real_positions(1.5e-3), dense=all_positions(1e-3))
     assert found.verdict == (
         "Packing is 1.5× slower here, because these batches have no padding to skip, and packing and unpacking take "
         "time."
@@ -144,7 +148,7 @@ def test_batches_without_padding_are_said_to_have_none(monkeypatch):
     assert (found.flop_ratio, found.output_difference, found.state_difference) == (1, 0, 0)
 
 
-def test_unknown_calls_and_empty_rows_earn_no_real_steps(clock):
+def test_unknown_calls_and_empty_rows_earn_no_real_positions(clock):
     known = layer_of(nn.GRU(3, 4), call_of([0, 5], width=8), RecurrentCall(2, 8, None))
     found = compare([known, layer_of(nn.GRU(3, 4), RecurrentCall(2, 8, None), name="other")])
     assert (found.real_steps, found.seconds["dense"]) == (5, pytest.approx(0.016))
@@ -157,16 +161,18 @@ def test_backward_runs_in_any_mode_and_touches_nothing_of_the_users(monkeypatch,
     layer = layer_of(module, call_of(LENGTHS, values=values), backward=True)
     before = [tensor.clone() for tensor in (values, torch.get_rng_state(), *module.parameters())]
     copies = []
-    monkeypatch.setattr(Copy, "inputs", lambda copy, batch, own=Copy.inputs: copies.append(copy) or own(copy, batch))
+    monkeypatch.setattr(
+        LayerCopy, "inputs", lambda copy, batch, own=LayerCopy.inputs: copies.append(copy) or own(copy, batch)
+    )
     with mode():
-        found = compared(monkeypatch, [layer], **dict.fromkeys(["packed", "dense", "accelerated"], all_steps(4e-3)))
+        found = compared(monkeypatch, [layer], **dict.fromkeys(["packed", "dense", "accelerated"], all_positions(4e-3)))
     assert len(found.seconds) == 3
     assert all(weight.grad is not None for weight in copies[0].module.parameters())
     assert all(map(torch.equal, before, (values, torch.get_rng_state(), *module.parameters())))
     assert all(weight.grad is None for weight in (*module.parameters(), *layer.weights))
 
 
-def test_weights_made_in_inference_mode_and_autocast_are_replayed(clock):
+def test_weights_made_in_inference_mode_and_autocast_are_rerun(clock):
     with torch.inference_mode():
         layer = dataclasses.replace(layer_of(nn.GRU(3, 4), LENGTHS), autocast=torch.bfloat16)
     assert compare([layer]).winner == "packed"

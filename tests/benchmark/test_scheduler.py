@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_rnnprof.benchmark import scheduler
-from jupyter_rnnprof.benchmark.budget import Stopwatch
+from jupyter_rnnprof.benchmark.budget import BudgetTimer
 from jupyter_rnnprof.benchmark.workload import is_ragged, resized
 from jupyter_rnnprof.results.batch import Batch
 from tests.benchmark.machine import Clock, Priced
@@ -13,15 +13,15 @@ from tests.benchmark.machine import Clock, Priced
 SPEECH = Batch(tuple(range(700, 1601, 60)), 1600)
 
 
-def per_step(seconds):
+def per_position(seconds):
     return lambda lengths, width: seconds * len(lengths) * width
 
 
-def estimates(subjects, weights, budget=3.0):
-    watch = Stopwatch(budget)
-    tasks = [scheduler.Task(subject, weights) for subject in subjects]
-    scheduler.climb(tasks, watch, len(tasks))
-    scheduler.run(tasks, watch)
+def estimates(workloads, weights, budget=3.0):
+    timer = BudgetTimer(budget)
+    tasks = [scheduler.Task(workload, weights) for workload in workloads]
+    scheduler.climb(tasks, timer, len(tasks))
+    scheduler.run(tasks, timer)
     return [task.estimate() for task in tasks]
 
 
@@ -31,7 +31,7 @@ def test_the_budget_holds_and_the_interval_holds_the_truth(first, second, rows, 
     batch = Batch((width, *[max(1, width // 2)] * (rows - 1)), width)
     with pytest.MonkeyPatch.context() as patch:
         clock = Clock(patch)
-        found = estimates([Priced(clock, per_step(10**power)) for power in (first, second)], {batch: 2}, budget)
+        found = estimates([Priced(clock, per_position(10**power)) for power in (first, second)], {batch: 2}, budget)
     assert clock.now <= 1.5 * budget
     for power, estimate in zip((first, second), found, strict=True):
         assert estimate is None or estimate.seconds == pytest.approx(2 * rows * width * 10**power)
@@ -40,7 +40,7 @@ def test_the_budget_holds_and_the_interval_holds_the_truth(first, second, rows, 
 
 def test_the_budget_goes_on_one_real_run_where_it_fits(monkeypatch):
     clock = Clock(monkeypatch)
-    slow, quick = Priced(clock, per_step(1.9 / SPEECH.padded_steps)), Priced(clock, per_step(1e-6))
+    slow, quick = Priced(clock, per_position(1.9 / SPEECH.padded_positions)), Priced(clock, per_position(1e-6))
     found = estimates([slow, quick], {SPEECH: 1})
     assert slow.timed.count(SPEECH) == 1
     assert [estimate.extrapolated for estimate in found] == [False, False]
@@ -48,9 +48,9 @@ def test_the_budget_goes_on_one_real_run_where_it_fits(monkeypatch):
     assert clock.now <= 3
 
 
-def test_only_the_slow_subject_is_shortened_and_it_keeps_its_rows(monkeypatch):
+def test_only_the_slow_workload_is_shortened_and_it_keeps_its_rows(monkeypatch):
     clock = Clock(monkeypatch)
-    slow, quick = Priced(clock, per_step(30 / SPEECH.padded_steps)), Priced(clock, per_step(1e-6))
+    slow, quick = Priced(clock, per_position(30 / SPEECH.padded_positions)), Priced(clock, per_position(1e-6))
     cut, whole = estimates([slow, quick], {SPEECH: 1})
     assert cut.shortened == (slow.timed[-1].width, 1600)
     assert len(slow.timed[-1].lengths) == len(SPEECH.lengths)
@@ -61,19 +61,19 @@ def test_only_the_slow_subject_is_shortened_and_it_keeps_its_rows(monkeypatch):
 def test_a_quadratic_backward_is_foreseen(monkeypatch):
     class Packed(Priced):
         def gradient_seconds(self, batch):
-            return 1e-6 * batch.real_steps * batch.width
+            return 1e-6 * batch.real_positions * batch.width
 
     clock = Clock(monkeypatch)
-    subject = Packed(clock, lambda lengths, width: 1e-6 * (sum(lengths) + 100 * len(lengths)) * width)
-    (estimate,) = estimates([subject], {SPEECH: 1})
+    workload = Packed(clock, lambda lengths, width: 1e-6 * (sum(lengths) + 100 * len(lengths)) * width)
+    (estimate,) = estimates([workload], {SPEECH: 1})
     assert clock.now <= 3
-    assert estimate.seconds == pytest.approx(subject.cost(SPEECH.lengths, 1600), rel=0.01)
+    assert estimate.seconds == pytest.approx(workload.cost(SPEECH.lengths, 1600), rel=0.01)
 
 
-def test_a_machine_that_slows_down_does_not_favour_either_subject(monkeypatch):
+def test_a_machine_that_slows_down_does_not_favour_either_workload(monkeypatch):
     clock = Clock(monkeypatch)
-    subjects = [Priced(clock, lambda lengths, width: 1e-6 * len(lengths) * width * (1 + clock.now)) for _ in range(2)]
-    first, second = estimates(subjects, {SPEECH: 1})
+    workloads = [Priced(clock, lambda lengths, width: 1e-6 * len(lengths) * width * (1 + clock.now)) for _ in range(2)]
+    first, second = estimates(workloads, {SPEECH: 1})
     assert first.seconds == pytest.approx(second.seconds, rel=0.03)
 
 
@@ -100,7 +100,7 @@ def test_a_few_batches_stand_for_many_without_mixing_even_and_ragged_ones(monkey
     assert estimate.seconds == pytest.approx(sum(3 * cost(batch.lengths, batch.width) for batch in weights))
 
 
-def test_a_subject_may_refuse_short_or_small_batches(monkeypatch):
+def test_a_workload_may_refuse_short_or_small_batches(monkeypatch):
     def cost(lengths, width):
         if width < 50 or len(lengths) != len(SPEECH.lengths):
             raise RuntimeError("no")

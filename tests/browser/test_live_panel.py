@@ -4,8 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 SHOW = """
-from jupyter_rnnprof.views.widget import Panel
-from tests.views import sample
+from jupyter_rnnprof.views.document.widget import Panel
+from tests.views.document import sample
 panel = Panel(sample.document(), sample.Product())
 panel
 """

@@ -80,8 +80,8 @@ def test_five_hundred_layers_scroll_sort_and_filter(open_report, tmp_path):
 def test_hostile_and_endless_names_stay_text_and_stay_inside(open_report, tmp_path):
     hostile = ["</script><img src=x>", "<b>%{x}</b>&amp;", "model." * 80 + "end"]
     path = tmp_path / "hostile.html"
-    record = blind(layers=tuple(layer(name, 1000 + at, 500) for at, name in enumerate(hostile)))
-    path.write_text(html.page(build(record)[0]), encoding="utf-8")
+    result = blind(layers=tuple(layer(name, 1000 + at, 500) for at, name in enumerate(hostile)))
+    path.write_text(html.page(build(result)[0]), encoding="utf-8")
     page = open_report(path)
     overview = page.get_by_role("tabpanel", name="Overview")
     expect(names(overview)).to_have_text(hostile)

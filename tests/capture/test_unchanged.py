@@ -23,11 +23,11 @@ from jupyter_rnnprof.rerun import sample
 from jupyter_rnnprof.support import torch_internals
 from tests.profiling import (
     FEATURES,
-    HEAD_STEP,
+    HEAD_MACS,
     LENGTHS,
-    LSTM_STEP,
+    LSTM_MACS,
+    POSITIONS,
     ROWS,
-    STEPS,
     WIDTH,
     Dense,
     Tagger,
@@ -56,7 +56,7 @@ def global_state():
 
 
 def use_everything(run):
-    assert run._record.failure is None
+    assert run._result.failure is None
     run.compare(budget=0.1)
     run._calibrate(budget=0.2)
 
@@ -106,7 +106,7 @@ def train(profile, packed):
         with rp.profile() as run:
             loop()
         use_everything(run)
-        assert run.forward.useful_macs == 3 * STEPS * (LSTM_STEP + HEAD_STEP)
+        assert run.forward.useful_macs == 3 * POSITIONS * (LSTM_MACS + HEAD_MACS)
     else:
         loop()
     tensors = [*model.state_dict().values(), *(weight.grad for weight in model.parameters()), torch.rand(3)]
@@ -117,7 +117,7 @@ def train(profile, packed):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_training_is_bit_identical_with_every_replay_included(packed, capsys):
+def test_training_is_bit_identical_with_every_rerun_included(packed, capsys):
     before = global_state()
     expected, expected_plain = train(False, packed)
     tensors, plain = train(True, packed)
@@ -127,7 +127,7 @@ def test_training_is_bit_identical_with_every_replay_included(packed, capsys):
     assert global_state() == before
 
 
-def test_a_replay_leaves_gradients_of_outside_tensors_alone():
+def test_a_rerun_leaves_gradients_of_outside_tensors_alone():
     outside = torch.ones(FEATURES, requires_grad=True)
 
     class Scaled(Dense):
@@ -138,7 +138,7 @@ def test_a_replay_leaves_gradients_of_outside_tensors_alone():
         Scaled()(floats()).sum().backward()
     gradient = outside.grad.clone()
     use_everything(run)
-    assert run._record.calibration is not None
+    assert run._result.calibration is not None
     assert torch.equal(outside.grad, gradient)
 
 
@@ -167,8 +167,8 @@ def test_an_error_leaves_nothing_behind_but_a_partial_profile(error):
     with pytest.raises(error), run:
         Fails()(floats())
     assert global_state() == before
-    assert run.forward.macs == ROWS * WIDTH * LSTM_STEP
-    assert (run._record.stopped_by, run._record.failure) == (error.__name__, None)
+    assert run.forward.macs == ROWS * WIDTH * LSTM_MACS
+    assert (run._result.stopped_by, run._result.failure) == (error.__name__, None)
 
 
 def test_counting_goes_on_after_an_interrupt_that_the_cell_catches():
@@ -181,7 +181,7 @@ def test_counting_goes_on_after_an_interrupt_that_the_cell_catches():
         with pytest.raises(KeyboardInterrupt):
             Fails()(floats())
         model(floats())
-    assert run.forward.useful_macs == STEPS * LSTM_STEP
+    assert run.forward.useful_macs == POSITIONS * LSTM_MACS
 
 
 @pytest.mark.parametrize("method", ["begin_layer", "end_layer", "counted", "begin_backward", "add_backward", "install"])
@@ -192,7 +192,7 @@ def test_a_failure_of_the_profiler_is_reported_and_the_run_completes(method, mon
     model, tokens, before = Tagger(), ids(), global_state()
     twin = copy.deepcopy(model)
     twin(tokens).sum().backward()
-    monkeypatch.setattr(watcher.Session, method, broken)
+    monkeypatch.setattr(watcher.Watcher, method, broken)
     with pytest.warns(RuntimeWarning, match="on purpose"), rp.profile() as run:
         model(tokens).sum().backward()
     assert torch.equal(model.rnn.weight_hh_l0.grad, twin.rnn.weight_hh_l0.grad)
@@ -210,7 +210,7 @@ def test_neither_the_model_nor_its_graph_is_kept_alive():
     del model, output, loss, witness
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
-    assert run.forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)
+    assert run.forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)
 
 
 def test_a_large_models_memory_is_freed_with_it(monkeypatch):
@@ -222,7 +222,7 @@ def test_a_large_models_memory_is_freed_with_it(monkeypatch):
     del model
     gc.collect()
     assert storage.expired()
-    assert run.forward.useful_macs == STEPS * FEATURES * 3
+    assert run.forward.useful_macs == POSITIONS * FEATURES * 3
     assert run.what_if().seconds is None
 
 
@@ -231,8 +231,8 @@ def test_a_batch_past_the_byte_cap_is_kept_as_one_row(monkeypatch):
     model = nn.Sequential(nn.Linear(FEATURES, 3))
     with rp.profile() as run:
         model(floats())
-    (account,) = run._live._session.ledger.accounts.values()
-    assert account.sample.arguments["input"].shape == (1, WIDTH, FEATURES)
+    (group,) = run._live._session.ledger.groups.values()
+    assert group.sample.arguments["input"].shape == (1, WIDTH, FEATURES)
     assert run.layers[1].shape == "(B, T, 3)"
 
 
@@ -255,7 +255,7 @@ def test_profiles_nest():
         with rp.profile() as inner:
             checkpoint(model, ids(), use_reentrant=False).sum().backward()
         use_everything(inner)
-    assert outer.forward.macs == 2 * inner.forward.macs == 2 * ROWS * WIDTH * (LSTM_STEP + HEAD_STEP)
+    assert outer.forward.macs == 2 * inner.forward.macs == 2 * ROWS * WIDTH * (LSTM_MACS + HEAD_MACS)
     assert outer.backward == inner.backward
 
 
@@ -277,7 +277,7 @@ def test_scripting_tracing_and_exporting_work_inside_a_profile():
         torch.jit.script(encoder)
         traced, symbolic = torch.jit.trace(model, x), torch.fx.symbolic_trace(model)
         exported = torch.export.export(model, (x,)).module()
-    assert run._record.failure is None
+    assert run._result.failure is None
     assert run.uncounted == {}
     assert all(torch.equal(made(x), model(x)) for made in (traced, symbolic, exported))
 
@@ -287,7 +287,7 @@ def test_a_data_loader_with_workers_is_timed_as_loading():
     with rp.profile() as run:
         for x in torch.utils.data.DataLoader(list(floats()), batch_size=2, num_workers=1):
             model(x)
-    assert run.forward.macs == ROWS * WIDTH * LSTM_STEP
+    assert run.forward.macs == ROWS * WIDTH * LSTM_MACS
     assert 0 < run.timing.loading <= run.timing.outside
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-SECONDS_PER_STEP = 0.004
+SECONDS_PER_POSITION = 0.004
 WIDTHS = [[30, 4, 30, 4, 30, 30], [4, 30, 4, 30, 4, 4, 4, 4]]  # By rank. The first runs out of batches early.
 ACCUMULATED_WIDTH = 4  # Of a step before those, in which the ranks do not meet.
 
@@ -20,7 +20,7 @@ class Slow(nn.Module):
         self.register_buffer("scale", torch.ones(1))  # DDP broadcasts buffers in every forward.
 
     def forward(self, ids):
-        pause = SECONDS_PER_STEP * ids.size(1)
+        pause = SECONDS_PER_POSITION * ids.size(1)
         time.sleep(pause)
         output = self.rnn(self.embed(ids))[0] * self.scale
         output.register_hook(lambda _: time.sleep(pause))

@@ -39,7 +39,7 @@ class Talker(nn.Module):
 
 
 @pytest.mark.parametrize("where", TALK)
-def test_no_replay_repeats_a_models_own_collective(group, where):
+def test_no_rerun_repeats_a_models_own_collective(group, where):
     model = nn.parallel.DistributedDataParallel(Talker(TALK[where]))
     with rp.profile() as run:
         for width in (5, 8):

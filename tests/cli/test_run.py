@@ -76,9 +76,9 @@ def test_a_module_that_fails_gives_pythons_traceback_and_leaves_its_profile(tmp_
     # Any global hook sends a call down another path of torch's own Module.__call__.
     ours, theirs = (re.sub(r'  File ".*module.py".*\n(    .*\n)+', "", done.stderr) for done in (profiled, plain))
     assert ours.startswith(theirs)
-    record = storage.read(tmp_path / "run.json")
-    assert (record.forward.macs, record.stopped_by) == (MODEL_MACS, "RuntimeError")
-    assert record.steps[0].start < 0.1
+    result = storage.read(tmp_path / "run.json")
+    assert (result.forward.macs, result.stopped_by) == (MODEL_MACS, "RuntimeError")
+    assert result.steps[0].start < 0.1
 
 
 LOOP = """
@@ -104,9 +104,9 @@ def test_flags_choose_the_steps_the_lengths_and_the_recording(tmp_path):
     done = execute(tmp_path, *PROFILER, *flags.split(), "--record-layers", "rnn,GRU", "statistics.py")
     assert (done.returncode, done.stdout) == (0, "saved while running: True\nfrom a thread\n"), done.stderr
     assert done.stderr.count("rnnprof: saved") == 1
-    record, per_step = storage.read(tmp_path / "run.json"), 3 * 3 * (2 + 3)
-    assert (record.forward.macs, record.forward.useful_macs) == (2 * (4 + 5 + 6) * per_step, (5 + 6 + 7) * per_step)
-    assert {"packed", "dense"} <= record.comparison.seconds.keys()
+    result, per_step = storage.read(tmp_path / "run.json"), 3 * 3 * (2 + 3)
+    assert (result.forward.macs, result.forward.useful_macs) == (2 * (4 + 5 + 6) * per_step, (5 + 6 + 7) * per_step)
+    assert {"packed", "dense"} <= result.comparison.seconds.keys()
     recording = open_recording(tmp_path / "layers.st")
     assert [recording.tensors[call.tensors["input"].key].shape[0] for call in recording.manifest.calls] == [4, 5, 6]
     assert all("lengths" in call.tensors for call in recording.manifest.calls)

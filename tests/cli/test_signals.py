@@ -75,8 +75,8 @@ def test_a_signal_saves_the_profile_and_then_has_its_usual_effect(jobs, name):
     ended, output = ((jobs / name / file).read_text() for file in ("status", "output"))
     assert (int(ended), "cleaned up" in output) == (status, cleans_up), output
     assert output.count("Traceback") == (sent == signal.SIGINT)
-    record = storage.read(jobs / name / "run.json")
-    assert (record.layers[0].forward.macs, record.stopped_by, record.failure) == (MODEL_MACS, cause, None)
+    result = storage.read(jobs / name / "run.json")
+    assert (result.layers[0].forward.macs, result.stopped_by, result.failure) == (MODEL_MACS, cause, None)
 
 
 def test_a_script_stopped_before_any_model_keeps_the_earlier_profile_and_gets_no_summary(jobs):

@@ -12,7 +12,7 @@ import jupyter_rnnprof as rp
 from jupyter_rnnprof.cli.main import main
 from tests.cli import ddp_job
 
-MACS_PER_STEP = 3 * 3 * (2 + 3)
+MACS_PER_POSITION = 3 * 3 * (2 + 3)
 
 
 @pytest.fixture(scope="module")
@@ -32,34 +32,37 @@ def job(tmp_path_factory):
     return folder, done
 
 
-def test_the_profiler_makes_no_collective_call_even_in_its_replays(job):
+def test_the_profiler_makes_no_collective_call_even_in_its_reruns(job):
     folder, done = job
     (during, after), other = re.findall(r"^\d: (\d+) then (\d+)$", done.stdout, re.MULTILINE)
     assert int(during) > 0
     assert (during, after) == other == (during, "0")
-    record = rp.load(folder)._record
-    assert record.comparison.seconds
-    assert record.calibration is not None
+    result = rp.load(folder)._result
+    assert result.comparison.seconds
+    assert result.calibration is not None
 
 
 def test_the_ranks_files_merge_into_the_jobs_totals(job):
     folder, done = job
     assert sorted(path.name for path in folder.glob("*.json")) == ["rank-00000.json", "rank-00001.json"]
     run, steps = rp.load(folder), sum(map(sum, ddp_job.WIDTHS)) + 2 * ddp_job.ACCUMULATED_WIDTH
-    assert (run.forward.macs, run.forward.useful_macs) == (2 * steps * MACS_PER_STEP, 1.5 * steps * MACS_PER_STEP)
-    assert [(member.steps, member.padding_share) for member in run._record.ranks.members] == [(7, 0.25), (9, 0.25)]
+    assert (run.forward.macs, run.forward.useful_macs) == (
+        2 * steps * MACS_PER_POSITION,
+        1.5 * steps * MACS_PER_POSITION,
+    )
+    assert [(member.steps, member.padding_share) for member in run._result.ranks.members] == [(7, 0.25), (9, 0.25)]
     assert "The ranks ran from 7 to 9 steps" in str(run)
     assert done.stderr.count("Load the job's folder") == 1
 
 
 def test_waiting_follows_the_rank_with_the_longest_batch(job):
-    waiting = rp.load(job[0])._record.ranks.waiting
+    waiting = rp.load(job[0])._result.ranks.waiting
     assert waiting.slowest == (0, 1, 0, 1, 0, 0)
     assert 0 < waiting.recovered_seconds <= waiting.seconds < waiting.model_seconds
 
 
 def test_a_step_under_no_sync_is_marked(job):
-    assert rp.load(job[0] / "rank-00001.json")._record.ranks.origin.unsynced == (0,)
+    assert rp.load(job[0] / "rank-00001.json")._result.ranks.origin.unsynced == (0,)
 
 
 def test_a_ranks_recording_holds_its_own_gradients_not_the_averaged_ones(job):

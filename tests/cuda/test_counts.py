@@ -81,7 +81,7 @@ def test_the_closed_forms_hold_on_the_gpu(gpu, case):
     model, args = build()
     with rp.profile() as run:
         output = model(*args)
-    assert (run.forward.macs, run.uncounted, run._record.failure) == (case.macs, {}, None)
+    assert (run.forward.macs, run.uncounted, run._result.failure) == (case.macs, {}, None)
     assert case.useful_macs in (None, run.forward.useful_macs)
     assert all(torch.equal(got, want) for got, want in zip(tensors_in(output), expected, strict=True))
 
@@ -98,7 +98,7 @@ def test_training_costs_what_it_does_on_the_cpu(device, name):
 
 
 @pytest.mark.parametrize("packs", [False, True])
-def test_replays_leave_gradients_and_random_numbers_alone(device, packs):
+def test_reruns_leave_gradients_and_random_numbers_alone(device, packs):
     model = Tagger(dropout=0.5).to(device)
     args = moved((ids(), torch.tensor(LENGTHS) if packs else None), device)
 

@@ -43,4 +43,4 @@ def test_the_peak_is_the_allocator_s_own(gpu):
     with rp.profile() as run:
         model(x)
     peak = torch.cuda.max_memory_allocated()
-    assert run._record.peak_bytes == peak >= 4 * ROWS * WIDE
+    assert run._result.peak_bytes == peak >= 4 * ROWS * WIDE

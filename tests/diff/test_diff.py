@@ -18,18 +18,18 @@ BASE = run(BATCHES)
 HEAD = Layer("model.head", "Linear", 4, 10, Cost(40_800, 30_600), Cost(0, 0), 0.004, 1e-5)
 
 
-def slowed(record, factors):
+def slowed(result, factors):
     """The same run with each step's time multiplied."""
     steps = [
         replace(step, forward_seconds=step.forward_seconds * factor, backward_seconds=step.backward_seconds * factor)
-        for step, factor in zip(record.steps, np.broadcast_to(factors, len(record.steps)).tolist(), strict=True)
+        for step, factor in zip(result.steps, np.broadcast_to(factors, len(result.steps)).tolist(), strict=True)
     ]
     forward, backward = (sum(getattr(step, f"{part}_seconds") for step in steps) for part in ("forward", "backward"))
     return replace(
-        record,
+        result,
         steps=tuple(steps),
-        timing=replace(record.timing, forward=forward, backward=backward),
-        layers=(replace(record.layers[0], seconds=forward),),
+        timing=replace(result.timing, forward=forward, backward=backward),
+        layers=(replace(result.layers[0], seconds=forward),),
     )
 
 
@@ -94,21 +94,21 @@ def test_a_change_in_time_is_noise_within_the_drift_or_the_spread(command, facto
 def test_waiting_for_a_core_on_a_busy_machine_is_noise(command, shares, factor, result):
     steady = run([[10, 5]] * 8)
     before, after = (
-        replace(record, timing=replace(record.timing, contention=share))
-        for record, share in zip((steady, slowed(steady, factor)), shares, strict=True)
+        replace(each, timing=replace(each.timing, contention=share))
+        for each, share in zip((steady, slowed(steady, factor)), shares, strict=True)
     )
     assert diff(before, after).seconds.status == diff(before, after).layers[0].seconds.status == result
     assert ("The machine was busy" in command(before, after)[1]) == (shares[0] != shares[1])
 
 
 def test_varied_batches_do_not_hide_a_steady_slowdown():
-    record = run(np.random.default_rng(0).integers(1, 400, (12, 1)).tolist())
-    assert diff(record, slowed(record, 1.3)).seconds.status == "changed"
+    result = run(np.random.default_rng(0).integers(1, 400, (12, 1)).tolist())
+    assert diff(result, slowed(result, 1.3)).seconds.status == "changed"
 
 
 def test_chance_alone_is_called_a_change_in_about_one_case_in_twenty():
-    random, record = np.random.default_rng(0), run([[10]] * 6)
-    pairs = ([slowed(record, random.uniform(0.2, 1.8, 6)) for _ in range(2)] for _ in range(400))
+    random, result = np.random.default_rng(0), run([[10]] * 6)
+    pairs = ([slowed(result, random.uniform(0.2, 1.8, 6)) for _ in range(2)] for _ in range(400))
     assert 0.02 < np.mean([diff(*pair).seconds.status == "changed" for pair in pairs]) < 0.08
 
 

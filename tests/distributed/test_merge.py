@@ -15,14 +15,14 @@ from jupyter_rnnprof.support.errors import InputError
 from jupyter_rnnprof.views.document.blocks import Chart, Document, Findings, Table
 from jupyter_rnnprof.views.document.stored import to_json
 from jupyter_rnnprof.views.panel import ranks as view
-from tests.results.simulated import MACS_PER_STEP, SECONDS_PER_STEP, forward_seconds, job, run
+from tests.results.simulated import MACS_PER_POSITION, SECONDS_PER_POSITION, forward_seconds, job, run
 
 UNEVEN = [[[10, 5], [4, 4], [6, 1]], [[2, 2], [9, 3], [6, 6]]]
 
 
-def write(folder, records):
-    for record in records:
-        storage.save(record, folder / f"rank-{record.ranks.origin.rank:05d}.json")
+def write(folder, results):
+    for result in results:
+        storage.save(result, folder / f"rank-{result.ranks.origin.rank:05d}.json")
     return folder
 
 
@@ -37,15 +37,15 @@ def true_times(batches_by_rank):
 
 
 def test_work_is_summed_and_time_is_the_mean(tmp_path):
-    records = job(UNEVEN)
-    merged = read_folder(write(tmp_path, records))
-    assert merged.forward == Cost(MACS_PER_STEP * (40 + 34), MACS_PER_STEP * (30 + 28))
+    results = job(UNEVEN)
+    merged = read_folder(write(tmp_path, results))
+    assert merged.forward == Cost(MACS_PER_POSITION * (40 + 34), MACS_PER_POSITION * (30 + 28))
     assert merged.layers[0].calls == merged.evidence[0].calls == 6
     assert merged.layers[0].parameters == 500
-    assert merged.layers[0].seconds == pytest.approx((records[0].timing.forward + records[1].timing.forward) / 2)
+    assert merged.layers[0].seconds == pytest.approx((results[0].timing.forward + results[1].timing.forward) / 2)
     assert merged.timing.forward == pytest.approx(merged.layers[0].seconds)
     assert [member.padding_share for member in merged.ranks.members] == pytest.approx([10 / 40, 6 / 34])
-    assert merged.spans == records[0].spans
+    assert merged.spans == results[0].spans
 
 
 def test_one_rank_with_unknown_lengths_makes_the_total_waste_unknown():
@@ -59,7 +59,7 @@ def test_one_rank_with_unknown_lengths_makes_the_total_waste_unknown():
 
 def test_waiting_is_the_time_of_the_steps_that_a_rank_is_short_of_the_longest_batch():
     ranks = merge(job(UNEVEN)).ranks
-    each = 3 * SECONDS_PER_STEP
+    each = 3 * SECONDS_PER_POSITION
     assert ranks.waiting.step_seconds == pytest.approx([each * 16 / 2, each * 10 / 2, 0])
     assert ranks.waiting.slowest == (0, 1, None)
     assert [member.waiting_seconds for member in ranks.members] == pytest.approx([each * 10, each * 16])
@@ -84,17 +84,17 @@ def test_noise_and_stalls_in_the_times_are_not_taken_for_waiting():
         factor = random.lognormal(0, 0.1) * (20 if random.random() < 0.02 else 1)
         return replace(step, forward_seconds=step.forward_seconds * factor)
 
-    records = [replace(record, steps=tuple(map(shaken, record.steps))) for record in job(batches)]
-    assert merge(records).ranks.waiting.seconds == pytest.approx(true_times(batches)[0], rel=0.1)
+    results = [replace(result, steps=tuple(map(shaken, result.steps))) for result in job(batches)]
+    assert merge(results).ranks.waiting.seconds == pytest.approx(true_times(batches)[0], rel=0.1)
 
 
 def test_the_time_to_communicate_is_not_taken_for_waiting():
     batches = random_batches(4, 30)
-    records = [
+    results = [
         replace(each, steps=tuple(replace(step, backward_seconds=step.backward_seconds + 0.5) for step in each.steps))
         for each in job(batches)
     ]
-    assert merge(records).ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
+    assert merge(results).ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
 
 
 def test_ranks_that_accumulate_gradients_wait_only_for_the_sum_of_their_batches():
@@ -104,21 +104,21 @@ def test_ranks_that_accumulate_gradients_wait_only_for_the_sum_of_their_batches(
     waits = np.zeros((4, 13))
     waits[:, 2::3] = groups.max(axis=0) - groups
     unsynced = [step for step in range(13) if step % 3 != 2]
-    records = [
+    results = [
         run(own, (2 / 3 * seconds[rank] + waits[rank]).tolist(), Ranks(4, Origin(rank)).ended(unsynced))
         for rank, own in enumerate(batches)
     ]
-    waiting = merge(records).ranks.waiting
+    waiting = merge(results).ranks.waiting
     assert waiting.step_seconds == pytest.approx(waits[:, 2::3].mean(axis=0))
     assert waiting.slowest == tuple(groups.argmax(axis=0))
 
 
 def test_a_pipelines_later_stages_keep_their_formulas(tmp_path):
-    records = [
-        replace(record, layers=(replace(record.layers[0], name=name),), scaling=(Scaling(name, None, None),))
-        for record, name in zip(job(random_batches(3, 2)), ["first", "first", "second"], strict=True)
+    results = [
+        replace(result, layers=(replace(result.layers[0], name=name),), scaling=(Scaling(name, None, None),))
+        for result, name in zip(job(random_batches(3, 2)), ["first", "first", "second"], strict=True)
     ]
-    assert [each.layer for each in read_folder(write(tmp_path, records)).scaling] == ["first", "second"]
+    assert [each.layer for each in read_folder(write(tmp_path, results)).scaling] == ["first", "second"]
 
 
 def test_an_evaluation_on_one_rank_does_not_shift_its_steps():
@@ -129,19 +129,19 @@ def test_an_evaluation_on_one_rank_does_not_shift_its_steps():
 
 
 def test_equal_work_waits_for_nothing_and_no_backward_is_unknown():
-    records = job([[[5, 3], [5, 1]], [[5, 5], [2, 5]]])
-    assert merge(records).ranks.waiting.seconds == 0
-    assert "equal work" in view.text(merge(records))
+    results = job([[[5, 3], [5, 1]], [[5, 5], [2, 5]]])
+    assert merge(results).ranks.waiting.seconds == 0
+    assert "equal work" in view.text(merge(results))
     served = [
-        replace(each, steps=tuple(replace(step, backward_seconds=0.0) for step in each.steps)) for each in records
+        replace(each, steps=tuple(replace(step, backward_seconds=0.0) for step in each.steps)) for each in results
     ]
     assert merge(served).ranks.waiting is None
     assert "unknown" in view.text(merge(served)).splitlines()[0]
 
 
 def test_missing_ranks_are_named(tmp_path):
-    records = job(random_batches(8, 3))
-    merged = read_folder(write(tmp_path, [records[rank] for rank in (1, 2, 6, 7)]))
+    results = job(random_batches(8, 3))
+    merged = read_folder(write(tmp_path, [results[rank] for rank in (1, 2, 6, 7)]))
     assert merged.ranks.missing == (0, 3, 4, 5)
     assert "Missing: ranks 0, 3-5." in view.text(merged)
     assert set(merged.ranks.waiting.slowest) <= {1, 2, 6, 7}
@@ -182,7 +182,7 @@ def test_profiles_that_are_not_ranks_are_not_merged(tmp_path):
 def test_1024_ranks_merge_exactly_and_their_panel_stays_small(tmp_path):
     batches = random_batches(1024, 5)
     merged = read_folder(write(tmp_path, job(batches)))
-    assert merged.forward.useful_macs == MACS_PER_STEP * np.sum(batches)
+    assert merged.forward.useful_macs == MACS_PER_POSITION * np.sum(batches)
     assert merged.ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
     document = Document("", Findings(""), [view.section(merged)])
     (table,) = (block for block in document.blocks() if isinstance(block, Table))

@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.options import Options
+from jupyter_rnnprof.capture.options import WatchOptions
 from jupyter_rnnprof.distributed.merge import merge
 from jupyter_rnnprof.recording import file
 from jupyter_rnnprof.recording.manifest import Manifest
@@ -27,7 +27,7 @@ from jupyter_rnnprof.recording.recorder import Recorder
 from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.codec import field_defaults, stored_fields
 from jupyter_rnnprof.results.ranks import Origin, Ranks
-from jupyter_rnnprof.results.result import Record
+from jupyter_rnnprof.results.result import Result
 from jupyter_rnnprof.speedup import patch, sampler
 from jupyter_rnnprof.views.document import stored
 
@@ -53,6 +53,10 @@ class Tagger(nn.Module):
         return self.head(pad_packed_sequence(output)[0])
 
 
+# The listings keep the name that a class had when it was first stored.
+FIRST_NAMES = {"Result": "Record"}
+
+
 def fields_of(root):
     """A line for each stored field of the dataclass and of those inside it, with its type and its default."""
     lines, pending, seen = [], [root], set()
@@ -65,7 +69,7 @@ def fields_of(root):
             for name, hint in stored_fields(kind).items():
                 pending.append(hint)
                 lines.append(
-                    f"{kind.__name__}.{name}: {_spelled(hint)}" + f" = {defaults.get(name)!r}" * (name in defaults)
+                    f"{_spelled(kind)}.{name}: {_spelled(hint)}" + f" = {defaults.get(name)!r}" * (name in defaults)
                 )
     return "\n".join(sorted(lines)) + "\n"
 
@@ -77,17 +81,18 @@ def _spelled(hint):
         return " | ".join("None" if part is type(None) else _spelled(part) for part in parts)
     if parts:
         return f"{typing.get_origin(hint).__name__}[{', '.join(map(_spelled, parts))}]"
-    return re.sub("^Ellipsis$", "...", getattr(hint, "__name__", repr(hint)))
+    name = re.sub("^Ellipsis$", "...", getattr(hint, "__name__", repr(hint)))
+    return FIRST_NAMES.get(name, name)
 
 
 def profile(batches, recorder):
     model = Tagger()
-    with recorder, rp.Profile(Options(on_step=recorder.on_step)) as run:
+    with recorder, rp.Profile(WatchOptions(on_step=recorder.on_step)) as run:
         for lengths in batches:
             model(torch.randn(max(lengths), len(lengths), 2), torch.tensor(lengths)).square().sum().backward()
     run.compare(budget=1.0)
     run._calibrate()
-    return run._record
+    return run._result
 
 
 def write_recording():
@@ -97,14 +102,14 @@ def write_recording():
 
 
 def write_profile():
-    records = [profile(batches, Recorder(FOLDER / "unsaved")) for batches in BATCHES]
-    storage.save(records[0], FOLDER / f"profile-v{storage.VERSION}.json")
+    results = [profile(batches, Recorder(FOLDER / "unsaved")) for batches in BATCHES]
+    storage.save(results[0], FOLDER / f"profile-v{storage.VERSION}.json")
     (folder := FOLDER / f"ranks-v{storage.VERSION}").mkdir(exist_ok=True)
-    for rank, record in enumerate(records):
-        records[rank] = dataclasses.replace(record, ranks=Ranks(3, Origin(rank, "sample", "node", 1e9, 1e9 + 5)))
-        storage.save(records[rank], folder / f"rank-{rank:05d}.json")
-    storage.save(merge(records), FOLDER / f"merged-v{storage.VERSION}.json")
-    (FOLDER / f"profile-v{storage.VERSION}.fields").write_text(fields_of(Record))
+    for rank, result in enumerate(results):
+        results[rank] = dataclasses.replace(result, ranks=Ranks(3, Origin(rank, "sample", "node", 1e9, 1e9 + 5)))
+        storage.save(results[rank], folder / f"rank-{rank:05d}.json")
+    storage.save(merge(results), FOLDER / f"merged-v{storage.VERSION}.json")
+    (FOLDER / f"profile-v{storage.VERSION}.fields").write_text(fields_of(Result))
 
 
 def write_notebook():

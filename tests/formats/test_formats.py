@@ -12,7 +12,7 @@ from jupyter_rnnprof.cli.main import main
 from jupyter_rnnprof.recording import file
 from jupyter_rnnprof.recording.manifest import Manifest
 from jupyter_rnnprof.results import storage
-from jupyter_rnnprof.results.result import Record
+from jupyter_rnnprof.results.result import Result
 from jupyter_rnnprof.speedup import patch, sampler
 from jupyter_rnnprof.views.document import stored
 from tests.formats import interface, samples
@@ -26,7 +26,7 @@ def macs(batches):
 
 
 @pytest.mark.parametrize(
-    ("root", "name"), [(Record, f"profile-v{storage.VERSION}"), (Manifest, f"recording-v{file.VERSION}")]
+    ("root", "name"), [(Result, f"profile-v{storage.VERSION}"), (Manifest, f"recording-v{file.VERSION}")]
 )
 def test_the_stored_fields_change_only_with_the_format_version(root, name):
     way_out = "Raise the format's VERSION, add a migration, and run python -m tests.formats.samples."

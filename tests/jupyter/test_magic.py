@@ -13,7 +13,7 @@ import asyncio, time, torch
 from torch import nn
 from unittest import mock
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.notebook import progress
+from jupyter_rnnprof.jupyter import progress
 progress._INTERVAL = 0
 model, x = nn.Linear(3, 5), torch.randn(4, 6, 3)
 rnn = nn.GRU(3, 8, batch_first=True)

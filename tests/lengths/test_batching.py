@@ -23,13 +23,15 @@ def chunks(rows, size):
 
 
 def assert_same_shapes(epoch, batches, passes=1):
-    steps = defaultdict(list)
+    positions = defaultdict(list)
     for batch in batches:
-        steps[len(batch), max(batch)].append(sum(batch))
+        positions[len(batch), max(batch)].append(sum(batch))
     shapes = list(zip(epoch.rows.tolist(), epoch.widths.tolist(), strict=True))
-    assert sorted(shapes) == sorted(steps)
-    assert epoch.batches.tolist() == pytest.approx([len(steps[shape]) / passes for shape in shapes], rel=1e-9)
-    assert epoch.mean_real_steps.tolist() == pytest.approx([np.mean(steps[shape]) for shape in shapes], rel=1e-9)
+    assert sorted(shapes) == sorted(positions)
+    assert epoch.batches.tolist() == pytest.approx([len(positions[shape]) / passes for shape in shapes], rel=1e-9)
+    assert epoch.mean_real_positions.tolist() == pytest.approx(
+        [np.mean(positions[shape]) for shape in shapes], rel=1e-9
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,11 +57,11 @@ def test_fixed_and_sorted_equal_really_batching(rows, size, cut):
     kept = sorted(min(row, cut or row) for row in rows)
     epoch = plan_epoch(Lengths.from_rows(rows), "sorted", size, cut)
     assert_same_shapes(epoch, chunks(kept, size))
-    assert epoch.padded_steps == sum(len(batch) * max(batch) for batch in chunks(kept, size))
-    assert (epoch.real_steps, epoch.lost_steps) == (sum(kept), sum(rows) - sum(kept))
+    assert epoch.padded_positions == sum(len(batch) * max(batch) for batch in chunks(kept, size))
+    assert (epoch.real_positions, epoch.lost_positions) == (sum(kept), sum(rows) - sum(kept))
     assert epoch.truncated_rows == sum(row > (cut or row) for row in rows)
     fixed = plan_epoch(Lengths.from_rows(rows), "fixed", size, cut)
-    assert fixed.padded_steps == len(rows) * (cut or max(rows))
+    assert fixed.padded_positions == len(rows) * (cut or max(rows))
     assert dict(zip(fixed.rows, fixed.batches, strict=True)) == Counter(map(len, chunks(rows, size)))
 
 
@@ -90,14 +92,14 @@ def test_a_stand_in_for_many_rows_is_close_and_says_so(policy):
     lengths = preset("wikipedia").scaled(5 * batching.SIMULATED_ROWS)
     epoch, rows = plan_epoch(lengths, policy), lengths.rows()
     sampler = rp.BucketBatchSampler(rows, max_tokens=epoch.max_tokens)
-    assert epoch.padded_steps == pytest.approx(sum(len(batch) * rows[batch].max() for batch in sampler), rel=2e-3)
+    assert epoch.padded_positions == pytest.approx(sum(len(batch) * rows[batch].max() for batch in sampler), rel=2e-3)
     assert epoch.basis == "estimated"
     assert "100,000" in epoch.method
 
 
-def test_exact_steps_do_not_overflow():
+def test_exact_positions_do_not_overflow():
     epoch = plan_epoch(Lengths.from_histogram([1, 2 * 10**9], [1, 10**11]), "fixed")
-    assert (epoch.padded_steps, epoch.real_steps) == (2 * 10**9 * (10**11 + 1), 2 * 10**20 + 1)
+    assert (epoch.padded_positions, epoch.real_positions) == (2 * 10**9 * (10**11 + 1), 2 * 10**20 + 1)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -106,8 +108,10 @@ def test_example_batches_stand_for_the_pass(policy):
     batches = example_batches(epoch, 9)
     padded = [len(batch) * (150 if policy == "fixed" else max(batch)) for batch in batches]
     assert len(batches) == 9
-    assert np.mean(padded) == pytest.approx(epoch.padded_steps / epoch.batch_count, rel=0.03)
-    assert np.mean([sum(batch) for batch in batches]) == pytest.approx(epoch.real_steps / epoch.batch_count, rel=0.03)
+    assert np.mean(padded) == pytest.approx(epoch.padded_positions / epoch.batch_count, rel=0.03)
+    assert np.mean([sum(batch) for batch in batches]) == pytest.approx(
+        epoch.real_positions / epoch.batch_count, rel=0.03
+    )
     assert sorted(example_batches(plan_epoch(Lengths.from_rows([2, 2, 3]), policy))[0]) == [2, 2, 3]
 
 

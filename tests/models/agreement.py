@@ -22,7 +22,7 @@ def profile_unchanged(model, step):
     assert len(expected) > 1
     for got, want in zip(observed, expected, strict=True):
         assert torch.equal(got, want)
-    assert run._record.failure is None
+    assert run._result.failure is None
     assert run.uncounted == {}
     return run
 

@@ -12,12 +12,12 @@ from tests.models.agreement import assert_agrees, cut, profile_unchanged
 from tests.profiling import (
     CLASSES,
     FEATURES,
-    HEAD_STEP,
+    HEAD_MACS,
     HIDDEN,
     LENGTHS,
-    LSTM_STEP,
+    LSTM_MACS,
+    POSITIONS,
     ROWS,
-    STEPS,
     WIDTH,
     WORDS,
     Dense,
@@ -80,12 +80,12 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=0)
 
 
-def test_a_model_that_shifts_its_input_has_a_step_less_in_each_row():
+def test_a_model_that_shifts_its_input_has_a_position_less_in_each_row():
     model, tokens = LanguageModel(), ids()
     with rp.profile(pad_id=0) as run:
         model(tokens)
     step = 3 * HIDDEN * (FEATURES + HIDDEN) + HIDDEN * WORDS
-    assert (run.forward.macs, run.forward.useful_macs) == (ROWS * (WIDTH - 1) * step, (STEPS - ROWS) * step)
+    assert (run.forward.macs, run.forward.useful_macs) == (ROWS * (WIDTH - 1) * step, (POSITIONS - ROWS) * step)
 
 
 class Generator(nn.Module):
@@ -117,13 +117,13 @@ class Stepper(nn.Module):
         return self.rnn(self.embed(token), state)[1]
 
 
-def test_a_decoder_that_the_loop_calls_once_a_step_wastes_its_finished_rows():
+def test_a_decoder_that_the_loop_calls_once_a_position_wastes_its_finished_rows():
     model, state = Stepper(), torch.zeros(1, ROWS, HIDDEN)
     with rp.profile() as run:
         for token in ids().split(1, dim=1):
             state = model(token, state)
     step = 3 * HIDDEN * (FEATURES + HIDDEN)
-    assert (run.forward.macs, run.forward.useful_macs) == (ROWS * WIDTH * step, STEPS * step)
+    assert (run.forward.macs, run.forward.useful_macs) == (ROWS * WIDTH * step, POSITIONS * step)
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.RNN])
@@ -177,7 +177,7 @@ class Chooser(Tagger):
 def test_the_choices_of_an_example_are_rows_of_their_own(by_mask):
     tokens = ids().view(2, 2, WIDTH)
     run = profiled(Chooser(None if by_mask else 0), tokens, tokens != 0 if by_mask else None)
-    assert run.forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)
+    assert run.forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)
 
 
 class Speller(Tagger):
@@ -203,4 +203,4 @@ def test_fractions_that_are_named_as_something_else_are_not_lengths(name):
 def test_rows_may_be_padded_at_different_ends():
     tokens = ids()
     tokens[1] = tokens[1].flip(0)
-    assert profiled(Tagger(), tokens).forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)
+    assert profiled(Tagger(), tokens).forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)

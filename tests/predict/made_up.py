@@ -11,11 +11,11 @@ from jupyter_rnnprof.results.calibration import REST, Prediction
 from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.results.formula import Factor, Formula, Term
 from jupyter_rnnprof.results.layer import Layer, Scaling
-from jupyter_rnnprof.results.result import Environment, Record
+from jupyter_rnnprof.results.result import Environment, Result
 from jupyter_rnnprof.results.timing import Timing
 
-RNN, HEAD = 200_000, 5_000  # MACs a step.
-BYTES = 1024  # Kept for backward by each step of the recurrent layer.
+RNN, HEAD = 200_000, 5_000  # MACs a position.
+BYTES = 1024  # Kept for backward by each position of the recurrent layer.
 ENVIRONMENT = Environment("cpu", "a test", 1, "2", "3", "0")
 
 
@@ -25,7 +25,7 @@ def formula(weight, *sizes, rows=1):
 
 @dataclass(frozen=True)
 class Clock:
-    """Stands in for a calibration. For each way: seconds a padded step, a real step, and a step of a batch's width."""
+    """Stands in for a calibration. For each variant: seconds a padded position, a real one, and a unit of width."""
 
     written: str | None = "dense"
     rates: dict = field(default_factory=lambda: {"dense": (1e-5, 0, 0), "packed": (0, 1e-5, 4e-4)})
@@ -34,14 +34,14 @@ class Clock:
     notes: tuple = ()
 
     @property
-    def ways(self):
-        return tuple(way for way in self.rates if way not in (None, REST))
+    def variants(self):
+        return tuple(variant for variant in self.rates if variant not in (None, REST))
 
-    def predict(self, epoch, way=None):
-        if (rates := self.rates.get(way or self.written)) is None:
+    def predict(self, epoch, variant=None):
+        if (rates := self.rates.get(variant or self.written)) is None:
             return None
         seconds = float(
-            epoch.batches @ (rates @ np.array([epoch.rows * epoch.widths, epoch.mean_real_steps, epoch.widths]))
+            epoch.batches @ (rates @ np.array([epoch.rows * epoch.widths, epoch.mean_real_positions, epoch.widths]))
         )
         return Prediction(
             seconds, seconds / (1 + self.error), seconds * (1 + self.error), epoch.widths.max() > self.longest
@@ -55,7 +55,7 @@ def shuffled(count=40, size=32, name="ud-ewt"):
 def tagger(batches=None, *, packed=False, width=None, model_seconds=9.0, wall=10.0, loading=0.0, **fields):
     """A recurrent layer and a head, trained on these batches of lengths."""
     seen = tuple(Batch(tuple(rows), width or max(rows)) for rows in (shuffled() if batches is None else batches))
-    real, padded = sum(batch.real_steps for batch in seen), sum(batch.padded_steps for batch in seen)
+    real, padded = sum(batch.real_positions for batch in seen), sum(batch.padded_positions for batch in seen)
     run = real if packed else padded
     rnn, head = ("L", "M") if packed else ("T", "T")
     defaults = {
@@ -70,4 +70,4 @@ def tagger(batches=None, *, packed=False, width=None, model_seconds=9.0, wall=10
         "timing": Timing("host", wall, model_seconds / 3, 2 * model_seconds / 3, loading),
         "training": True,
     }
-    return Record(ENVIRONMENT, batches=seen, **defaults | fields)
+    return Result(ENVIRONMENT, batches=seen, **defaults | fields)

@@ -5,7 +5,7 @@ import pytest
 
 import jupyter_rnnprof.speedup.sampler as sampling
 from jupyter_rnnprof.lengths.presets import preset
-from jupyter_rnnprof.predict.observed import Setting, seen_in, written_way
+from jupyter_rnnprof.predict.observed import Setting, observed_in, written_variant
 from tests.predict.made_up import shuffled, tagger
 
 
@@ -19,7 +19,7 @@ def test_each_policy_is_recognised(name):
     longest = int(rows.max())
 
     def setting(batches, **more):
-        return seen_in(tagger([[int(n) for n in batch] for batch in batches], **more)).setting
+        return observed_in(tagger([[int(n) for n in batch] for batch in batches], **more)).setting
 
     assert setting(chunks(rows, 16)) == Setting("random", 16)
     assert setting(chunks(rows, 16), width=longest + 5) == Setting("fixed", 16, longest + 5)
@@ -32,22 +32,22 @@ def test_each_policy_is_recognised(name):
 
 
 def test_one_batch_run_many_times_is_no_policy():
-    seen = seen_in(tagger([[9, 4, 2]] * 10))
+    seen = observed_in(tagger([[9, 4, 2]] * 10))
     assert (seen.setting, seen.distinct_batches) == (Setting("random", 3), 1)
-    assert (seen.epoch.batch_count, seen.epoch.padded_steps, seen.epoch.real_steps) == (10, 270, 150)
+    assert (seen.epoch.batch_count, seen.epoch.padded_positions, seen.epoch.real_positions) == (10, 270, 150)
 
 
 def test_the_seen_epoch_has_the_cells_own_padding():
-    record = tagger(shuffled(7))
-    assert seen_in(record).epoch.padding_share == pytest.approx(record.padding_share)
+    result = tagger(shuffled(7))
+    assert observed_in(result).epoch.padding_share == pytest.approx(result.padding_share)
 
 
 def test_nothing_is_seen_without_lengths():
-    assert seen_in(tagger([])) is None
+    assert observed_in(tagger([])) is None
 
 
-def test_the_written_way():
-    assert [written_way(each) for each in (tagger(), tagger(packed=True), tagger(layers=()))] == [
+def test_the_written_variant():
+    assert [written_variant(each) for each in (tagger(), tagger(packed=True), tagger(layers=()))] == [
         "dense",
         "packed",
         None,

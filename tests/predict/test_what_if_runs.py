@@ -68,16 +68,16 @@ def counts(run):
 
 @pytest.fixture
 def checked(monkeypatch):
-    """Gives a run's record once its formulas have been tried past 101 steps, however slow the machine is."""
+    """Gives a run's result once its formulas have been tried past 101 steps, however slow the machine is."""
     monkeypatch.setattr(whole_model, "_REACH_SECONDS", float("inf"))
     monkeypatch.setattr(whole_model, "_FURTHEST_WIDTH", 101)
-    return lambda run: run._live.with_reach(run._record)
+    return lambda run: run._live.with_reach(run._result)
 
 
 @pytest.mark.parametrize("build", [lambda: Tagger(False), lambda: Tagger(True), Speech, Attention])
 def test_predicted_macs_are_those_of_the_real_batches(build, checked):
     model = build()
-    record = checked(train(model, SEEN))
+    result = checked(train(model, SEEN))
     cut = [min(n, 57) for n in ROWS]
     for options, batches, width in [
         ({"batching": "sorted"}, chunks(sorted(ROWS)), None),
@@ -85,21 +85,21 @@ def test_predicted_macs_are_those_of_the_real_batches(build, checked):
         ({"batching": "fixed", "max_length": 101}, chunks(ROWS), 101),
         ({"batching": "bucketed"}, [[ROWS[i] for i in batch] for batch in rp.BucketBatchSampler(ROWS, 8)], None),
     ]:
-        found = what_if(record, ROWS, 8, **options)
+        found = what_if(result, ROWS, 8, **options)
         real = train(model, batches, width)
         assert (found.macs, found.backward_macs, found.exact) == (real.forward.macs, real.backward.macs, True), options
     assert found.useful_macs == train(model, [[n] for n in ROWS]).forward.macs
 
 
-@pytest.mark.parametrize(("pack", "way"), [(False, "packed"), (True, "dense")])
-def test_the_other_way_is_predicted_without_running_it(pack, way):
-    found = what_if(train(Tagger(pack), SEEN)._record, ROWS, 8, "sorted", way=way)
+@pytest.mark.parametrize(("pack", "variant"), [(False, "packed"), (True, "dense")])
+def test_the_other_variant_is_predicted_without_running_it(pack, variant):
+    found = what_if(train(Tagger(pack), SEEN)._result, ROWS, 8, "sorted", variant=variant)
     assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
 
 
 def test_an_accelerated_models_macs_are_not_called_exact():
     model = rp.accelerate(Tagger(True))
-    found, real = what_if(train(model, SEEN)._record, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
+    found, real = what_if(train(model, SEEN)._result, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
     assert (found.exact, found.useful_macs) == (False, real.forward.useful_macs)
     assert found.macs == train(Tagger(True), chunks(sorted(ROWS))).forward.macs <= real.forward.macs
     assert any("rp.accelerate" in note for note in found.notes)
@@ -110,7 +110,7 @@ def test_a_calibrated_profile_predicts_time_and_times_the_policies():
     once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))
     assert 0 < once.interval[0] <= once.seconds <= once.interval[1]
     assert tenfold.seconds == pytest.approx(10 * once.seconds)
-    gains = {option.name: option.gain for option in verdict(run._record).options}
+    gains = {option.name: option.gain for option in verdict(run._result).options}
     assert all(gains[name] > 0 for name in ("bucket", "sort", "token-budget"))
 
 
@@ -122,7 +122,7 @@ class Capped(Tagger):
 @pytest.mark.usefixtures("checked")
 def test_a_cost_that_changes_past_the_profiled_rows_is_unknown_there():
     run = train(Capped(False), SEEN)
-    unchecked = what_if(run._record, [300] * 4, 4, "sorted")
+    unchecked = what_if(run._result, [300] * 4, 4, "sorted")
     assert (unchecked.exact, "extrapolated" in unchecked.notes[0]) == (False, True)
     run._calibrate(budget=0.05)
     assert run.what_if([300] * 4, 4, "sorted").macs is None
@@ -135,5 +135,5 @@ def test_a_model_called_twice_in_each_step_costs_twice_as_much():
         for batch in SEEN:
             x, lengths = torch.randn(len(batch), max(batch), 8), torch.tensor(batch)
             (model(x, lengths) - model(x, lengths)).sum().backward()
-    assert [step.macs for step in run._record.steps] == [2 * train(model, [batch]).forward.macs for batch in SEEN]
-    assert what_if(run._record, [20] * 6, 3, "sorted").macs == 2 * train(model, [[20] * 3] * 2).forward.macs
+    assert [step.macs for step in run._result.steps] == [2 * train(model, [batch]).forward.macs for batch in SEEN]
+    assert what_if(run._result, [20] * 6, 3, "sorted").macs == 2 * train(model, [[20] * 3] * 2).forward.macs

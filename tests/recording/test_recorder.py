@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.options import Options
+from jupyter_rnnprof.capture.options import WatchOptions
 from jupyter_rnnprof.recording.check import check
 from jupyter_rnnprof.recording.file import open_recording
 from jupyter_rnnprof.recording.recorder import Recorder
@@ -68,9 +68,9 @@ def recorded(path, work, **options):
 
 def profiled(path, model, turns, skip=0, **options):
     recorder = Recorder(path, **options)
-    with recorder, rp.Profile(Options(skip=skip, on_step=recorder.on_step)) as run:
+    with recorder, rp.Profile(WatchOptions(skip=skip, on_step=recorder.on_step)) as run:
         train(model, turns)
-    recorder.save(run._record)
+    recorder.save(run._result)
     return open_recording(path), run
 
 
@@ -142,7 +142,7 @@ def test_under_the_profiler_it_changes_neither_the_run_nor_the_counts(path, pack
 
 def test_a_bare_layer_is_recorded_from_its_first_step_after_the_warm_up(path):
     rnn, recorder = nn.GRU(2, 3), Recorder(path, steps=2)
-    with recorder, rp.Profile(Options(skip=2, on_step=recorder.on_step)):
+    with recorder, rp.Profile(WatchOptions(skip=2, on_step=recorder.on_step)):
         for width in range(1, 7):
             rnn(torch.randn(width, 1, 2))[0].sum().backward()
     recorder.save()

@@ -6,7 +6,7 @@ import queue
 
 import pytest
 
-from tests.profiling import HEAD_STEP, LSTM_STEP, STEPS, Tagger, ids, profiled
+from tests.profiling import HEAD_MACS, LSTM_MACS, POSITIONS, Tagger, ids, profiled
 
 
 class Slotted:
@@ -42,5 +42,5 @@ def test_state_moves_once_and_the_waste_is_still_known(name):
 
     run = profiled(Moving(), ids())
     run._calibrate(budget=0.05)
-    assert run.forward.useful_macs == STEPS * (LSTM_STEP + HEAD_STEP)
+    assert run.forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)
     assert moves(state) == 1

@@ -23,7 +23,7 @@ def test_a_pass_takes_the_sum_of_its_batches():
     assert (found.low, found.high, found.extrapolated) == (pytest.approx(2104 / 1.1), pytest.approx(2104 * 1.1), False)
 
 
-def test_gradients_cost_the_real_steps_times_the_longest_row():
+def test_gradients_cost_the_real_positions_times_the_longest_row():
     assert predicted({}, gradients=((1.0, 0.0, 2.0),)).seconds == 2 * (6 * 4 + 14 * 8)
 
 
@@ -40,10 +40,10 @@ def test_a_term_from_a_later_release_gives_no_prediction():
     assert predicted({"call": 1, "unheard_of": 1}) is None
 
 
-def test_the_way_as_written_goes_by_its_name_too():
+def test_the_variant_as_written_goes_by_its_name_too():
     calibration = Calibration("dense", {"written": Fit({"call": 1}), "packed": Fit({"call": 2})})
-    assert calibration.ways == ("dense", "packed")
-    assert [calibration.predict(EPOCH, way).seconds for way in (None, "dense", "packed")] == [2, 2, 4]
+    assert calibration.variants == ("dense", "packed")
+    assert [calibration.predict(EPOCH, variant).seconds for variant in (None, "dense", "packed")] == [2, 2, 4]
     assert calibration.predict(EPOCH, "accelerated") is None
 
 

@@ -50,7 +50,7 @@ def put(data, place, value):
     data[last] = value
 
 
-def test_a_loaded_record_equals_the_saved_one(path):
+def test_a_loaded_result_equals_the_saved_one(path):
     assert storage.read(path) == RECORD
 
 
@@ -144,11 +144,11 @@ def test_whatever_one_value_becomes_the_file_is_refused_or_can_be_shown(path):
             put(data := copy.deepcopy(original), place, value)
             path.write_text(json.dumps(data))
             try:
-                record = storage.read(path)
+                result = storage.read(path)
             except InputError:
                 outcomes.add("refused")
             else:
-                outcomes.add("shown" if summary(record) else "blank")
+                outcomes.add("shown" if summary(result) else "blank")
     assert outcomes == {"refused", "shown"}
 
 

@@ -90,8 +90,8 @@ def test_quantised_convolutions_and_cells():
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_fused_recurrent_kernels_of_other_devices(packed):
     weights, state = list(nn.LSTM(3, 5, 2, bidirectional=True).parameters()), r(4, 2, 5)
-    x, sizes, steps = (r(9, 3), [2, 2, 2, 1, 1, 1], 9) if packed else (r(2, 6, 3), [], 12)
-    expected = steps * 2 * 4 * 5 * (3 + 5 + 10 + 5)
+    x, sizes, positions = (r(9, 3), [2, 2, 2, 1, 1, 1], 9) if packed else (r(2, 6, 3), [], 12)
+    expected = positions * 2 * 4 * 5 * (3 + 5 + 10 + 5)
     calls = {
         aten._cudnn_rnn: (x, weights, 4, None, state, state, 2, 5, 0, 2, True, 0.0, True, True, sizes, None),
         aten.miopen_rnn: (x, weights, 4, state, state, 2, 5, 2, True, 0.0, True, True, sizes, None),

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import jupyter_rnnprof as rp
-from tests.profiling import FEATURES, ROWS, STEPS, WIDTH, floats, profiled
+from tests.profiling import FEATURES, POSITIONS, ROWS, WIDTH, floats, profiled
 
 pytestmark = pytest.mark.usefixtures("own_rules")
 
@@ -44,7 +44,7 @@ def test_a_class_rule_replaces_what_runs_inside_and_is_inherited():
         return 7 * inputs[0].size(0) * inputs[0].size(1)
 
     run = profiled(nn.Sequential(SubScan(), nn.Mish()), floats())
-    assert (run.forward.macs, run.forward.useful_macs, run.uncounted) == (14 * ROWS * WIDTH, 14 * STEPS, {})
+    assert (run.forward.macs, run.forward.useful_macs, run.uncounted) == (14 * ROWS * WIDTH, 14 * POSITIONS, {})
     assert [layer.formula for layer in run.layers] == ["0", "7*B*T", "0", "7*B*T"]
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from jupyter_rnnprof.speedup import kernel, planning, rectangles, stepped
 from jupyter_rnnprof.speedup.fused import Fused
-from jupyter_rnnprof.speedup.layout import Layout
+from jupyter_rnnprof.speedup.layout import PackedLayout
 from tests.speedup.batches import (
     LENGTHS,
     assert_same,
@@ -43,7 +43,7 @@ def force(patch, strategy):
     """Use one strategy whatever the shape, and cut time so finely that small batches cross many boundaries."""
 
     def choose(call):
-        layout = Layout(call.batch_sizes)
+        layout = PackedLayout(call.batch_sizes)
         return STRATEGIES[strategy](layout), layout
 
     patch.setattr(kernel, "choose", choose)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from jupyter_rnnprof.speedup import planning
-from jupyter_rnnprof.speedup.layout import Layout
+from jupyter_rnnprof.speedup.layout import PackedLayout
 from jupyter_rnnprof.speedup.rectangles import cover
 from tests.speedup.batches import LENGTHS, assert_same, initial_states, plan_of, ragged, results, twins
 
@@ -130,7 +130,7 @@ def test_bad_arguments_raise_the_stock_error(kind, fault):
 def test_rectangles_follow_each_other_and_hold_every_position(lengths):
     sizes = [sum(length > step for length in lengths) for step in range(max(lengths))]
     step, rows = 0, len(lengths)
-    for rectangle in cover(Layout(torch.tensor(sizes)), 256):
+    for rectangle in cover(PackedLayout(torch.tensor(sizes)), 256):
         assert rectangle.first == step
         assert sizes[step] <= rectangle.rows <= rows
         step, rows = step + rectangle.steps, rectangle.rows

@@ -1,4 +1,4 @@
-"""Records whose figures are round numbers."""
+"""Results whose figures are round numbers."""
 
 from dataclasses import replace
 
@@ -6,12 +6,12 @@ from jupyter_rnnprof.results.batch import Batch, Evidence
 from jupyter_rnnprof.results.comparison import Comparison
 from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.results.layer import Layer
-from jupyter_rnnprof.results.result import Environment, Record
+from jupyter_rnnprof.results.result import Environment, Result
 from jupyter_rnnprof.results.timing import Step, Timing
 
 NOTHING = Cost(0, 0)
 BATCH = Batch((10, 5, 3, 2), 10)
-EMPTY = Record(Environment("cpu", "Test CPU", 2, "2.13.0", "3.11.7", "0.1.0"), Timing("host", 0.5, 0.0, 0.0))
+EMPTY = Result(Environment("cpu", "Test CPU", 2, "2.13.0", "3.11.7", "0.1.0"), Timing("host", 0.5, 0.0, 0.0))
 COMPARISON = Comparison(
     "Packing is 4.0× slower here.",
     seconds={"packed": 2.0, "dense": 0.5},
@@ -37,7 +37,7 @@ def tagger(**changes):
         replace(rnn, kind="LSTM", backward=Cost(6000, 6000), activation_bytes=2048),
         layer("model.head", 1000, 500, seconds=0.4, input_shape=(4, 10, 5), shape="(B, T, 5)"),
     )
-    record = replace(
+    result = replace(
         EMPTY,
         timing=Timing("host", 10.0, 2.0, 4.0, loading=2.5, optimizer=1.0),
         layers=layers,
@@ -48,7 +48,7 @@ def tagger(**changes):
         training=True,
         comparison=COMPARISON,
     )
-    return replace(record, **changes)
+    return replace(result, **changes)
 
 
 def blind(**changes):

@@ -18,8 +18,8 @@ def with_layers(*changes):
     return replace(RECORD, layers=tuple(replace(RECORD.layers[0], **each) for each in changes))
 
 
-def rows_of(record, path):
-    write_csv(record, path)
+def rows_of(result, path):
+    write_csv(result, path)
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
@@ -47,8 +47,8 @@ def test_csv_keeps_a_spreadsheet_formula_as_text(tmp_path, name):
     assert (row["name"], row["formula"], row["kind"]) == (f"'{name}", "'- 3*B", 'a,"b"\nü')
 
 
-def events_of(record, path):
-    write_trace(record, path)
+def events_of(result, path):
+    write_trace(result, path)
     return json.loads(path.read_text(), parse_constant=pytest.fail)["traceEvents"]
 
 

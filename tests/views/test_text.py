@@ -44,7 +44,7 @@ def test_the_lightest_of_many_layers_share_a_row():
 
 def test_no_name_can_steer_the_terminal():
     name = "a\x1b[2J\r\n\x07\u202e\ud800"
-    record = blind(
+    result = blind(
         layers=(layer(name, 5, None),),
         uncounted={name: 1},
         notes=(name,),
@@ -52,8 +52,8 @@ def test_no_name_can_steer_the_terminal():
         stopped_by=name,
         evidence=(Evidence(name, name, 1), Evidence(name, None, 1)),
     )
-    assert all(line.isprintable() for line in summary(record).split("\n"))
-    assert "a\\x1b[2J" in summary(record)
+    assert all(line.isprintable() for line in summary(result).split("\n"))
+    assert "a\\x1b[2J" in summary(result)
 
 
 def test_wide_characters_keep_the_columns_straight():

@@ -11,19 +11,19 @@ from ...rules import catalog
 from ...rules.work import Work
 from ...speedup import kernel
 from ...support import torch_internals
-from .call_log import Clues, LookUp
-from .handling import RECURRENT, Plan, Way
+from .call_log import BatchClues, LookUp
+from .handling import RECURRENT, CallPlan, Handling
 from .modes import Args, Kwargs
 
 _aten = torch.ops.aten
 _BY_MODE = {mode: operator for operator, mode in RECURRENT.items()}
 
 
-def as_operator(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, Args]:
+def as_operator(plan: CallPlan, args: Args, kwargs: Kwargs) -> tuple[Any, Args]:
     """The operator that a counted call amounts to, and that operator's arguments."""
-    if plan.way is Way.ACCELERATED:
+    if plan.handling is Handling.ACCELERATED:
         return _BY_MODE[args[0]], args[1:]
-    if plan.way is Way.EMBEDDING:
+    if plan.handling is Handling.EMBEDDING:
         ids, table = args[:2]
         index = kwargs.get("padding_idx")
         return _aten.embedding, (table, ids, -1 if index is None else index % max(len(table), 1))
@@ -66,7 +66,7 @@ def ran_before_saving(operator: Any) -> bool:
     return operator in RECURRENT or name_of(operator).endswith(("_cell", "scaled_dot_product_attention"))
 
 
-def note_clues(clues: Clues, operator: Any, inputs: Args, work: Work) -> None:
+def note_clues(clues: BatchClues, operator: Any, inputs: Args, work: Work) -> None:
     if work.rows is not None:
         clues.rows.add(work.rows)
         for width in work.widths:
@@ -77,7 +77,7 @@ def note_clues(clues: Clues, operator: Any, inputs: Args, work: Work) -> None:
         clues.embeddings.add(LookUp(torch_internals.storage_of(inputs[1]), inputs[1].numel(), index, words))
 
 
-def note_attention(clues: Clues, args: Args) -> None:
+def note_attention(clues: BatchClues, args: Args) -> None:
     """``multi_head_attention_forward`` is always given time-major queries and keys."""
     for tensor in args[:2]:
         if tensor.dim() == 3 and not tensor.is_nested:

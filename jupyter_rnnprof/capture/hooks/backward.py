@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...support import torch_internals
-from ..naming.layers import Identity, Names
+from ..naming.layers import LayerId, LayerNames
 from . import graph
-from .call_log import Visit
+from .call_log import CallLog
 from .modes import Args, FunctionMode, Kwargs, OperatorMode
 
 Phase = Literal["forward", "recompute", "backward"]
@@ -28,25 +28,25 @@ class Host(Protocol):
     backward_depth: int
     functions: FunctionMode
     operators: OperatorMode
-    names: Names
+    names: LayerNames
     stack: list[Any]
-    visit: Visit
+    call_log: CallLog
 
     def fail(self, error: Exception) -> None: ...
     def drop_dead(self, frame: Any) -> None: ...
     def begin_backward(self, roots: list[Tensor]) -> None: ...
     def end_backward(self) -> None: ...
-    def loose_visit(self, operands: list[Tensor], output: Any) -> Visit: ...
-    def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None: ...
+    def loose_call_log(self, operands: list[Tensor], output: Any) -> CallLog: ...
+    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None: ...
 
 
 @dataclass(slots=True)
-class _Origin:
+class _ForwardWork:
     """Forward work that may have no mark, by the number that the next autograd node would have had."""
 
     number: int
-    visit: Visit
-    layers: dict[int, Identity] = field(default_factory=dict)  # By the MACs of their operators.
+    call_log: CallLog
+    layers: dict[int, LayerId] = field(default_factory=dict)  # By the MACs of their operators.
 
 
 class Backward:
@@ -58,14 +58,14 @@ class Backward:
         self.number = 0  # Of outermost passes so far.
         self.floor = 0  # How many modules were running when the pass began.
         self._node: Any = None  # The opaque node that is running, and where it came from.
-        self._origin: _Origin | None = None
+        self._origin: _ForwardWork | None = None
         self._builds_graph = False
         self._host = host
-        self._origins: deque[_Origin] = deque(maxlen=4096)
+        self._origins: deque[_ForwardWork] = deque(maxlen=4096)
 
     @property
-    def visit(self) -> Visit | None:
-        return self._origin.visit if self._origin else None
+    def call_log(self) -> CallLog | None:
+        return self._origin.call_log if self._origin else None
 
     def phase(self) -> Phase | None:
         """What an operator that runs now is part of; None if it is already counted by a mark."""
@@ -77,21 +77,21 @@ class Backward:
             return "recompute"
         return "backward" if self._node is not None and torch_internals.current_node() is self._node else None
 
-    def remember(self, layer: Identity, visit: Visit, macs: int) -> None:
+    def remember(self, layer: LayerId, call_log: CallLog, macs: int) -> None:
         number = torch_internals.next_node_number()
         if not self._origins or self._origins[-1].number != number:
-            self._origins.append(_Origin(number, visit))
+            self._origins.append(_ForwardWork(number, call_log))
         layers = self._origins[-1].layers
         if len(layers) < 64:
             layers.setdefault(macs, layer)
 
-    def add_watched(self, owner: Identity | None, macs: int) -> None:
+    def add_watched(self, owner: LayerId | None, macs: int) -> None:
         """Count an operator that ran inside an opaque node. ``owner`` holds the weight that it read, if any."""
         host, layers = self._host, self._origin.layers if self._origin else {}
         # The gradient of a product is a product of the same size.
         layer = owner or layers.get(macs) or next(iter(layers.values()), None)
         layer = layer or host.names.stand_in("autograd", "operator")
-        host.add_backward(self.visit or host.loose_visit([], None), layer, macs, None)
+        host.add_backward(self.call_log or host.loose_call_log([], None), layer, macs, None)
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -101,7 +101,7 @@ class Backward:
                 reach = self._begin(func, args, kwargs, undo)
             except Exception as error:
                 host.fail(error)
-                reach = graph.Reach([], [], [])
+                reach = graph.BackwardGraph([], [], [])
             if self.sees_recomputation and any(mark.hooked for mark, _ in reach.costs):
                 output = self._run_watched(func, args, kwargs)
             else:
@@ -113,7 +113,7 @@ class Backward:
                         torch_internals.push_dispatch(host.operators)
             try:
                 for mark, macs in reach.costs:
-                    host.add_backward(mark.visit, mark.layer, macs, mark.payload)
+                    host.add_backward(mark.call_log, mark.layer, macs, mark.payload)
             except Exception as error:
                 host.fail(error)
         return output
@@ -141,7 +141,7 @@ class Backward:
         finally:
             torch_internals.remove_mode(mode)
 
-    def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.Reach:
+    def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.BackwardGraph:
         host = self._host
         roots = _listed(args[0])
         wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
@@ -152,7 +152,7 @@ class Backward:
             host.drop_dead(inspect.currentframe())
             self.number, self.floor = self.number + 1, len(host.stack)
             self._builds_graph = bool(kwargs.get("create_graph"))
-            host.visit.holds_backward |= bool(host.stack)
+            host.call_log.holds_backward |= bool(host.stack)
         with torch_internals.functions_off():
             reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
@@ -163,7 +163,7 @@ class Backward:
         undo.callback(self._end, self._node, self._origin)
         return reach
 
-    def _end(self, node: Any, origin: _Origin | None) -> None:
+    def _end(self, node: Any, origin: _ForwardWork | None) -> None:
         host = self._host
         self._node, self._origin = node, origin
         try:
@@ -177,7 +177,7 @@ class Backward:
             except Exception as error:
                 host.fail(error)
 
-    def _origin_of(self, node: Any) -> _Origin | None:
+    def _origin_of(self, node: Any) -> _ForwardWork | None:
         """The first work that ran after the node was made. A custom function makes no other node in between."""
         number = torch_internals.node_number(node)
         found = None
@@ -187,7 +187,7 @@ class Backward:
             found = origin
         return None if found and isinstance(node, BackwardCFunction) and found.number != number + 1 else found
 
-    def _open(self, origin: _Origin | None, gradients: Any) -> None:
+    def _open(self, origin: _ForwardWork | None, gradients: Any) -> None:
         """Turn the modes on for one node. The engine restores the thread's modes when the node ends."""
         host = self._host
         if host.active:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..naming.layers import Identity
+from ..naming.layers import LayerId
 
 
 class LookUp(NamedTuple):
@@ -16,7 +16,7 @@ class LookUp(NamedTuple):
 
 
 @dataclass(slots=True)
-class Clues:
+class BatchClues:
     """What the operators inside a call revealed about the batch that it was given."""
 
     shapes: set[tuple[int, int]] = field(default_factory=set)  # Rows and width, as a sequence operator saw them.
@@ -26,7 +26,7 @@ class Clues:
 
 
 @dataclass(slots=True)
-class Share:
+class LayerShare:
     """Calls of one layer that had the same number of positions."""
 
     macs: int = 0
@@ -35,39 +35,39 @@ class Share:
 
 
 @dataclass(eq=False, slots=True)
-class Visit:
+class CallLog:
     """It outlives the call for as long as the autograd graph does, so it never holds a tensor."""
 
-    shares: dict[tuple[Identity, int | None], Share] = field(default_factory=dict)
-    clues: Clues = field(default_factory=Clues)
-    backward: dict[Identity, int] = field(default_factory=dict)  # Not yet entered in an account.
+    shares: dict[tuple[LayerId, int | None], LayerShare] = field(default_factory=dict)
+    clues: BatchClues = field(default_factory=BatchClues)
+    backward: dict[LayerId, int] = field(default_factory=dict)  # Not yet entered in a group.
     passes: int = 0  # How many backward passes reached it.
     last_pass: int = -1
     holds_backward: bool = False  # The call ran a backward itself, so running it again would train the model.
-    account: Any = None  # Where it was entered, and its entry there.
+    group: Any = None  # Where it was entered, and its entry there.
     entry: Any = None
-    merged_into: "Visit | None" = None
+    merged_into: "CallLog | None" = None
 
-    def add(self, layer: Identity, positions: int | None, macs: int, packed_macs: int | None, calls: int = 1) -> None:
+    def add(self, layer: LayerId, positions: int | None, macs: int, packed_macs: int | None, calls: int = 1) -> None:
         # Packed work is kept apart from dense work over the same number of positions.
         key = (layer, positions if packed_macs is None else -1)
         share = self.shares.get(key)
         if share is None:
-            share = self.shares[key] = Share()
+            share = self.shares[key] = LayerShare()
         share.macs += macs
         share.calls += calls
         if packed_macs is not None:
             share.packed_macs = (share.packed_macs or 0) + packed_macs
 
-    def merge(self, other: "Visit") -> None:
+    def merge(self, other: "CallLog") -> None:
         for (layer, positions), share in other.shares.items():
             self.add(layer, positions, share.macs, share.packed_macs, share.calls)
         for layer, macs in other.backward.items():
             self.backward[layer] = self.backward.get(layer, 0) + macs
         other.shares, other.backward, other.merged_into = {}, {}, self
 
-    def forward(self) -> dict[Identity, int]:
-        totals: dict[Identity, int] = {}
+    def forward(self) -> dict[LayerId, int]:
+        totals: dict[LayerId, int] = {}
         for (layer, _), share in self.shares.items():
             totals[layer] = totals.get(layer, 0) + share.macs
         return totals

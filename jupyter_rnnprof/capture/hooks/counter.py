@@ -16,21 +16,21 @@ from ...rules.work import Work
 from ...support import torch_internals
 from ...support.nesting import tensors_in
 from ...support.torch_internals import unwrapped
-from ..naming.layers import Identity, Names
+from ..naming.layers import LayerId, LayerNames
 from . import arguments, graph
 from .backward import Backward
-from .call_log import Visit
-from .handling import Plan, Way, class_rule
+from .call_log import CallLog
+from .handling import CallPlan, Handling, class_rule
 from .installation import Watch
 from .modes import Args, Kwargs
 
 
 @dataclass(slots=True)
-class Running:
+class ModuleCall:
     """A module call that has begun."""
 
     module: nn.Module
-    layer: Identity
+    layer: LayerId
     frame: FrameType
     args: Args
     rule: Rule | None
@@ -38,13 +38,13 @@ class Running:
 
 
 class Counter(Watch):
-    """Counts into one ``Visit`` for each outermost call. Subclasses say what becomes of the visits."""
+    """Counts into one ``CallLog`` for each outermost call. Subclasses say what becomes of the call logs."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: LayerNames) -> None:
         super().__init__()
         self.names = names
-        self.stack: list[Running] = []
-        self.visit = Visit()
+        self.stack: list[ModuleCall] = []
+        self.call_log = CallLog()
         self.uncounted: Multiset[str] = Multiset()
         self.rule_errors: dict[str, str] = {}
         self.backward = Backward(self)
@@ -61,7 +61,7 @@ class Counter(Watch):
                 return
             with torch_internals.unobserved():
                 layer = self.names.meet(module, stack[-1].layer if stack else None)
-        running = Running(module, layer, frame, args, class_rule(type(module)))
+        running = ModuleCall(module, layer, frame, args, class_rule(type(module)))
         if not self.backward_depth:
             self.begin_layer(running)
             if not self.active:
@@ -99,13 +99,13 @@ class Counter(Watch):
         if not self.backward_depth:
             self.end_layer(running, output)
 
-    def _apply_class_rule(self, running: Running, rule: Rule, output: Any) -> None:
+    def _apply_class_rule(self, running: ModuleCall, rule: Rule, output: Any) -> None:
         module = running.module
         inputs = arguments.positional(module, running.args, torch_internals.call_keywords(running.frame))
         operands = [*tensors_in(inputs), *module.parameters()]
         work = self._ask(rule, module, running.layer.kind, inputs, output, operands)
         if work is not None:
-            self._enter_work(work, running.layer, self.visit, operands, output, False)
+            self._enter_work(work, running.layer, self.call_log, operands, output, False)
 
     def _ask(self, rule: Rule, target: Any, name: str, inputs: Args, output: Any, operands: list[Any]) -> Work | None:
         """A rule that fails or declines makes its call uncounted."""
@@ -119,25 +119,25 @@ class Counter(Watch):
             self.uncounted[name] += 1
         return work
 
-    def end_call(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None:
-        way = plan.way
-        if way is Way.UNCOUNTED:
+    def end_call(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
+        handling = plan.handling
+        if handling is Handling.UNCOUNTED:
             if not self._ruled and self.backward.phase() is not None:
                 self.uncounted[arguments.name_of(plan.operator)] += 1
-        elif way is Way.ATTENTION:
-            arguments.note_attention(self.visit.clues, args)
-        elif way is Way.RANGE:
+        elif handling is Handling.ATTENTION:
+            arguments.note_attention(self.call_log.clues, args)
+        elif handling is Handling.RANGE:
             self.range_changed(args, output)
-        elif way is Way.PADDING:
+        elif handling is Handling.PADDING:
             if not self.backward_depth and output is not None:
                 inputs = catalog.in_order(plan.operator, args, kwargs) if kwargs else args
                 self.padding_changed(plan.operator, inputs, output)
-                if not fine:
-                    graph.step_over(arguments.operands(inputs), tensors_in(output), self.backward.key)
+                if not dispatched:
+                    graph.add_shortcut(arguments.operands(inputs), tensors_in(output), self.backward.key)
         else:
-            self._count(plan, args, kwargs, output, start, fine)
+            self._count(plan, args, kwargs, output, start, dispatched)
 
-    def _count(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None:
+    def _count(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
         phase = self.backward.phase()
         operator, inputs = arguments.as_operator(plan, args, kwargs)
         if phase is None or (output is None and not arguments.ran_before_saving(operator)):
@@ -146,7 +146,7 @@ class Counter(Watch):
         work = self._ask(COSTS.rules[operator], operator, arguments.name_of(operator), inputs, output, operands)
         if work is None:
             return
-        if plan.way is Way.ACCELERATED:
+        if plan.handling is Handling.ACCELERATED:
             self.accelerated(work, args, operands)
         current = self.stack[-1].layer if self.stack else None
         layer = current
@@ -157,30 +157,30 @@ class Counter(Watch):
             return
         layer = layer or self.names.stand_in(arguments.name_of(operator), "operator")
         if phase == "recompute":
-            visit = self.backward.visit or self.visit
+            call_log = self.backward.call_log or self.call_log
         else:
-            visit = self.visit if self.stack else self.loose_visit(operands, output)
-            arguments.note_clues(visit.clues, operator, inputs, work)
-        mark = self._enter_work(work, layer, visit, operands, output, fine)
+            call_log = self.call_log if self.stack else self.loose_call_log(operands, output)
+            arguments.note_clues(call_log.clues, operator, inputs, work)
+        mark = self._enter_work(work, layer, call_log, operands, output, dispatched)
         if phase == "forward":
-            self.counted(layer, current, plan, operator, inputs, output, work, mark, start, fine)
+            self.counted(layer, current, plan, operator, inputs, output, work, mark, start, dispatched)
 
     def _enter_work(
-        self, work: Work, layer: Identity, visit: Visit, operands: list[Tensor], output: Any, fine: bool
+        self, work: Work, layer: LayerId, call_log: CallLog, operands: list[Tensor], output: Any, dispatched: bool
     ) -> graph.Mark | None:
         if self.backward_depth:
             self.recomputed(layer, 0 if self._ruled else work.macs)
         elif not self._ruled:
-            visit.add(layer, work.positions, work.macs, work.packed_macs)
+            call_log.add(layer, work.positions, work.macs, work.packed_macs)
             self.added(layer, work)
         mark = None
         if work.gradients is not None and output is not None and torch.is_grad_enabled():
-            mark = graph.new_mark(layer, visit, work.gradients, operands)
-        if mark is None or fine:
-            self.backward.remember(layer, visit, work.macs)
+            mark = graph.new_mark(layer, call_log, work.gradients, operands)
+        if mark is None or dispatched:
+            self.backward.remember(layer, call_log, work.macs)
         if mark is not None:
             self._unattached = (mark, output)
-            if not fine:  # Below autograd an output has no node yet, so its mark waits for the next event.
+            if not dispatched:  # Below autograd an output has no node yet, so its mark waits for the next event.
                 self.flush()
         return mark
 
@@ -203,35 +203,35 @@ class Counter(Watch):
     def inside_rule(self) -> bool:
         return self._ruled > 0
 
-    def begin_layer(self, running: Running) -> None:
+    def begin_layer(self, running: ModuleCall) -> None:
         """A forward call is about to go on the stack."""
 
-    def end_layer(self, running: Running, output: Any) -> None:
+    def end_layer(self, running: ModuleCall, output: Any) -> None:
         """It came off the stack. ``output`` is None if it failed."""
 
-    def loose_visit(self, operands: list[Tensor], output: Any) -> Visit:
-        """The visit for an operator that runs outside any module."""
-        return self.visit
+    def loose_call_log(self, operands: list[Tensor], output: Any) -> CallLog:
+        """The call log for an operator that runs outside any module."""
+        return self.call_log
 
     def counted(
         self,
-        layer: Identity,
-        current: Identity | None,
-        plan: Plan,
+        layer: LayerId,
+        current: LayerId | None,
+        plan: CallPlan,
         operator: Any,
         inputs: Args,
         output: Any,
         work: Work,
         mark: graph.Mark | None,
         start: Any,
-        fine: bool,
+        dispatched: bool,
     ) -> None:
         """A forward operator was counted for ``layer`` while ``current`` was running."""
 
-    def added(self, layer: Identity, work: Work) -> None:
-        """Forward work went into a visit."""
+    def added(self, layer: LayerId, work: Work) -> None:
+        """Forward work went into a call log."""
 
-    def recomputed(self, layer: Identity, macs: int) -> None:
+    def recomputed(self, layer: LayerId, macs: int) -> None:
         """Forward work ran again during backward."""
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
@@ -246,5 +246,5 @@ class Counter(Watch):
     def end_backward(self) -> None:
         """It ended, or failed."""
 
-    def add_backward(self, visit: Visit, layer: Identity, macs: int, payload: Any) -> None:
-        visit.backward[layer] = visit.backward.get(layer, 0) + macs
+    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
+        call_log.backward[layer] = call_log.backward.get(layer, 0) + macs

@@ -1,6 +1,6 @@
 """Counts backward from the autograd graph, without watching it run.
 
-A counted call leaves a mark on its outputs' nodes. A walk from the loss steps over each marked call in one stride,
+A counted call leaves a mark on its outputs' nodes. A walk from the loss skips over each marked call,
 so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly as it would without the profiler.
 """
 
@@ -17,23 +17,23 @@ from torch.autograd.function import BackwardCFunction
 from ...rules.heavy import sounds_heavy
 from ...rules.work import Gradients
 from ...support import torch_internals
-from ..naming.layers import Identity
-from .call_log import Visit
+from ..naming.layers import LayerId
+from .call_log import CallLog
 
 
 @dataclass(eq=False, slots=True)
-class Stride:
+class Shortcut:
     """One call whose nodes a walk need not look at."""
 
     edges: dict[int, Any]  # By id, the operands that need gradients: each one's node, or the tensor if it is a leaf.
 
 
 @dataclass(eq=False, slots=True)
-class Mark(Stride):
+class Mark(Shortcut):
     """The backward cost of one call."""
 
-    layer: Identity
-    visit: Visit
+    layer: LayerId
+    call_log: CallLog
     terms: list[tuple[int, tuple[int, ...]]]  # MACs, and the ids of the operands whose gradients need them.
     hooked: bool  # Its saved tensors may be recomputed.
     payload: Any = None
@@ -42,26 +42,26 @@ class Mark(Stride):
         return sum(macs for macs, ids in self.terms if not needed.isdisjoint(ids))
 
 
-def new_mark(layer: Identity, visit: Visit, gradients: Gradients, operands: Iterable[Tensor]) -> Mark | None:
+def new_mark(layer: LayerId, call_log: CallLog, gradients: Gradients, operands: Iterable[Tensor]) -> Mark | None:
     """None if no operand needs a gradient."""
     edges = _edges(operands)
     if not edges:
         return None
     terms = [(macs, tuple(map(id, needs))) for macs, needs in gradients]
-    return Mark(edges, layer, visit, terms, torch_internals.saved_tensors_hooked())
+    return Mark(edges, layer, call_log, terms, torch_internals.saved_tensors_hooked())
 
 
-def step_over(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
+def add_shortcut(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
     """For a call that does no product, but whose in-place copies would each have to be watched."""
     if edges := _edges(operands):
-        attach(Stride(edges), outputs, key)
+        attach(Shortcut(edges), outputs, key)
 
 
 def _edges(operands: Iterable[Tensor]) -> dict[int, Any]:
     return {id(tensor): tensor.grad_fn or tensor for tensor in operands if tensor.requires_grad}
 
 
-def attach(mark: Stride, outputs: Iterable[Tensor], key: object) -> None:
+def attach(mark: Shortcut, outputs: Iterable[Tensor], key: object) -> None:
     operands = set(map(id, mark.edges.values()))
     for output in outputs:
         # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
@@ -73,7 +73,7 @@ def attach(mark: Stride, outputs: Iterable[Tensor], key: object) -> None:
 
 
 @dataclass
-class Reach:
+class BackwardGraph:
     """What one backward pass will run."""
 
     costs: list[tuple[Mark, int]]
@@ -81,7 +81,7 @@ class Reach:
     leaves: list[Tensor]
 
 
-def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> Reach:
+def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> BackwardGraph:
     """``roots`` and ``targets`` are nodes or leaf tensors; without targets, every leaf gets a gradient."""
     marks: list[Mark] = []
     opaque: list[Any] = []
@@ -97,7 +97,7 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
         if isinstance(item, Tensor):
             leaves.append(item)
             continue
-        if isinstance(item, Stride):
+        if isinstance(item, Shortcut):
             if isinstance(item, Mark):
                 marks.append(item)
             sources = list(item.edges.values())
@@ -114,10 +114,10 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             for source in sources:
                 readers[id(source)].append(item)
     if targets is None:
-        return Reach([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque, leaves)
+        return BackwardGraph([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque, leaves)
     wanted = _upstream_of(targets, readers)
     costs = [(mark, mark.macs({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
-    return Reach([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque, leaves)
+    return BackwardGraph([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque, leaves)
 
 
 def _upstream_of(targets: list[Any], readers: dict[int, list[Any]]) -> set[int]:

@@ -20,7 +20,7 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _METADATA = ("__get__", "size", "numel", "stride", "is_floating_point", "__len__")
 
 
-class Way(Enum):
+class Handling(Enum):
     METADATA = auto()  # Reads a property.
     LIGHT = auto()  # Holds no product, and runs unwatched.
     CLAIMED = auto()  # Has a rule, and runs unwatched.
@@ -36,71 +36,71 @@ class Way(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
-    way: Way
+class CallPlan:
+    handling: Handling
     operator: Any = None
     rule: Rule | None = None
 
 
 _SPECIAL = {
-    torch.Tensor.dim: Way.DIM,
-    functional.embedding: Way.EMBEDDING,
-    functional.multi_head_attention_forward: Way.ATTENTION,
-    packed_rnn: Way.ACCELERATED,
-    **dict.fromkeys(_BACKWARD, Way.BACKWARD),
+    torch.Tensor.dim: Handling.DIM,
+    functional.embedding: Handling.EMBEDDING,
+    functional.multi_head_attention_forward: Handling.ATTENTION,
+    packed_rnn: Handling.ACCELERATED,
+    **dict.fromkeys(_BACKWARD, Handling.BACKWARD),
 }
 
 
-def plan_function(func: Any) -> Plan:
+def plan_function(func: Any) -> CallPlan:
     """For a call from Python. Cached in ``COSTS.derived``."""
     plan = COSTS.derived[func] = _plan_function(func)
     return plan
 
 
-def _plan_function(func: Any) -> Plan:
+def _plan_function(func: Any) -> CallPlan:
     name = str(getattr(func, "__name__", ""))
     if func in _SPECIAL:
-        return Plan(_SPECIAL[func])
+        return CallPlan(_SPECIAL[func])
     if name in _METADATA:
-        return Plan(Way.METADATA)
+        return CallPlan(Handling.METADATA)
     if isinstance(func, torch_internals.HigherOrderOperator):
-        return Plan(Way.UNCOUNTED, func)
+        return CallPlan(Handling.UNCOUNTED, func)
     operator = torch_internals.operator_of(func)
     if operator in PADDING:
-        return Plan(Way.PADDING, operator)
+        return CallPlan(Handling.PADDING, operator)
     if name.startswith("_record_function_"):
-        return Plan(Way.RANGE)
+        return CallPlan(Handling.RANGE)
     rule, customised = COSTS.rules.get(operator), catalog.users_changed_torch_operators()
     # An in-place call is counted below autograd, before its operand's history is replaced.
     if rule and not name.endswith("_") and not (customised and is_built_in(rule) and operator not in RECURRENT):
-        return Plan(Way.CLAIMED, operator, rule)
+        return CallPlan(Handling.CLAIMED, operator, rule)
     if operator is not None:
         risky = heavy.may_be_heavy(torch_internals.operator_name(operator))
     else:
         home = str(getattr(getattr(func, "__objclass__", func), "__module__", None) or "torch")
         risky = home.partition(".")[0] != "torch" or heavy.sounds_heavy(name)
-    return Plan(Way.WATCHED if risky or customised else Way.LIGHT)
+    return CallPlan(Handling.WATCHED if risky or customised else Handling.LIGHT)
 
 
-def plan_operator(overload: Any) -> Plan:
+def plan_operator(overload: Any) -> CallPlan:
     """For an operator that reaches the dispatcher; WATCHED means that it is to be taken apart."""
     plan = COSTS.derived[overload, "operator"] = _plan_operator(overload)
     return plan
 
 
-def _plan_operator(overload: Any) -> Plan:
+def _plan_operator(overload: Any) -> CallPlan:
     operator = torch_internals.operator_of(overload)
     if operator is None:
-        return Plan(Way.UNCOUNTED, overload)
+        return CallPlan(Handling.UNCOUNTED, overload)
     if operator in COSTS.rules:
-        return Plan(Way.CLAIMED, operator, COSTS.rules[operator])
+        return CallPlan(Handling.CLAIMED, operator, COSTS.rules[operator])
     if operator in PADDING:
-        return Plan(Way.PADDING, operator)
+        return CallPlan(Handling.PADDING, operator)
     if not heavy.may_be_heavy(torch_internals.operator_name(operator)):
-        return Plan(Way.LIGHT)
+        return CallPlan(Handling.LIGHT)
     # Under inference_mode, composites such as einsum arrive whole.
     kernel = torch_internals.composite_kernel(overload)
-    return Plan(Way.UNCOUNTED, operator) if kernel is None else Plan(Way.WATCHED, operator, kernel)
+    return CallPlan(Handling.UNCOUNTED, operator) if kernel is None else CallPlan(Handling.WATCHED, operator, kernel)
 
 
 def class_rule(cls: type) -> Rule | None:

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from ...support import torch_internals
 from . import fastpath
-from .handling import Plan
+from .handling import CallPlan
 from .modes import Args, FunctionMode, Kwargs, OperatorMode
 
 _RUNNING: "weakref.WeakSet[Watch]" = weakref.WeakSet()
@@ -89,16 +89,16 @@ class Watch:
             except Exception as error:
                 self.fail(error)
 
-    def before_call(self, plan: Plan, args: Args, fine: bool) -> Any:
+    def before_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any:
         try:
-            return self.start_call(plan, args, fine)
+            return self.start_call(plan, args, dispatched)
         except Exception as error:
             return self.fail(error)
 
-    def after_call(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None:
+    def after_call(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
         if self.active:
             try:
-                self.end_call(plan, args, kwargs, output, start, fine)
+                self.end_call(plan, args, kwargs, output, start, dispatched)
             except Exception as error:
                 self.fail(error)
 
@@ -108,7 +108,7 @@ class Watch:
     def leave(self, module: nn.Module, output: Any) -> None:
         raise NotImplementedError
 
-    def end_call(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None:
+    def end_call(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
         raise NotImplementedError
 
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -117,8 +117,8 @@ class Watch:
     def flush(self) -> None:
         raise NotImplementedError
 
-    def start_call(self, plan: Plan, args: Args, fine: bool) -> Any:
-        """What ``end_call`` gets as ``start``. ``fine`` says that the call is an operator, not a function."""
+    def start_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any:
+        """What ``end_call`` gets as ``start``. ``dispatched`` says that the call is an operator, not a function."""
 
     def follow(self, args: Args, output: Any) -> None:
         """A light call ended while ``following`` was set."""

@@ -15,21 +15,23 @@ from torch.overrides import TorchFunctionMode
 from ...rules.catalog import COSTS
 from ...support import torch_internals
 from . import fastpath
-from .handling import Plan, Way, plan_function, plan_operator
+from .handling import CallPlan, Handling, plan_function, plan_operator
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
 class Listener(Protocol):
-    """None of these raises on the profiler's own account."""
+    """None of these raises on the profiler's own group."""
 
     active: bool
     following: bool  # Whether light calls are of interest.
     inspect: Callable[[Any, Args, Kwargs], None] | None  # If set, it is shown every operator outside a claimed call.
 
-    def before_call(self, plan: Plan, args: Args, fine: bool) -> Any: ...
-    def after_call(self, plan: Plan, args: Args, kwargs: Kwargs, output: Any, start: Any, fine: bool) -> None: ...
+    def before_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any: ...
+    def after_call(
+        self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool
+    ) -> None: ...
     def follow(self, args: Args, output: Any) -> None: ...
     def flush(self) -> None: ...
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any: ...
@@ -55,11 +57,11 @@ class OperatorMode(torch_internals.DispatchMode):
             if listener.inspect is not None:
                 listener.inspect(func, args, kwargs)
             plan = COSTS.derived.get((func, "operator")) or plan_operator(func)
-            if plan.way is Way.LIGHT:
+            if plan.handling is Handling.LIGHT:
                 output = func(*args, **kwargs)
                 if listener.following:
                     listener.follow(args, output)
-            elif plan.way is Way.WATCHED and plan.rule is not None:
+            elif plan.handling is Handling.WATCHED and plan.rule is not None:
                 torch_internals.push_dispatch(self)
                 try:
                     output = plan.rule(*args, **kwargs)
@@ -83,34 +85,34 @@ class FunctionMode(TorchFunctionMode):
         __tracebackhide__ = True
         listener, kwargs = self.listener, kwargs or {}
         plan = COSTS.derived.get(func) or plan_function(func)
-        way = plan.way
-        if way is Way.METADATA:
+        handling = plan.handling
+        if handling is Handling.METADATA:
             return func(*args, **kwargs)
-        if way is Way.DIM:
+        if handling is Handling.DIM:
             fastpath.prepare(sys._getframe(1))
             return func(*args, **kwargs)
         if not listener.active:
             fastpath.restore()
             return self.unwatched(func, args, kwargs)
-        if way is Way.LIGHT:
+        if handling is Handling.LIGHT:
             output = func(*args, **kwargs) if listener.inspect else self.unwatched(func, args, kwargs)
             if listener.following:
                 listener.follow(args, output)
             return output
         fastpath.restore()
         listener.flush()
-        if way is Way.BACKWARD:
+        if handling is Handling.BACKWARD:
             return listener.run_backward(func, args, kwargs)
         if torch_internals.tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
             return self.unwatched(func, args, kwargs)  # A trace would record the counting along with the model.
-        if way is Way.ATTENTION:
+        if handling is Handling.ATTENTION:
             listener.after_call(plan, args, kwargs, None, None, False)
         # Under vmap a call's shapes hide an axis. The operators have the truth.
-        if way is Way.WATCHED or way is Way.ATTENTION or torch_internals.in_functorch():
+        if handling is Handling.WATCHED or handling is Handling.ATTENTION or torch_internals.in_functorch():
             output = func(*args, **kwargs)
             listener.flush()
             return output
-        if listener.inspect is not None and way is Way.EMBEDDING:
+        if listener.inspect is not None and handling is Handling.EMBEDDING:
             return func(*args, **kwargs)  # With max_norm, it writes to the table.
         start = listener.before_call(plan, args, False)
         try:

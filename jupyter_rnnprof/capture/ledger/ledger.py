@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from ...rerun.axes import Axis
-from ...rerun.replica import NotReplayable
-from ...rerun.sample import Allowance, Model, Sample, copy_arguments, source_row
+from ...rerun.axes import SequenceAxis
+from ...rerun.replica import CannotRerun
+from ...rerun.sample import Allowance, KeptModel, Sample, copy_arguments, source_row
 from ...results.timing import Span
 from ...support import torch_internals
 from ...support.clocks import queued_seconds
-from ..hooks.call_log import Visit
-from ..naming.layers import Identity, Names
-from ..padding.claims import Axes, Reading
-from ..padding.model_call import Root
+from ..hooks.call_log import CallLog
+from ..naming.layers import LayerId, LayerNames
+from ..padding.claims import Axes, PaddingEvidence
+from ..padding.model_call import ModelCall
 from ..padding.roles import layouts
 from ..padding.tails import edge_values
-from .groups import Account
+from .groups import CallGroup
 from .recurrent_log import RecurrentLog
 from .timeline import Stopwatch, Timeline
 
@@ -31,12 +31,12 @@ _MOST_NOTES = 20
 
 
 @dataclass(slots=True)
-class Stats:
+class LayerStats:
     """What is known of a layer besides its MACs."""
 
     calls: int = 0
     hooked: bool = False  # A hook announced it, so its calls are not inferred from its operators.
-    last_visit: Visit | None = None
+    last_call_log: CallLog | None = None
     input_shape: tuple[int, ...] | None = None
     output_shape: tuple[int, ...] | None = None
     extra_flops: int = 0
@@ -57,11 +57,11 @@ class StepLog:
 class Ledger:
     """A run's books. Skipping warm-up steps is starting a new one."""
 
-    names: Names
+    names: LayerNames
     began: float = 0.0
     wall: float = 0.0
-    stats: dict[Identity, Stats] = field(default_factory=dict)
-    accounts: dict[Any, Account] = field(default_factory=dict)
+    stats: dict[LayerId, LayerStats] = field(default_factory=dict)
+    groups: dict[Any, CallGroup] = field(default_factory=dict)
     steps: list[StepLog] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Ledger:
     fusable: Stopwatch = field(default_factory=Stopwatch)
     profiler: Stopwatch = field(default_factory=Stopwatch)
     allowance: Allowance = field(default_factory=Allowance)
-    fills: dict[Identity, dict[str, tuple[int, Axes]]] = field(default_factory=dict)
+    fills: dict[LayerId, dict[str, tuple[int, Axes]]] = field(default_factory=dict)
     peak_bytes: int | None = None
     contention: float | None = None
     failure: str | None = None
@@ -81,17 +81,17 @@ class Ledger:
     def __post_init__(self) -> None:
         self.queued, self.began = queued_seconds(), perf_counter()
         self.recurrent = RecurrentLog(self.allowance)
-        self._open: dict[int, tuple[Axis | None, Visit]] = {}
+        self._open: dict[int, tuple[SequenceAxis | None, CallLog]] = {}
         self._samples = 0
 
     def note(self, sentence: str) -> None:
         if len(self.notes) < _MOST_NOTES:
             self.notes[sentence] = None
 
-    def stats_of(self, layer: Identity) -> Stats:
+    def stats_of(self, layer: LayerId) -> LayerStats:
         stats = self.stats.get(layer)
         if stats is None:
-            stats = self.stats[layer] = Stats()
+            stats = self.stats[layer] = LayerStats()
         return stats
 
     def span(self, name: str, began: float) -> None:
@@ -102,12 +102,12 @@ class Ledger:
     def step(self) -> int:
         return max(len(self.steps) - 1, 0)
 
-    def loose(self, origin: Axis | None) -> Visit:
-        """The open visit that gathers the piecemeal work on one batch, or on no known batch."""
+    def loose(self, origin: SequenceAxis | None) -> CallLog:
+        """The open call log that gathers the piecemeal work on one batch, or on no known batch."""
         if id(origin) not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 self._settle(next(iter(self._open)))
-            self._open[id(origin)] = (origin, Visit())
+            self._open[id(origin)] = (origin, CallLog())
         return self._open[id(origin)][1]
 
     def settle(self) -> None:
@@ -115,14 +115,14 @@ class Ledger:
             self._settle(key)
 
     def _settle(self, key: int) -> None:
-        origin, visit = self._open.pop(key)
-        if visit.shares or visit.backward:
-            account = self._account(None, (origin is not None, visit.passes > 0))
-            account.enter(visit, () if origin is None else (origin,), self.step)
+        origin, call_log = self._open.pop(key)
+        if call_log.shares or call_log.backward:
+            group = self._group(None, (origin is not None, call_log.passes > 0))
+            group.enter(call_log, () if origin is None else (origin,), self.step)
 
     def join_steps(self) -> None:
         """Until its first backward, a loop that calls its model twice looks like two steps. Make them one."""
-        entries = [entry for account in self.accounts.values() for entry in account.entries]
+        entries = [entry for group in self.groups.values() for entry in group.entries]
         unfinished = {entry.step for entry in entries if entry.passes}
         unfinished -= {index for index, step in enumerate(self.steps) if step.backward}
         if not unfinished:
@@ -141,68 +141,76 @@ class Ledger:
             entry.step = places[entry.step]
         self.timeline.renumber(places)
 
-    def _account(self, root: Identity | None, signature: Any) -> Account:
-        if (root, signature) not in self.accounts:
-            self.accounts[root, signature] = Account(root, signature)
-        return self.accounts[root, signature]
+    def _group(self, model: LayerId | None, signature: Any) -> CallGroup:
+        if (model, signature) not in self.groups:
+            self.groups[model, signature] = CallGroup(model, signature)
+        return self.groups[model, signature]
 
-    def file(self, module: nn.Module, layer: Identity, root: Root, visit: Visit, reading: Reading, whole: bool) -> None:
+    def file(
+        self,
+        module: nn.Module,
+        layer: LayerId,
+        call: ModelCall,
+        call_log: CallLog,
+        evidence: PaddingEvidence,
+        whole: bool,
+    ) -> None:
         """Enter an outermost call. ``whole`` says that it ran to its end."""
-        axes = tuple(reading.axes)
-        account = self._account(layer, (root.signature(reading), whole, tuple(a.lengths is None for a in axes)))
-        if account.note_numbers(root.leaves) and account.sample is not None:
-            account.sample.stale = True
-        if account.obstacle is None and _is_better_sample(axes, account.sample):
+        axes = tuple(evidence.axes)
+        group = self._group(layer, (call.signature(evidence), whole, tuple(a.lengths is None for a in axes)))
+        if group.note_numbers(call.leaves) and group.sample is not None:
+            group.sample.stale = True
+        if group.obstacle is None and _is_better_sample(axes, group.sample):
             try:
-                _check_replayable(visit, reading, whole)
-                account.sample = self._sample(module, root, reading, account)
-                account.sample_work = visit.forward()
+                _check_can_rerun(call_log, evidence, whole)
+                group.sample = self._sample(module, call, evidence, group)
+                group.sample_work = call_log.forward()
             except Exception as error:
-                reason = str(error) if isinstance(error, NotReplayable) else f"it could not be copied ({error!r:.80})"
-                account.obstacle = reason
-        entry = account.enter(visit, axes, self.step)
-        for claim, _ in reading.claims:
+                reason = str(error) if isinstance(error, CannotRerun) else f"it could not be copied ({error!r:.80})"
+                group.obstacle = reason
+        entry = group.enter(call_log, axes, self.step)
+        for claim, _ in evidence.claims:
             if axes[0].from_tail and claim.leaf is not None and claim.axes and isinstance(claim.fill, int):
                 self.fills.setdefault(layer, {})[claim.leaf.path] = (claim.fill, claim.axes)
-        if len(axes) == 1 and not reading.known and not reading.notes:
-            leaf, order = reading.anchors[0]
+        if len(axes) == 1 and not evidence.known and not evidence.notes:
+            leaf, order = evidence.anchors[0]
             if order is not None and order[0] >= 0 and torch_internals.has_values(leaf.value):
                 entry.edges = edge_values(leaf, order)
 
-    def _sample(self, module: nn.Module, root: Root, reading: Reading, account: Account) -> Sample:
-        old = account.sample
+    def _sample(self, module: nn.Module, call: ModelCall, evidence: PaddingEvidence, group: CallGroup) -> Sample:
+        old = group.sample
         if old is None:
             self._samples += 1
             if self._samples > _MOST_SAMPLES:
-                raise NotReplayable(f"only {_MOST_SAMPLES} kinds of call are sampled")
+                raise CannotRerun(f"only {_MOST_SAMPLES} kinds of call are sampled")
         else:
             self.allowance.left += old.size
-        axes = tuple(reading.axes)
-        options, row = layouts(root.leaves, reading, account.varying), source_row(axes)
-        values = [leaf.value for leaf in root.leaves]
-        arguments, whole, size = copy_arguments(root.arguments, values, options[0], row, self.allowance)
-        model = old.model if old else Model(module, self.names.alias)
+        axes = tuple(evidence.axes)
+        options, row = layouts(call.leaves, evidence, group.varying), source_row(axes)
+        values = [leaf.value for leaf in call.leaves]
+        arguments, whole, size = copy_arguments(call.arguments, values, options[0], row, self.allowance)
+        model = old.model if old else KeptModel(module, self.names.alias)
         return Sample(
-            model, root.modes, arguments, root.positional, axes, options if whole else options[:1], row, whole, size
+            model, call.modes, arguments, call.positional, axes, options if whole else options[:1], row, whole, size
         )
 
 
-def _is_better_sample(axes: tuple[Axis, ...], sample: Sample | None) -> bool:
+def _is_better_sample(axes: tuple[SequenceAxis, ...], sample: Sample | None) -> bool:
     """A batch with padding shows what padding looks like, and one of several rows which axis has the rows."""
 
-    def worth(axes: tuple[Axis, ...]) -> tuple[bool, bool, bool]:
+    def worth(axes: tuple[SequenceAxis, ...]) -> tuple[bool, bool, bool]:
         padded = any(axis.lengths is not None and min(axis.lengths) < axis.width for axis in axes)
         return padded, axes[0].rows > 1, axes[0].width > 3
 
     return sample is None or (worth(axes), sample.stale) > (worth(sample.axes), False)
 
 
-def _check_replayable(visit: Visit, reading: Reading, whole: bool) -> None:
+def _check_can_rerun(call_log: CallLog, evidence: PaddingEvidence, whole: bool) -> None:
     if not whole:
-        raise NotReplayable("it failed or returned nothing")
-    if visit.holds_backward:
-        raise NotReplayable("it runs a backward pass itself")
-    if not reading.anchors:
-        raise NotReplayable("its arguments hold no padded batch")
-    if len(reading.axes) > _MOST_SEQUENCES or len({axis.rows for axis in reading.axes}) > 1:
-        raise NotReplayable(f"it takes more than {_MOST_SEQUENCES} sequences, or batches of different sizes")
+        raise CannotRerun("it failed or returned nothing")
+    if call_log.holds_backward:
+        raise CannotRerun("it runs a backward pass itself")
+    if not evidence.anchors:
+        raise CannotRerun("its arguments hold no padded batch")
+    if len(evidence.axes) > _MOST_SEQUENCES or len({axis.rows for axis in evidence.axes}) > 1:
+        raise CannotRerun(f"it takes more than {_MOST_SEQUENCES} sequences, or batches of different sizes")

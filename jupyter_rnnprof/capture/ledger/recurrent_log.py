@@ -12,9 +12,9 @@ from ...rerun.sample import Allowance
 from ...rules.recurrent import is_packed_call
 from ...rules.work import Work
 from ...support import torch_internals
-from ..hooks.call_log import Visit
+from ..hooks.call_log import CallLog
 from ..hooks.modes import Args
-from ..naming.layers import Identity
+from ..naming.layers import LayerId
 from ..padding.claims import lengths_of
 from .recurrent_calls import RecurrentCall, RecurrentLayer
 
@@ -24,11 +24,11 @@ _WITH_VALUES = 2
 
 @dataclass(eq=False)
 class Logged:
-    """A layer's sample, with the visit of each call, which later tells a dense call's lengths."""
+    """A layer's sample, with the call log of each call, which later tells a dense call's lengths."""
 
-    identity: Identity
+    layer_id: LayerId
     layer: RecurrentLayer
-    visits: list[Visit] = field(default_factory=list)
+    call_logs: list[CallLog] = field(default_factory=list)
 
 
 class RecurrentLog:
@@ -49,13 +49,15 @@ class RecurrentLog:
         widths = (width for sizes, width in self._packs if torch_internals.storage_of(sizes) == storage)
         return next(widths, len(batch_sizes))
 
-    def add(self, identity: Identity, mode: str, accelerated: bool, inputs: Args, work: Work, visit: Visit) -> Logged:
+    def add(
+        self, layer_id: LayerId, mode: str, accelerated: bool, inputs: Args, work: Work, call_log: CallLog
+    ) -> Logged:
         packed, x = is_packed_call(inputs), inputs[0]
         written = "accelerated" if accelerated else "packed" if packed else "dense"
-        key = (identity, written, torch.is_grad_enabled(), inputs[7 if packed else 6], x.size(-1), x.device)
+        key = (layer_id, written, torch.is_grad_enabled(), inputs[7 if packed else 6], x.size(-1), x.device)
         logged = self.layers.get(key)
         if logged is None:
-            logged = self.layers[key] = Logged(identity, _describe(identity.name, mode, written, inputs))
+            logged = self.layers[key] = Logged(layer_id, _describe(layer_id.name, mode, written, inputs))
         layer = logged.layer
         layer.count += 1
         slot = len(layer.calls) if len(layer.calls) < _MOST_CALLS else self._random.randrange(layer.count)
@@ -65,7 +67,7 @@ class RecurrentLog:
             call = RecurrentCall(work.rows, self.padded_width(inputs[1]) if packed else work.widths[0], lengths)
             if layer.count <= _WITH_VALUES:
                 call = self._with_values(call, inputs, layer)
-            layer.calls[slot : slot + 1], logged.visits[slot : slot + 1] = [call], [visit]
+            layer.calls[slot : slot + 1], logged.call_logs[slot : slot + 1] = [call], [call_log]
         return logged
 
     def _with_values(self, call: RecurrentCall, inputs: Args, layer: RecurrentLayer) -> RecurrentCall:

@@ -15,7 +15,7 @@ _MOST_PENDING = 512
 
 
 @dataclass(slots=True)
-class Total:
+class TimeTotal:
     """Seconds, with the sum of each step's squared for their spread."""
 
     seconds: float = 0.0
@@ -37,7 +37,7 @@ class Timeline:
     """On CUDA a stretch is a pair of events, read once the device has passed them: it never waits until the end."""
 
     def __init__(self) -> None:
-        self.totals: dict[Any, Total] = {}
+        self.totals: dict[Any, TimeTotal] = {}
         self.untimed: set[Any] = set()
         self.whole = True  # Whether every stretch could be timed.
         self.steps: dict[int, list[float]] = {}  # Forward and backward seconds.
@@ -106,7 +106,7 @@ class Timeline:
     def _add(self, owner: Any, seconds: float, step: int) -> None:
         total = self.totals.get(owner)
         if total is None:
-            total = self.totals[owner] = Total()
+            total = self.totals[owner] = TimeTotal()
         if step != total.step:
             total.squares += total.latest**2
             total.step, total.latest = step, 0.0

@@ -19,39 +19,39 @@ _TABLES = ("Embedding", "EmbeddingBag")
 
 
 @dataclass(eq=False, slots=True)
-class Identity:
+class LayerId:
     """What stays the same about a layer. It holds neither the module nor its weights."""
 
     name: str
     kind: str
-    parent: "Identity | None" = None
+    parent: "LayerId | None" = None
     parameters: int = 0
     leaf: bool = True
     cell: bool = False
     scripted: bool = False
     lazy: bool = False  # Its weights do not exist until its first call.
     device: torch.device | None = None  # Of its first weight, or of the first inside it.
-    gates: tuple[int, int] | None = None  # For a scripted recurrent layer: one step's MACs and DeepSpeed extras.
+    gates: tuple[int, int] | None = None  # For a scripted recurrent layer: one position's MACs and DeepSpeed extras.
 
 
-class Names:
+class LayerNames:
     """Names each module on first sight, from the variable that holds it or the model that it is part of."""
 
     def __init__(self, namespace: Mapping[str, Any] | None = None, home: int | None = None) -> None:
         self.namespace, self._home = namespace, home
-        self._modules: dict[int, tuple[weakref.ref[nn.Module], Identity]] = {}
-        self._taken: dict[str, tuple[weakref.ref[nn.Module] | None, Identity]] = {}
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], LayerId]] = {}
+        self._taken: dict[str, tuple[weakref.ref[nn.Module] | None, LayerId]] = {}
         # A weak reference to each storage keeps its address from being used for another.
-        self._weights: dict[Any, tuple[Any, list[Identity]]] = {}
+        self._weights: dict[Any, tuple[Any, list[LayerId]]] = {}
 
-    def known(self, module: nn.Module) -> Identity | None:
+    def known(self, module: nn.Module) -> LayerId | None:
         entry = self._modules.get(id(module))
         return entry[1] if entry is not None and entry[0]() is module else None
 
-    def identities(self) -> list[Identity]:
-        return [identity for _, identity in self._taken.values()]
+    def layer_ids(self) -> list[LayerId]:
+        return [layer_id for _, layer_id in self._taken.values()]
 
-    def meet(self, module: nn.Module, caller: Identity | None) -> Identity:
+    def meet(self, module: nn.Module, caller: LayerId | None) -> LayerId:
         """Name a module that ``known`` does not know, with the whole model around it."""
         kind = _kind(module)
         fallback = f"{caller.name}.{kind}" if caller else kind
@@ -63,28 +63,28 @@ class Names:
             if trivial:
                 return self.stand_in(fallback, kind, caller)
             self._add(module, fallback, caller)
-        identity = self.known(module)
-        assert identity is not None
-        return identity
+        layer_id = self.known(module)
+        assert layer_id is not None
+        return layer_id
 
-    def stand_in(self, name: str, kind: str, parent: Identity | None = None) -> Identity:
+    def stand_in(self, name: str, kind: str, parent: LayerId | None = None) -> LayerId:
         """A layer with no lasting module behind it."""
         if name not in self._taken:
-            self._taken[name] = (None, Identity(name, kind, parent))
+            self._taken[name] = (None, LayerId(name, kind, parent))
         return self._taken[name][1]
 
     def alias(self, twin: nn.Module, original: nn.Module) -> None:
         """Give a copy of a module, and its weights, the original's identity."""
-        if (identity := self.known(original)) is not None:
-            self._modules[id(twin)] = (weakref.ref(twin), identity)
-            self._index_weights(twin, identity)
+        if (layer_id := self.known(original)) is not None:
+            self._modules[id(twin)] = (weakref.ref(twin), layer_id)
+            self._index_weights(twin, layer_id)
 
-    def refresh(self, module: nn.Module, identity: Identity) -> None:
+    def refresh(self, module: nn.Module, layer_id: LayerId) -> None:
         """Read a lazy module's weights, now that they exist."""
-        identity.kind = _kind(module)
-        self._describe(module, identity)
+        layer_id.kind = _kind(module)
+        self._describe(module, layer_id)
 
-    def owner(self, weights: Sequence[Any], current: Identity | None, look_up: bool) -> Identity | None:
+    def owner(self, weights: Sequence[Any], current: LayerId | None, look_up: bool) -> LayerId | None:
         """The layer that holds the first of these operands to be a weight, preferring the one that is running."""
         for weight in weights:
             if isinstance(weight, tuple):
@@ -114,56 +114,56 @@ class Names:
             self._add(best[2], best[1], None, again=set())
         return best is not None
 
-    def _add(self, module: nn.Module, name: str, parent: Identity | None, again: set[int] | None = None) -> Identity:
+    def _add(self, module: nn.Module, name: str, parent: LayerId | None, again: set[int] | None = None) -> LayerId:
         """``again`` collects the modules visited, so that a known model is searched once for parts added since."""
         module, again = unwrapped(module), set() if again is None else again
-        identity = self.known(module)
-        if identity is None:
-            identity = self._claim(name, module, parent)
-            self._modules[id(module)] = (weakref.ref(module), identity)
-            self._describe(module, identity)
+        layer_id = self.known(module)
+        if layer_id is None:
+            layer_id = self._claim(name, module, parent)
+            self._modules[id(module)] = (weakref.ref(module), layer_id)
+            self._describe(module, layer_id)
         if id(module) not in again:
             again.add(id(module))
             for key, child in _children(module):
-                inner = self._add(child, f"{identity.name}.{key}", identity, again)
-                identity.leaf, identity.device = False, identity.device or inner.device
-        return identity
+                inner = self._add(child, f"{layer_id.name}.{key}", layer_id, again)
+                layer_id.leaf, layer_id.device = False, layer_id.device or inner.device
+        return layer_id
 
-    def _claim(self, name: str, module: nn.Module, parent: Identity | None) -> Identity:
+    def _claim(self, name: str, module: nn.Module, parent: LayerId | None) -> LayerId:
         """A model that is built again under the same name, after the last one died, continues its line."""
         kind, unique, number = _kind(module), name, 1
         while unique in self._taken:
-            holder, identity = self._taken[unique]
-            if holder is not None and holder() is None and identity.kind == kind:
+            holder, layer_id = self._taken[unique]
+            if holder is not None and holder() is None and layer_id.kind == kind:
                 break
             number += 1
             unique = f"{name}#{number}"
         else:
-            identity = Identity(unique, kind, parent)
-        self._taken[unique] = (weakref.ref(module), identity)
-        return identity
+            layer_id = LayerId(unique, kind, parent)
+        self._taken[unique] = (weakref.ref(module), layer_id)
+        return layer_id
 
-    def _describe(self, module: nn.Module, identity: Identity) -> None:
+    def _describe(self, module: nn.Module, layer_id: LayerId) -> None:
         own = dict(module.named_parameters(recurse=False))
-        identity.lazy = any(isinstance(weight, torch_internals.Uninitialized) for weight in own.values())
-        identity.scripted = isinstance(module, torch.jit.ScriptModule)
-        identity.cell = identity.kind in ("RNNCell", "GRUCell", "LSTMCell") or isinstance(module, nn.RNNCellBase)
-        if identity.lazy:
+        layer_id.lazy = any(isinstance(weight, torch_internals.Uninitialized) for weight in own.values())
+        layer_id.scripted = isinstance(module, torch.jit.ScriptModule)
+        layer_id.cell = layer_id.kind in ("RNNCell", "GRUCell", "LSTMCell") or isinstance(module, nn.RNNCellBase)
+        if layer_id.lazy:
             return
         unpacked = [tensor for packed in _packed(module) for tensor in torch_internals.packed_tensors(packed)]
         tensors = [*own.values(), *unpacked]
-        identity.parameters = sum(tensor.numel() for tensor in tensors)
-        identity.device = tensors[0].device if tensors else None
-        identity.gates = _gates(own) if identity.scripted else None
-        self._index_weights(module, identity)
+        layer_id.parameters = sum(tensor.numel() for tensor in tensors)
+        layer_id.device = tensors[0].device if tensors else None
+        layer_id.gates = _gates(own) if layer_id.scripted else None
+        self._index_weights(module, layer_id)
 
-    def _index_weights(self, module: nn.Module, identity: Identity) -> None:
+    def _index_weights(self, module: nn.Module, layer_id: LayerId) -> None:
         for weight in _own_weights(module):
             key = _key(weight)
             if key is not None:
                 owners = self._weights.setdefault(key, (_pin(weight), []))[1]
-                if identity not in owners:
-                    owners.append(identity)
+                if layer_id not in owners:
+                    owners.append(layer_id)
 
 
 def _kind(module: nn.Module) -> str:
@@ -209,7 +209,7 @@ def _may_be_weight(operand: Any) -> bool:
     return _key(operand) is not None and (isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad))
 
 
-def _common(layers: list[Identity | None]) -> Identity | None:
+def _common(layers: list[LayerId | None]) -> LayerId | None:
     """The innermost layer that is, or holds, all of these."""
     lines = []
     for layer in layers:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Flags, array_of, one_sided, outer_runs
+from .runs import Booleans, array_of, one_sided, outer_runs
 
 _NOT_MASKS = {
     "type",
@@ -61,7 +61,7 @@ def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
     ]
 
 
-def _two_valued(values: Any, named: bool) -> tuple[Flags, bool] | None:
+def _two_valued(values: Any, named: bool) -> tuple[Booleans, bool] | None:
     """Where the mask is set, and whether it is additive: 0 where attention is allowed, and very negative elsewhere."""
     if values.dtype == np.bool_:
         return values, False
@@ -71,15 +71,15 @@ def _two_valued(values: Any, named: bool) -> tuple[Flags, bool] | None:
     return (ones, False) if (ones | (values == 0)).all() and (named or ones.any()) else None
 
 
-def _is_causal(table: Flags) -> bool:
+def _is_causal(table: Booleans) -> bool:
     if table.shape[0] != table.shape[1] or len(table) < 2:
         return False
     lower = np.tri(len(table), dtype=bool)
     return bool((table == lower).all() or (table != lower).all())
 
 
-def _square_claims(leaf: Leaf, flags: Flags, additive: bool) -> list[Claim]:
-    """A mask over pairs of steps: a step is real if any query may look at it."""
+def _square_claims(leaf: Leaf, flags: Booleans, additive: bool) -> list[Claim]:
+    """A mask over pairs of positions: a position is real if any query may look at it."""
     pairs = flags.reshape(len(flags), -1, flags.shape[-1])
     allowed = pairs if additive or flags[..., 0, 0].all() or flags[..., -1, -1].all() else ~pairs
     found = one_sided(np.asarray(~allowed.any(axis=1)))
@@ -89,16 +89,16 @@ def _square_claims(leaf: Leaf, flags: Flags, additive: bool) -> list[Claim]:
     return [Claim(Strength.MASK, source, found[0], flags.shape[-1], found[1], leaf, (0, flags.ndim - 1))]
 
 
-def _polarities(leaf: Leaf, table: Flags, axes: Axes, additive: bool, named: bool) -> Iterator[Claim]:
+def _polarities(leaf: Leaf, table: Booleans, axes: Axes, additive: bool, named: bool) -> Iterator[Claim]:
     """Each mask has two readings: right padding, read with the other polarity, is left padding."""
     words = leaf.words
     says_real = additive or bool(words & _TRUE_IS_REAL)
     says_padding = not says_real and bool(words & _TRUE_IS_PADDING)
     found = []
     for set_is_real in (True,) if additive else (True, False):
-        reading = one_sided(~table if set_is_real else table)
-        if reading is not None and max(reading[0]) > 0:
-            lengths, side = reading
+        evidence = one_sided(~table if set_is_real else table)
+        if evidence is not None and max(evidence[0]) > 0:
+            lengths, side = evidence
             fill = -1e9 if additive else int(not set_is_real)
             claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], side, leaf, axes, fill)
             by_name = says_real if set_is_real else says_padding
@@ -138,9 +138,9 @@ def fractions_of(leaf: Leaf) -> Any:
 
 
 def fraction_claim(leaf: Leaf, fractions: Any, width: int) -> Claim:
-    steps = fractions * width
-    whole = bool(np.abs(steps - steps.round()).max() < 0.01) and fractions.min() < 1 == fractions.max()
-    lengths = tuple(steps.round().astype(np.int64).tolist())
+    positions = fractions * width
+    whole = bool(np.abs(positions - positions.round()).max() < 0.01) and fractions.min() < 1 == fractions.max()
+    lengths = tuple(positions.round().astype(np.int64).tolist())
     source = f"the fractions in `{leaf.path}`"
     return Claim(Strength.ARGUMENT, source, lengths, width, leaf=leaf, certain=leaf.sounds_like_lengths or whole)
 

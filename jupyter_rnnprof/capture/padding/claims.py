@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...rerun.axes import Axis, Rows
+from ...rerun.axes import Rows, SequenceAxis
 from ...results.batch import Side
 
 Axes = tuple[int, int]  # Batch, time.
@@ -116,10 +116,10 @@ class Claim:
 
 
 @dataclass(slots=True)
-class Reading:
+class PaddingEvidence:
     """What the evidence says about one call."""
 
-    axes: list[Axis] = field(default_factory=list)
+    axes: list[SequenceAxis] = field(default_factory=list)
     anchors: list[tuple[Leaf, Axes | None]] = field(
         default_factory=list
     )  # For each axis, the leaf that it was read on.

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ...rerun.axes import Axis, Rows
+from ...rerun.axes import Rows, SequenceAxis
 from ...support import torch_internals
 from ..options import as_batches
 from .claims import GIVEN
 
 
-class Hints:
+class GivenLengths:
     """It reports lengths that cannot be read or that fit no batch, and never raises."""
 
     def __init__(self, lengths: object, report: Callable[[str], None]) -> None:
@@ -40,18 +40,18 @@ class Hints:
         self._offered = rows
         return rows
 
-    def note_use(self, axes: list[Axis]) -> None:
+    def note_use(self, axes: list[SequenceAxis]) -> None:
         self._used |= any(axis.source == GIVEN or axis.lengths == self._offered for axis in axes)
 
-    def axis_in(self, tensor: Tensor, step: int) -> Axis | None:
-        """For an operator outside any module: the batch that its operand is, or is one step of."""
+    def axis_in(self, tensor: Tensor, step: int) -> SequenceAxis | None:
+        """For an operator outside any module: the batch that its operand is, or is one position of."""
         lengths = self.at(step)
         for whole in (tensor, torch_internals.base_of(tensor)):
             if lengths and not whole.is_nested and whole.dim() >= 3:
                 for rows, width in (whole.shape[:2], whole.shape[1::-1]):
                     if rows == len(lengths) and width >= max(lengths):
                         self._used = True
-                        return Axis(rows, width, lengths, GIVEN)
+                        return SequenceAxis(rows, width, lengths, GIVEN)
         return None
 
     def finish(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...rerun.axes import Axis
+from ...rerun.axes import SequenceAxis
 
 _MOST_FOLLOWED = 4096  # Outputs that a loop collects would otherwise be followed for ever.
 
@@ -14,16 +14,16 @@ class Lineage:
     """Which batch each tensor was computed from. It says nothing of axes, and keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[weakref.ref[Tensor], Axis]] = {}
+        self._origins: dict[int, tuple[weakref.ref[Tensor], SequenceAxis]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._origins)
 
-    def of(self, tensor: Tensor) -> Axis | None:
+    def of(self, tensor: Tensor) -> SequenceAxis | None:
         entry = self._origins.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
 
-    def note(self, tensor: Tensor, axis: Axis) -> None:
+    def note(self, tensor: Tensor, axis: SequenceAxis) -> None:
         origins, key = self._origins, id(tensor)
         origins[key] = (weakref.ref(tensor, lambda _: origins.pop(key, None)), axis)
         if len(origins) > _MOST_FOLLOWED:
@@ -55,5 +55,5 @@ class Lineage:
         self._origins.clear()
 
 
-def same_rows(one: Axis, other: Axis) -> bool:
+def same_rows(one: SequenceAxis, other: SequenceAxis) -> bool:
     return sorted(one.lengths or ()) == sorted(other.lengths or ())

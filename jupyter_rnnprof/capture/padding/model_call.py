@@ -1,4 +1,4 @@
-"""An outermost module call: its arguments as they went in, and the account that it belongs in."""
+"""An outermost module call: its arguments as they went in, and the group that it belongs in."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,34 +7,34 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ...rerun.sample import Modes, is_training
+from ...rerun.sample import GradModes, is_training
 from ...support import torch_internals
 from ...support.nesting import rebuild
 from ..hooks.arguments import parameter_names
 from ..hooks.modes import Args, Kwargs
-from .claims import Leaf, Reading
+from .claims import Leaf, PaddingEvidence
 
 _MOST_COPIED_BYTES = 1 << 22
 
 
 @dataclass(slots=True)
-class Root:
+class ModelCall:
     """The containers are copied at once, because a model may take them apart; the tensors are only borrowed."""
 
     arguments: dict[str, Any]
     positional: int
-    modes: Modes
+    modes: GradModes
     training: bool
     leaves: list[Leaf] = field(default_factory=list)
     arrived: Any = None  # A CUDA event after the copies in ``Leaf.host``.
 
     @classmethod
-    def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "Root":
+    def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "ModelCall":
         names = parameter_names(module)
         named = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
-        root = cls({}, len(args), Modes.now(), is_training(module))
-        root.arguments = rebuild({**named, **kwargs}, root._add_leaf)
-        return root
+        call = cls({}, len(args), GradModes.now(), is_training(module))
+        call.arguments = rebuild({**named, **kwargs}, call._add_leaf)
+        return call
 
     def _add_leaf(self, path: str, value: Any) -> Any:
         leaf = Leaf(path, value)
@@ -53,10 +53,10 @@ class Root:
             v.data if isinstance(v, PackedSequence) else v for v in values if isinstance(v, Tensor | PackedSequence)
         ]
 
-    def signature(self, reading: Reading) -> Any:
+    def signature(self, evidence: PaddingEvidence) -> Any:
         """Calls with equal signatures differ only in their batches, so one can stand for all."""
         leaves = tuple((leaf.path, _form(leaf.value)) for leaf in self.leaves)
-        anchors = tuple((leaf.path, axes) for leaf, axes in reading.anchors)
+        anchors = tuple((leaf.path, axes) for leaf, axes in evidence.anchors)
         return self.training, self.modes, leaves, anchors
 
 

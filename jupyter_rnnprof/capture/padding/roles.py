@@ -7,58 +7,60 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ...rerun.axes import Layout, Role
+from ...rerun.axes import ArgumentRole, Roles
 from ...support.nesting import is_integers
 from .arguments import looks_like_mask
-from .claims import UNBATCHED, Axes, Leaf, Reading, Strength
+from .claims import UNBATCHED, Axes, Leaf, PaddingEvidence, Strength
 
 _MOST_LAYOUTS = 12
 _SIZE_WORDS = {"batch", "bs", "bsz", "rows", "seq", "seqlen", "total", "width"}
 
 
-def layouts(leaves: list[Leaf], reading: Reading, varying: Collection[str]) -> list[Layout]:
+def layouts(leaves: list[Leaf], evidence: PaddingEvidence, varying: Collection[str]) -> list[Roles]:
     """A role for every leaf, likeliest layout first. There are several only where axes have equal sizes.
 
     ``varying`` has the paths of the numbers that have differed between calls.
     """
-    choices = [_roles(leaf, reading, varying) for leaf in leaves]
+    choices = [_roles(leaf, evidence, varying) for leaf in leaves]
     picks = islice(product(*(range(len(roles)) for roles in choices)), 50 * _MOST_LAYOUTS)
     likeliest = sorted(picks, key=sum)[:_MOST_LAYOUTS]
     return [tuple(roles[index] for roles, index in zip(choices, pick, strict=True)) for pick in likeliest]
 
 
-def _roles(leaf: Leaf, reading: Reading, varying: Collection[str]) -> list[Role]:
-    value, axes = leaf.value, reading.axes
-    claim, sequence = next(((claim, index) for claim, index in reading.claims if claim.leaf is leaf), (None, 0))
+def _roles(leaf: Leaf, evidence: PaddingEvidence, varying: Collection[str]) -> list[ArgumentRole]:
+    value, axes = leaf.value, evidence.axes
+    claim, sequence = next(((claim, index) for claim, index in evidence.claims if claim.leaf is leaf), (None, 0))
     if claim is not None and claim.strength is Strength.ARGUMENT:
-        return [Role(0, holds="lengths" if claim.width is None else "fractions", sequence=sequence)]
-    placed = [(order, index) for index, (anchor, order) in enumerate(reading.anchors) if anchor is leaf]
+        return [ArgumentRole(0, holds="lengths" if claim.width is None else "fractions", sequence=sequence)]
+    placed = [(order, index) for index, (anchor, order) in enumerate(evidence.anchors) if anchor is leaf]
     if isinstance(value, PackedSequence):
-        return [Role(holds="packed", sequence=placed[0][1])]
+        return [ArgumentRole(holds="packed", sequence=placed[0][1])]
     if isinstance(value, int):
-        sizes = [Role(holds="width", sequence=index) for index, axis in enumerate(axes) if axis.width == value]
-        sizes += [Role(holds="rows")] * (value == axes[0].rows)
-        # It may be a number of beams, or of steps to decode, that is only by chance the same.
+        sizes = [ArgumentRole(holds="width", sequence=index) for index, axis in enumerate(axes) if axis.width == value]
+        sizes += [ArgumentRole(holds="rows")] * (value == axes[0].rows)
+        # It may be a number of beams, or of positions to decode, that is only by chance the same.
         follows = (
             leaf.path in varying
             or leaf.words & _SIZE_WORDS
-            or any(c.strength is Strength.PACKING for c, _ in reading.claims)
+            or any(c.strength is Strength.PACKING for c, _ in evidence.claims)
         )
-        return [Role()] if value <= 1 else [*sizes, Role()] if follows else [Role(), *sizes]
+        return [ArgumentRole()] if value <= 1 else [*sizes, ArgumentRole()] if follows else [ArgumentRole(), *sizes]
     if is_integers(value) or isinstance(value, np.ndarray):
-        return [Role(0 if np.shape(value)[:1] == (axes[0].rows,) else None)]
+        return [ArgumentRole(0 if np.shape(value)[:1] == (axes[0].rows,) else None)]
     if not isinstance(value, Tensor) or value.is_nested:
-        return [Role()]
+        return [ArgumentRole()]
     fill = claim.fill if claim is not None else None
-    placed += [(order, index) for follower, order, index in reading.followers if follower is leaf]
+    placed += [(order, index) for follower, order, index in evidence.followers if follower is leaf]
     if claim is not None and claim.strength is Strength.MASK and claim.axes is not None:
         batch = claim.axes[0]
-        return [Role(batch, _time_axes(value, batch, reading, sequence), fill=fill)]
+        return [ArgumentRole(batch, _time_axes(value, batch, evidence, sequence), fill=fill)]
     if placed and placed[0][0] is not None and placed[0][0][0] == UNBATCHED:
-        return [Role(None, ((placed[0][0][1], 0),))]
+        return [ArgumentRole(None, ((placed[0][0][1], 0),))]
     if placed and placed[0][0] is not None:
-        return [Role(b, ((t, placed[0][1]),), fill=fill) for b, t in _twins(value, placed[0][0], claim is not None)]
-    return _bystander(leaf, reading)
+        return [
+            ArgumentRole(b, ((t, placed[0][1]),), fill=fill) for b, t in _twins(value, placed[0][0], claim is not None)
+        ]
+    return _bystander(leaf, evidence)
 
 
 def _twins(tensor: Tensor, axes: Axes, settled: bool) -> list[Axes]:
@@ -72,30 +74,34 @@ def _twins(tensor: Tensor, axes: Axes, settled: bool) -> list[Axes]:
     return [axes] if settled and len(shape) == 2 else [axes, *same]
 
 
-def _time_axes(tensor: Tensor, batch: int | None, reading: Reading, preferred: int = 0) -> tuple[tuple[int, int], ...]:
-    """Every axis as wide as a sequence, as in a mask over pairs of steps."""
-    order = sorted(range(len(reading.axes)), key=lambda index: index != preferred)
+def _time_axes(
+    tensor: Tensor, batch: int | None, evidence: PaddingEvidence, preferred: int = 0
+) -> tuple[tuple[int, int], ...]:
+    """Every axis as wide as a sequence, as in a mask over pairs of positions."""
+    order = sorted(range(len(evidence.axes)), key=lambda index: index != preferred)
     pairs = []
     for axis, size in enumerate(tensor.shape):
-        sequence = next((index for index in order if reading.axes[index].width == size), None)
+        sequence = next((index for index in order if evidence.axes[index].width == size), None)
         heads = axis == 1 and tensor.dim() == 4
         if axis != batch and sequence is not None and (size > 1 or tensor.dim() == 2) and not heads:
             pairs.append((axis, sequence))
     return tuple(pairs)
 
 
-def _bystander(leaf: Leaf, reading: Reading) -> list[Role]:
+def _bystander(leaf: Leaf, evidence: PaddingEvidence) -> list[ArgumentRole]:
     """An initial state, a label for each row, a causal mask, positions, or something fixed."""
-    tensor, rows = leaf.value, reading.axes[0].rows
+    tensor, rows = leaf.value, evidence.axes[0].rows
     batches = [axis for axis, size in enumerate(tensor.shape[:2]) if size == rows]
     if tensor.dim() == 3 and leaf.sounds_like_state:
         batches.reverse()
     if not (looks_like_mask(leaf) or not tensor.is_floating_point()):
-        shared = [Role(None, times)] if (times := _time_axes(tensor, None, reading)[:1]) else []
-        return [*(Role(batch) for batch in batches), *shared, Role()]
-    preferred = next((i for i, (anchor, _) in enumerate(reading.anchors) if anchor.stem & leaf.stem), 0)
+        shared = [ArgumentRole(None, times)] if (times := _time_axes(tensor, None, evidence)[:1]) else []
+        return [*(ArgumentRole(batch) for batch in batches), *shared, ArgumentRole()]
+    preferred = next((i for i, (anchor, _) in enumerate(evidence.anchors) if anchor.stem & leaf.stem), 0)
     square = tensor.dim() == 2 and tensor.size(0) == tensor.size(1)
     options = [None, *batches] if square else [*batches, None]
-    sequences = dict.fromkeys([preferred, *range(len(reading.axes))])
-    roles = (Role(batch, _time_axes(tensor, batch, reading, first)) for first in sequences for batch in options)
-    return list(dict.fromkeys([*roles, Role()]))
+    sequences = dict.fromkeys([preferred, *range(len(evidence.axes))])
+    roles = (
+        ArgumentRole(batch, _time_axes(tensor, batch, evidence, first)) for first in sequences for batch in options
+    )
+    return list(dict.fromkeys([*roles, ArgumentRole()]))

@@ -1,4 +1,4 @@
-"""Reads lengths off a table of which steps are padding."""
+"""Reads lengths off a table of which positions are padding."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...rerun.axes import Rows
 from ...results.batch import Side
 from .claims import Leaf
 
-Flags = NDArray[np.bool_]
+Booleans = NDArray[np.bool_]
 
 
 def array_of(leaf: Leaf) -> NDArray[Any]:
@@ -19,24 +19,24 @@ def array_of(leaf: Leaf) -> NDArray[Any]:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def trailing(flags: Flags) -> NDArray[np.int64]:
+def trailing(flags: Booleans) -> NDArray[np.int64]:
     """For each row, how many of its last entries are set."""
     runs: NDArray[np.int64] = np.where(flags.all(axis=1), flags.shape[1], flags[:, ::-1].argmin(axis=1))
     return runs
 
 
-def one_sided(is_pad: Flags) -> tuple[Rows, Side] | None:
+def one_sided(is_pad: Booleans) -> tuple[Rows, Side] | None:
     """The lengths, if every row has all of its padding at the same end."""
     counts = is_pad.sum(axis=1)
-    sides: tuple[tuple[Side, Flags], ...] = (("right", is_pad), ("left", is_pad[:, ::-1]))
+    sides: tuple[tuple[Side, Booleans], ...] = (("right", is_pad), ("left", is_pad[:, ::-1]))
     for side, flags in sides:
         if (trailing(flags) == counts).all():
             return tuple((is_pad.shape[1] - counts).tolist()), side
     return None
 
 
-def outer_runs(is_pad: Flags) -> tuple[Rows, Side]:
-    """The lengths when the pad value may also stand among the real steps, as an unknown word or a start token."""
+def outer_runs(is_pad: Booleans) -> tuple[Rows, Side]:
+    """The lengths when the pad value may also stand among the real positions, as an unknown word or a start token."""
     right, left = trailing(is_pad), trailing(is_pad[:, ::-1])
     if left.min() == 0 and left.max() > 1 and right.max() > 1:  # Some rows are padded at one end, some at the other.
         return tuple(np.maximum(is_pad.shape[1] - left - right, 0).tolist()), "right"

@@ -1,4 +1,4 @@
-"""The weakest evidence: rows that end, or begin, in a run of one constant step."""
+"""The weakest evidence: rows that end, or begin, in a run of one constant value."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...results.batch import Side
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Flags, one_sided, trailing
+from .runs import Booleans, one_sided, trailing
 
 _IGNORE_INDEX = -100  # What torch's losses take for no label.
 
@@ -16,37 +16,37 @@ _IGNORE_INDEX = -100  # What torch's losses take for no label.
 def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
     """None unless a constant stands at one end of some rows in a way that real data would not."""
     tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach()
-    steps = tensor.movedim(axes, (0, 1))
-    if steps.size(1) < 2 or tensor.is_complex():
+    positions = tensor.movedim(axes, (0, 1))
+    if positions.size(1) < 2 or tensor.is_complex():
         return None
     claims = []
     sides: tuple[tuple[Side, int], ...] = (("right", -1), ("left", 0))
     for side, end in sides:
-        for step in _candidates(steps, end):
-            is_pad = _same(steps, step).cpu().numpy()
+        for value in _candidates(positions, end):
+            is_pad = _same(positions, value).cpu().numpy()
             runs = trailing(is_pad if side == "right" else is_pad[:, ::-1])
-            if _convincing(is_pad, runs, step):
-                lengths = tuple((steps.size(1) - runs).tolist())
-                fill = step.flatten()[0].item()
+            if _convincing(is_pad, runs, value):
+                lengths = tuple((positions.size(1) - runs).tolist())
+                fill = value.flatten()[0].item()
                 source = f"a constant tail in `{leaf.path}`"
                 clean = bool(is_pad.sum() == runs.sum())
-                claims.append(Claim(Strength.TAIL, source, lengths, steps.size(1), side, leaf, axes, fill, clean))
+                claims.append(Claim(Strength.TAIL, source, lengths, positions.size(1), side, leaf, axes, fill, clean))
     # Constant runs at both ends, or two constants, are a picture's border or silence.
     return claims[0] if len(claims) == 1 else None
 
 
-def _same(steps: Tensor, step: Tensor) -> Tensor:
-    """For each row and position, whether the step there is ``step``."""
-    same = steps == step
-    if step.is_floating_point() and step.isnan().any():
-        same |= steps.isnan() & step.isnan()
-    return same.reshape(*steps.shape[:2], -1).all(dim=2)
+def _same(positions: Tensor, value: Tensor) -> Tensor:
+    """For each row and position, whether it holds ``value``."""
+    same = positions == value
+    if value.is_floating_point() and value.isnan().any():
+        same |= positions.isnan() & value.isnan()
+    return same.reshape(*positions.shape[:2], -1).all(dim=2)
 
 
-def _candidates(steps: Tensor, end: int) -> list[Tensor]:
-    """The distinct steps at that end which repeat in their row, or are one value throughout."""
-    rows = len(steps)
-    edge, inner = (steps[:, index].reshape(rows, -1) for index in (end, -2 if end else 1))
+def _candidates(positions: Tensor, end: int) -> list[Tensor]:
+    """The distinct values at that end which repeat in their row, or are one number throughout."""
+    rows = len(positions)
+    edge, inner = (positions[:, index].reshape(rows, -1) for index in (end, -2 if end else 1))
     if edge.is_floating_point():
         edge, inner = edge.nan_to_num(3e4), inner.nan_to_num(3e4)
     flat = (edge == edge[:, :1]).all(dim=1) if edge.size(1) > 1 else (edge[:, 0] == 0) | (edge[:, 0] == _IGNORE_INDEX)
@@ -56,16 +56,16 @@ def _candidates(steps: Tensor, end: int) -> list[Tensor]:
             found.append(row)
             if len(found) == 4:
                 break
-    return [steps[row, end] for row in found]
+    return [positions[row, end] for row in found]
 
 
-def _convincing(is_pad: Flags, runs: Any, step: Tensor) -> bool:
+def _convincing(is_pad: Booleans, runs: Any, value: Tensor) -> bool:
     if runs.max() == is_pad.shape[1]:
         return False  # A row of nothing else.
-    flat = step.flatten()
-    if step.is_floating_point():
+    flat = value.flatten()
+    if value.is_floating_point():
         uniform = bool(((flat == flat[0]) | flat.isnan()).all())
-        # One value throughout also occurs among real steps: a silent sample, an unknown word's empty vector.
+        # One number throughout also occurs among real positions: a silent sample, an unknown word's empty vector.
         if uniform and (len(flat) > 1 or runs.max() >= 8):
             return bool(is_pad.sum() - runs.sum() <= max(runs.sum() // 2, is_pad.size // 100))
         return one_sided(is_pad) is not None and (runs.max() >= 2 or uniform)

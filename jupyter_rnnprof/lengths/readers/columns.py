@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...support.errors import InputError
 from .fields import is_missing, number_in, quoted, tidy
 
-Column = str | int | None
+ColumnKey = str | int | None
 
 _LENGTH = re.compile(r"(seq|sequence)?(length|len)s?")
 _THE_LENGTH = re.compile(r"((seq|sequence|input) ?)?(length|len)s?")
@@ -27,7 +27,7 @@ _IDENTIFIER = re.compile(
 )
 
 
-class Choice(NamedTuple):
+class ChosenColumns(NamedTuple):
     length: int
     count_column: int | None = None
 
@@ -64,7 +64,7 @@ def names_a_count(name: str) -> bool:
     return _COUNT.fullmatch(words_of(re.sub(r"\(.*\)", "", name[:200]))) is not None
 
 
-class _Sample:
+class _ColumnSample:
     """What the first rows of one column show."""
 
     def __init__(self, name: str | None, cells: Sequence[str]) -> None:
@@ -83,22 +83,24 @@ def choose_columns(
     label: str,
     names: Sequence[str] | None,
     rows: Sequence[Sequence[str]],
-    column: Column,
+    column: ColumnKey,
     option: Callable[[str], str] = "column={}".format,
-) -> Choice:
+) -> ChosenColumns:
     """Choose from the header, if there is one, and the first rows, which all have the same number of cells.
 
     ``option`` spells, for an error, how the user asks for a column by name.
     """
     width = len(rows[0]) if names is None else len(names)
-    samples = [_Sample(None if names is None else names[i], [row[i] for row in rows]) for i in range(width)]
+    samples = [_ColumnSample(None if names is None else names[i], [row[i] for row in rows]) for i in range(width)]
     if column is not None:
         length = _asked_for(label, names, width, column)
     elif names is None:
-        return Choice(_unnamed(label, samples))
+        return ChosenColumns(_unnamed(label, samples))
     else:
         length = _named(label, samples, option)
-    return Choice(length, None if names is None else _counts_of(label, samples, length, column is not None, option))
+    return ChosenColumns(
+        length, None if names is None else _counts_of(label, samples, length, column is not None, option)
+    )
 
 
 def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str | int) -> int:
@@ -120,7 +122,7 @@ def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str 
     )
 
 
-def _unnamed(label: str, samples: list[_Sample]) -> int:
+def _unnamed(label: str, samples: list[_ColumnSample]) -> int:
     found = [i for i, sample in enumerate(samples) if sample.numeric]
     if len(found) > 1 and found[0] == 0:
         first, second = samples[0], samples[found[1]]
@@ -139,7 +141,7 @@ def _unnamed(label: str, samples: list[_Sample]) -> int:
     )
 
 
-def _named(label: str, samples: list[_Sample], option: Callable[[str], str]) -> int:
+def _named(label: str, samples: list[_ColumnSample], option: Callable[[str], str]) -> int:
     if len(samples) == 1:
         return 0
     if len(samples) == 2 and samples[0].is_index and samples[1].words == "count" and not samples[0].counts_from_zero:
@@ -163,7 +165,7 @@ def _named(label: str, samples: list[_Sample], option: Callable[[str], str]) -> 
 
 
 def _counts_of(
-    label: str, samples: list[_Sample], length: int, asked: bool, option: Callable[[str], str]
+    label: str, samples: list[_ColumnSample], length: int, asked: bool, option: Callable[[str], str]
 ) -> int | None:
     lengths = samples[length]
     others = [i for i, sample in enumerate(samples) if i != length and not sample.is_index]

@@ -15,7 +15,7 @@ _LONGEST_NUMBER = 400
 _REMEMBERED = 200_000
 
 
-class BadCell(Exception):
+class BadField(Exception):
     """A cell that holds no length. Whoever catches it knows the file and the line."""
 
 
@@ -47,7 +47,7 @@ def number_in(cell: str) -> float | None:
 
 
 class WholeNumbers(dict[Any, int]):
-    """Looks up a cell's whole number, or raises ``BadCell``. Lengths repeat, so each spelling is parsed once."""
+    """Looks up a cell's whole number, or raises ``BadField``. Lengths repeat, so each spelling is parsed once."""
 
     def __init__(self, noun: str = "length", limit: int = MAX_LENGTH, unknown_locale: bool = False) -> None:
         self._noun, self._limit, self._unknown_locale = noun, limit, unknown_locale
@@ -56,15 +56,19 @@ class WholeNumbers(dict[Any, int]):
         text = tidy(cell)
         number = number_in(text)
         if not text:
-            raise BadCell(f"the {self._noun} is missing. Fill it in, or remove the row.")
+            raise BadField(f"the {self._noun} is missing. Fill it in, or remove the row.")
         if number is None:
-            raise BadCell(
+            raise BadField(
                 f"{quoted(text)} is not a {self._noun}. Remove the row, or choose another column with column=."
             )
         if self._unknown_locale and _EITHER.fullmatch(text):
-            raise BadCell(f"{quoted(text)} is ambiguous: its mark may be for thousands or decimals. Write digits only.")
+            raise BadField(
+                f"{quoted(text)} is ambiguous: its mark may be for thousands or decimals. Write digits only."
+            )
         if fault := fault_of(number, self._limit):
-            raise BadCell(f"the {self._noun} {quoted(text)} is {fault}. Give a whole number from 0 to {self._limit:,}.")
+            raise BadField(
+                f"the {self._noun} {quoted(text)} is {fault}. Give a whole number from 0 to {self._limit:,}."
+            )
         if len(self) < _REMEMBERED:
             self[cell] = int(number)
         return int(number)

@@ -9,11 +9,11 @@ from typing import Any, TextIO
 
 from ...support.errors import InputError
 from ..distribution import MAX_LENGTH, MAX_ROWS, Lengths
-from .columns import Column, choose_columns, is_the_length, names_a_count, names_a_length
-from .fields import BadCell, WholeNumbers, is_plain_number
+from .columns import ColumnKey, choose_columns, is_the_length, names_a_count, names_a_length
+from .fields import BadField, WholeNumbers, is_plain_number
 from .json_text import Piece, pieces_of_array, pieces_of_lines, whole_object
 from .tables import blocks_of_lines
-from .tally import SAMPLE_ROWS, Tally
+from .tally import SAMPLE_ROWS, LengthTally
 
 MAX_DEPTH = 8
 
@@ -39,9 +39,9 @@ def as_json(label: str, start: str) -> str | None:
     return None
 
 
-def read_json(label: str, start: str, stream: TextIO, column: Column) -> Lengths:
+def read_json(label: str, start: str, stream: TextIO, column: ColumnKey) -> Lengths:
     """Read JSON whose first characters, ``start``, have already been taken from ``stream``."""
-    tally = Tally(label)
+    tally = LengthTally(label)
     try:
         if _is_lines(start):
             _read_members(
@@ -66,7 +66,9 @@ def _is_lines(start: str) -> bool:
     return is_record or bool(rest.strip())
 
 
-def _read_members(pieces: Iterator[Piece], column: Column, tally: Tally, names: list[str] | None = None) -> None:
+def _read_members(
+    pieces: Iterator[Piece], column: ColumnKey, tally: LengthTally, names: list[str] | None = None
+) -> None:
     """Members are all numbers, all records, or all rows of a table."""
     first = next((piece for piece in pieces if piece.values), None)
     if first is None:
@@ -101,7 +103,9 @@ def _read_members(pieces: Iterator[Piece], column: Column, tally: Tally, names: 
             _extend(tally, tally.counts, piece, count_key)
 
 
-def _read_object(found: dict[str, Any], text: str, path: tuple[int, ...], column: Column, tally: Tally) -> None:
+def _read_object(
+    found: dict[str, Any], text: str, path: tuple[int, ...], column: ColumnKey, tally: LengthTally
+) -> None:
     if len(path) >= MAX_DEPTH:
         raise _too_deep(tally.label)
     if not found:
@@ -128,7 +132,7 @@ def _read_object(found: dict[str, Any], text: str, path: tuple[int, ...], column
         _read_columns({names[index]: (values[index], piece(index)) for index in inner[:SAMPLE_ROWS]}, column, tally)
 
 
-def _read_columns(columns: dict[str, tuple[Any, Piece]], column: Column, tally: Tally) -> None:
+def _read_columns(columns: dict[str, tuple[Any, Piece]], column: ColumnKey, tally: LengthTally) -> None:
     """Choose among the arrays and objects in an object, as among the columns of a table."""
     names, values, pieces = list(columns), *zip(*columns.values(), strict=True)
     cells = [[_spelled(cell) for cell in piece.values[:SAMPLE_ROWS]] for piece in pieces]
@@ -153,14 +157,14 @@ def _read_columns(columns: dict[str, tuple[Any, Piece]], column: Column, tally: 
         _read_object(value, piece.text, piece.path, further, tally)
 
 
-def _are_records(names: list[str], values: list[Any], column: Column) -> bool:
+def _are_records(names: list[str], values: list[Any], column: ColumnKey) -> bool:
     """Whether an object maps ids to records, and not column names to columns."""
     if column in names or any(map(is_the_length, names[:SAMPLE_ROWS])) or not all(isinstance(v, dict) for v in values):
         return False
     return any(_is_scalar(cell) and (key == column or names_a_length(key)) for key, cell in values[0].items())
 
 
-def _read_pairs(keys: list[str], piece: Piece, column: Column, tally: Tally) -> None:
+def _read_pairs(keys: list[str], piece: Piece, column: ColumnKey, tally: LengthTally) -> None:
     """``{"utt1": 12}`` gives lengths by id, but ``{"12": 3}`` may be a histogram."""
     if column not in (None, "keys", "values"):
         raise InputError(f'{tally.label} is one object of numbers. Give column="keys" or column="values", or none.')
@@ -176,7 +180,7 @@ def _read_pairs(keys: list[str], piece: Piece, column: Column, tally: Tally) -> 
     _extend(tally, tally.counts if column == "keys" else tally.lengths, piece, ())
 
 
-def _extend(tally: Tally, target: "array[int]", piece: Piece, key: tuple[Any, ...]) -> None:
+def _extend(tally: LengthTally, target: "array[int]", piece: Piece, key: tuple[Any, ...]) -> None:
     numbers = WholeNumbers() if target is tally.lengths else WholeNumbers("count", MAX_ROWS)
     cells: Any = piece.values
     for part in key:
@@ -196,7 +200,7 @@ def _extend(tally: Tally, target: "array[int]", piece: Piece, key: tuple[Any, ..
         try:
             for cell in spelled:
                 target.append(numbers[cell])
-        except BadCell as fault:
+        except BadField as fault:
             raise InputError(f"{tally.label}, line {piece.line_of(len(target) - before)}: {fault}") from None
     tally.check_size()
 

@@ -9,36 +9,36 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...support.errors import InputError
-from .columns import Column, names_a_length, words_of
+from .columns import ColumnKey, names_a_length, words_of
 from .fields import is_missing, is_plain_number, number_in, tidy
 
-Row = list[str]
-Numbered = list[tuple[int, Row]]
-Splitter = Callable[[Iterable[str]], Iterator[Row]]
+TextRow = list[str]
+Numbered = list[tuple[int, TextRow]]
+Splitter = Callable[[Iterable[str]], Iterator[TextRow]]
 
 _MAX_TITLE_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     split: Splitter
     delimiter: str
     width: int
-    names: Row | None
+    names: TextRow | None
     skipped_lines: int
-    first_rows: list[Row]
+    first_rows: list[TextRow]
 
 
-def is_comment(row: Row) -> bool:
+def is_comment(row: TextRow) -> bool:
     return row[0].lstrip().startswith("#") and not is_missing(row[0])
 
 
-def is_blank(row: Row) -> bool:
+def is_blank(row: TextRow) -> bool:
     # pandas writes a missing value in a lone column as "", to tell it from an empty line.
     return row != ['""'] and not any(map(tidy, row))
 
 
-def find_layout(label: str, head: list[str], column: Column) -> Layout:
+def find_layout(label: str, head: list[str], column: ColumnKey) -> TableLayout:
     """The split under which most lines agree on a number of cells, and the header and first rows that it gives."""
 
     def is_name(cell: str) -> bool:
@@ -65,10 +65,10 @@ def find_layout(label: str, head: list[str], column: Column) -> Layout:
     body = [row for _, row in rows[start:] if len(row) == width and row != names]
     if names and delimiter == " " and len(body) > 1 and _names_only_text(names, body):
         names = None  # A title that happens to have as many words as the rows have cells.
-    return Layout(split, delimiter, width, names, rows[start][0] if start < len(rows) else len(head), body)
+    return TableLayout(split, delimiter, width, names, rows[start][0] if start < len(rows) else len(head), body)
 
 
-def _names_only_text(names: Row, body: list[Row]) -> bool:
+def _names_only_text(names: TextRow, body: list[TextRow]) -> bool:
     return names_a_length(names[0]) and all(number_in(row[0]) is None and not is_missing(row[0]) for row in body)
 
 
@@ -90,11 +90,11 @@ def _splitters(head: list[str]) -> Iterator[tuple[str, Splitter]]:
     yield " ", partial(map, str.split)
 
 
-def _split_bare(delimiter: str, lines: Iterable[str]) -> Iterator[Row]:
+def _split_bare(delimiter: str, lines: Iterable[str]) -> Iterator[TextRow]:
     return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE)
 
 
-def _split_quoted(delimiter: str, lines: Iterable[str]) -> Iterator[Row]:
+def _split_quoted(delimiter: str, lines: Iterable[str]) -> Iterator[TextRow]:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
 
 
@@ -109,15 +109,15 @@ def _numbered(split: Splitter, head: list[str]) -> Numbered:
     return rows
 
 
-def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], bool]) -> tuple[Row | None, int]:
+def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], bool]) -> tuple[TextRow | None, int]:
     """The header, if there is one, and the index in ``rows`` at which the data starts."""
     data = [row for _, row in rows if len(row) == width and any(number_in(cell) is not None for cell in row)]
     numeric = [i for i in range(width) if 2 * sum(number_in(row[i]) is not None for row in data) > len(data)]
 
-    def has_numbers(row: Row) -> bool:
+    def has_numbers(row: TextRow) -> bool:
         return len(row) == width and any(number_in(row[i]) is not None for i in numeric)
 
-    def as_header(row: Row) -> Row:
+    def as_header(row: TextRow) -> TextRow:
         cells = [row[0].lstrip("#% "), *row[1:]] if row[0] != "#" or len(row) == width else row[1:]
         if len(cells) == width - 1 > 0:
             if data and not any(tidy(each[-1]) for each in data):
@@ -161,7 +161,7 @@ def _header(label: str, rows: Numbered, width: int, is_name: Callable[[str], boo
     return None, start
 
 
-def _is_broken_data(row: Row, first: Row, numeric: list[int]) -> bool:
+def _is_broken_data(row: TextRow, first: TextRow, numeric: list[int]) -> bool:
     """Whether a row above the first good one is a row with a bad length, which must not pass for a title."""
     if is_comment(row):
         return False

@@ -16,7 +16,7 @@ import numpy as np
 from ...support.errors import InputError
 from ..distribution import Lengths
 from ..presets import PRESETS, preset, preset_key
-from .columns import Column, choose_columns
+from .columns import ColumnKey, choose_columns
 from .json_lengths import as_json, read_json
 from .tables import read_table
 from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, check_bytes, check_rows
@@ -65,7 +65,7 @@ def note_on_zeros(lengths: Lengths) -> str:
     return note
 
 
-def _read(path: Path, label: str, column: Column) -> Lengths:
+def _read(path: Path, label: str, column: ColumnKey) -> Lengths:
     with ExitStack() as stack:
         raw: Any = stack.enter_context(path.open("rb"))
         check_bytes(label, os.fstat(raw.fileno()).st_size)
@@ -99,7 +99,7 @@ def _encoding(label: str, first: bytes) -> str:
     return "utf-8"
 
 
-def _read_npy(path: Path, label: str, column: Column) -> Lengths:
+def _read_npy(path: Path, label: str, column: ColumnKey) -> Lengths:
     try:
         # Mapping reads nothing yet, so a header that claims a huge array costs nothing.
         array = np.load(path, mmap_mode="r", allow_pickle=False)

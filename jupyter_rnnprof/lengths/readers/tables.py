@@ -10,10 +10,10 @@ from typing import TextIO
 
 from ...support.errors import InputError
 from ..distribution import MAX_ROWS, Lengths
-from .columns import Choice, Column, choose_columns
-from .fields import BadCell, WholeNumbers, is_plain_number, quoted, tidy
-from .layout import Layout, Row, find_layout, is_blank, is_comment
-from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, Tally, check_bytes
+from .columns import ChosenColumns, ColumnKey, choose_columns
+from .fields import BadField, WholeNumbers, is_plain_number, quoted, tidy
+from .layout import TableLayout, TextRow, find_layout, is_blank, is_comment
+from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, LengthTally, check_bytes
 
 _BLOCK_CHARS = 2**18
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
@@ -33,9 +33,9 @@ def blocks_of_lines(label: str, start: str, stream: TextIO, check: Callable[[], 
         block = stream.read(_BLOCK_CHARS)
 
 
-def read_table(label: str, start: str, stream: TextIO, column: Column) -> Lengths:
+def read_table(label: str, start: str, stream: TextIO, column: ColumnKey) -> Lengths:
     """Read a table whose first characters, ``start``, have already been taken from ``stream``."""
-    tally = Tally(label)
+    tally = LengthTally(label)
     lines = chain.from_iterable(map(io.StringIO, blocks_of_lines(label, start, stream, tally.check_size)))
     head = _head(lines)
     if (flat := _one_line_of_numbers(head, tally)) is not None:
@@ -46,7 +46,7 @@ def read_table(label: str, start: str, stream: TextIO, column: Column) -> Length
     if layout.first_rows or layout.names:
         choice = choose_columns(label, layout.names, layout.first_rows, column)
     else:
-        choice = Choice(0)
+        choice = ChosenColumns(0)
     _read_rows(islice(chain(head, lines), layout.skipped_lines, None), layout, choice, tally)
     return tally.result()
 
@@ -62,7 +62,7 @@ def _head(lines: Iterator[str]) -> list[str]:
     return head
 
 
-def _one_line_of_numbers(head: list[str], tally: Tally) -> Lengths | None:
+def _one_line_of_numbers(head: list[str], tally: LengthTally) -> Lengths | None:
     """A whole file like ``5, 7, 9``. Two numbers could be a row of a table, so there must be more."""
     filled = [(number, line) for number, line in enumerate(head, 1) if not line.isspace()]
     if len(filled) != 1 or len(head) > SAMPLE_ROWS or re.search(r"[,;]\s*[,;]", filled[0][1]):
@@ -73,12 +73,12 @@ def _one_line_of_numbers(head: list[str], tally: Tally) -> Lengths | None:
         return None
     try:
         tally.lengths.extend(map(WholeNumbers().__getitem__, cells))
-    except BadCell as fault:
+    except BadField as fault:
         raise InputError(f"{tally.label}, line {number}: {fault}") from None
     return tally.result()
 
 
-def _read_rows(lines: Iterator[str], layout: Layout, choice: Choice, tally: Tally) -> None:
+def _read_rows(lines: Iterator[str], layout: TableLayout, choice: ChosenColumns, tally: LengthTally) -> None:
     european = layout.delimiter == ";"
     lengths, counts = WholeNumbers(unknown_locale=european), WholeNumbers("count", MAX_ROWS, european)
     width, (length_at, count_at), add = layout.width, choice, tally.lengths.append
@@ -95,19 +95,19 @@ def _read_rows(lines: Iterator[str], layout: Layout, choice: Choice, tally: Tall
                     tally.counts.append(counts[row[count_at]])
                 add(length)
                 last, last_number = row, number
-            except BadCell:
+            except BadField:
                 if not _is_no_data(row, layout):
                     raise
-    except (BadCell, csv.Error) as fault:
+    except (BadField, csv.Error) as fault:
         line = layout.skipped_lines + getattr(reader, "line_num", number)
-        cause = fault if isinstance(fault, BadCell) else f"this is not valid CSV ({fault}). Check its quotes."
+        cause = fault if isinstance(fault, BadField) else f"this is not valid CSV ({fault}). Check its quotes."
         raise InputError(f"{tally.label}, line {line}: {cause}") from None
     if last and (summary := _summary_in(last, tally)):
         line = layout.skipped_lines + getattr(reader, "line_num", number) - (number - last_number)
         raise InputError(f"{tally.label}, line {line}: {quoted(summary)} looks like a summary, not a row. Remove it.")
 
 
-def _summary_in(row: Row, tally: Tally) -> str | None:
+def _summary_in(row: TextRow, tally: LengthTally) -> str | None:
     """The cell that marks a last row as a summary. ``wc`` puts it last, where it could also be a row's own text."""
     first, last = (tidy(cell).lower().rstrip(":") for cell in (row[0], row[-1]))
     if first in _SUMMARIES:
@@ -115,7 +115,7 @@ def _summary_in(row: Row, tally: Tally) -> str | None:
     return row[-1] if last == "total" and len(row) == 2 and tally.ends_in_its_sum() else None
 
 
-def _is_no_data(row: Row, layout: Layout) -> bool:
+def _is_no_data(row: TextRow, layout: TableLayout) -> bool:
     """An empty row, a comment, or the header again, as in files joined end to end."""
     if is_blank(row) or [tidy(cell) for cell in row] == layout.names:
         return True
@@ -123,12 +123,12 @@ def _is_no_data(row: Row, layout: Layout) -> bool:
     return is_comment(row) and (len(row) != layout.width or layout.width == 1 or layout.delimiter == " ")
 
 
-def _check_width(row: Row, layout: Layout, length_at: int) -> None:
+def _check_width(row: TextRow, layout: TableLayout, length_at: int) -> None:
     """Only empty cells at the end may come or go: any other change could have shifted the columns."""
     if len(row) <= length_at:
-        raise BadCell(f"the length is missing after {quoted(row[-1])}. Fill it in, or remove the row.")
+        raise BadField(f"the length is missing after {quoted(row[-1])}. Fill it in, or remove the row.")
     if len(row) < layout.width and not any(tidy(cell) for each in layout.first_rows for cell in each[len(row) :]):
         row.extend([""] * (layout.width - len(row)))
     if len(row) < layout.width or any(map(tidy, row[layout.width :])):
         shown = quoted(layout.delimiter.join(row))
-        raise BadCell(f"{shown} has {len(row)} cells where other rows have {layout.width}. Correct or remove the row.")
+        raise BadField(f"{shown} has {len(row)} cells where other rows have {layout.width}. Correct or remove the row.")

@@ -14,7 +14,7 @@ MAX_LINE_CHARS = 16 * 2**20
 SAMPLE_ROWS = 1000
 
 
-class Tally:
+class LengthTally:
     """Lengths at four bytes each, and their counts if the file is a histogram."""
 
     def __init__(self, label: str) -> None:

@@ -68,7 +68,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Option:
+class Choice:
     """One position of a slider or a select. Without a label it reads as ``str(value)``."""
 
     value: Value
@@ -91,7 +91,7 @@ class Control:
     label: str
     kind: Literal["slider", "select", "toggle", "button"]
     value: Value = None
-    options: Sequence[Option] = ()
+    options: Sequence[Choice] = ()
     _: KW_ONLY
     help: str = ""
     between: bool = False
@@ -150,15 +150,15 @@ class Chart(Block):
 
 @dataclass(frozen=True)
 class Bar:
-    """One segment of a bar inside a table cell; ``share`` is its part of the full width, from 0 to 1."""
+    """One segment of a bar inside a table's field; ``share`` is its part of the full width, from 0 to 1."""
 
     share: float
     color: Color = Color.REAL
 
 
 @dataclass(frozen=True)
-class Cell:
-    """A table cell. A numeric column sorts by ``key``, with ``None`` (unknown) always last; others by text."""
+class Field:
+    """One value of a table. A numeric column sorts by ``key``, with ``None`` (unknown) always last; others by text."""
 
     text: str
     key: float | None = None
@@ -181,10 +181,10 @@ class Table(Block):
     """A sortable table, first shown in the order given. A long one scrolls and gains a filter box."""
 
     columns: Sequence[Column]
-    rows: Sequence[Sequence[Cell | str]]
+    rows: Sequence[Sequence[Field | str]]
     title: str = ""
     caption: str = ""
-    total: Sequence[Cell | str] = ()
+    total: Sequence[Field | str] = ()
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def store(
     Parts that positions share are stored once. Without a kernel, the viewer offers only stored values; when a move has
     no stored position it goes to the nearest that has the new value, and says which other controls it moved.
     """
-    grid = _Grid(document, explorer)
+    grid = _GridBuilder(document, explorer)
     start = grid.visit({name: control.value for name, control in grid.controls.items()})
     if start is None or not grid.controls:
         return document
@@ -59,7 +59,7 @@ class _Pool:
         return index
 
 
-class _Grid:
+class _GridBuilder:
     """Visits positions and keeps what each shows: parts, each a shared shape filled with shared leaves."""
 
     def __init__(self, document: Document, explorer: Explorer) -> None:

@@ -1,10 +1,10 @@
 """Packed against dense: a headline figure, a chart and a table."""
 
 from ...results.comparison import Comparison
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
 from ..document.bars import horizontal, row_axis
-from ..document.blocks import Basis, Block, Cell, Chart, Color, Column, Figure, Stack, Table, Text
+from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure, Stack, Table, Text
 
 TITLE = "Packed against dense"
 _LABEL = "Packing the RNN"
@@ -12,15 +12,15 @@ _COLORS = {"dense": Color.DENSE, "packed": Color.PACKED, "accelerated": Color.AC
 _NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times it both ways on this machine."
 
 
-def applies(record: Record) -> bool:
-    """Whether the run had a layer that could go either way."""
-    return any(layer.recurrent for layer in record.layers) or bool(record.comparison and record.comparison.seconds)
+def applies(result: Result) -> bool:
+    """Whether the run had a layer that could run packed or dense."""
+    return any(layer.recurrent for layer in result.layers) or bool(result.comparison and result.comparison.seconds)
 
 
-def headline(record: Record) -> Figure | None:
+def headline(result: Result) -> Figure | None:
     """What packing does to the recurrent layers' time, beside what it does to their FLOPs."""
-    comparison = record.comparison
-    if not applies(record):
+    comparison = result.comparison
+    if not applies(result):
         return None
     if comparison is None or not {"packed", "dense"} <= comparison.seconds.keys():
         return Figure(_LABEL, "not timed", "unknown", "see run.compare()" if comparison is None else "")
@@ -34,20 +34,20 @@ def headline(record: Record) -> Figure | None:
     return Figure(_LABEL, value, basis, f"than dense{saving}")
 
 
-def chart(record: Record) -> Block:
-    """Throughput each way, or the reason that there is none."""
-    comparison = record.comparison
+def chart(result: Result) -> Block:
+    """Throughput of each variant, or the reason that there is none."""
+    comparison = result.comparison
     if comparison is None or not comparison.seconds:
-        return Stack([Text(TITLE, "heading"), Text(sentence(record), "muted")])
-    ways = _ways(comparison)
-    rates = [comparison.steps_per_second[way] for way in ways]
-    bounds = [_rate_bounds(comparison, way) or (rate, rate) for way, rate in zip(ways, rates, strict=True)]
+        return Stack([Text(TITLE, "heading"), Text(sentence(result), "muted")])
+    variants = _variants(comparison)
+    rates = [comparison.steps_per_second[variant] for variant in variants]
+    bounds = [_rate_bounds(comparison, variant) or (rate, rate) for variant, rate in zip(variants, rates, strict=True)]
     bars = horizontal(
         rates,
-        [_COLORS.get(way, Color.UNKNOWN) for way in ways],
+        [_COLORS.get(variant, Color.UNKNOWN) for variant in variants],
         [
-            f"{way}: {formatting.rate(rate)} ({_spread(comparison, way)}), {_basis(comparison, way)}"
-            for way, rate in zip(ways, rates, strict=True)
+            f"{variant}: {formatting.rate(rate)} ({_spread(comparison, variant)}), {_basis(comparison, variant)}"
+            for variant, rate in zip(variants, rates, strict=True)
         ],
     )
     bars["error_x"] = {
@@ -55,12 +55,15 @@ def chart(record: Record) -> Block:
         "arrayminus": [max(0.0, rate - low) for rate, (low, _) in zip(rates, bounds, strict=True)],
         "thickness": 1.2,
     }
-    bars["marker"]["pattern"] = {"shape": ["/" if way in comparison.extrapolated else "" for way in ways]}
+    bars["marker"]["pattern"] = {"shape": ["/" if variant in comparison.extrapolated else "" for variant in variants]}
     ends = [max(rate, high) for rate, (_, high) in zip(rates, bounds, strict=True)]
-    labels = [f"{formatting.compact(rate)} ({_spread(comparison, way)})" for way, rate in zip(ways, rates, strict=True)]
+    labels = [
+        f"{formatting.compact(rate)} ({_spread(comparison, variant)})"
+        for variant, rate in zip(variants, rates, strict=True)
+    ]
     layout = {
         "xaxis": {"title": {"text": "Real steps per second (more is better)"}, "range": [0, 1.6 * max(ends) or 1]},
-        "yaxis": row_axis([_label(comparison, way) for way in ways]),
+        "yaxis": row_axis([_label(comparison, variant) for variant in variants]),
         "annotations": [
             {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}
             for row, (label, end) in enumerate(zip(labels, ends, strict=True))
@@ -68,12 +71,12 @@ def chart(record: Record) -> Block:
         "showlegend": False,
     }
     caption = " ".join([comparison.verdict, *qualifications(comparison)])
-    return Chart(TITLE, {"data": [bars], "layout": layout}, caption, _basis(comparison, *ways), height=170)
+    return Chart(TITLE, {"data": [bars], "layout": layout}, caption, _basis(comparison, *variants), height=170)
 
 
-def sentence(record: Record) -> str:
+def sentence(result: Result) -> str:
     """The comparison's verdict, or how to get one."""
-    return _NOT_MEASURED if record.comparison is None else record.comparison.verdict
+    return _NOT_MEASURED if result.comparison is None else result.comparison.verdict
 
 
 def qualifications(comparison: Comparison) -> list[str]:
@@ -98,38 +101,38 @@ def table(comparison: Comparison) -> Table:
         Column("Forward", "number", "counted"),
     ]
     rows = []
-    for way in _ways(comparison):
-        rate, macs = comparison.steps_per_second[way], comparison.macs.get(way)
+    for variant in _variants(comparison):
+        rate, macs = comparison.steps_per_second[variant], comparison.macs.get(variant)
         rows.append(
             [
-                Cell(_label(comparison, way)),
-                Cell(formatting.compact(rate), rate),
-                Cell(_spread(comparison, way)),
-                Cell(formatting.seconds(comparison.seconds[way]), comparison.seconds[way]),
-                Cell(_basis(comparison, way)),
-                Cell("–" if macs is None else formatting.macs_as_flops(macs), macs),
+                Field(_label(comparison, variant)),
+                Field(formatting.compact(rate), rate),
+                Field(_spread(comparison, variant)),
+                Field(formatting.seconds(comparison.seconds[variant]), comparison.seconds[variant]),
+                Field(_basis(comparison, variant)),
+                Field("–" if macs is None else formatting.macs_as_flops(macs), macs),
             ]
         )
     return Table(columns, rows, TITLE, comparison.method)
 
 
-def _ways(comparison: Comparison) -> list[str]:
-    return sorted(comparison.seconds, key=lambda way: [*_COLORS, way].index(way))
+def _variants(comparison: Comparison) -> list[str]:
+    return sorted(comparison.seconds, key=lambda variant: [*_COLORS, variant].index(variant))
 
 
-def _label(comparison: Comparison, way: str) -> str:
-    return f"{way} (as written)" if way == comparison.written else way
+def _label(comparison: Comparison, variant: str) -> str:
+    return f"{variant} (as written)" if variant == comparison.written else variant
 
 
-def _basis(comparison: Comparison, *ways: str) -> Basis:
-    return "predicted" if set(ways) & set(comparison.extrapolated) else "measured"
+def _basis(comparison: Comparison, *variants: str) -> Basis:
+    return "predicted" if set(variants) & set(comparison.extrapolated) else "measured"
 
 
-def _rate_bounds(comparison: Comparison, way: str) -> tuple[float, float] | None:
-    quickest, slowest = comparison.spread.get(way, (0.0, 0.0))
+def _rate_bounds(comparison: Comparison, variant: str) -> tuple[float, float] | None:
+    quickest, slowest = comparison.spread.get(variant, (0.0, 0.0))
     return (comparison.real_steps / slowest, comparison.real_steps / quickest) if 0 < quickest <= slowest else None
 
 
-def _spread(comparison: Comparison, way: str) -> str:
-    bounds = _rate_bounds(comparison, way)
+def _spread(comparison: Comparison, variant: str) -> str:
+    bounds = _rate_bounds(comparison, variant)
     return formatting.UNKNOWN if bounds is None else " to ".join(map(formatting.compact, bounds))

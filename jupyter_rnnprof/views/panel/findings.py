@@ -1,6 +1,6 @@
 """The headline figures, and the warnings that qualify them. The panel and the text summary both open with these."""
 
-from ...results.result import WARM_UP_ONLY, Record
+from ...results.result import WARM_UP_ONLY, Result
 from ...support import formatting
 from ..document.blocks import Figure, Text
 from .comparison import headline
@@ -12,49 +12,49 @@ _NO_MODEL_HINT = (
 _NAMED_OPERATORS = 8
 
 
-def figures(record: Record) -> list[Figure]:
+def figures(result: Result) -> list[Figure]:
     """A report lines profiles up by these labels."""
-    if not record.layers:
-        return [] if _only_warmed_up(record) else [_time(record)]
-    shown = [_work(record, "Forward"), _work(record, "Backward"), _waste(record), headline(record), _time(record)]
+    if not result.layers:
+        return [] if _only_warmed_up(result) else [_time(result)]
+    shown = [_work(result, "Forward"), _work(result, "Backward"), _waste(result), headline(result), _time(result)]
     return [figure for figure in shown if figure is not None]
 
 
-def no_layers(record: Record) -> str:
-    """The verdict for a record without layers."""
-    if record.failure or record.uncounted or _only_warmed_up(record):
+def no_layers(result: Result) -> str:
+    """The verdict for a result without layers."""
+    if result.failure or result.uncounted or _only_warmed_up(result):
         return "Nothing could be counted, for the reason below."
-    return f"No PyTorch model ran before {record.stopped_by} stopped the code." if record.stopped_by else NO_MODEL
+    return f"No PyTorch model ran before {result.stopped_by} stopped the code." if result.stopped_by else NO_MODEL
 
 
-def _only_warmed_up(record: Record) -> bool:
-    return any(WARM_UP_ONLY in note for note in record.notes)
+def _only_warmed_up(result: Result) -> bool:
+    return any(WARM_UP_ONLY in note for note in result.notes)
 
 
-def _work(record: Record, label: str) -> Figure | None:
-    cost = record.forward if label == "Forward" else record.backward
+def _work(result: Result, label: str) -> Figure | None:
+    cost = result.forward if label == "Forward" else result.backward
     if label == "Forward":
-        detail = formatting.plural(len(record.steps), "iteration") if record.steps else ""
-    elif cost.macs and record.forward.macs:
-        detail = f"{formatting.ratio(cost.macs / record.forward.macs)} the forward"
-    elif cost.macs or record.training:
+        detail = formatting.plural(len(result.steps), "iteration") if result.steps else ""
+    elif cost.macs and result.forward.macs:
+        detail = f"{formatting.ratio(cost.macs / result.forward.macs)} the forward"
+    elif cost.macs or result.training:
         detail = ""
     else:
         return None
-    if not record.uncounted and not record.failure:
+    if not result.uncounted and not result.failure:
         return Figure(label, formatting.flops(cost.flops), "counted", detail)
     if not cost.macs:
         return Figure(label, formatting.UNKNOWN, "unknown", "the work was not counted")
     return Figure(label, f"≥ {formatting.flops(cost.flops)}", "counted", "some work was not counted")
 
 
-def _waste(record: Record) -> Figure:
-    label, forward = "Padding waste", record.forward
-    steps = "" if record.padding_share is None else f"{formatting.share(record.padding_share)} of steps"
+def _waste(result: Result) -> Figure:
+    label, forward = "Padding waste", result.forward
+    steps = "" if result.padding_share is None else f"{formatting.share(result.padding_share)} of steps"
     if forward.waste is not None:
-        scope = "counted forward" if record.uncounted or record.failure else "forward"
+        scope = "counted forward" if result.uncounted or result.failure else "forward"
         return Figure(label, formatting.share(forward.waste), "counted", f"of {scope} FLOPs" + (steps and f", {steps}"))
-    working = [layer.forward for layer in record.layers if layer.forward.macs]
+    working = [layer.forward for layer in result.layers if layer.forward.macs]
     known = [cost.padding_macs for cost in working if cost.padding_macs is not None]
     if not working:
         return Figure(label, formatting.UNKNOWN, "unknown", "no FLOPs were counted")
@@ -68,9 +68,9 @@ def _waste(record: Record) -> Figure:
     return Figure(label, least if least[0] in "<>" else f"≥ {least}", "counted", f"of forward FLOPs; {coverage}")
 
 
-def _time(record: Record) -> Figure:
-    timing = record.timing
-    if not record.layers or not timing.wall:
+def _time(result: Result) -> Figure:
+    timing = result.timing
+    if not result.layers or not timing.wall:
         detail = ""
     elif timing.outside is None:
         detail = "the model's part is unknown"
@@ -79,20 +79,20 @@ def _time(record: Record) -> Figure:
     return Figure("Time", formatting.seconds(timing.wall), "measured", detail)
 
 
-def alerts(record: Record, warning: str = "") -> list[Text]:
+def alerts(result: Result, warning: str = "") -> list[Text]:
     """What the reader must know before trusting the figures, the gravest first. ``warning`` is the verdict's."""
     warnings = []
-    if record.failure:
-        failure = record.failure.rstrip(".")
+    if result.failure:
+        failure = result.failure.rstrip(".")
         warnings.append(f"The profiler failed: {failure}. Your code was not affected, but the figures stop there.")
-    if record.stopped_by and record.layers:
-        warnings.append(f"{record.stopped_by} stopped the code early. The figures cover what ran before it.")
-    if record.uncounted:
-        warnings.append(_uncounted(record.uncounted))
+    if result.stopped_by and result.layers:
+        warnings.append(f"{result.stopped_by} stopped the code early. The figures cover what ran before it.")
+    if result.uncounted:
+        warnings.append(_uncounted(result.uncounted))
     if warning:
         warnings.append(warning)
-    notes = list(record.notes)
-    if not record.layers and no_layers(record) == NO_MODEL:
+    notes = list(result.notes)
+    if not result.layers and no_layers(result) == NO_MODEL:
         notes.append(_NO_MODEL_HINT)
     return [*(Text(text, "warning") for text in warnings), *(Text(text, "note") for text in notes)]
 
@@ -108,9 +108,9 @@ def _uncounted(uncounted: dict[str, int]) -> str:
     )
 
 
-def environment(record: Record) -> dict[str, str]:
+def environment(result: Result) -> dict[str, str]:
     """Where the figures were taken."""
-    place = record.environment
+    place = result.environment
     return {
         "Hardware": place.hardware,
         "Device": place.device,

@@ -2,7 +2,7 @@
 
 from ...results.cost import Cost
 from ...results.layer import Layer
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
 from ..document.bars import horizontal, row_axis
 from ..document.blocks import Block, Chart, Color, Stack, Text
@@ -20,9 +20,9 @@ def split(cost: Cost) -> tuple[int, int, int]:
     return (0, 0, cost.macs) if padding is None else (cost.macs - padding, padding, 0)
 
 
-def chart(record: Record) -> Block:
+def chart(result: Result) -> Block:
     """A bar for each of the heaviest layers. In a deep model, the copies of a repeated layer share one."""
-    working = [layer for layer in record.layers if layer.forward.macs]
+    working = [layer for layer in result.layers if layer.forward.macs]
     named, rest = heaviest(by_role(working) if len(working) > _MAX_BARS else working, _MAX_BARS)
     if not named:
         return Stack([Text(TITLE, "heading"), Text("No matrix product or convolution was counted.", "muted")])
@@ -46,21 +46,21 @@ def chart(record: Record) -> Block:
         "xaxis": {"title": {"text": unit}},
         "yaxis": row_axis([layer.name for layer in named]),
     }
-    return Chart(TITLE, {"data": traces, "layout": layout}, _caption(record, named, rest), "counted", height=250)
+    return Chart(TITLE, {"data": traces, "layout": layout}, _caption(result, named, rest), "counted", height=250)
 
 
-def _caption(record: Record, named: list[Layer], rest: list[Layer]) -> str:
+def _caption(result: Result, named: list[Layer], rest: list[Layer]) -> str:
     top = max(named, key=lambda layer: layer.forward.macs)
-    text = f"{top.name} does {formatting.share(top.forward.macs / record.forward.macs)} of the work"
+    text = f"{top.name} does {formatting.share(top.forward.macs / result.forward.macs)} of the work"
     if top.forward.waste is None:
         text += "; how much of that is padding is unknown."
     elif top.forward.waste:
         text += f", and {formatting.share(top.forward.waste)} of that is padding."
     else:
         text += ", none of it on padding."
-    if saved := sum(layer.saved_macs or 0 for layer in record.layers):
+    if saved := sum(layer.saved_macs or 0 for layer in result.layers):
         text += f" Packing saved {formatting.macs_as_flops(saved)}."
     if rest:
-        share = formatting.share(sum(layer.forward.macs for layer in rest) / record.forward.macs)
+        share = formatting.share(sum(layer.forward.macs for layer in rest) / result.forward.macs)
         text += f" The lighter layers that are not drawn do {share} between them."
     return text

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...results.batch import Batch
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
-from ..document.blocks import Block, Cell, Chart, Color, Column, Stack, Table, Text
+from ..document.blocks import Block, Chart, Color, Column, Field, Stack, Table, Text
 
 TITLE = "A real batch"
 HOW_TO_PASS = (
@@ -16,18 +16,20 @@ _MAX_ROWS = 64
 _NAMED_SOURCES = 3
 
 
-def picture(record: Record) -> Block:
+def picture(result: Result) -> Block:
     """The batch whose padding is nearest to the run's, with a bar for each row; or how to reveal the lengths."""
-    overall = record.padding_share
+    overall = result.padding_share
     if overall is None:
-        return Stack([Text(TITLE, "heading"), Text(evidence(record), "note")])
-    batch = min((each for each in record.batches if each.padded_steps), key=lambda each: abs(_share(each) - overall))
+        return Stack([Text(TITLE, "heading"), Text(evidence(result), "note")])
+    batch = min(
+        (each for each in result.batches if each.padded_positions), key=lambda each: abs(_share(each) - overall)
+    )
     lengths = np.sort(batch.lengths)[::-1]
     caption = (
         f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {formatting.share(_share(batch))} padding."
     )
-    if len(record.batches) > 1:
-        caption = f"The most typical of {len(record.batches):,} batches has {caption}"
+    if len(result.batches) > 1:
+        caption = f"The most typical of {len(result.batches):,} batches has {caption}"
     axis = "Rows, by length"
     if len(lengths) > _MAX_ROWS:
         lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]
@@ -38,11 +40,11 @@ def picture(record: Record) -> Block:
             "type": "bar",
             "orientation": "h",
             "name": name,
-            "x": steps.tolist(),
+            "x": positions.tolist(),
             "marker": {"color": color},
             "hovertemplate": f"{name}: %{{x:,}}<extra></extra>",
         }
-        for name, steps, color in (parts if batch.side == "right" else parts[::-1])
+        for name, positions, color in (parts if batch.side == "right" else parts[::-1])
     ]
     layout = {
         "barmode": "stack",
@@ -56,14 +58,14 @@ def picture(record: Record) -> Block:
             "zeroline": False,
         },
     }
-    return Chart(TITLE, {"data": traces, "layout": layout}, f"{caption} {evidence(record)}", "counted", height=250)
+    return Chart(TITLE, {"data": traces, "layout": layout}, f"{caption} {evidence(result)}", "counted", height=250)
 
 
-def evidence(record: Record) -> str:
+def evidence(result: Result) -> str:
     """Where the lengths came from, and how to give those that nothing revealed."""
-    sources = list(dict.fromkeys(each.source for each in record.evidence if each.source))
-    blind = [each for each in record.evidence if each.source is None]
-    if not sources and not record.batches:
+    sources = list(dict.fromkeys(each.source for each in result.evidence if each.source))
+    blind = [each for each in result.evidence if each.source is None]
+    if not sources and not result.batches:
         return f"Nothing revealed the rows' lengths, so the padding is unknown. {HOW_TO_PASS}"
     text = f"Lengths came from {_listed(sources)}." if sources else ""
     if blind:
@@ -73,23 +75,23 @@ def evidence(record: Record) -> str:
     return text.strip()
 
 
-def evidence_table(record: Record) -> Table:
+def evidence_table(result: Result) -> Table:
     """The evidence, model by model."""
     columns = [Column("Model", "code"), Column("Lengths came from"), Column("Calls", "number", "counted")]
     rows = [
         [
-            Cell(formatting.printable(each.model)),
-            Cell(each.source or "nothing: they are unknown"),
-            Cell(formatting.count(each.calls), each.calls),
+            Field(formatting.printable(each.model)),
+            Field(each.source or "nothing: they are unknown"),
+            Field(formatting.count(each.calls), each.calls),
         ]
-        for each in record.evidence
+        for each in result.evidence
     ]
     return Table(columns, rows, "Evidence for the lengths")
 
 
-def spread(record: Record) -> Chart | None:
+def spread(result: Result) -> Chart | None:
     """How many batches had each share of padding, if there were several."""
-    shares = [_share(batch) for batch in record.batches if batch.padded_steps]
+    shares = [_share(batch) for batch in result.batches if batch.padded_positions]
     if len(shares) < 2:
         return None
     counts, edges = np.histogram(shares, bins=25, range=(0, 1))
@@ -107,13 +109,13 @@ def spread(record: Record) -> Chart | None:
     }
     caption = (
         f"The {len(shares):,} batches range from {formatting.share(min(shares))} to {formatting.share(max(shares))} "
-        f"padding, and together have {formatting.share(record.padding_share)}."
+        f"padding, and together have {formatting.share(result.padding_share)}."
     )
     return Chart("Padding from batch to batch", {"data": [bars], "layout": layout}, caption, "counted", height=200)
 
 
 def _share(batch: Batch) -> float:
-    return 1 - batch.real_steps / batch.padded_steps
+    return 1 - batch.real_positions / batch.padded_positions
 
 
 def _listed(names: list[str]) -> str:

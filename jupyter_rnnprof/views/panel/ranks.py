@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...results.ranks import Member, Ranks, Waiting, name_ranks
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
 from ...support.formatting import aligned
-from ..document.blocks import Bar, Block, Cell, Chart, Color, Column, Figure, Row, Section, Table, Text, Tiles
+from ..document.blocks import Bar, Block, Chart, Color, Column, Field, Figure, Row, Section, Table, Text, Tiles
 
 _BARS = 32  # More ranks than this are drawn as lines.
 _TABLE_ROWS = 64
@@ -30,15 +30,15 @@ _COLUMNS = (
 )
 
 
-def section(record: Record) -> Section:
-    """The panel's tab for a record that has ranks."""
-    ranks = record.ranks
+def section(result: Result) -> Section:
+    """The panel's tab for a result that has ranks."""
+    ranks = result.ranks
     assert ranks is not None
     blocks: list[Block] = [Text(_finding(ranks), "lead")]
     if not ranks.members:
         return Section("Ranks", blocks)
     blocks += [Text(warning, "warning") for warning in _warnings(ranks)]
-    blocks.append(Tiles(_figures(record, ranks)))
+    blocks.append(Tiles(_figures(result, ranks)))
     charts = [_work_chart(ranks.members), *([_waiting_chart(ranks.waiting)] if ranks.waiting else [])]
     shown, which = _shown(ranks.members, _TABLE_ROWS)
     blocks += [Row(charts), Table(_COLUMNS, [_row(member) for member in shown], "By rank", which)]
@@ -47,14 +47,14 @@ def section(record: Record) -> Section:
     return Section("Ranks", blocks)
 
 
-def text(record: Record) -> str:
+def text(result: Result) -> str:
     """The summary's part on the ranks."""
-    ranks = record.ranks
+    ranks = result.ranks
     assert ranks is not None
     lines = [textwrap.fill(_finding(ranks), _TEXT_WIDTH)]
     if ranks.members:
         shown, which = _shown(ranks.members, _TEXT_ROWS)
-        rows = [[column.label for column in _COLUMNS], *([cell.text for cell in _row(member)] for member in shown)]
+        rows = [[column.label for column in _COLUMNS], *([field.text for field in _row(member)] for member in shown)]
         table = aligned([[row[0], *row[2:]] for row in rows], ">" * (len(_COLUMNS) - 1))
         lines += [*_warnings(ranks), *table, *filter(None, [which])]
     return "\n".join(lines)
@@ -95,7 +95,7 @@ def _warnings(ranks: Ranks) -> list[str]:
     return warnings
 
 
-def _figures(record: Record, ranks: Ranks) -> list[Figure]:
+def _figures(result: Result, ranks: Ranks) -> list[Figure]:
     shares = [member.padding_share for member in ranks.members if member.padding_share is not None]
     spread = f"{formatting.share(min(shares))} to {formatting.share(max(shares))} by rank" if shares else ""
     waiting = ranks.waiting
@@ -103,7 +103,7 @@ def _figures(record: Record, ranks: Ranks) -> list[Figure]:
     saving = waiting.bucketed_saving if waiting else None
     return [
         Figure("Ranks", f"{len(ranks.members):,} of {ranks.world_size:,}", "counted"),
-        Figure("Padding share", formatting.share(record.padding_share), "counted" if shares else "unknown", spread),
+        Figure("Padding share", formatting.share(result.padding_share), "counted" if shares else "unknown", spread),
         Figure(
             "Waiting",
             formatting.seconds(seconds),
@@ -129,17 +129,17 @@ def _shown(members: Sequence[Member], limit: int) -> tuple[Sequence[Member], str
     return ordered[:half] + ordered[-half:], which
 
 
-def _row(member: Member) -> list[Cell]:
+def _row(member: Member) -> list[Field]:
     share, slowest = member.padding_share, member.slowest_steps
     times = (member.forward_seconds, member.backward_seconds, member.waiting_seconds)
     return [
-        Cell(str(member.rank), member.rank),
-        Cell(member.host),
-        Cell(formatting.count(member.steps), member.steps),
-        Cell(formatting.flops(member.forward.flops), member.forward.flops),
-        Cell(formatting.share(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
-        *(Cell(formatting.seconds(seconds), seconds) for seconds in times),
-        Cell(formatting.count(slowest) if slowest is None else formatting.plural(slowest, "step"), slowest),
+        Field(str(member.rank), member.rank),
+        Field(member.host),
+        Field(formatting.count(member.steps), member.steps),
+        Field(formatting.flops(member.forward.flops), member.forward.flops),
+        Field(formatting.share(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
+        *(Field(formatting.seconds(seconds), seconds) for seconds in times),
+        Field(formatting.count(slowest) if slowest is None else formatting.plural(slowest, "step"), slowest),
     ]
 
 

@@ -1,11 +1,11 @@
-"""The whole panel for one record: the answer, then the evidence, the advice and the sliders."""
+"""The whole panel for one result: the answer, then the evidence, the advice and the sliders."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ...advice.verdict import Verdict, verdict
 from ...predict.what_if import lengths_for
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
 from .. import option_table as verdict_view
 from ..document.bars import shortened
@@ -18,59 +18,59 @@ _NAMED_MODELS = 3
 _GRID_SECONDS = 0.5
 
 
-def build(record: Record, measure: Measure | None = None) -> tuple[Document, Explorer | None]:
+def build(result: Result, measure: Measure | None = None) -> tuple[Document, Explorer | None]:
     """The document, with slider positions stored for use without a kernel, and what answers the sliders with one."""
-    advice = verdict(record) if record.layers else Verdict(findings.no_layers(record))
-    exploration = explore(record, measure) if record.layers else None
-    sections = [Section("Overview", [*findings.alerts(record, advice.warning), *_overview(record)])]
+    advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
+    exploration = explore(result, measure) if result.layers else None
+    sections = [Section("Overview", [*findings.alerts(result, advice.warning), *_overview(result)])]
     if exploration is not None:
         if options := verdict_view.blocks(advice):
             sections.append(Section("Options", options))
-        sections += [exploration.section, Section("Details", _details(record))]
-    if record.ranks is not None:
-        sections.append(ranks.section(record))
-    headline = Findings(advice.sentence, findings.figures(record))
-    document = Document(_title(record), headline, sections, findings.environment(record))
+        sections += [exploration.section, Section("Details", _details(result))]
+    if result.ranks is not None:
+        sections.append(ranks.section(result))
+    headline = Findings(advice.sentence, findings.figures(result))
+    document = Document(_title(result), headline, sections, findings.environment(result))
     if exploration is None:
         return document, None
     return store(document, exploration.explorer, exploration.sweeps, max_seconds=_GRID_SECONDS), exploration.explorer
 
 
-def build_what_if(record: Record, measure: Measure | None = None, lengths: Any = None) -> tuple[Document, Explorer]:
+def build_what_if(result: Result, measure: Measure | None = None, lengths: Any = None) -> tuple[Document, Explorer]:
     """The what-if tab alone, under the verdict on ``lengths``, with positions stored for use without a kernel."""
-    given = None if lengths is None else lengths_for(record, lengths)
-    found, advice = explore(record, measure, given), verdict(record, given)
+    given = None if lengths is None else lengths_for(result, lengths)
+    found, advice = explore(result, measure, given), verdict(result, given)
     title = f"What if: {formatting.printable(given.name)}" if given and given.name else "What if"
     sections = [found.section, Section("Options", verdict_view.blocks(advice))]
-    whole = Document(title, Findings(advice.sentence), sections, findings.environment(record))
+    whole = Document(title, Findings(advice.sentence), sections, findings.environment(result))
     return store(whole, found.explorer, found.sweeps, max_seconds=_GRID_SECONDS), found.explorer
 
 
-def _title(record: Record) -> str:
-    models = list(dict.fromkeys(layer.name.partition(".")[0] for layer in record.layers if layer.parameters))
+def _title(result: Result) -> str:
+    models = list(dict.fromkeys(layer.name.partition(".")[0] for layer in result.layers if layer.parameters))
     names = [shortened(formatting.printable(name), 30) for name in models[:_NAMED_MODELS]]
     if len(models) > _NAMED_MODELS:
         names.append(f"{len(models) - _NAMED_MODELS:,} more")
     return f"Profile of {', '.join(names)}" if names else "Profile"
 
 
-def _overview(record: Record) -> list[Block]:
-    if not record.layers:
+def _overview(result: Result) -> list[Block]:
+    if not result.layers:
         return []
     return [
-        Row([layer_chart.chart(record), padding.picture(record)]),
-        _row([comparison.chart(record) if comparison.applies(record) else None, timing.chart(record)]),
-        layer_tables.costs(record),
+        Row([layer_chart.chart(result), padding.picture(result)]),
+        _row([comparison.chart(result) if comparison.applies(result) else None, timing.chart(result)]),
+        layer_tables.costs(result),
     ]
 
 
-def _details(record: Record) -> list[Block]:
-    measured = record.comparison
+def _details(result: Result) -> list[Block]:
+    measured = result.comparison
     blocks = [
-        layer_tables.shapes(record),
+        layer_tables.shapes(result),
         comparison.table(measured) if measured and measured.seconds else None,
-        _row([padding.spread(record), timing.steps(record)]),
-        _row([padding.evidence_table(record) if record.evidence else None, layer_tables.memory(record)]),
+        _row([padding.spread(result), timing.steps(result)]),
+        _row([padding.evidence_table(result) if result.evidence else None, layer_tables.memory(result)]),
     ]
     return [block for block in blocks if block is not None]
 

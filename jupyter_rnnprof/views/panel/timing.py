@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...results.result import Record
+from ...results.result import Result
 from ...results.timing import Timing
 from ...support import formatting
 from ..document.bars import horizontal, row_axis
@@ -27,13 +27,13 @@ def parts(timing: Timing) -> dict[str, float]:
     return {name: value for name, value in seconds.items() if value > 0}
 
 
-def chart(record: Record) -> Block:
+def chart(result: Result) -> Block:
     """A bar for each activity."""
-    seconds = parts(record.timing)
-    if not seconds or not record.timing.wall:
-        return Stack([Text(TITLE, "heading"), Text(method(record), "muted")])
+    seconds = parts(result.timing)
+    if not seconds or not result.timing.wall:
+        return Stack([Text(TITLE, "heading"), Text(method(result), "muted")])
     labels = [
-        f"{formatting.seconds(value)} · {formatting.share(value / record.timing.wall)}" for value in seconds.values()
+        f"{formatting.seconds(value)} · {formatting.share(value / result.timing.wall)}" for value in seconds.values()
     ]
     divisor, unit = _unit(max(seconds.values()))
     values = [value / divisor for value in seconds.values()]
@@ -45,28 +45,28 @@ def chart(record: Record) -> Block:
         "bargap": max(0.25, 1 - len(seconds) / 4.5),
         "showlegend": False,
     }
-    return Chart(TITLE, {"data": [bars], "layout": layout}, method(record), "measured", height=170)
+    return Chart(TITLE, {"data": [bars], "layout": layout}, method(result), "measured", height=170)
 
 
-def method(record: Record) -> str:
+def method(result: Result) -> str:
     """How the times were taken, and what they leave out."""
-    timing = record.timing
+    timing = result.timing
     if timing.outside is None:
-        text = f"There is no timer for {record.environment.device} here, so the model's part of the time is unknown."
+        text = f"There is no timer for {result.environment.device} here, so the model's part of the time is unknown."
     elif timing.clock == "host":
         text = f"{formatting.seconds(timing.wall)} in all, by the host's clock."
     else:
         text = f"The model by {timing.clock}, the rest by the host's clock; the two can overlap."
     if timing.profiler:
         text += f" The profiler's own {formatting.seconds(timing.profiler)} is left out."
-    if record.peak_bytes is not None:
-        text += f" Peak memory on the device was {formatting.size(record.peak_bytes)}."
+    if result.peak_bytes is not None:
+        text += f" Peak memory on the device was {formatting.size(result.peak_bytes)}."
     return text
 
 
-def steps(record: Record) -> Chart | None:
+def steps(result: Result) -> Chart | None:
     """The model's time in each iteration, which shows warm-up and drift. Long runs are averaged in groups."""
-    times = [(step.forward_seconds, step.backward_seconds) for step in record.steps]
+    times = [(step.forward_seconds, step.backward_seconds) for step in result.steps]
     if len(times) < 2 or any(None in pair for pair in times):
         return None
     group = -(-len(times) // _MAX_POINTS)

@@ -78,15 +78,15 @@ def histogram(lengths: Lengths, cut: int | None, unit: str) -> Chart:
 
 
 def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
-    """The steps and rows lost at every cut."""
+    """The positions and rows lost at every cut."""
     points = np.array([0, *cuts(lengths.longest, 24), lengths.longest])
     if epoch.truncated_rows:
         points = np.union1d(points, [epoch.lengths.longest])
     kept = np.searchsorted(lengths.values, points, side="right")
     rows = lengths.count - np.append(0, np.cumsum(lengths.counts))[kept]
-    steps = lengths.total - np.append(0, np.cumsum(lengths.values * lengths.counts.astype(np.float64)))[kept]
+    positions = lengths.total - np.append(0, np.cumsum(lengths.values * lengths.counts.astype(np.float64)))[kept]
     data = [
-        _line("Steps lost", points, 100 * (steps - rows * points.astype(np.float64)) / lengths.total, Color.TEXT),
+        _line("Steps lost", points, 100 * (positions - rows * points.astype(np.float64)) / lengths.total, Color.TEXT),
         _line("Rows cut", points, 100 * rows / lengths.count, Color.MUTED, "dash"),
     ]
     layout = {"xaxis": axis("Maximum length (steps)"), "yaxis": _percent("Share of the data"), "hovermode": "x unified"}
@@ -94,9 +94,10 @@ def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
     if cut and epoch.truncated_rows:
         layout |= upright(cut)
         caption = (
-            f"Cutting at {cut:,} loses {formatting.plural(epoch.lost_steps, 'step')} "
-            f"({formatting.share(epoch.lost_steps / lengths.total)}) from "
-            f"{formatting.plural(epoch.truncated_rows, 'row')} ({formatting.share(epoch.truncated_rows / lengths.count)})."
+            f"Cutting at {cut:,} loses {formatting.plural(epoch.lost_positions, 'step')} "
+            f"({formatting.share(epoch.lost_positions / lengths.total)}) from "
+            f"{formatting.plural(epoch.truncated_rows, 'row')} "
+            f"({formatting.share(epoch.truncated_rows / lengths.count)})."
         )
     return Chart("What truncation loses", {"data": data, "layout": layout}, caption, id="whatif-truncation")
 

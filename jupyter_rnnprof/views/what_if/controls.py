@@ -9,7 +9,7 @@ from ...lengths import families
 from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS, preset
 from ...predict.observed import Setting
-from ..document.blocks import Control, Option, Values
+from ..document.blocks import Choice, Control, Values
 
 POLICY_LABELS = {
     "fixed": "Fixed",
@@ -39,7 +39,7 @@ _MAIN_PARAMETERS = ("high", "mean", "median", "long_share")
 NO_LIMIT = 0
 
 
-class Sources:
+class Distributions:
     """The distributions on offer: the user's own, those seen, the presets, and families fitted to the first."""
 
     def __init__(self, given: Lengths | None, seen: Lengths | None) -> None:
@@ -54,9 +54,9 @@ class Sources:
 
     def controls(self) -> list[Control]:
         labels = {"given": "Your lengths", "seen": "Seen in the cell"}
-        options = [Option(name, labels[name]) for name in self._own]
-        options += [Option(name, entry.title) for name, entry in PRESETS.items()]
-        options += [Option(name, label) for name, label in _FAMILY_LABELS.items()]
+        options = [Choice(name, labels[name]) for name in self._own]
+        options += [Choice(name, entry.title) for name, entry in PRESETS.items()]
+        options += [Choice(name, label) for name, label in _FAMILY_LABELS.items()]
         found = [Control("distribution", "Lengths", "select", self.start, options)]
         start = self.lengths({"distribution": self.start})
         for family, parameters in _PARAMETERS.items():
@@ -74,7 +74,7 @@ def _family(name: str, parameters: tuple[Any, ...]) -> Lengths:
 def _parameter(family: str, name: str, label: str, fitted: float, lengths: Lengths) -> Control:
     ladder: Sequence[float]
     if name in ("sigma", "long_share"):
-        value, ladder = round(float(fitted), 2), [step / 20 for step in range(31 if name == "sigma" else 21)]
+        value, ladder = round(float(fitted), 2), [stride / 20 for stride in range(31 if name == "sigma" else 21)]
     else:
         least = 0 if name.endswith("std") else 1
         value, ladder = max(least, round(fitted)), [least, *_geometric(max(2048, 4 * lengths.longest))]
@@ -97,21 +97,21 @@ def _parameter(family: str, name: str, label: str, fitted: float, lengths: Lengt
 
 def _geometric(top: int) -> list[int]:
     """Round numbers from 1 to about ``top``, ten to a decade."""
-    steps = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
-    every = sorted({step * 10**power // 10 for power in range(len(str(top)) + 1) for step in steps})
+    mantissas = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
+    every = sorted({stride * 10**power // 10 for power in range(len(str(top)) + 1) for stride in mantissas})
     return every[: 1 + next(index for index, each in enumerate(every) if each >= top)]
 
 
 def cuts(longest: int, most: int) -> list[int]:
     """At most ``most`` evenly spaced round lengths below ``longest``."""
-    step = next(
+    stride = next(
         each for each in (unit * 10**power for power in range(10) for unit in (1, 2, 5)) if each * most >= longest
     )
-    return list(range(step, longest, step))
+    return list(range(stride, longest, stride))
 
 
-def _options(values: Iterable[float]) -> list[Option]:
-    return [Option(value, f"{value:,}") for value in values]
+def _options(values: Iterable[float]) -> list[Choice]:
+    return [Choice(value, f"{value:,}") for value in values]
 
 
 def max_length_control(longest: int, start: int | None, value: int) -> Control:
@@ -123,17 +123,17 @@ def max_length_control(longest: int, start: int | None, value: int) -> Control:
         "Maximum length",
         "slider",
         value,
-        [*_options(ladder), Option(NO_LIMIT, "none")],
+        [*_options(ladder), Choice(NO_LIMIT, "none")],
         help="Longer rows are cut to this, and fixed batches are padded to it",
         between=True,
         saved=[*cuts(longest, _SAVED_CUTS), NO_LIMIT],
     )
 
 
-def policy_controls(start: Setting, lengths: Lengths, ways: Sequence[str]) -> list[Control]:
+def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[str]) -> list[Control]:
     budgets = sorted({*(2**power for power in range(7, 23)), start.max_tokens or 128})
     found = [
-        Control("batching", "Batching", "select", start.batching, [Option(*each) for each in POLICY_LABELS.items()]),
+        Control("batching", "Batching", "select", start.batching, [Choice(*each) for each in POLICY_LABELS.items()]),
         Control(
             "batch_size",
             "Batch size",
@@ -148,7 +148,7 @@ def policy_controls(start: Setting, lengths: Lengths, ways: Sequence[str]) -> li
             "Token budget",
             "slider",
             start.max_tokens or NO_LIMIT,
-            [Option(NO_LIMIT, "automatic"), *_options(budgets)],
+            [Choice(NO_LIMIT, "automatic"), *_options(budgets)],
             help="The most steps in a batch, padding included. Automatic is the batch size times the mean length",
             between=True,
             shown_when={"batching": ("token-budget",)},
@@ -156,9 +156,15 @@ def policy_controls(start: Setting, lengths: Lengths, ways: Sequence[str]) -> li
         ),
         max_length_control(lengths.longest, start.max_length, start.max_length or NO_LIMIT),
     ]
-    if ways:
+    if variants:
         found.append(
-            Control("way", "Recurrent layers", "select", start.way, [Option(way, way.title()) for way in ways])
+            Control(
+                "way",
+                "Recurrent layers",
+                "select",
+                start.variant,
+                [Choice(variant, variant.title()) for variant in variants],
+            )
         )
     return found
 

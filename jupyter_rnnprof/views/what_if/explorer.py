@@ -9,30 +9,17 @@ from ...advice.verdict import judge, planned
 from ...lengths.batching import POLICIES, Epoch
 from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS
-from ...predict.epoch_cost import Part, merged, parts_of
+from ...predict.epoch_cost import LayerFormulas, formulas_of, merged
 from ...predict.forecast import Forecast
-from ...predict.observed import WAYS, Setting, seen_in, written_way
-from ...predict.what_if import count_notes, lengths_for, why_no_time, work_of
+from ...predict.observed import VARIANTS, Setting, observed_in, written_variant
+from ...predict.what_if import cost_on, count_notes, lengths_for, why_no_time
 from ...results.calibration import Prediction
 from ...results.cost import Cost
-from ...results.result import Record
+from ...results.result import Result
 from ...support import formatting
 from ...support.errors import InputError
 from .. import option_table as verdict_view
-from ..document.blocks import (
-    Block,
-    Control,
-    Controls,
-    Figure,
-    Option,
-    Row,
-    Section,
-    Stack,
-    Text,
-    Tiles,
-    Update,
-    Values,
-)
+from ..document.blocks import Block, Choice, Control, Controls, Figure, Row, Section, Stack, Text, Tiles, Update, Values
 from . import charts, controls
 from . import throughput as speed
 
@@ -52,13 +39,13 @@ class Exploration:
     sweeps: Sequence[Sequence[str]]
 
 
-def explore(record: Record, measure: Measure | None = None, lengths: Any = None) -> Exploration:
+def explore(result: Result, measure: Measure | None = None, lengths: Any = None) -> Exploration:
     """The what-if tab, starting from what the cell did.
 
-    ``measure(epoch, way, progress)`` runs a setting for real; without it there is no Measure button. ``lengths`` is
+    ``measure(epoch, variant, progress)`` runs a setting for real; without it there is no Measure button. ``lengths`` is
     the user's own, as anything that ``what_if`` takes, and the tab then starts from them.
     """
-    explorer = WhatIfExplorer(record, measure, None if lengths is None else lengths_for(record, lengths))
+    explorer = WhatIfExplorer(result, measure, None if lengths is None else lengths_for(result, lengths))
     starting = explorer.controls()
     values = {control.name: control.value for control in starting}
     shown = {block.id.removeprefix("whatif-"): block for block in explorer.update(values).blocks}
@@ -77,18 +64,18 @@ def explore(record: Record, measure: Measure | None = None, lengths: Any = None)
 class WhatIfExplorer:
     """Answers the controls. Each block is cached by the values that it depends on."""
 
-    def __init__(self, record: Record, measure: Measure | None, given: Lengths | None) -> None:
-        self._record, self._measure = record, measure
-        self._seen, self._written = seen_in(record), written_way(record)
-        self._forecast = Forecast(record, self._seen)
-        self._sources = controls.Sources(given, self._seen.epoch.lengths if self._seen else None)
-        self._start = self._seen.setting if self._seen else Setting()
+    def __init__(self, result: Result, measure: Measure | None, given: Lengths | None) -> None:
+        self._result, self._measure = result, measure
+        self._observed, self._written = observed_in(result), written_variant(result)
+        self._forecast = Forecast(result, self._observed)
+        self._sources = controls.Distributions(given, self._observed.epoch.lengths if self._observed else None)
+        self._start = self._observed.setting if self._observed else Setting()
         if given is not None:  # The cell's width or budget may not hold these rows.
             epoch = planned(self._start, given)
             width = int(epoch.widths[0]) if epoch.policy == "fixed" else None
             self._start = replace(self._start, max_length=width, max_tokens=epoch.max_tokens)
-        self._every_part = parts_of(record)
-        self._parts, self._groups = merged(self._every_part), _charted(record, self._every_part)
+        self._every_part = formulas_of(result)
+        self._parts, self._groups = merged(self._every_part), _charted(result, self._every_part)
         self._measured: dict[tuple[Lengths, Setting], tuple[Epoch, Prediction]] = {}
         cached = lru_cache(maxsize=32)
         self._max_length = cached(controls.max_length_control)
@@ -98,13 +85,15 @@ class WhatIfExplorer:
 
     def controls(self) -> list[Control]:
         """Every control, at its starting value."""
-        calibration, written = self._record.calibration, self._written
-        possible = {"packed", "dense", written, *self._forecast.ways} if written else set()
+        calibration, written = self._result.calibration, self._written
+        possible = {"packed", "dense", written, *self._forecast.variants} if written else set()
         lengths = self._sources.lengths({"distribution": self._sources.start})
-        found = controls.policy_controls(replace(self._start, way=written), lengths, [w for w in WAYS if w in possible])
+        found = controls.policy_controls(
+            replace(self._start, variant=written), lengths, [w for w in VARIANTS if w in possible]
+        )
         distribution, *parameters = self._sources.controls()
         if calibration:
-            options = [Option("max_length", "Maximum length"), Option("batch_size", "Batch size")]
+            options = [Choice("max_length", "Maximum length"), Choice("batch_size", "Batch size")]
             found.append(Control("across", "Throughput across", "select", "max_length", options))
         if self._measure:
             found.append(
@@ -132,25 +121,27 @@ class WhatIfExplorer:
         lengths = self._sources.lengths(values)
         setting = controls.setting_of(values, lengths, self._written)
         epoch = setting.plan(lengths)
-        time = self._measure(epoch, setting.way, lambda share: progress(share, "Running…")) if self._measure else None
+        time = (
+            self._measure(epoch, setting.variant, lambda share: progress(share, "Running…")) if self._measure else None
+        )
         if time is None:
             raise InputError("The model could not be run at this setting in the time allowed. Try smaller batches.")
         self._measured[lengths, setting] = epoch, time
 
     def _figures(self, lengths: Lengths, setting: Setting, epoch: Epoch) -> list[Block]:
-        record = self._record
-        work = work_of(record, self._parts, epoch, setting.way)
-        cost, time = work.cost(self._parts), self._forecast.predict(epoch, setting.way)
-        notes = count_notes(record, self._parts if cost else self._every_part, work, epoch, setting.way)
+        result = self._result
+        work = cost_on(result, self._parts, epoch, setting.variant)
+        cost, time = work.cost(self._parts), self._forecast.predict(epoch, setting.variant)
+        notes = count_notes(result, self._parts if cost else self._every_part, work, epoch, setting.variant)
         if time is None:
-            notes.append(why_no_time(record, setting.way))
+            notes.append(why_no_time(result, setting.variant))
         elif time.extrapolated:
             notes.append("The time is extrapolated: these batches are unlike those that were timed.")
-        if self._seen is None:
+        if self._observed is None:
             notes.append("The cell revealed no lengths, so the controls do not start from it.")
         measured = self._measured.get((lengths, setting))
         return [
-            Tiles(_tiles(record, epoch, cost, time), id="whatif-figures"),
+            Tiles(_tiles(result, epoch, cost, time), id="whatif-figures"),
             Text(" ".join(notes), "muted", id="whatif-notes"),
             charts.layers({name: work.cost(parts) for name, parts in self._groups.items()}),
             Text(_measurement(measured[1], time) if measured else "", "note", id="whatif-measured"),
@@ -162,20 +153,20 @@ class WhatIfExplorer:
 
     def _blocks_of_size(self, lengths: Lengths, batch_size: int, cut: int | None, budget: int | None) -> list[Block]:
         epochs = {policy: Setting(policy, batch_size, cut, budget).plan(lengths) for policy in POLICIES}
-        memory = {policy: work_of(self._record, self._parts, epoch, None).memory() for policy, epoch in epochs.items()}
+        memory = {policy: cost_on(self._result, self._parts, epoch, None).memory() for policy, epoch in epochs.items()}
         note = "Activation memory is unknown for this model."
-        if not self._record.training:
+        if not self._result.training:
             note = "The cell ran no backward, so there is no activation memory to chart."
         return [charts.memory(memory, note)]
 
     def _speed(self, lengths: Lengths, setting: Setting, epoch: Epoch, across: str) -> Block:
         if self._forecast.predict(epoch) is None:
             return Text("Throughput is unknown without a calibration of the model's speed.", "muted", id="whatif-speed")
-        time = self._forecast.predict(epoch, setting.way)
-        here = (speed.position(lengths, setting, across), epoch.real_steps / time.seconds) if time else None
+        time = self._forecast.predict(epoch, setting.variant)
+        here = (speed.position(lengths, setting, across), epoch.real_positions / time.seconds) if time else None
 
         def others(each: Setting) -> Setting:
-            return replace(each, way=None, **{across: 1})  # type: ignore[arg-type]
+            return replace(each, variant=None, **{across: 1})  # type: ignore[arg-type]
 
         measured = [
             (speed.position(lengths, at, across), *result)
@@ -185,21 +176,25 @@ class WhatIfExplorer:
         return speed.throughput(speed.curves(self._rates, lengths, setting, across), here, measured)
 
     def _verdict_block(self, lengths: Lengths, batch_size: int) -> Block:
-        if self._seen and lengths == self._seen.epoch.lengths and batch_size == self._seen.setting.batch_size:
-            found = judge(self._record, self._seen)
+        if (
+            self._observed
+            and lengths == self._observed.epoch.lengths
+            and batch_size == self._observed.setting.batch_size
+        ):
+            found = judge(self._result, self._observed)
         else:
             budget = self._start.max_tokens if batch_size == self._start.batch_size else None
             start = replace(self._start, batch_size=batch_size, max_tokens=budget)
-            found = judge(self._record, self._seen, planned(start, lengths))
+            found = judge(self._result, self._observed, planned(start, lengths))
         policy = controls.POLICY_LABELS[self._start.batching].lower()
         heading = f"The verdict on these lengths, starting from {policy} batches of {batch_size:,}"
         table = [verdict_view.table(found)] if len(found.options) > 1 else []
         return Stack([Text(heading, "heading"), Text(found.sentence), *table], id="whatif-verdict")
 
 
-def _charted(record: Record, parts: Sequence[Part]) -> dict[str, list[Part]]:
+def _charted(result: Result, parts: Sequence[LayerFormulas]) -> dict[str, list[LayerFormulas]]:
     """The layers with the most work in the cell, in the order that they ran, and then all the others as one."""
-    macs = {layer.name: layer.forward.macs for layer in record.layers}
+    macs = {layer.name: layer.forward.macs for layer in result.layers}
     working = [part for part in parts if part.forward is None or part.forward.terms]
     room = _CHARTED_LAYERS - (len(working) > _CHARTED_LAYERS)
     largest = {part.name for part in sorted(working, key=lambda part: -macs.get(part.name, 0))[:room]}
@@ -209,11 +204,11 @@ def _charted(record: Record, parts: Sequence[Part]) -> dict[str, list[Part]]:
     return groups
 
 
-def _tiles(record: Record, epoch: Epoch, cost: Cost | None, time: Prediction | None) -> list[Figure]:
+def _tiles(result: Result, epoch: Epoch, cost: Cost | None, time: Prediction | None) -> list[Figure]:
     batches = formatting.plural(epoch.batch_count, "batch", "batches")
-    least = "at least " if record.uncounted and cost else ""
+    least = "at least " if result.uncounted and cost else ""
     span = f"{formatting.seconds(time.low)} to {formatting.seconds(time.high)}" if time else ""
-    lost = epoch.lost_steps / (epoch.lost_steps + epoch.real_steps)
+    lost = epoch.lost_positions / (epoch.lost_positions + epoch.real_positions)
     return [
         Figure("Padding share", formatting.share(epoch.padding_share), "predicted", f"in {batches}"),
         Figure(
@@ -230,9 +225,9 @@ def _tiles(record: Record, epoch: Epoch, cost: Cost | None, time: Prediction | N
         ),
         Figure(
             "Throughput",
-            formatting.rate(epoch.real_steps / time.seconds if time else None),
+            formatting.rate(epoch.real_positions / time.seconds if time else None),
             "predicted" if time else "unknown",
-            "real steps, with backward" if record.training else "real steps, forward only",
+            "real steps, with backward" if result.training else "real steps, forward only",
         ),
         Figure(
             "Steps lost", formatting.share(lost), "counted", f"from {formatting.plural(epoch.truncated_rows, 'row')}"

@@ -1,4 +1,4 @@
-"""Predicted throughput of each way of running the model, across maximum lengths or batch sizes."""
+"""Predicted throughput of each variant of the model, across maximum lengths or batch sizes."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ Rates = dict[str | None, tuple[float, ...]]
 
 @dataclass(frozen=True)
 class Curves:
-    """For each way, real steps a second at each ``x``: the prediction, its interval, and 1 where it extrapolates."""
+    """For each variant, real positions a second at each ``x``: the rate, its interval, and 1 if extrapolated."""
 
     across: str
     x: Sequence[int]
@@ -43,9 +43,9 @@ def position(lengths: Lengths, setting: Setting, across: str) -> int:
 
 
 def rates_at(forecast: Forecast, lengths: Lengths, setting: Setting) -> Rates:
-    """One point of every way's curve."""
+    """One point of every variant's curve."""
     epoch = setting.plan(lengths)
-    return {way: _rates(epoch, forecast.predict(epoch, way)) for way in forecast.ways or (None,)}
+    return {variant: _rates(epoch, forecast.predict(epoch, variant)) for variant in forecast.variants or (None,)}
 
 
 def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting: Setting, across: str) -> Curves:
@@ -53,21 +53,21 @@ def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting
     here = position(lengths, setting, across)
     if across == "batch_size":
         x = curve_sizes(lengths, here)
-        settings = [replace(setting, batch_size=size, max_tokens=None, way=None) for size in x]
+        settings = [replace(setting, batch_size=size, max_tokens=None, variant=None) for size in x]
     else:
         top = lengths.longest if setting.max_tokens is None else min(lengths.longest, setting.max_tokens)
         x = sorted({*cuts(top, 8), max(1, top // 32), top, here})
-        settings = [replace(setting, max_length=cut, way=None) for cut in x]
+        settings = [replace(setting, max_length=cut, variant=None) for cut in x]
     is_simulated = setting.batching in ("bucketed", "token-budget") and across != "batch_size"
     stand_in = lengths.scaled(_CURVE_ROWS) if is_simulated and lengths.count > 2 * _CURVE_ROWS else lengths
     points = [rates(lengths if at == here else stand_in, each) for at, each in zip(x, settings, strict=True)]
-    return Curves(across, x, {way: np.array([point[way] for point in points]).T for way in points[0]})
+    return Curves(across, x, {variant: np.array([point[variant] for point in points]).T for variant in points[0]})
 
 
 def _rates(epoch: Epoch, time: Prediction | None) -> tuple[float, ...]:
     if time is None or not time.low:
         return (math.nan, math.nan, math.nan, 0)
-    return (*(epoch.real_steps / each for each in (time.seconds, time.high, time.low)), time.extrapolated)
+    return (*(epoch.real_positions / each for each in (time.seconds, time.high, time.low)), time.extrapolated)
 
 
 def crossovers(found: Curves) -> list[tuple[float, str]]:
@@ -81,7 +81,7 @@ def crossovers(found: Curves) -> list[tuple[float, str]]:
         for (left, before), (right, after) in pairwise(zip(places.tolist(), lead.tolist(), strict=True))
         if (before > 0) != (after > 0) and math.isfinite(before - after)
     ]
-    return [(math.exp(at) if found.across == "batch_size" else at, way) for at, way in points]
+    return [(math.exp(at) if found.across == "batch_size" else at, variant) for at, variant in points]
 
 
 def throughput(
@@ -90,8 +90,8 @@ def throughput(
     """The curves, a ring at ``here``, and the measurements that lie on this chart's axis."""
     data: list[dict[str, Any]] = []
     x = list(found.x)
-    for way, (rate, low, high, outside) in found.rates.items():
-        name, color = (way or "predicted").title(), _COLORS[way]
+    for variant, (rate, low, high, outside) in found.rates.items():
+        name, color = (variant or "predicted").title(), _COLORS[variant]
         band = {"x": x + x[::-1], "y": _rounded(np.append(low, high[::-1])), "fill": "toself", "fillcolor": color.faint}
         data.append({"type": "scatter", "mode": "none", "hoverinfo": "skip", "showlegend": False, **band})
         marker = {"symbol": ["circle-open" if each else "circle" for each in outside], "size": 6}
@@ -146,8 +146,8 @@ def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:
         return f"{leader} stays ahead of {other} across this range."
     what = "batch size" if found.across == "batch_size" else "maximum length"
     turns = [
-        f"{way} takes the lead at a {what} of about {formatting.count(round(float(f'{at:.2g}')))}"
-        for at, way in crossings
+        f"{variant} takes the lead at a {what} of about {formatting.count(round(float(f'{at:.2g}')))}"
+        for at, variant in crossings
     ]
     return f"Of packed and dense, {', and '.join(turns)}."
 

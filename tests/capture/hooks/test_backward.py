@@ -11,12 +11,12 @@ from jupyter_rnnprof.support import torch_internals
 from tests.profiling import (
     CLASSES,
     FEATURES,
-    HEAD_STEP,
+    HEAD_MACS,
     HIDDEN,
     LENGTHS,
-    LSTM_STEP,
+    LSTM_MACS,
+    POSITIONS,
     ROWS,
-    STEPS,
     WIDTH,
     Tagger,
     by_name,
@@ -41,7 +41,7 @@ def test_a_recurrent_layer_pays_for_what_needs_a_gradient(cls, gates, weights, i
     hx = (h0, torch.zeros_like(h0)) if cls is nn.LSTM else h0
     run = profiled(layer, floats().requires_grad_(bool(inputs)), hx, backward=True)
     assert run.backward.macs == recurrent_backward(PADDED, gates, weights, inputs, state)
-    assert run.backward.useful_macs == recurrent_backward(STEPS, gates, weights, inputs, state)
+    assert run.backward.useful_macs == recurrent_backward(POSITIONS, gates, weights, inputs, state)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -62,10 +62,10 @@ def test_torchscript_backward_is_counted_under_each_submodule_after_it_is_optimi
         for _ in range(4):
             model(ids(), torch.tensor(LENGTHS)).sum().backward()
     layers = by_name(run)
-    assert layers["model.rnn"].backward.macs == 4 * recurrent_backward(STEPS if packed else PADDED)
-    assert layers["model.head"].backward.macs == 4 * 2 * PADDED * HEAD_STEP
+    assert layers["model.rnn"].backward.macs == 4 * recurrent_backward(POSITIONS if packed else PADDED)
+    assert layers["model.head"].backward.macs == 4 * 2 * PADDED * HEAD_MACS
     assert (layers["model.rnn"].calls, layers["model.rnn"].packed) == (4, packed)
-    assert run.forward.useful_macs == 4 * STEPS * (LSTM_STEP + HEAD_STEP)
+    assert run.forward.useful_macs == 4 * POSITIONS * (LSTM_MACS + HEAD_MACS)
 
 
 def test_nothing_is_counted_until_backward_runs_and_only_where_it_reaches():
@@ -87,7 +87,7 @@ def test_autograd_grad_counts_only_the_way_to_its_inputs():
     with rp.profile() as to_head:
         model(x).sum().backward(inputs=model[1].parameters())
     assert to_input.backward.macs == to_input.forward.macs
-    assert to_head.backward.macs == PADDED * HEAD_STEP
+    assert to_head.backward.macs == PADDED * HEAD_MACS
     assert model[1].weight.grad is not None
 
 
@@ -127,7 +127,7 @@ def test_a_custom_function_is_counted_by_what_it_runs():
             return Product.apply(x, self.weight)
 
     (layer,) = profiled(Custom(), floats(), backward=True).layers
-    assert layer.forward == layer.backward == type(layer.forward)(PADDED * FEATURES * 3, STEPS * FEATURES * 3)
+    assert layer.forward == layer.backward == type(layer.forward)(PADDED * FEATURES * 3, POSITIONS * FEATURES * 3)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -138,9 +138,9 @@ def test_a_checkpoints_recomputation_is_shown_apart(reentrant):
 
     run = profiled(Checkpointed(), ids(), backward=True)
     rnn = by_name(run)["model.rnn"]
-    assert (rnn.calls, rnn.forward.macs, rnn.recomputed_macs) == (1, PADDED * LSTM_STEP, PADDED * LSTM_STEP)
-    assert run.backward.macs == recurrent_backward(PADDED) + 2 * PADDED * HEAD_STEP
-    assert run.backward.useful_macs == recurrent_backward(STEPS) + 2 * STEPS * HEAD_STEP
+    assert (rnn.calls, rnn.forward.macs, rnn.recomputed_macs) == (1, PADDED * LSTM_MACS, PADDED * LSTM_MACS)
+    assert run.backward.macs == recurrent_backward(PADDED) + 2 * PADDED * HEAD_MACS
+    assert run.backward.useful_macs == recurrent_backward(POSITIONS) + 2 * POSITIONS * HEAD_MACS
     assert rnn.activation_bytes == 0
 
 
@@ -166,7 +166,7 @@ def test_activations_kept_for_backward_and_their_padding():
     _, first, tanh, last = profiled(model, floats(), backward=True).layers
     assert (first.activation_bytes, first.activation_padding_bytes) == (
         PADDED * FEATURES * 4,
-        (PADDED - STEPS) * FEATURES * 4,
+        (PADDED - POSITIONS) * FEATURES * 4,
     )
     # The last layer's input is the tensor that tanh already keeps.
     assert (tanh.activation_bytes, last.activation_bytes) == (PADDED * HIDDEN * 4, 0)

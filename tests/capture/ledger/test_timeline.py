@@ -7,9 +7,9 @@ from torch import nn
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.capture import watcher
 from jupyter_rnnprof.capture.ledger import ledger, timeline
-from jupyter_rnnprof.capture.options import Options
+from jupyter_rnnprof.capture.options import WatchOptions
 from jupyter_rnnprof.support import clocks
-from tests.profiling import LSTM_STEP, ROWS, WIDTH, Dense, by_name, floats
+from tests.profiling import LSTM_MACS, ROWS, WIDTH, Dense, by_name, floats
 
 
 class Takes(nn.Linear):
@@ -94,7 +94,7 @@ def test_host_time_goes_to_layers_backward_and_outside(monkeypatch):
             optimizer.step()
     assert [layer.seconds for layer in run.layers] == [0, 2, 4]
     assert (run.timing.forward, run.timing.backward, run.timing.outside, run.timing.optimizer) == (6, 400, 2014, 14)
-    assert [(step.forward_seconds, step.backward_seconds) for step in run._record.steps] == [(3, 200)] * 2
+    assert [(step.forward_seconds, step.backward_seconds) for step in run._result.steps] == [(3, 200)] * 2
 
 
 def test_cuda_is_timed_by_events_with_one_wait_at_the_end(cuda):
@@ -127,10 +127,10 @@ def test_a_device_without_a_timer_has_unknown_times():
 @pytest.mark.parametrize("trains", [False, True])
 def test_warm_up_steps_are_skipped_and_watching_stops(trains):
     model, seen = Dense(), []
-    with rp.Profile(Options(skip=2, steps=3, on_step=seen.append, on_stop=lambda: seen.append("stop"))) as run:
+    with rp.Profile(WatchOptions(skip=2, steps=3, on_step=seen.append, on_stop=lambda: seen.append("stop"))) as run:
         for _ in range(8):
             loss = nn.MSELoss()(model(floats()), torch.zeros(ROWS, WIDTH, 10))
             if trains:
                 loss.backward()
     assert seen == [-2, -1, 0, 1, 2, "stop"]
-    assert run.forward.macs == 3 * ROWS * WIDTH * LSTM_STEP
+    assert run.forward.macs == 3 * ROWS * WIDTH * LSTM_MACS

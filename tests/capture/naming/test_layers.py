@@ -8,9 +8,9 @@ import jupyter_rnnprof as rp
 from tests.profiling import (
     CLASSES,
     FEATURES,
-    HEAD_STEP,
+    HEAD_MACS,
     HIDDEN,
-    LSTM_STEP,
+    LSTM_MACS,
     ROWS,
     WIDTH,
     WORDS,
@@ -34,7 +34,7 @@ def test_calls_parameters_and_shapes():
         tagger(ids())
     assert names(run) == ["tagger", "tagger.embed", "tagger.drop", "tagger.rnn", "tagger.head"]
     head = by_name(run)["tagger.head"]
-    assert (head.kind, head.calls, head.parameters) == ("Linear", 2, HEAD_STEP + CLASSES)
+    assert (head.kind, head.calls, head.parameters) == ("Linear", 2, HEAD_MACS + CLASSES)
     assert (head.input_shape, head.output_shape) == ((ROWS, WIDTH, HIDDEN), (ROWS, WIDTH, CLASSES))
     assert sum(layer.parameters for layer in run.layers) == sum(weight.numel() for weight in tagger.parameters())
     assert (run.layers[0].forward.macs, run.layers[0].total_macs) == (0, run.forward.macs)
@@ -78,9 +78,9 @@ def test_quantised_layers_have_names_and_parameters(scripted):
     plain = nn.Sequential(Dense(), nn.Linear(HIDDEN, CLASSES))
     model = torch.ao.quantization.quantize_dynamic(plain, {nn.LSTM, nn.Linear})
     layers = by_name(profiled(torch.jit.trace(model, floats()) if scripted else model, floats()))
-    assert layers["model.0.rnn"].forward.macs == ROWS * WIDTH * LSTM_STEP
-    assert layers["model.0.rnn"].parameters == LSTM_STEP + 8 * HIDDEN
-    assert layers["model.1"].parameters == HEAD_STEP + CLASSES
+    assert layers["model.0.rnn"].forward.macs == ROWS * WIDTH * LSTM_MACS
+    assert layers["model.0.rnn"].parameters == LSTM_MACS + 8 * HIDDEN
+    assert layers["model.1"].parameters == HEAD_MACS + CLASSES
 
 
 def test_a_lazy_layer_is_described_once_it_has_weights():

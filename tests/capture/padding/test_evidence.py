@@ -12,12 +12,12 @@ import jupyter_rnnprof as rp
 from tests.profiling import (
     CLASSES,
     FEATURES,
-    HEAD_STEP,
+    HEAD_MACS,
     HIDDEN,
     LENGTHS,
-    LSTM_STEP,
+    LSTM_MACS,
+    POSITIONS,
     ROWS,
-    STEPS,
     WIDTH,
     WORDS,
     Dense,
@@ -29,8 +29,8 @@ from tests.profiling import (
     profiled,
 )
 
-USEFUL = STEPS * LSTM_STEP
-TAGGER_STEP = LSTM_STEP + HEAD_STEP
+USEFUL = POSITIONS * LSTM_MACS
+TAGGER_MACS = LSTM_MACS + HEAD_MACS
 
 
 @pytest.mark.parametrize("left", [False, True])
@@ -40,7 +40,7 @@ def test_a_constant_tail_is_found_on_either_side_and_axis(left, batch_first, fil
     x = floats(fill=fill, left=left)
     run = profiled(Dense(batch_first), x if batch_first else x.transpose(0, 1))
     assert run.forward.useful_macs == USEFUL
-    assert run._record.picture.side == ("left" if left else "right")
+    assert run._result.picture.side == ("left" if left else "right")
     assert "constant tail" in run.evidence[0].source
 
 
@@ -153,7 +153,7 @@ def test_batches_in_dicts_and_dataclasses(wrap):
 
     run = profiled(Unpacks(), wrap(torch.tensor([1, 2, 9, 3]), floats(fill=None), torch.tensor(LENGTHS)))
     assert run.forward.useful_macs == USEFUL
-    assert by_name(run)["model.rnn"].formula == f"{LSTM_STEP}*B*T"
+    assert by_name(run)["model.rnn"].formula == f"{LSTM_MACS}*B*T"
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -174,20 +174,20 @@ def test_equal_sized_axes(batch_first):
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize(("padding_idx", "pad"), [(0, 0), (1, 1), (None, 0), (None, 2), (0, 2)])
 def test_token_ids(padding_idx, pad, left):
-    assert profiled(Tagger(padding_idx), ids(pad=pad, left=left)).forward.useful_macs == STEPS * TAGGER_STEP
+    assert profiled(Tagger(padding_idx), ids(pad=pad, left=left)).forward.useful_macs == POSITIONS * TAGGER_MACS
 
 
 def test_a_pad_id_among_the_real_tokens_is_not_padding():
     tokens = ids()
     tokens[0, 3] = tokens[2, 0] = 0
-    assert profiled(Tagger(), tokens).forward.useful_macs == STEPS * TAGGER_STEP
+    assert profiled(Tagger(), tokens).forward.useful_macs == POSITIONS * TAGGER_MACS
 
 
 def test_what_the_user_passes_settles_it():
     tokens = ids((9, 8, 9, 9), pad=1)
     assert profiled(Tagger(None), tokens).forward.useful_macs is None
-    assert profiled(Tagger(None), tokens, options={"pad_id": 1}).forward.useful_macs == 35 * TAGGER_STEP
-    assert profiled(Tagger(), tokens, options={"lengths": LENGTHS}).forward.useful_macs == STEPS * TAGGER_STEP
+    assert profiled(Tagger(None), tokens, options={"pad_id": 1}).forward.useful_macs == 35 * TAGGER_MACS
+    assert profiled(Tagger(), tokens, options={"lengths": LENGTHS}).forward.useful_macs == POSITIONS * TAGGER_MACS
 
 
 def test_given_lengths_may_differ_from_batch_to_batch():
@@ -198,7 +198,7 @@ def test_given_lengths_may_differ_from_batch_to_batch():
     with rp.profile(lengths=lambda: lengths) as asked:
         for lengths in batches:
             model(floats(lengths, fill=None))
-    assert listed.forward.useful_macs == asked.forward.useful_macs == sum(map(sum, batches)) * LSTM_STEP
+    assert listed.forward.useful_macs == asked.forward.useful_macs == sum(map(sum, batches)) * LSTM_MACS
 
 
 @pytest.mark.parametrize("lengths", [(1, 2, 3), (50, 1, 1, 1)])
@@ -222,7 +222,7 @@ def test_batches_that_happen_to_have_no_padding_do_not_spoil_a_loop(tokens):
     with rp.profile() as run:
         for lengths in batches:
             model((ids if tokens else floats)(lengths, max(lengths)))
-    assert run.forward.useful_macs == sum(map(sum, batches)) * (TAGGER_STEP if tokens else LSTM_STEP)
+    assert run.forward.useful_macs == sum(map(sum, batches)) * (TAGGER_MACS if tokens else LSTM_MACS)
 
 
 def test_one_call_of_unknown_lengths_makes_the_total_unknown():
@@ -261,7 +261,7 @@ def test_two_lengths_go_to_the_tensors_that_they_are_named_for(target_width):
     target = floats(width=target_width, fill=None)
     layers = by_name(profiled(Pair(), floats(fill=None), target, torch.tensor([1, 2, 3, 4]), torch.tensor(LENGTHS)))
     assert layers["model.first.rnn"].forward.useful_macs == USEFUL
-    assert layers["model.second.rnn"].forward.useful_macs == 10 * LSTM_STEP
+    assert layers["model.second.rnn"].forward.useful_macs == 10 * LSTM_MACS
 
 
 def test_layers_called_one_by_one_share_the_batch():
@@ -274,13 +274,16 @@ def test_layers_called_one_by_one_share_the_batch():
             unpacked = torch.relu(pad_packed_sequence(output, batch_first=True, total_length=12)[0])
             (head(unpacked).sum() + last(state[-1]).sum() + flat(unpacked.reshape(-1, HIDDEN)).sum()).backward()
     layers = by_name(run)
-    assert (layers["lstm"].forward.useful_macs, layers["lstm"].saved_macs) == (2 * USEFUL, 2 * (36 - STEPS) * LSTM_STEP)
-    assert layers["head"].forward == type(run.forward)(2 * ROWS * 12 * HEAD_STEP, 2 * STEPS * HEAD_STEP)
+    assert (layers["lstm"].forward.useful_macs, layers["lstm"].saved_macs) == (
+        2 * USEFUL,
+        2 * (36 - POSITIONS) * LSTM_MACS,
+    )
+    assert layers["head"].forward == type(run.forward)(2 * ROWS * 12 * HEAD_MACS, 2 * POSITIONS * HEAD_MACS)
     assert layers["last"].forward.useful_macs == 2 * ROWS * HIDDEN * 2
-    assert layers["flat"].forward.useful_macs == 2 * STEPS * HIDDEN * 3
-    assert layers["flat"].backward.useful_macs == 4 * STEPS * HIDDEN * 3
-    assert len(run._record.batches) == len(run._record.steps) == 2
-    assert run.what_if([5, 5], 2, "sorted").macs == 10 * (LSTM_STEP + HEAD_STEP + 3 * HIDDEN) + 2 * HIDDEN * 2
+    assert layers["flat"].forward.useful_macs == 2 * POSITIONS * HIDDEN * 3
+    assert layers["flat"].backward.useful_macs == 4 * POSITIONS * HIDDEN * 3
+    assert len(run._result.batches) == len(run._result.steps) == 2
+    assert run.what_if([5, 5], 2, "sorted").macs == 10 * (LSTM_MACS + HEAD_MACS + 3 * HIDDEN) + 2 * HIDDEN * 2
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -291,7 +294,7 @@ def test_a_loop_over_a_cell_outside_any_model(given):
         x, state = x if given else pad_sequence(rows, batch_first=True), None
         for t in range(WIDTH):
             state = cell(x[:, t], state)
-    assert run.forward == type(run.forward)(ROWS * WIDTH * LSTM_STEP, USEFUL)
+    assert run.forward == type(run.forward)(ROWS * WIDTH * LSTM_MACS, USEFUL)
 
 
 def test_a_model_that_pads_its_own_list_of_rows():
@@ -305,9 +308,9 @@ def test_a_model_that_pads_its_own_list_of_rows():
 def test_packed_input_wastes_nothing():
     packed = pack_sequence([torch.randn(n, FEATURES) for n in LENGTHS], enforce_sorted=False)
     (layer,) = profiled(nn.LSTM(FEATURES, HIDDEN), packed).layers
-    assert (layer.forward.waste, layer.saved_macs) == (0, (ROWS * WIDTH - STEPS) * LSTM_STEP)
+    assert (layer.forward.waste, layer.saved_macs) == (0, (ROWS * WIDTH - POSITIONS) * LSTM_MACS)
 
 
 def test_an_empty_row_costs_nothing():
     run = profiled(Dense(), floats(fill=None), lengths=[9, 0, 7, 2])
-    assert run.forward.useful_macs == 18 * LSTM_STEP
+    assert run.forward.useful_macs == 18 * LSTM_MACS

@@ -12,8 +12,8 @@ from jupyter_rnnprof.views.panel.sections import build
 from tests.views.handmade import COMPARISON, EMPTY, blind, huge, layer, tagger
 
 
-def headline(record):
-    return {figure.label: (figure.value, figure.basis) for figure in findings.figures(record)}
+def headline(result):
+    return {figure.label: (figure.value, figure.basis) for figure in findings.figures(result)}
 
 
 def traces(chart):
@@ -36,18 +36,18 @@ def test_each_headline_figure_says_how_it_was_obtained():
 
 
 def test_unknown_lengths_are_never_shown_as_no_waste():
-    record = blind()
-    assert headline(record)["Padding waste"] == ("unknown", "unknown")
-    assert column(layer_tables.costs(record), "Waste") == ["unknown", "unknown"]
-    assert traces(layer_chart.chart(record)) == {"Lengths unknown": [2.0]}
-    assert "--lengths" in padding.picture(record).blocks[-1].text
+    result = blind()
+    assert headline(result)["Padding waste"] == ("unknown", "unknown")
+    assert column(layer_tables.costs(result), "Waste") == ["unknown", "unknown"]
+    assert traces(layer_chart.chart(result)) == {"Lengths unknown": [2.0]}
+    assert "--lengths" in padding.picture(result).blocks[-1].text
 
 
 @pytest.mark.parametrize(("useful", "shown"), [(250, ("≥ 25%", "counted")), (1000, ("unknown", "unknown"))])
 def test_waste_that_is_known_for_some_layers_is_a_lower_bound(useful, shown):
-    record = tagger(layers=(layer("a", 1000, useful), layer("b", 2000, None)))
-    assert headline(record)["Padding waste"] == shown
-    assert "only 1 of 2 layers" in findings.figures(record)[2].detail
+    result = tagger(layers=(layer("a", 1000, useful), layer("b", 2000, None)))
+    assert headline(result)["Padding waste"] == shown
+    assert "only 1 of 2 layers" in findings.figures(result)[2].detail
 
 
 def test_calls_without_evidence_are_named_beside_those_with_it():
@@ -56,13 +56,13 @@ def test_calls_without_evidence_are_named_beside_those_with_it():
 
 
 def test_what_qualifies_the_figures_comes_before_them():
-    record = tagger(uncounted={"aten.fft": 3}, failure="KeyError: 7", stopped_by="OSError", notes=("Ran eagerly.",))
-    document, _ = build(record)
+    result = tagger(uncounted={"aten.fft": 3}, failure="KeyError: 7", stopped_by="OSError", notes=("Ran eagerly.",))
+    document, _ = build(result)
     first = document.sections[0].blocks[:4]
     assert [block.tone for block in first] == ["warning", "warning", "warning", "note"]
     for block, text in zip(first, ["KeyError: 7", "OSError", "aten.fft (3 calls)", "Ran eagerly."], strict=True):
         assert text in block.text
-    assert headline(record)["Forward"] == ("≥ 8.00 kFLOP", "counted")
+    assert headline(result)["Forward"] == ("≥ 8.00 kFLOP", "counted")
 
 
 def test_work_that_was_all_uncounted_is_unknown():
@@ -121,7 +121,7 @@ def test_a_tall_batch_is_drawn_from_its_longest_row_to_its_shortest():
     assert chart.caption.startswith("1,000 rows of width 1,000: 50% padding.")
 
 
-def test_throughput_is_in_real_steps_with_its_spread():
+def test_throughput_is_in_real_positions_with_its_spread():
     chart = comparison.chart(tagger())
     [bars] = chart.figure["data"]
     assert chart.figure["layout"]["yaxis"]["ticktext"] == ["dense", "packed (as written)"]
@@ -143,10 +143,10 @@ def test_the_parts_of_the_time_add_up_to_the_whole():
 
 
 def test_a_device_without_a_timer_shows_no_time_for_the_model():
-    record = blind(timing=Timing("none", 1.0, None, None))
-    assert not isinstance(timing.chart(record), Chart)
-    assert findings.figures(record)[-1].detail == "the model's part is unknown"
-    assert column(layer_tables.costs(record), "Forward time") == ["unknown", "unknown"]
+    result = blind(timing=Timing("none", 1.0, None, None))
+    assert not isinstance(timing.chart(result), Chart)
+    assert findings.figures(result)[-1].detail == "the model's part is unknown"
+    assert column(layer_tables.costs(result), "Forward time") == ["unknown", "unknown"]
 
 
 def test_names_reach_plotly_escaped():
@@ -174,9 +174,9 @@ def test_a_huge_run_lists_every_layer_and_keeps_its_charts_small():
 
 
 @pytest.mark.parametrize("record", [tagger(), blind(), tagger(comparison=None), EMPTY])
-def test_every_chart_is_valid_plotly_and_says_its_basis(record):
+def test_every_chart_is_valid_plotly_and_says_its_basis(result):
     graph_objects = pytest.importorskip("plotly.graph_objects")
-    document, _ = build(record)
+    document, _ = build(result)
     own = replace(document, sections=[each for each in document.sections if each.title in ("Overview", "Details")])
     for block in own.blocks():
         if isinstance(block, Chart):

@@ -20,8 +20,8 @@ FOUR = [[10, 90], [20, 100]]
 
 
 class Tab:
-    def __init__(self, record, measure=None, lengths=None):
-        self.found = explore(record, measure, lengths)
+    def __init__(self, result, measure=None, lengths=None):
+        self.found = explore(result, measure, lengths)
         self.document = Document("", Findings(""), [self.found.section])
         self.controls = self.document.controls()
         self.values = {name: control.value for name, control in self.controls.items() if control.kind != "button"}
@@ -50,9 +50,9 @@ def test_the_users_own_lengths_come_first_and_are_not_cut():
 
 
 def test_the_tab_alone_leads_with_the_verdict_on_the_lengths_given():
-    record = tagger([[3, 5]], calibration=Clock())
-    alone, _ = build_what_if(record, lengths="ud-ewt")
-    assert alone.findings.verdict == verdict(record, "ud-ewt").sentence != verdict(record).sentence
+    result = tagger([[3, 5]], calibration=Clock())
+    alone, _ = build_what_if(result, lengths="ud-ewt")
+    assert alone.findings.verdict == verdict(result, "ud-ewt").sentence != verdict(result).sentence
     assert alone.controls()["distribution"].value == "given"
     assert alone.grid
 
@@ -84,11 +84,11 @@ def test_every_chart_shows_the_setting():
 
 def test_useful_memory_is_the_same_under_every_policy_with_the_same_batch_size():
     kept = formula(BYTES, "T") + formula(50 * BYTES, rows=0)
-    record = tagger(FOUR, scaling=(Scaling("net.rnn", formula(1, "T"), None, kept),))
-    assert list(traces(Tab(record).at()["memory"])["Useful"]["x"][:4]) == [220 / 2 + 50] * 4
+    result = tagger(FOUR, scaling=(Scaling("net.rnn", formula(1, "T"), None, kept),))
+    assert list(traces(Tab(result).at()["memory"])["Useful"]["x"][:4]) == [220 / 2 + 50] * 4
 
 
-def test_a_crossover_is_marked_where_the_ways_cost_the_same():
+def test_a_crossover_is_marked_where_the_variants_cost_the_same():
     # Fixed batches of these rows cost 2 * cut dense, and 3 * (10 + cut) / 2 packed: the same at a cut of 30.
     clock = Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 1.5e-5, 0)}, longest=55)
     chart = Tab(tagger([[10, 80]], calibration=clock)).at(batching="fixed")["speed"]
@@ -101,10 +101,10 @@ def test_a_crossover_is_marked_where_the_ways_cost_the_same():
 def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
     calls = []
 
-    def measure(epoch, way, progress):
-        calls.append((epoch.policy, epoch.real_steps, way))
+    def measure(epoch, variant, progress):
+        calls.append((epoch.policy, epoch.real_positions, variant))
         progress(0.5)
-        return Prediction(0.004, 0.003, 0.005, False, 2) if way else None
+        return Prediction(0.004, 0.003, 0.005, False, 2) if variant else None
 
     tab, shares = Tab(tagger(FOUR, calibration=Clock()), measure), []
     setting = {"batching": "sorted", "way": "packed"}
@@ -130,8 +130,8 @@ def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
         tagger([], scaling=(Scaling("net.rnn", None, None),)),
     ],
 )
-def test_both_ends_of_every_control_can_be_shown(record):
-    tab = Tab(record)
+def test_both_ends_of_every_control_can_be_shown(result):
+    tab = Tab(result)
     for name in tab.values:
         control = tab.controls[name]
         revealing = {other: allowed[0] for other, allowed in control.shown_when.items()}

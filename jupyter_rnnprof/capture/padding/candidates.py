@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from ...rerun.axes import Axis
+from ...rerun.axes import SequenceAxis
 from ...support import torch_internals
-from ..hooks.call_log import Clues
+from ..hooks.call_log import BatchClues
 from .arguments import pad_id_claim
 from .claims import Axes, Claim, Leaf, Strength
 from .runs import array_of
@@ -14,25 +14,25 @@ from .tails import tail_claim
 
 
 @dataclass(slots=True)
-class Context:
+class CallContext:
     """Everything besides the arguments that bears on one call's lengths."""
 
-    clues: Clues
-    positions: set[int]  # How many steps the layers inside worked on.
-    repeats: set[tuple[int | None, int]]  # For layers that were called more than once: their steps, and how often.
+    clues: BatchClues
+    positions: set[int]  # How many positions the layers inside worked on.
+    repeats: set[tuple[int | None, int]]  # For layers that were called more than once: their positions, and how often.
     time_major: bool = False  # What the model's layers say, for when the sizes cannot.
     given: tuple[int, ...] | None = None
     pad_id: int | None = None
-    inherited: dict[int, Axis] = field(default_factory=dict)  # By the id of the leaf's tensor.
+    inherited: dict[int, SequenceAxis] = field(default_factory=dict)  # By the id of the leaf's tensor.
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
     storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
     sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
 
 
-class Carrier:
+class CandidateBatch:
     """Its evidence is read when first asked for, since a constant tail costs a pass over the values."""
 
-    def __init__(self, leaf: Leaf, context: Context) -> None:
+    def __init__(self, leaf: Leaf, context: CallContext) -> None:
         self.leaf, self.context = leaf, context
         self.shape = tuple(leaf.value.shape)
         self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
@@ -53,7 +53,7 @@ class Carrier:
         if not indices and not self.leaf.sounds_like_labels:  # It was copied on its way there.
             indices = [one.pad_index for one in seen if one.size == size]
         elif not indices and self.readable:
-            # A decoder reads its labels shifted by a step, with its own padding in place of theirs.
+            # A decoder reads its labels shifted by a position, with its own padding in place of theirs.
             copies = [one.words for one in seen if one.size == size and one.storage not in self.context.storages]
             indices = [-1] if copies and max(copies) > max(2, array_of(self.leaf).max()) else []
         indices = indices or self._reshaped_look_ups()
@@ -69,7 +69,7 @@ class Carrier:
             return []
         if context.sizes.count(size) == 1:
             return [one.pad_index for one in made if any(one.size % rows == 0 for rows in self.shape)]
-        # Beside a tensor of its own size, it is more likely to hold a label for each step.
+        # Beside a tensor of its own size, it is more likely to hold a label for each position.
         if self.leaf.sounds_like_labels and not any(one.size == size for one in seen):
             return []
         return [one.pad_index for one in made if any(abs(one.size - size) in (n, 2 * n) for n in self.shape)]
@@ -84,8 +84,8 @@ class Carrier:
         clues, positions = self.context.clues, self.context.positions
         if (rows, width) in clues.shapes:
             return 3
-        stepped = any(size == rows and calls % width == 0 for size, calls in self.context.repeats)
-        return (rows in clues.rows or stepped) + (rows * width in positions or stepped)
+        looped = any(size == rows and calls % width == 0 for size, calls in self.context.repeats)
+        return (rows in clues.rows or looped) + (rows * width in positions or looped)
 
     def orders(self, rows: int | None = None, width: int | None = None, longest: int = 0) -> list[Axes]:
         """The batch and time axes that fit, likeliest first."""
@@ -119,7 +119,9 @@ class Carrier:
         orders = [axes for axes in self.best_orders() if self.support(axes)]
         origin = self.context.inherited.get(id(self.leaf.value))
         if origin is not None and origin.computed:
-            return None  # A convolution's last real steps may read padding, and its first padded ones real steps.
+            return (
+                None  # A convolution's last real positions may read padding, and its first padded ones real positions.
+            )
         if not self.context.positions and not self.context.clues.rows:  # The operators told nothing either way.
             orders = [(0, 1), (1, 0)]
         if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
@@ -150,7 +152,7 @@ class Carrier:
                 yield Claim(Strength.INHERITED, str(origin.source), origin.lengths, origin.width, origin.side)
 
     def axes_for(self, claim: Claim) -> Axes | None:
-        """Where the claim's rows and steps lie in this tensor."""
+        """Where the claim's rows and positions lie in this tensor."""
         fitting = self.orders(len(claim.lengths), claim.width, max(claim.lengths))
         if len(fitting) > 1 and (self.support(fitting[0]) == self.support(fitting[1])):
             for own in self.claims:
