@@ -2,36 +2,27 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from .advice import verdict
 from .diff import changes
-from .distributed import folder
-from .distributed.launcher import this_rank
+from .distributed.folder import read_profile
 from .predict import what_if
 from .results import storage
 from .results.batch import Evidence
 from .results.comparison import Comparison
 from .results.cost import Cost
 from .results.layer import Layer
-from .results.ranks import Ranks
 from .results.result import Result
 from .results.timing import Timing
 from .support.errors import InputError
 from .support.files import write_text
 
 if TYPE_CHECKING:
-    from .capture.options import WatchOptions
     from .session import Session
-    from .views.document.blocks import Document, Explorer
 
-Progress = Callable[[float], None] | None
 FilePath = str | os.PathLike[str]
 
 
@@ -41,58 +32,60 @@ def profile(*, lengths: Any = None, pad_id: int | None = None) -> "Profile":
     The two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
     """
-    from .capture.options import WatchOptions
+    from .session import Session
 
-    return Profile(WatchOptions(lengths=lengths, pad_id=pad_id))
+    return Profile(Session(lengths=lengths, pad_id=pad_id))
 
 
 def load(path: FilePath) -> "Profile":
     """A saved profile, or the merge of a folder with one for each rank."""
-    return Profile._of(folder.read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path))
+    return Profile(_SavedRun(read_profile(path)))
+
+
+class _SavedRun:
+    """Stands in for the session of a profile that was loaded, which has no model to measure."""
+
+    stopped = True
+
+    def __init__(self, result: Result) -> None:
+        self._saved = result
+
+    def result(self) -> Result:
+        return self._saved
+
+    to_save = result
+
+    def compare(self, *_: object) -> Comparison:
+        return self._saved.comparison or Comparison(
+            "Packed against dense was not measured before this profile was saved."
+        )
+
+    def calibrate(self) -> None:
+        pass
+
+    def measurer(self) -> None:
+        pass
 
 
 class Profile:
     """What one run did. Get one from ``%%rnnprof -o NAME``, ``profile()`` or ``load()``. None always means unknown."""
 
-    def __init__(self, options: "WatchOptions | None" = None) -> None:
-        self._options = options
-        self._live: Session | None = None
-        self._finished: Result | None = None
-        self._calibrated = False
-        self._ranks: Ranks | None = None
-
-    @classmethod
-    def _of(cls, result: Result) -> Self:
-        run = cls()
-        run._finished = result
-        return run
+    def __init__(self, session: "Session | _SavedRun | None" = None) -> None:
+        self._session: Session | _SavedRun = profile()._session if session is None else session
 
     def __enter__(self) -> Self:
-        from .session import Session
-
-        if self._live is not None or self._finished is not None:
+        if isinstance(self._session, _SavedRun):
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
-        self._ranks = this_rank()
-        self._live = Session(self._options, id(sys._getframe(1)))
-        self._live.start()
+        self._session.start(id(sys._getframe(1)))
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if self._live is not None and (failure := self._live.stop(error)):
-            # Shown, not raised as a warning, which a filter could turn into an error in the user's run.
-            warnings.showwarning(
-                f"rnnprof failed, and its counts are incomplete: {failure}", RuntimeWarning, "rnnprof", 0
-            )
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(self._session, _SavedRun):
+            self._session.stop(error)
 
     @property
     def _result(self) -> Result:
-        if self._finished is None:
-            if self._live is None or not self._live.stopped:
-                raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
-            self._finished = self._live.outcome().result
-        return self._finished
+        return self._session.result()
 
     @property
     def forward(self) -> Cost:
@@ -133,7 +126,10 @@ class Profile:
     def notes(self) -> tuple[str, ...]:
         """Whatever qualifies the figures, such as conflicting evidence or a failure of the profiler."""
         result = self._result
-        return (*([f"The profiler failed: {result.failure}"] if result.failure else []), *result.notes)
+        return (
+            *([f"The profiler failed: {result.failure}"] if result.failure else []),
+            *(note.text for note in result.notes),
+        )
 
     def flops(self, convention: str = "products") -> int:
         """Forward FLOPs: ``2 * macs``, or with "deepspeed" as DeepSpeed's profiler defines them."""
@@ -143,19 +139,12 @@ class Profile:
             return sum(layer.deepspeed_flops for layer in self.layers)
         raise InputError(f'{convention!r} is not a FLOP convention. Choose "products" or "deepspeed".')
 
-    def compare(self, budget: float = 3.0, *, progress: Progress = None) -> Comparison:
+    def compare(self, budget: float = 3.0, *, progress: Callable[[float], None] | None = None) -> Comparison:
         """Time the recurrent layers packed against dense, in about ``budget`` seconds.
 
         ``progress`` is called with the fraction done. A loaded profile gives the comparison that it was saved with.
         """
-        result = self._result
-        if self._live is None:
-            return result.comparison or Comparison(
-                "Packed against dense was not measured before this profile was saved."
-            )
-        comparison = self._live.compare(budget, progress)
-        self._finished = replace(result, comparison=comparison)
-        return comparison
+        return self._session.compare(budget, progress)
 
     def what_if(
         self,
@@ -174,14 +163,16 @@ class Profile:
         """
         given = what_if.lengths_for(self._result, lengths)
         ask = partial(what_if.what_if, lengths=given, batch_size=batch_size, batching=batching, max_length=max_length)
-        if not self._calibrated:
-            ask(self._result, max_tokens=max_tokens, variant=way)  # Bad arguments fail before the wait.
-            self._calibrate()
-        return ask(self._result, max_tokens=max_tokens, variant=way)
+        if self._result.calibration is None:
+            ask(self._result, max_tokens=max_tokens, way=way)  # Bad arguments fail before the wait.
+            self._session.calibrate()
+        return ask(self._result, max_tokens=max_tokens, way=way)
 
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
-        self._measure()
+        if self._result.comparison is None and any(layer.recurrent for layer in self.layers):
+            self.compare()
+        self._session.calibrate()
         return verdict.verdict(self._result, lengths)
 
     def panel(self, lengths: Any = None) -> Any:
@@ -190,10 +181,10 @@ class Profile:
         from .views.panel import sections
 
         if lengths is None:
-            return Panel(*self._view(), text=str(self))
-        self._calibrate()
+            return Panel(*sections.build(self._result, self._session.measurer()), text=str(self))
+        self._session.calibrate()
         text = repr(verdict.verdict(self._result, lengths))
-        return Panel(*sections.build_what_if(self._result, self._measurer(), lengths), text=text)
+        return Panel(*sections.build_what_if(self._result, self._session.measurer(), lengths), text=text)
 
     def diff(self, after: "Profile") -> "Difference":
         """What changed from this run to another."""
@@ -203,15 +194,15 @@ class Profile:
 
     def save(self, path: FilePath) -> None:
         """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
-        self._calibrate()
-        result = self._result
-        storage.save(replace(result, ranks=result.ranks or (self._ranks and self._ranks.ended())), path)
+        self._session.calibrate()
+        storage.save(self._session.to_save(), path)
 
     def to_html(self, path: FilePath) -> None:
         """Write the panel as one page that needs no network and no kernel."""
         from .views.document import html
+        from .views.panel import sections
 
-        write_text(path, html.page(self._document()))
+        write_text(path, html.page(sections.build(self._result, self._session.measurer())[0]))
 
     def to_dataframe(self) -> Any:
         """A pandas table with a row for each layer."""
@@ -231,36 +222,13 @@ class Profile:
 
         trace.write_trace(self._result, path)
 
-    def _measure(self) -> None:
-        if self._live is not None and self._result.comparison is None and any(one.recurrent for one in self.layers):
-            self.compare()
-        self._calibrate()
-
-    def _calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
-        result = self._result
-        if self._live is not None and not self._calibrated:
-            self._finished = replace(self._live.with_reach(result), calibration=self._live.calibrate(budget, progress))
-        self._calibrated = True
-
-    def _measurer(self) -> Any:
-        return None if self._live is None else self._live.measurer()
-
-    def _view(self) -> "tuple[Document, Explorer | None]":
-        from .views.panel import sections
-
-        return sections.build(self._result, self._measurer())
-
-    def _document(self) -> "Document":
-        return self._view()[0]
-
     def __str__(self) -> str:
         from .views import text
 
         return text.summary(self._result)
 
     def __repr__(self) -> str:
-        ready = self._finished is not None or (self._live is not None and self._live.stopped)
-        return str(self) if ready else "<Profile with no results yet>"
+        return str(self) if self._session.stopped else "<Profile with no results yet>"
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         return self.panel()._repr_mimebundle_(**kwargs)

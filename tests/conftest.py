@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+from jupyter_rnnprof.support.guards import STRICT
+
+os.environ[STRICT] = "1"  # Kernels and scripts that the tests start inherit it.
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +23,9 @@ def own_rules():
     COSTS.rules.clear()
     COSTS.rules.update(kept)
     COSTS.derived.clear()
+
+
+@pytest.fixture
+def as_for_users(monkeypatch):
+    """The profiler's own failures are reported, and not raised."""
+    monkeypatch.delenv(STRICT)

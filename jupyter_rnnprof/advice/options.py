@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
 from ..lengths.batching import Epoch
 from ..predict.epoch_cost import formulas_of, merged
@@ -10,17 +11,37 @@ from ..predict.forecast import Forecast, GainBasis
 from ..predict.observed import Setting, written_variant
 from ..predict.what_if import cost_on
 from ..results.result import Result
+from ..results.variant import STOCK_VARIANTS, Variant
+from ..support.formatting import percent
 from . import snippets
 
 # A smaller gain is not worth a change of code, however well it was measured.
 LEAST_GAIN = 1.05
 # Truncation is offered at the length that this share of the rows fit in.
 _KEPT_ROWS = 0.95
-_TITLES = {
-    "random": ("trim", "Pad each batch to its longest row"),
-    "bucketed": ("bucket", "Bucket by length"),
-    "sorted": ("sort", "Sort by length"),
-    "token-budget": ("token-budget", "Batch by token budget"),
+
+
+class OptionKind(StrEnum):
+    """What an option changes. The values are the names that users see."""
+
+    LEAVE = "leave"
+    LOADER = "loader"
+    OPTIMIZER = "optimizer"
+    ACCUMULATE = "accumulate"
+    OUTSIDE = "outside"
+    TRIM = "trim"
+    BUCKET = "bucket"
+    SORT = "sort"
+    TOKEN_BUDGET = "token-budget"
+    TRUNCATE = "truncate"
+    VARIANT = ""  # Nothing but the variant, which has a name of its own.
+
+
+_POLICIES = {
+    "random": (OptionKind.TRIM, "Pad each batch to its longest row"),
+    "bucketed": (OptionKind.BUCKET, "Bucket by length"),
+    "sorted": (OptionKind.SORT, "Sort by length"),
+    "token-budget": (OptionKind.TOKEN_BUDGET, "Batch by token budget"),
 }
 
 
@@ -28,7 +49,8 @@ _TITLES = {
 class Option:
     """One change. ``gain`` is the cell's time now over its time afterwards; None is unknown."""
 
-    name: str
+    name: str = field(init=False)  # Such as "bucket", "accelerate" or "bucket+accelerate".
+    kind: OptionKind = field(repr=False)
     title: str
     gain: float | None
     interval: tuple[float, float] | None
@@ -37,6 +59,16 @@ class Option:
     cost: str
     code: str
     harmful: bool = False  # It loses data, stops shuffling for training, or can give wrong results.
+    variant: Variant | None = field(default=None, repr=False)  # The one that it changes to, besides what ``kind`` says.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "name", "+".join(filter(None, [self.kind.value, self.variant and self.variant.option]))
+        )
+
+    @property
+    def is_pair(self) -> bool:
+        return self.variant is not None and self.kind is not OptionKind.VARIANT
 
 
 def is_clear(option: Option) -> bool:
@@ -55,8 +87,7 @@ class OptionFinder:
     def of_variants(self) -> Iterator[Option]:
         """Pack, unpack and accelerate. Acceleration is offered only where it has been timed."""
         for variant in self._other_variants():
-            name, title = self._variant_title(variant)
-            yield self._option(name, title, self._now, variant)
+            yield self._option(OptionKind.VARIANT, self._variant_title(variant), self._now, variant)
 
     def of_batching(self, reorder: bool) -> Iterator[Option]:
         """Other policies, alone and with another variant, and truncation."""
@@ -69,21 +100,20 @@ class OptionFinder:
             policies += [*(() if now.policy in grouping else grouping), "token-budget"]
         for policy in policies:
             epoch = Setting(policy, setting.batch_size).plan(now.lengths)
-            name, title = _TITLES[policy]
-            yield self._option(name, title, epoch, None)
+            kind, title = _POLICIES[policy]
+            yield self._option(kind, title, epoch, None)
             for variant in self._other_variants() if policy == grouping[0] else ():
-                variant_name, variant_title = self._variant_title(variant)
-                joint = "," if " and " in variant_title else " and"
+                joint = "," if self._must_pack(variant) else " and"
                 yield self._option(
-                    f"{name}+{variant_name}", f"{name.title()}{joint} {variant_title.lower()}", epoch, variant
+                    kind, f"{kind.title()}{joint} {self._variant_title(variant).lower()}", epoch, variant
                 )
         cut = now.lengths.quantile(_KEPT_ROWS)
         if reorder and 0 < cut < now.lengths.longest:
             epoch = replace(setting, max_length=cut).plan(now.lengths)
             yield replace(
-                self._option("truncate", f"Truncate to {cut:,} steps", epoch, None),
-                cost=f"Loses data: {epoch.lost_positions / now.real_positions:.1%} of the steps, "
-                f"from {epoch.truncated_rows / now.lengths.count:.1%} of the rows.",
+                self._option(OptionKind.TRUNCATE, f"Truncate to {cut:,} steps", epoch, None),
+                cost=f"Loses data: {percent(epoch.lost_positions / now.real_positions, 1)} of the steps, "
+                f"from {percent(epoch.truncated_rows / now.lengths.count, 1)} of the rows.",
                 code=snippets.truncate(self._result, cut),
                 harmful=True,
             )
@@ -96,24 +126,24 @@ class OptionFinder:
         loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
         fusable = min(timing.fusable, optimizer)
         preload = snippets.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._result.training)
-        for name, title, seconds, cost, code in (
+        for kind, title, seconds, cost, code in (
             (
-                "loader",
+                OptionKind.LOADER,
                 "Speed up the data loader",
                 loading,
                 "The rows must fit in memory, and random augmentation is drawn only once. Otherwise, try num_workers.",
                 preload,
             ),
-            ("optimizer", "Fuse the optimiser", fusable, "Nothing but rounding.", snippets.FUSE),
+            (OptionKind.OPTIMIZER, "Fuse the optimiser", fusable, "Nothing but rounding.", snippets.FUSE),
             (
-                "accumulate",
+                OptionKind.ACCUMULATE,
                 "Step the optimiser less often",
                 optimizer - fusable,
                 "The batch that each update sees is larger, so training changes, and the learning rate may need to.",
                 snippets.ACCUMULATE,
             ),
             (
-                "outside",
+                OptionKind.OUTSIDE,
                 "Find the slow code around the model",
                 timing.outside - loading - optimizer,
                 "It depends on what that code does. Set-up that the cell does only once counts here too.",
@@ -121,54 +151,52 @@ class OptionFinder:
             ),
         ):
             if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
-                yield Option(name, title, timing.wall / (timing.wall - seconds), None, "upper bound", 1.0, cost, code)
+                yield Option(kind, title, timing.wall / (timing.wall - seconds), None, "upper bound", 1.0, cost, code)
 
-    def _other_variants(self) -> list[str]:
+    def _other_variants(self) -> list[Variant]:
         result, written = self._result, self._written
         if written is None or self._now is None:
             return []
         timed = {*(result.comparison.seconds if result.comparison else ()), *self._forecast.variants}
-        variants = ["accelerated"] if "accelerated" in timed and written != "accelerated" else []
-        return [*variants, "packed" if written == "dense" else "dense"]
+        faster = [each for each in Variant if each in timed and each not in (*STOCK_VARIANTS, written)]
+        return [*faster, Variant.DENSE if written.skips_padding else Variant.PACKED]
 
-    def _variant_title(self, variant: str) -> tuple[str, str]:
-        if variant == "accelerated":
-            return "accelerate", "Pack and use rp.accelerate" if self._written == "dense" else "Use rp.accelerate"
-        return ("pack", "Pack the sequences") if variant == "packed" else ("unpack", "Run dense, without packing")
+    def _must_pack(self, variant: Variant) -> bool:
+        return variant is Variant.ACCELERATED and self._written is Variant.DENSE
 
-    def _option(self, name: str, title: str, epoch: Epoch | None, variant: str | None) -> Option:
+    def _variant_title(self, variant: Variant) -> str:
+        return f"Pack and {variant.advice.lower()}" if self._must_pack(variant) else variant.advice
+
+    def _option(self, kind: OptionKind, title: str, epoch: Epoch | None, variant: Variant | None) -> Option:
         result, costs, code, harmful = self._result, [], [], False
+        outputs = result.comparison.output_difference if result.comparison else None
         if epoch is not None and epoch is not self._now:
             costs.append(snippets.batching_cost(result, epoch))
             code += [] if epoch.policy == "random" else [snippets.batching(epoch)]
             code += [snippets.trim(result)] if self._setting.batching == "fixed" else []
-            if (
-                variant is None
-                and self._written == "dense"
-                and result.comparison
-                and result.comparison.output_difference
-            ):
+            if variant is None and self._written is Variant.DENSE and outputs:
                 costs.append("This model's outputs depend on the padding, so they change.")
             harmful = epoch.policy == "sorted" and result.training
         if variant is not None and self._written is not None:
-            cost = snippets.variant_cost(result, self._written, variant)
-            costs += [] if costs and cost.startswith("Nothing") else [cost]
+            if not costs or variant.skips_padding != self._written.skips_padding:
+                costs.append(snippets.variant_cost(result, self._written, variant))
             code.append(snippets.variant(result, self._written, variant))
-            harmful = variant == "dense" and (result.comparison is None or result.comparison.output_difference != 0)
+            harmful = not variant.skips_padding and outputs != 0
         macs = self._macs(epoch, variant)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
         ratio = self._forecast.ratio(self._now, epoch, variant) if self._now and epoch else None
         wall, outside = result.timing.wall, result.timing.outside
+        option = Option(
+            kind, title, None, None, "unknown", ceiling, " ".join(costs), snippets.joined(code), harmful, variant
+        )
         if ratio is None or outside is None or not wall:
-            return Option(name, title, None, None, "unknown", ceiling, " ".join(costs), snippets.joined(code), harmful)
+            return option
         low, gain, high = (
             wall / (outside + (wall - outside) * ratio.value * math.exp(sign * ratio.error)) for sign in (1, 0, -1)
         )
-        return Option(
-            name, title, gain, (low, high), ratio.basis, ceiling, " ".join(costs), snippets.joined(code), harmful
-        )
+        return replace(option, gain=gain, interval=(low, high), basis=ratio.basis)
 
-    def _macs(self, epoch: Epoch | None, variant: str | None) -> int | None:
+    def _macs(self, epoch: Epoch | None, variant: Variant | None) -> int | None:
         if epoch is None:
             return None
         work = cost_on(self._result, self._parts, epoch, variant)

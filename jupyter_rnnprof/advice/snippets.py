@@ -1,9 +1,12 @@
 """The few lines that apply each option, and what applying it costs."""
 
 import keyword
+from typing import assert_never
 
 from ..lengths.batching import Epoch
 from ..results.result import Result
+from ..results.variant import Variant
+from ..support.formatting import percent
 
 _LOADER = "import jupyter_rnnprof as rp\nfrom torch.utils.data import DataLoader\n\n"
 _ROW_LENGTHS = "# row_lengths: one length for each row of the data set, in its order\n"
@@ -71,24 +74,26 @@ def batching(epoch: Epoch) -> str:
     return f"{_LOADER}{_ROW_LENGTHS}sampler = rp.BucketBatchSampler(row_lengths, {size})\n{_NEW_LOADER}{_EACH_EPOCH}"
 
 
-def variant(result: Result, written: str, wanted: str) -> str:
+def variant(result: Result, written: Variant, wanted: Variant) -> str:
     """The lines that take the recurrent layers from one variant to another."""
-    if wanted == "dense":
+    if wanted is Variant.DENSE:
         return (
             f"import torch\n\n{_IN_FORWARD}out, _ = rnn(x)\n"
             "rows, ends = torch.arange(len(lengths)), lengths - 1\n"
             "last = out[rows, ends] if rnn.batch_first else out[ends, rows]  # in place of the final state"
         )
-    accelerate = f"import jupyter_rnnprof as rp\n\nrp.accelerate({model_name(result)})  # once"
-    if written != "dense":
-        return accelerate
     pack = (
         "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence\n\n"
         f"{_IN_FORWARD}packed = pack_padded_sequence(x, lengths.cpu(), rnn.batch_first, enforce_sorted=False)\n"
         "out, state = rnn(packed)\n"
         "out, _ = pad_packed_sequence(out, rnn.batch_first, total_length=x.size(1 if rnn.batch_first else 0))"
     )
-    return pack if wanted == "packed" else f"{accelerate}\n\n{pack}"
+    if wanted is Variant.PACKED:
+        return pack
+    if wanted is Variant.ACCELERATED:
+        accelerate = f"import jupyter_rnnprof as rp\n\nrp.accelerate({model_name(result)})  # once"
+        return accelerate if written.skips_padding else f"{accelerate}\n\n{pack}"
+    assert_never(wanted)
 
 
 def joined(snippets: list[str]) -> str:
@@ -114,24 +119,20 @@ def batching_cost(result: Result, epoch: Epoch) -> str:
     )
 
 
-def variant_cost(result: Result, written: str, wanted: str) -> str:
-    if "dense" not in (written, wanted):
+def variant_cost(result: Result, written: Variant, wanted: Variant) -> str:
+    if written.skips_padding and wanted.skips_padding:
         return "Nothing: outputs and gradients stay the same, to rounding."
     comparison = result.comparison
     outputs = comparison.output_difference if comparison else None
-    if wanted == "dense":
+    if not wanted.skips_padding:
         if outputs is None:
             return "Final states, and the outputs of a bidirectional layer, would read padding and be wrong."
         if outputs:
-            return f"Wrong results: outputs would read padding, and differ by {difference(outputs)}."
+            return f"Wrong results: outputs would read padding, and differ by {percent(outputs)}."
         return "Outputs on real steps stay the same, but final states would read padding."
     side = " Padding must first move to the right." if is_left_padded(result) else ""
     if outputs is None:
         return f"Final states, and the outputs of a bidirectional layer, change: they stop reading padding.{side}"
     if outputs:
-        return f"Outputs change by {difference(outputs)}, since they stop reading padding.{side}"
+        return f"Outputs change by {percent(outputs)}, since they stop reading padding.{side}"
     return f"Outputs on real steps stay the same; final states stop reading padding.{side}"
-
-
-def difference(relative: float) -> str:
-    return f"{relative:.0%}" if relative >= 0.01 else f"{100 * relative:.1g}%"

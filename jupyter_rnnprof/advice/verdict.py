@@ -10,8 +10,9 @@ from ..predict.forecast import Forecast
 from ..predict.observed import ObservedBatches, Setting, observed_in, written_variant
 from ..predict.what_if import lengths_for
 from ..results.result import Result
-from . import snippets
-from .options import LEAST_GAIN, Option, OptionFinder, is_clear
+from ..results.variant import Variant
+from ..support.formatting import aligned, percent, ratio
+from .options import LEAST_GAIN, Option, OptionFinder, OptionKind, is_clear
 
 # Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
 _WORTH_THE_TROUBLE = 1.1
@@ -19,7 +20,7 @@ _WORTH_THE_TROUBLE = 1.1
 _FEW_BATCHES = 20
 _LITTLE_PADDING = 0.05
 _NO_LENGTHS = "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths)."
-_LEAVE = Option("leave", "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
+_LEAVE = Option(OptionKind.LEAVE, "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,9 +37,8 @@ class Verdict:
         paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, self.warning) if text]
         if len(self.options) > 1:
             rows = [("Option", "Whole cell", "FLOP ceiling")]
-            rows += [(option.title, _gain(option), times(option.flop_ceiling)) for option in self.options]
-            first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-            paragraphs.append("\n".join(f"{a:<{first}}  {b:<{second}}  {c}" for a, b, c in rows))
+            rows += [(option.title, _gain(option), ratio(option.flop_ceiling)) for option in self.options]
+            paragraphs.append("\n".join(aligned(rows, "<<<")))
         if self.advised and self.advised.code:
             cost = textwrap.fill(f"{self.advised.title}. Cost: {self.advised.cost}", 100)
             paragraphs += [cost, textwrap.indent(self.advised.code, "    ")]
@@ -78,42 +78,42 @@ def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | Non
     return Verdict(sentence, options, advised, _warning(result, now), _notes(result, None if instead else observed))
 
 
-def times(ratio: float | None) -> str:
-    if ratio is None:
-        return "unknown"
-    return f"{ratio:.2g}×" if ratio < 0.1 else f"{ratio:,.{2 if ratio < 1.995 else 1 if ratio < 9.95 else 0}f}×"
-
-
 def _gain(option: Option) -> str:
     if option.gain is None or option is _LEAVE:
-        return times(option.gain)
-    return f"at most {times(option.gain)}" if option.basis == "upper bound" else f"{times(option.gain)} {option.basis}"
+        return ratio(option.gain)
+    return f"at most {ratio(option.gain)}" if option.basis == "upper bound" else f"{ratio(option.gain)} {option.basis}"
 
 
 def _without_idle_pairs(options: list[Option]) -> list[Option]:
     """Two changes together are listed only if they do no harm, and beat each of them alone."""
-    gains = {option.name: option.gain or 0 for option in options}
+    gains = {(option.kind, option.variant): option.gain or 0 for option in options}
 
     def is_worth_it(pair: Option) -> bool:
-        return not pair.harmful and gains[pair.name] > LEAST_GAIN * max(
-            1, *(gains[each] for each in pair.name.split("+"))
-        )
+        alone = max(1, gains[pair.kind, None], gains[OptionKind.VARIANT, pair.variant])
+        return not pair.harmful and (pair.gain or 0) > LEAST_GAIN * alone
 
-    return [option for option in options if "+" not in option.name or is_worth_it(option)]
+    return [option for option in options if not option.is_pair or is_worth_it(option)]
 
 
 def _best(options: list[Option]) -> Option | None:
     clear = [option for option in options if is_clear(option)]
     # Running dense changes the final states and accelerating changes nothing, so dense must be surely the faster.
-    exact = max((option.interval[1] for option in clear if option.interval and "accelerate" in option.name), default=0)
-    clear = [one for one in clear if "unpack" not in one.name or (one.interval and one.interval[0] > exact)]
+    exact = max(
+        (option.interval[1] for option in clear if option.interval and option.variant is Variant.ACCELERATED), default=0
+    )
+    clear = [one for one in clear if one.variant is not Variant.DENSE or (one.interval and one.interval[0] > exact)]
     top = max((option.gain or 0 for option in clear), default=0)
     near = [option for option in clear if (option.gain or 0) * _WORTH_THE_TROUBLE >= top]
     return min(near, key=_trouble, default=None)
 
 
 def _trouble(option: Option) -> tuple[bool, bool, float]:
-    return "+" in option.name, option.name in ("token-budget", "unpack"), -(option.gain or 0)
+    unpacks = option.variant is Variant.DENSE and not option.is_pair
+    return option.is_pair, unpacks or option.kind is OptionKind.TOKEN_BUDGET, -(option.gain or 0)
+
+
+def _is_packing(option: Option) -> bool:
+    return option.kind is OptionKind.VARIANT and option.variant is not Variant.DENSE
 
 
 def _advice(
@@ -123,25 +123,30 @@ def _advice(
     if outside and timing.outside is not None and timing.outside > timing.wall / 2:
         first, share = outside[0], timing.outside / timing.wall
         sentence = (
-            f"{first.title} first: {_percent(share)} of the cell's time is outside the model, "
-            f"so no change to the model or its padding can gain more than {times(1 / share)}."
+            f"{first.title} first: {percent(share)} of the cell's time is outside the model, "
+            f"so no change to the model or its padding can gain more than {ratio(1 / share)}."
         )
         return sentence if now else f"{sentence} {_NO_LENGTHS}", first
     if best := _best([option for option in inside if not option.harmful]):
         return f"{best.title}: {_promise(best)}.", best
     if now is None:
         return _NO_LENGTHS, None
-    packing = [option for option in inside if option.name in ("pack", "accelerate") and option.gain]
-    if packing and written_variant(result) == "dense" and result.comparison and result.comparison.output_difference:
+    packing = [option for option in inside if _is_packing(option) and option.gain]
+    if (
+        packing
+        and written_variant(result) is Variant.DENSE
+        and result.comparison
+        and result.comparison.output_difference
+    ):
         fix = max(packing, key=lambda option: option.gain or 0)
         start = "No option is clearly faster, but the outputs depend on the padding."
-        return f'{start} "{fix.title}" corrects that, at {times(fix.gain)} the speed.', fix
+        return f'{start} "{fix.title}" corrects that, at {ratio(fix.gain)} the speed.', fix
     timed, is_padded = any(option.gain for option in inside), now.padding_share > _LITTLE_PADDING
     untimed = [option for option in inside if option.gain is None]
     if (untimed and not timed) or (is_padded and any(not option.harmful for option in untimed)):
         return f"{_padding(now, timed)} {_without_times(untimed)}", None
     if drastic := _best(inside):
-        return f'Leave it. Only "{drastic.title}" is clearly faster, at {times(drastic.gain)}. {drastic.cost}', _LEAVE
+        return f'Leave it. Only "{drastic.title}" is clearly faster, at {ratio(drastic.gain)}. {drastic.cost}', _LEAVE
     if is_padded and not reorder:
         return f"{_padding(now, timed)} It takes more than one batch to judge sorting or bucketing.", None
     if not now.padding_share:
@@ -149,35 +154,32 @@ def _advice(
     return "Leave it: no option is clearly faster.", _LEAVE
 
 
-def _percent(share: float) -> str:
-    """Some never reads as none, nor most as all."""
-    return f"{min(max(share, 0.001), 0.99):.{0 if share >= 0.095 else 1}%}"
-
-
 def _padding(now: Epoch, timed: bool) -> str:
-    start = f"Padding is {_percent(now.padding_share)} of the steps" if now.padding_share else "There is no padding"
+    start = f"Padding is {percent(now.padding_share)} of the steps" if now.padding_share else "There is no padding"
     return f"{start}, and no option that was timed is clearly faster." if timed else f"{start}."
 
 
 def _without_times(untimed: list[Option]) -> str:
     # Packing often costs time, and a token budget changes the batch size, so they must save clearly more.
-    handicaps = dict.fromkeys(("pack", "token-budget"), _WORTH_THE_TROUBLE)
+    handicaps = dict.fromkeys(
+        [(OptionKind.VARIANT, Variant.PACKED), (OptionKind.TOKEN_BUDGET, None)], _WORTH_THE_TROUBLE
+    )
     saving = [option for option in untimed if not option.harmful and (option.flop_ceiling or 0) >= LEAST_GAIN]
     if not saving:
         return "What the options would gain has not been measured."
-    most = max(saving, key=lambda option: (option.flop_ceiling or 1) / handicaps.get(option.name, 1))
-    saved = _percent(1 - 1 / (most.flop_ceiling or 1))
+    most = max(saving, key=lambda option: (option.flop_ceiling or 1) / handicaps.get((option.kind, option.variant), 1))
+    saved = percent(1 - 1 / (most.flop_ceiling or 1))
     return f'"{most.title}" would save {saved} of the FLOPs; its effect on time has not been measured.'
 
 
 def _promise(option: Option) -> str:
     basis = {"measured": "measured on its recurrent layers", "extrapolated": "predicted, by extrapolation"}
-    return f"the whole cell would run {times(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
+    return f"the whole cell would run {ratio(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
 
 
 def _warning(result: Result, now: Epoch | None) -> str:
     comparison = result.comparison
-    if written_variant(result) != "dense" or now is None or not now.padding_share:
+    if written_variant(result) is not Variant.DENSE or now is None or not now.padding_share:
         return ""
     if comparison is None or comparison.output_difference is None:
         return (
@@ -187,12 +189,12 @@ def _warning(result: Result, now: Epoch | None) -> str:
     if comparison.output_difference:
         return (
             f"The results depend on the padding: outputs on real steps differ from packed ones by "
-            f"{snippets.difference(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
+            f"{percent(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
         )
     if comparison.state_difference:
         return (
             f"The final states have read padding, and differ from packed ones by "
-            f"{snippets.difference(comparison.state_difference)}. If the model uses them, pack the sequences."
+            f"{percent(comparison.state_difference)}. If the model uses them, pack the sequences."
         )
     return ""
 

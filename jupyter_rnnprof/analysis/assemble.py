@@ -1,14 +1,17 @@
 """Turns a closed ledger into a result."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..capture.environment import describe
+from ..capture.ledger.environment import describe
 from ..capture.ledger.groups import CallGroup
 from ..capture.ledger.ledger import Ledger
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
@@ -20,10 +23,13 @@ from ..rerun.sandbox import sandbox
 from ..results.batch import Batch, Evidence
 from ..results.formula import Formula, Term
 from ..results.layer import Scaling
+from ..results.notes import NoteKind
 from ..results.result import Result
 from ..results.timing import Step, Timing
+from ..support.formatting import listed
+from ..support.guards import OwnCode
 from .layers import build_layers
-from .waste import GroupAnalysis, LayerAnalysis, analyse, explain_unpadded
+from .waste import GroupAnalysis, LayerAnalysis, analyse, estimate, explain_unpadded
 from .whole_model import WholeModel
 
 
@@ -37,23 +43,21 @@ class RunAnalysis:
     obstacle: str | None  # Why some call could not be run again.
 
 
-def assemble(ledger: Ledger) -> RunAnalysis:
+def assemble(ledger: Ledger, *, probe: bool = True) -> RunAnalysis:
+    """Without ``probe`` none of the user's code runs, and what only a probe can tell is unknown."""
     groups = list(ledger.groups.values())
     explain_unpadded(groups, ledger.fills)
-    with sandbox():
-        analyses = [_analyse(group, ledger) for group in groups]
-    training, main = _main_mode(analyses, ledger)
+    analyses = _probed(groups, ledger) if probe else list(map(estimate, groups))
+    training, main = _main_mode(analyses)
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)
     batches = _batches([group for group in groups if group not in looped])
-    layers = build_layers(ledger, analyses, main)
-    _add_notes(ledger, analyses)
     devices = sorted(ledger.timeline.clocks, key=lambda device: device.type == "cpu")
     shares = _shares(main)
     result = Result(
         environment=describe(devices[0] if devices else torch.device("cpu")),
         timing=_timing(ledger),
-        layers=layers,
+        layers=build_layers(ledger, analyses, main),
         uncounted=dict(ledger.uncounted),
         evidence=_evidence(groups),
         batches=batches,
@@ -69,8 +73,8 @@ def assemble(ledger: Ledger) -> RunAnalysis:
         failure=ledger.failure,
         stopped_by=ledger.stopped_by,
     )
-    by_group = {analysis.group: analysis for analysis in analyses}
-    recurrent = [_recurrent(logged, by_group) for logged in ledger.recurrent.layers.values()]
+    by_key = dict(zip(ledger.groups, analyses, strict=True))
+    recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if probe else []
     if any(analysis.group in looped for analysis in main):
         return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model")
     model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios)
@@ -78,28 +82,34 @@ def assemble(ledger: Ledger) -> RunAnalysis:
     return RunAnalysis(result, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
 
 
-def _analyse(group: CallGroup, ledger: Ledger) -> GroupAnalysis:
-    try:
-        return analyse(group, ledger.names)
-    except Exception as error:
-        ledger.failure = ledger.failure or f"While working out the waste: {type(error).__name__}: {error}"
-        return GroupAnalysis(
-            group, {layer: LayerAnalysis(None if t.forward else 0) for layer, t in group.tallies.items()}
-        )
+def _probed(groups: list[CallGroup], ledger: Ledger) -> list[GroupAnalysis]:
+    def failed(problem: str) -> None:
+        ledger.failure = ledger.failure or f"While working out the waste: {problem}"
+
+    analyses = []
+    with sandbox():
+        for group in groups:
+            analyses.append(
+                GroupAnalysis(
+                    group, {layer: LayerAnalysis(None if t.forward else 0) for layer, t in group.tallies.items()}
+                )
+            )
+            with OwnCode(failed):
+                analyses[-1] = analyse(group, ledger.names)
+                _note_unknown_waste(ledger, analyses[-1])
+    return analyses
 
 
 def _work(group: CallGroup) -> int:
     return sum(tally.forward + tally.backward for tally in group.tallies.values())
 
 
-def _main_mode(analyses: list[GroupAnalysis], ledger: Ledger) -> tuple[bool, list[GroupAnalysis]]:
+def _main_mode(analyses: list[GroupAnalysis]) -> tuple[bool, list[GroupAnalysis]]:
     """Whether most of the work was in steps with a backward, and the groups of those steps."""
     modes: dict[bool, list[GroupAnalysis]] = {False: [], True: []}
     for analysis in analyses:
         entries = analysis.group.entries
-        trained = sum(
-            entry.passes > 0 or any(s.backward for s in ledger.steps[entry.step :][:1]) for entry in entries[:256]
-        )
+        trained = sum(entry.passes > 0 or entry.step.whole.backward for entry in entries[:256])
         whole = analysis.group.model is None or analysis.group.signature[1]
         if whole:
             modes[2 * trained >= len(entries[:256]) and trained > 0].append(analysis)
@@ -123,7 +133,7 @@ def _batches(groups: list[CallGroup]) -> tuple[Batch, ...]:
     for group in sorted(groups, key=lambda group: group.model is None):
         for entry in group.entries:
             if entry.axes and (axis := entry.axes[0]).lengths and (group.model is not None or not found):
-                found.setdefault(_key(entry.step, axis), Batch(axis.lengths, axis.width, entry.step, axis.side))
+                found.setdefault(_key(step := entry.step.index, axis), Batch(axis.lengths, axis.width, step, axis.side))
     return tuple(sorted(found.values(), key=lambda batch: batch.step))
 
 
@@ -132,7 +142,7 @@ def _shares(main: list[GroupAnalysis]) -> dict[CallGroup, Fraction]:
     batches: dict[LayerId | None, set[object]] = {}
     for analysis in main:
         group = analysis.group
-        keys = (_key(e.step, e.axes[0]) if e.axes and e.axes[0].lengths else id(e) for e in group.entries)
+        keys = (_key(e.step.index, e.axes[0]) if e.axes and e.axes[0].lengths else id(e) for e in group.entries)
         batches.setdefault(group.model, set()).update(keys)
     groups = (analysis.group for analysis in main)
     return {a: Fraction(len(a.entries), len(batches[a.model])) if a.model else Fraction(1) for a in groups}
@@ -176,7 +186,7 @@ def _ratios(lead: GroupAnalysis | None) -> tuple[float, ...]:
 def _picture(lead: GroupAnalysis | None, batches: tuple[Batch, ...]) -> Batch | None:
     if lead is not None and lead.group.sample is not None:
         axis = lead.group.sample.axes[0]
-        step = next((entry.step for entry in lead.group.entries if entry.axes[0] is axis), 0)
+        step = next((entry.step.index for entry in lead.group.entries if entry.axes[0] is axis), 0)
         if axis.lengths:
             return Batch(axis.lengths, axis.width, step, axis.side)
     return batches[0] if batches else None
@@ -194,17 +204,16 @@ def _evidence(groups: list[CallGroup]) -> tuple[Evidence, ...]:
     return tuple(Evidence(name, source, count) for (name, source), count in calls.items())
 
 
-def _add_notes(ledger: Ledger, analyses: list[GroupAnalysis]) -> None:
-    for analysis in analyses:
-        group = analysis.group
-        unknown = [layer.name for layer, figures in analysis.layers.items() if figures.useful is None]
-        if unknown and all(axis.lengths for axis in group.entries[0].axes or [SequenceAxis(0, 0)]):
-            listed = ", ".join(unknown[:3]) + (f" and {len(unknown) - 3} more" if len(unknown) > 3 else "")
-            if group.model is not None and analysis.obstacle is not None:
-                why = f"{group.model.name} could not be run again, because {analysis.obstacle}"
-            else:
-                why = "the cost does not follow from the lengths in a way that could be checked"
-            ledger.note(f"The lengths are known, but the waste of {listed} is not: {why}.")
+def _note_unknown_waste(ledger: Ledger, analysis: GroupAnalysis) -> None:
+    group = analysis.group
+    unknown = [layer.name for layer, figures in analysis.layers.items() if figures.useful is None]
+    if unknown and all(axis.lengths for axis in group.entries[0].axes or [SequenceAxis(0, 0)]):
+        if group.model is not None and analysis.obstacle is not None:
+            why = f"{group.model.name} could not be run again, because {analysis.obstacle}"
+        else:
+            why = "the cost does not follow from the lengths in a way that could be checked"
+        sentence = f"The lengths are known, but the waste of {listed(unknown)} is not: {why}."
+        ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
 
 
 def _timing(ledger: Ledger) -> Timing:
@@ -215,35 +224,35 @@ def _timing(ledger: Ledger) -> Timing:
     forward = sum((total.seconds for owner, total in timeline.totals.items() if owner is not BACKWARD), 0.0)
     return Timing(
         clock=min(clocks, default="host") if timed else "none",
-        wall=max(0.0, ledger.wall - ledger.profiler.seconds),
+        wall=max(0.0, (ledger.wall or 0.0) - ledger.host.profiler.seconds),
         forward=forward if timed else None,
         backward=backward if timed else None,
-        loading=ledger.loading.seconds,
-        optimizer=ledger.optimizer.seconds,
-        fusable=ledger.fusable.seconds,
-        profiler=ledger.profiler.seconds,
+        loading=ledger.host.loading.seconds,
+        optimizer=ledger.host.optimizer.seconds,
+        fusable=ledger.host.fusable.seconds,
+        profiler=ledger.host.profiler.seconds,
         contention=ledger.contention,
     )
 
 
 def _steps(ledger: Ledger) -> tuple[Step, ...]:
-    seconds: Iterable[list[float] | tuple[None, None]]
-    timed = ledger.timeline.whole
-    seconds = (
-        ledger.timeline.steps.get(index, [0.0, 0.0]) if timed else (None, None) for index in range(len(ledger.steps))
-    )
-    return tuple(
-        Step(step.start, pair[0], pair[1], step.macs) for step, pair in zip(ledger.steps, seconds, strict=True)
-    )
+    timeline, steps = ledger.timeline, []
+    for _, found in groupby(ledger.steps, attrgetter("index")):
+        parts = list(found)
+        pairs = [timeline.steps.get(part, (0.0, 0.0)) for part in parts]
+        forward, backward = map(sum, zip(*pairs, strict=True)) if timeline.whole else (None, None)
+        steps.append(Step(max(0.0, parts[0].start - ledger.began), forward, backward, sum(part.macs for part in parts)))
+    return tuple(steps)
 
 
-def _recurrent(logged: Logged, analyses: dict[CallGroup, GroupAnalysis]) -> RecurrentLayer:
+def _recurrent(logged: Logged, analyses: dict[Any, GroupAnalysis]) -> RecurrentLayer:
     calls = []
     for call, call_log in zip(logged.layer.calls, logged.call_logs, strict=True):
         call_log = call_log.merged_into or call_log
-        if call.lengths is None and call_log.group in analyses:
-            figures = analyses[call_log.group].layers.get(logged.layer_id, LayerAnalysis())
-            call = _with_lengths(call, call_log.entry.axes, figures)
+        if call.lengths is None and call_log.group is not None:
+            analysis = analyses[call_log.group.model, call_log.group.signature]
+            figures = analysis.layers.get(logged.layer_id, LayerAnalysis())
+            call = _with_lengths(call, analysis.group.entries[call_log.entry].axes, figures)
         calls.append(call)
     return replace(logged.layer, calls=calls)
 
@@ -265,8 +274,8 @@ def _with_lengths(call: RecurrentCall, axes: tuple[SequenceAxis, ...], figures: 
 
 def _at(size: Formula, lengths: tuple[int, ...]) -> list[int]:
     """A size that depends on one sequence alone, at each of these lengths."""
-    steps = np.array(lengths)
+    sizes = np.array(lengths)
     terms = (
-        float(w) * np.prod([np.ones(len(steps)), *(f.of(steps) for f in t.factors)], axis=0) for w, t in size.terms
+        float(w) * np.prod([np.ones(len(sizes)), *(f.of(sizes) for f in t.factors)], axis=0) for w, t in size.terms
     )
     return [round(value) for value in np.sum(list(terms), axis=0)]

@@ -9,15 +9,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..capture.hooks import graph
 from ..capture.hooks.call_log import BatchClues
-from ..capture.hooks.counter import Counter, ModuleCall
-from ..capture.hooks.modes import Args
+from ..capture.hooks.installation import Hooks
+from ..capture.hooks.observer import Observer
+from ..capture.hooks.state import ModuleCall
 from ..capture.naming.layers import LayerId, LayerNames
 from ..rerun.axes import Roles
+from ..rerun.replica import CannotRerun
 from ..rerun.runner import ModelRunner, roots_of
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Shapes
-from ..rules.work import Work
 from ..support import torch_internals
+from ..support.guards import ProfilerError, UserCodeError
 from ..support.nesting import first_shape
 
 
@@ -37,29 +39,25 @@ class ProbeCounts:
         self.table = Shapes.of([(self.shape.widths, self.shape.lengths)])
 
 
-class _Probe(Counter):
-    def __init__(self, names: LayerNames, runner: ModelRunner, keep: bool) -> None:
-        super().__init__(names)
-        self.inspect = runner.guard
-        self.backward.sees_recomputation = False
+class _Probe(Observer):
+    stock_only = True
+
+    def __init__(self, hooks: Hooks, runner: ModelRunner, keep: bool) -> None:
         self.outputs: dict[LayerId, tuple[int, ...] | None] = {}
         self.kept_bytes: dict[LayerId, int] = {}
-        self._shared, self._keep = runner.shared, keep
+        self._hooks, self._shared, self._keep = hooks, runner.shared, keep
         self._storages: dict[int, StorageWeakRef] = {}
 
-    def end_layer(self, running: ModuleCall, output: Any) -> None:
-        if running.layer not in self.outputs:
-            self.outputs[running.layer] = first_shape(output)
-
-    def accelerated(self, work: Work, args: Args, operands: list[Tensor]) -> None:
-        """A formula gives the stock kernel's cost; what a faster one adds depends on its choice for each batch."""
+    def end_layer(self, call: ModuleCall, output: Any) -> None:
+        if call.layer not in self.outputs:
+            self.outputs[call.layer] = first_shape(output)
 
     def save(self, tensor: Tensor) -> Tensor | None:
         """Charge each storage that backward needs to the first layer that saves it."""
         with torch_internals.unobserved():
-            key = torch_internals.storage_of(tensor)
-            if key is not None and key not in self._shared and key not in self._storages and self.stack:
-                storage, layer = tensor.untyped_storage(), self.stack[-1].layer
+            key, layer = torch_internals.storage_of(tensor), self._hooks.stack.layer
+            if key is not None and key not in self._shared and key not in self._storages and layer is not None:
+                storage = tensor.untyped_storage()
                 self._storages[key] = StorageWeakRef(storage)
                 self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + storage.nbytes()
             return tensor.detach() if self._keep else None
@@ -68,37 +66,38 @@ class _Probe(Counter):
 def observe(
     runner: ModelRunner, names: LayerNames, layout: Roles, shape: BatchShape, backward: bool, small: bool
 ) -> ProbeCounts:
-    """Raises whatever the model raises. Unless the batch is ``small``, its activations are measured and dropped."""
-    arguments = arguments_at(runner.sample, layout, shape)
-    probe = _Probe(names, runner, backward and small)
-    costs = None
+    """It may raise ``UserCodeError``. Unless the batch is ``small``, its activations are measured and dropped."""
+    arguments, hooks = arguments_at(runner.sample, layout, shape), Hooks(names)
+    probe, call_log = _Probe(hooks, runner, backward and small), hooks.stack.call_log
+    hooks.state.inspect = runner.guard
     try:
-        probe.install()
+        hooks.install(probe)
         with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
             output = runner.forward(arguments)
-        if backward:
-            costs = _backward(probe, runner, roots_of(output), small)
+        costs = (
+            call_log.backward if backward and _count_backward(hooks, probe, runner, roots_of(output), small) else None
+        )
     finally:
-        probe.uninstall()
+        hooks.uninstall()
         runner.reset()
-    if probe.failure is not None:
-        raise probe.failure
-    return ProbeCounts(shape, probe.call_log.forward(), costs, probe.kept_bytes, probe.outputs, probe.call_log.clues)
+    if hooks.state.failure is not None:
+        raise ProfilerError(hooks.state.failure)
+    return ProbeCounts(shape, call_log.forward(), costs, probe.kept_bytes, probe.outputs, call_log.clues)
 
 
-def _backward(probe: _Probe, runner: ModelRunner, roots: list[Tensor], may_run: bool) -> dict[LayerId, int] | None:
-    """The graph tells the cost without running it, unless it has opaque nodes."""
-    probe.flush()
-    reach = graph.walk([root.grad_fn for root in roots], probe.backward.key)
+def _count_backward(hooks: Hooks, probe: _Probe, runner: ModelRunner, roots: list[Tensor], may_run: bool) -> bool:
+    """Says whether it could. The graph tells the cost without running it, unless it has opaque nodes."""
+    hooks.counter.flush()
+    reach = graph.walk([root.grad_fn for root in roots], hooks.counter.backward.key)
     runner.note_leaves(reach.leaves)
     if not reach.opaque:
         for mark, macs in reach.costs:
-            probe.add_backward(probe.call_log, mark.layer, macs, None)
+            probe.add_backward(hooks.stack.call_log, mark.layer, macs, None)
     elif may_run:
         try:
             runner.backward(roots)
-        except RuntimeError:
-            return None
-    else:
-        return None
-    return probe.call_log.backward
+        except CannotRerun:
+            raise
+        except UserCodeError:
+            return False
+    return may_run or not reach.opaque

@@ -11,6 +11,7 @@ from ..rerun.replica import CannotRerun
 from ..rerun.runner import ModelRunner
 from ..rerun.sample import Sample
 from ..rerun.synthesis import BatchShape
+from ..support.guards import UserCodeError
 from .probe import ProbeCounts, observe
 
 PROBE_SECONDS = 20.0  # For one model. What is not known by then stays unknown.
@@ -68,8 +69,8 @@ class Prober:
                     seen = self._observe(setup.layout, shape)
                 except CannotRerun:
                     raise
-                except Exception as error:
-                    problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.120}"
+                except UserCodeError as error:
+                    problem = str(error)
                     continue
                 # With as many rows as positions, the wrong axes run too, but the layers then see other rows.
                 if not seen.clues.rows or shape.rows in seen.clues.rows:
@@ -82,7 +83,7 @@ class Prober:
     def _setups(self) -> Iterator[list[ProbeSetup]]:
         """The freest first, in groups that differ only in layout."""
         axes, layouts = self.sample.axes, self.sample.layouts
-        batched = any(role.batch is not None or role.holds == "packed" for role in layouts[0])
+        batched = any(role.batch is not None or role.holds == "packed data" for role in layouts[0])
         may_be_tight = any(axis.lengths and max(axis.lengths) == axis.width for axis in axes)
         for rows in (None, axes[0].rows)[not batched :]:
             for shortest in self._ladder():
@@ -126,7 +127,7 @@ class Prober:
     def again(self, shape: BatchShape) -> ProbeCounts | None:
         try:
             return self._observe(self.setup.layout, shape)
-        except Exception:
+        except UserCodeError:
             return None
 
     def alone(self, lengths: tuple[int, ...]) -> ProbeCounts | None:

@@ -54,12 +54,16 @@ def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:
     return Shapes.of([([a.width for a in axes], [a.lengths or (a.width,) * a.rows for a in axes]) for axes in calls])
 
 
+def estimate(group: CallGroup) -> GroupAnalysis:
+    """What is known without a probe."""
+    analysis = GroupAnalysis(group, shapes=shapes_of([entry.axes for entry in group.entries]), obstacle=group.obstacle)
+    analysis.layers = {layer: _per_position(tally, analysis) for layer, tally in group.tallies.items()}
+    return analysis
+
+
 def analyse(group: CallGroup, names: LayerNames) -> GroupAnalysis:
     """Call it inside a sandbox."""
-    analysis = GroupAnalysis(group, shapes=shapes_of([entry.axes for entry in group.entries]))
-    for layer, tally in group.tallies.items():
-        analysis.layers[layer] = _per_position(tally, analysis)
-    analysis.obstacle = group.obstacle
+    analysis = estimate(group)
     if group.sample is not None and analysis.shapes is not None:
         try:
             _GroupAnalyser(analysis, analysis.shapes, names).run()
@@ -225,8 +229,7 @@ def explain_unpadded(groups: list[CallGroup], fills: dict[LayerId, dict[str, tup
         )
         pad_ids = {fill for fill, _ in fills.get(group.model, {}).values()}
         if like is not None and not any(pad_ids & (entry.edges or set()) for entry in group.entries):
-            for entry in group.entries:
-                entry.axes = (_full(entry.axes[0], like),)
+            group.entries = [replace(entry, axes=(_full(entry.axes[0], like),)) for entry in group.entries]
             group.sample.axes = (_full(group.sample.axes[0], like),)
 
 

@@ -17,6 +17,7 @@ from ..rerun.sample import Sample
 from ..rerun.sandbox import sandbox
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Formula
+from ..support.guards import UserCodeError
 from .probe import observe
 from .prober import ProbeSetup
 from .waste import GroupAnalysis
@@ -101,7 +102,7 @@ class WholeModel:
                     shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
                     try:
                         seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
-                    except Exception:
+                    except UserCodeError:
                         return width, False
                     if any(
                         one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in stage.formulas.items()
@@ -132,7 +133,7 @@ class WholeModel:
                 output = runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))
                 if roots := roots_of(output):
                     runner.rehearse_backward(roots)
-        except Exception as error:
+        except UserCodeError as error:
             raise CannotRerun(f"it no longer runs ({error})") from error
 
     def _prepare(self, runners: list[ModelRunner], lengths: Sequence[int], width: int) -> Callable[[], None]:

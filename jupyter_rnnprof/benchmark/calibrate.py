@@ -16,8 +16,9 @@ from ..analysis.whole_model import WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
+from ..results.variant import STOCK_VARIANTS, Variant
+from ..support.guards import UserCodeError
 from .budget import BudgetTimer, Progress
-from .layer_workload import VARIANTS
 from .model_workload import LayersWorkload, ModelWorkload, place
 from .packed_backward import GradientCost
 from .shape_sweep import ENOUGH_SHAPES, ShapeSweep, SweepRange
@@ -56,14 +57,16 @@ def _calibrate(
     with model.rerunning() as prepare:
         timer.restart()
         written, placed = place(layers, batches, model.training)
-        workloads = {variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in VARIANTS if placed}
+        workloads = {variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in Variant if placed}
         curve, workloads = _usable(workloads, written, batches)
-        workload = ModelWorkload(prepare, model.device, model.shortest, timer, workloads.get(written or ""))
+        workload = ModelWorkload(
+            prepare, model.device, model.shortest, timer, workloads.get(written) if written else None
+        )
         whole = ShapeSweep(workload, extent, timer)
         seconds = timer.left - _FITTING_SHARE * timer.budget
         whole.explore(seconds * (_MODEL_SHARE if workloads else 1), at_most=seconds)
         sweeps = {
-            variant: ShapeSweep(workload, extent, timer, 2 if variant == "dense" else 4)
+            variant: ShapeSweep(workload, extent, timer, 4 if variant.skips_padding else 2)
             for variant, workload in workloads.items()
         }
         owed = 1.5 * sum(min(runs) for runs in whole.runs.values())
@@ -76,18 +79,18 @@ def _calibrate(
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
         note = f"{cause}: only {len(whole.runs)} small batches could be timed in {timer.budget:g} s."
         return Calibration(written, notes=(note,))
-    curves = {variant: curve if variant == "packed" else () for variant in VARIANTS}
-    packed = any(layer.written != "dense" for layer in layers)
+    curves = {variant: curve if variant is Variant.PACKED else () for variant in Variant}
+    packed = any(layer.written.skips_padding for layer in layers)
     terms = (*_DENSE_TERMS, *(_PACKED_TERMS if packed else ()), *_OTHER_TERMS)
-    fits = {WRITTEN: _fit(whole, tuple(dict.fromkeys(terms)), extent.rows, curves.get(written or "", ()))}
+    fits = {WRITTEN: _fit(whole, tuple(dict.fromkeys(terms)), extent.rows, curves[written] if written else ())}
     alone = {
         variant: _fit(
-            sweep, _DENSE_TERMS if variant == "dense" else (*_PACKED_TERMS, "padded"), extent.rows, curves[variant]
+            sweep, (*_PACKED_TERMS, "padded") if variant.skips_padding else _DENSE_TERMS, extent.rows, curves[variant]
         )
         for variant, sweep in sweeps.items()
         if _sufficient(sweep, extent)
     }
-    if written in alone:
+    if written and written in alone:
         rest = _fit(whole, (*_DENSE_TERMS, *_OTHER_TERMS), extent.rows, (), less=alone[written])
         fits[REST] = rest
         fits |= {variant: _sum(rest, fit) for variant, fit in alone.items() if variant != written}
@@ -98,15 +101,17 @@ def _calibrate(
 
 
 def _usable(
-    workloads: dict[str, LayersWorkload], written: str | None, batches: Sequence[Batch]
-) -> tuple[tuple[tuple[float, float, float], ...], dict[str, LayersWorkload]]:
+    workloads: dict[Variant, LayersWorkload], written: Variant | None, batches: Sequence[Batch]
+) -> tuple[tuple[tuple[float, float, float], ...], dict[Variant, LayersWorkload]]:
     """The packed variant's gradient curve, and the variants that are worth timing."""
     if not workloads:
         return (), {}
     try:
-        faster = written == "accelerated" or workloads["accelerated"].accelerates(_nonempty(batches[:16]))
-        return workloads["packed"].gradient_curve(), {variant: workloads[variant] for variant in VARIANTS[: 2 + faster]}
-    except Exception:  # The layers do not run on their own, but the model may.
+        faster = written is Variant.ACCELERATED or workloads[Variant.ACCELERATED].accelerates(_nonempty(batches[:16]))
+        return workloads[Variant.PACKED].gradient_curve(), {
+            variant: workloads[variant] for variant in (Variant if faster else STOCK_VARIANTS)
+        }
+    except UserCodeError:  # The layers do not run on their own, but the model may.
         return (), {}
 
 

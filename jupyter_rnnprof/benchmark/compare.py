@@ -7,12 +7,15 @@ from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..rerun.sandbox import sandbox
 from ..results.batch import Batch
 from ..results.comparison import Comparison
+from ..results.variant import STOCK_VARIANTS, Variant
+from ..support.formatting import listed
+from ..support.guards import UserCodeError
 from . import scheduler, sentences
 from .budget import BudgetTimer, Progress
 from .difference import OutputGap, difference
-from .layer_workload import VARIANTS, LayerCopy, LayerWorkload, macs_a_position, signature
+from .layer_workload import LayerCopy, LayerWorkload, macs_a_position, signature
 from .packed_backward import GradientCost
-from .workload import is_ragged, one_line
+from .workload import is_ragged
 
 _CLIMBING_SHARE = 0.5  # Of the budget. Layers that have not been reached by then are left out.
 _DIFFERENCE_SHARE = 0.06
@@ -39,23 +42,23 @@ class _AlikeLayers:
                 self.weights[_batch(call)] += _stands_for(layer)
         each = macs_a_position(layers[0])
         self.macs = {
-            "packed": each * sum(n * batch.real_positions for batch, n in self.weights.items()),
-            "dense": each * sum(n * batch.padded_positions for batch, n in self.weights.items()),
+            Variant.PACKED: each * sum(n * batch.real_positions for batch, n in self.weights.items()),
+            Variant.DENSE: each * sum(n * batch.padded_positions for batch, n in self.weights.items()),
         }
-        self.tasks: dict[str, scheduler.Task] = {}
+        self.tasks: dict[Variant, scheduler.Task] = {}
 
     def climb(self, timer: BudgetTimer, gradient_cost: GradientCost, groups: int) -> None:
         try:
             accelerates = any(self.copy.accelerates(batch) for batch in list(self.weights)[:64])
-        except Exception:  # If the layer cannot run at all, the stock variants will say why.
+        except UserCodeError:  # If the layer cannot run at all, the stock variants will say why.
             accelerates = False
-        for variant in VARIANTS if accelerates else VARIANTS[:2]:
+        for variant in Variant if accelerates else STOCK_VARIANTS:
             self.tasks[variant] = scheduler.Task(LayerWorkload(self.copy, variant, timer, gradient_cost), self.weights)
         scheduler.climb(list(self.tasks.values()), timer, groups * len(self.tasks))
 
     @property
     def stock(self) -> list[scheduler.Task]:
-        return [task for variant, task in self.tasks.items() if variant != "accelerated"]
+        return [task for variant, task in self.tasks.items() if variant in STOCK_VARIANTS]
 
     @property
     def ready(self) -> bool:
@@ -64,7 +67,9 @@ class _AlikeLayers:
     @property
     def failure(self) -> str | None:
         failed = [
-            (variant, task.failure) for variant, task in self.tasks.items() if task.failure and variant in VARIANTS[:2]
+            (variant, task.failure)
+            for variant, task in self.tasks.items()
+            if task.failure and variant in STOCK_VARIANTS
         ]
         return "could not be run {} ({})".format(*failed[0]) if failed else None
 
@@ -88,13 +93,15 @@ def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison
     written = _written(layers)
     real = [layer for layer in layers if layer.weights[0].device.type != "meta"]
     if not real:
-        return Comparison("The recurrent layers are on the meta device, where nothing can be timed.", written=written)
+        return Comparison(
+            "The recurrent layers are on the meta device, where nothing can be timed.", written=written.value
+        )
     known = [layer for layer in real if _known(layer)]
     if not known:
         return Comparison(
             "The rows' lengths are unknown, so the batches cannot be packed: give them with lengths= or pad_id= "
             "(--lengths or --pad-id in the magic).",
-            written=written,
+            written=written.value,
         )
     notes = _left_out(
         [layer for layer in layers if not any(layer is kept for kept in known)], "the lengths are unknown"
@@ -103,7 +110,7 @@ def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison
     alike: dict[Hashable, list[RecurrentLayer]] = defaultdict(list)
     for layer in sorted(known, key=lambda layer: not _runs_like(layer, written)):
         alike[signature(layer)].append(layer)
-    groups = sorted(map(_AlikeLayers, alike.values()), key=lambda group: -group.macs["dense"])
+    groups = sorted(map(_AlikeLayers, alike.values()), key=lambda group: -group.macs[Variant.DENSE])
     gradient_cost = GradientCost(timer)
     for group in groups:
         if group is groups[0] or timer.spent < _CLIMBING_SHARE * timer.budget:
@@ -115,15 +122,15 @@ def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison
             continue  # A packed encoder's results say nothing of what packing the dense decoder would change.
         try:
             differences.append(group.difference(_DIFFERENCE_SHARE * timer.budget / len(ready)))
-        except Exception as error:
-            notes.append(f"The results of {group.layers[0].name} could not be compared ({one_line(error)}).")
+        except UserCodeError as error:
+            notes.append(f"The results of {group.layers[0].name} could not be compared ({error}).")
     scheduler.run([task for group in ready for task in group.tasks.values()], timer)
 
     ready = [group for group in ready if group.ready]
     too_slow = f"could not be timed in a budget of {timer.budget:g} s, even on a shortened batch"
     if not ready:
         reason = groups[0].failure or f"{too_slow}: raise it with compare(budget=...)"
-        return Comparison(f"{groups[0].layers[0].name} {reason}.", written=written, notes=tuple(notes))
+        return Comparison(f"{groups[0].layers[0].name} {reason}.", written=written.value, notes=tuple(notes))
     notes += _left_out([x for g in groups if not g.ready and not g.failure for x in g.layers], "the budget ran out")
     notes += [note for g in groups if g.failure for note in _left_out(g.layers, f"it {g.failure}")]
     return _comparison(ready, differences, notes)
@@ -132,36 +139,37 @@ def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison
 def _comparison(groups: list[_AlikeLayers], differences: list[OutputGap], notes: list[str]) -> Comparison:
     totals = _totals(groups, notes)
     layers = [layer for group in groups for layer in group.layers]
-    macs = {variant: round(sum(group.macs[variant] for group in groups)) for variant in VARIANTS[:2]}
+    macs = {variant: round(sum(group.macs[variant] for group in groups)) for variant in STOCK_VARIANTS}
     largest = groups[0]
     unfused = any(map(is_ragged, largest.weights)) and largest.copy.loses_fused_kernel
     outputs, states = _largest([gap.outputs for gap in differences]), _largest([gap.states for gap in differences])
-    speed = sentences.speed(totals, 1 - macs["packed"] / macs["dense"], unfused)
+    speed = sentences.speed(totals, 1 - macs[Variant.PACKED] / macs[Variant.DENSE], unfused)
     backward = any(group.copy.backward for group in groups)
     calls = round(sum(sum(group.weights.values()) for group in groups))
+    winner = sentences.winner(totals[Variant.PACKED], totals[Variant.DENSE])
     return Comparison(
         verdict=f"{speed}{sentences.results(outputs, states)}.",
-        seconds={variant: total.seconds for variant, total in totals.items()},
-        spread={variant: (total.low, total.high) for variant, total in totals.items()},
+        seconds={variant.value: total.seconds for variant, total in totals.items()},
+        spread={variant.value: (total.low, total.high) for variant, total in totals.items()},
         real_steps=_real_positions(layers),
-        macs=macs,
-        written=_written(layers),
-        winner=sentences.winner(totals["packed"], totals["dense"]),
+        macs={variant.value: each for variant, each in macs.items()},
+        written=_written(layers).value,
+        winner=winner and winner.value,
         output_difference=outputs,
         state_difference=states,
         notes=(*sentences.caveats(totals), *notes, *_about_inputs(layers, differences)),
         backward=backward,
-        extrapolated=tuple(variant for variant, total in totals.items() if total.extrapolated),
+        extrapolated=tuple(variant.value for variant, total in totals.items() if total.extrapolated),
         method=sentences.method(totals, calls, backward),
     )
 
 
-def _totals(groups: list[_AlikeLayers], notes: list[str]) -> dict[str, sentences.VariantTime]:
+def _totals(groups: list[_AlikeLayers], notes: list[str]) -> dict[Variant, sentences.VariantTime]:
     totals = {}
-    for variant in VARIANTS:
+    for variant in Variant:
         if any(variant in group.tasks for group in groups):
             # A layer that ``accelerate`` leaves alone takes its packed time.
-            tasks = [group.tasks.get(variant, group.tasks["packed"]) for group in groups]
+            tasks = [group.tasks.get(variant, group.tasks[Variant.PACKED]) for group in groups]
             estimates = [estimate for task in tasks if (estimate := task.estimate())]
             if len(estimates) == len(tasks):
                 totals[variant] = sentences.VariantTime(tuple(estimates))
@@ -169,7 +177,7 @@ def _totals(groups: list[_AlikeLayers], notes: list[str]) -> dict[str, sentences
                 reason = next((task.failure for task in tasks if task.failure), "the budget ran out")
                 notes.append(f"The {variant} layers were not timed: {reason}.")
         elif any(layer.written == variant for group in groups for layer in group.layers):
-            totals[variant] = totals["packed"]
+            totals[variant] = totals[Variant.PACKED]
             notes.append("The accelerated layers run the stock packed kernel on these batches, so they take its time.")
     return totals
 
@@ -197,8 +205,7 @@ def _about_inputs(layers: list[RecurrentLayer], differences: list[OutputGap]) ->
 
 def _left_out(layers: list[RecurrentLayer], reason: str) -> list[str]:
     names = list(dict.fromkeys(layer.name for layer in layers))
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return [f"Left out, as {reason}: {', '.join(names[:3])}{more}."] if names else []
+    return [f"Left out, as {reason}: {listed(names)}."] if names else []
 
 
 def _largest(gaps: list[float | None]) -> float | None:
@@ -214,18 +221,18 @@ def _real_positions(layers: list[RecurrentLayer]) -> int:
     return round(max(positions.values()))
 
 
-def _written(layers: Sequence[RecurrentLayer]) -> str:
+def _written(layers: Sequence[RecurrentLayer]) -> Variant:
     """The variant in which most of the work was done."""
-    work: dict[str, float] = defaultdict(float)
+    work: dict[Variant, float] = defaultdict(float)
     for layer in layers:
         positions = sum(call.rows * call.width for call in layer.calls)
         work[layer.written] += macs_a_position(layer) * positions * _stands_for(layer)
     return max(work, key=work.__getitem__)
 
 
-def _runs_like(layer: RecurrentLayer, variant: str) -> bool:
+def _runs_like(layer: RecurrentLayer, variant: Variant) -> bool:
     """Whether it gives the results of that variant."""
-    return (layer.written == "dense") == (variant == "dense")
+    return layer.written.skips_padding == variant.skips_padding
 
 
 def _stands_for(layer: RecurrentLayer) -> float:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..capture.ledger.recurrent_calls import RecurrentCall
 from ..results.batch import Batch
+from ..results.variant import Variant
+from ..support.guards import user_code
 from .layer_workload import LayerCopy
 
 _FEW_ROWS = 4
@@ -23,6 +25,7 @@ class OutputGap:
     captured: bool  # Whether the inputs were the run's own, and not random ones with zeros for padding.
 
 
+@user_code(only=RuntimeError)
 def difference(copy: LayerCopy, call: RecurrentCall, share: float = 1.0) -> OutputGap:
     """With dropout off. To keep to ``share`` of the work, it takes a few rows, next to their padding."""
     assert call.lengths is not None
@@ -52,8 +55,8 @@ def difference(copy: LayerCopy, call: RecurrentCall, share: float = 1.0) -> Outp
         moved[front] = inputs[real]
         copy.module.eval()
         try:
-            dense, dense_states = _run(copy, "dense", inputs, kept, state)
-            packed, packed_states = _run(copy, "packed", moved, kept, state)
+            dense, dense_states = _run(copy, Variant.DENSE, inputs, kept, state)
+            packed, packed_states = _run(copy, Variant.PACKED, moved, kept, state)
         finally:
             copy.module.train(copy.layer.train)
         states = [_relative(*pair) for pair in zip(dense_states, packed_states, strict=True)]
@@ -62,7 +65,7 @@ def difference(copy: LayerCopy, call: RecurrentCall, share: float = 1.0) -> Outp
 
 
 def _run(
-    copy: LayerCopy, variant: str, inputs: Tensor, lengths: Tensor, state: object
+    copy: LayerCopy, variant: Variant, inputs: Tensor, lengths: Tensor, state: object
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Rows first, in and out."""
     axis = 0 if copy.layer.batch_first else 1

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Hashable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,13 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
+from ..results.variant import Variant
 from ..speedup import kernel
+from ..support.guards import user_code
 from .budget import BudgetTimer
 from .packed_backward import KNOTS, GradientCost, backward_until, nodes_behind, position_slices
 from .workload import TimedRun, Workload, is_ragged
 
-VARIANTS = ("packed", "dense", "accelerated")
 _TRIAL_WIDTH = 5
 _NOISE = 2**14  # Random numbers drawn; longer inputs repeat them.
 
@@ -46,6 +47,7 @@ class LayerCopy:
         self._noise = torch.empty(0)
 
     @cached_property
+    @user_code()  # torch builds it from the user's settings.
     def module(self) -> nn.RNNBase:
         layer = self.layer
         hidden = self.gates // {"LSTM": 4, "GRU": 3}.get(layer.mode, 1)
@@ -93,22 +95,25 @@ class LayerCopy:
         shape = (rows, batch.width) if self.layer.batch_first else (batch.width, rows)
         return self._noise[:size].view(*shape, self.features).detach().requires_grad_(self.layer.input_needs_grad)
 
-    def run(self, variant: str, inputs: Tensor, lengths: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+    def run(self, variant: Variant, inputs: Tensor, lengths: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """Padded outputs and final states, from padded inputs with their rows in any order."""
-        if variant == "dense":
+        if variant is Variant.DENSE:
             outputs, state = self.module(inputs, state)
             return outputs, state
         first = self.layer.batch_first
         packed = pack_padded_sequence(inputs, lengths, batch_first=first, enforce_sorted=False)
-        if variant == "packed":
+        if variant is Variant.PACKED:
             packed, state = self.module(packed, state)
-        else:
+        elif variant is Variant.ACCELERATED:
             data, *finals = kernel.packed_rnn(*self._arguments(packed.data, packed.batch_sizes))
             packed = PackedSequence(data, *packed[1:])
             finals = [final.index_select(1, packed.unsorted_indices) for final in finals]  # type: ignore[arg-type]
             state = tuple(finals) if len(finals) > 1 else finals[0]
+        else:
+            assert_never(variant)
         return pad_packed_sequence(packed, batch_first=first, total_length=inputs.shape[first])[0], state
 
+    @user_code(only=RuntimeError)
     def accelerates(self, batch: Batch) -> bool:
         """Whether ``accelerate`` would do anything but run the stock kernel on this batch."""
         with self.modes():
@@ -130,7 +135,9 @@ class LayerCopy:
         """How many full-size gradients the stock packed backward makes a position, by whether the batch is ragged."""
         if self.device.type != "cpu" or not self.backward:
             return {False: 0, True: 0}
-        slices = {ragged: position_slices(self._trial("packed", ragged), _TRIAL_WIDTH) for ragged in (False, True)}
+        slices = {
+            ragged: position_slices(self._trial(Variant.PACKED, ragged), _TRIAL_WIDTH) for ragged in (False, True)
+        }
         return {ragged: len(found) // _TRIAL_WIDTH for ragged, found in slices.items()}
 
     @cached_property
@@ -140,11 +147,12 @@ class LayerCopy:
             return False
         dense, packed = (
             any("Mkldnn" in node.name() for node in nodes_behind(self._trial(variant, True, force_graph=True)))
-            for variant in ("dense", "packed")
+            for variant in (Variant.DENSE, Variant.PACKED)
         )
         return dense and not packed
 
-    def _trial(self, variant: str, ragged: bool, force_graph: bool = False) -> Tensor:
+    @user_code(only=RuntimeError)
+    def _trial(self, variant: Variant, ragged: bool, force_graph: bool = False) -> Tensor:
         """A tiny run, whose autograd graph shows what this version of torch does."""
         batch = Batch((_TRIAL_WIDTH - ragged, _TRIAL_WIDTH), _TRIAL_WIDTH)
         with self.modes(), torch.enable_grad():
@@ -157,11 +165,12 @@ class LayerWorkload(Workload):
 
     stoppable = True
 
-    def __init__(self, copy: LayerCopy, variant: str, timer: BudgetTimer, gradient_cost: GradientCost) -> None:
+    def __init__(self, copy: LayerCopy, variant: Variant, timer: BudgetTimer, gradient_cost: GradientCost) -> None:
         self.copy, self.variant = copy, variant
         self._timer, self._gradient_cost = timer, gradient_cost
         self._slices: dict[Batch, int] = {}
 
+    @user_code(only=RuntimeError)
     def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
         copy, timer = self.copy, self._timer
         deadline = timer.now() + limit
@@ -186,16 +195,16 @@ class LayerWorkload(Workload):
             return TimedRun(seconds + backward.seconds, backward.finished)
 
     def work(self, batch: Batch) -> float:
-        if self.variant == "dense":
+        if not self.variant.skips_padding:
             return batch.padded_positions
         # Arithmetic follows the real positions, and overheads follow the longest row.
         return (batch.real_positions + len(batch.lengths) * max(batch.lengths)) / 2
 
     def gradient_seconds(self, batch: Batch) -> float:
         if batch not in self._slices:
-            slices = 0 if self.variant == "dense" else self.copy.sliced[is_ragged(batch)]
+            slices = self.copy.sliced[is_ragged(batch)] if self.variant.skips_padding else 0
             self._slices[batch] = (
-                0 if slices and self.variant == "accelerated" and self.copy.accelerates(batch) else slices
+                0 if slices and self.variant is Variant.ACCELERATED and self.copy.accelerates(batch) else slices
             )
         slices = self._slices[batch]
         return slices * max(batch.lengths) * self.one_gradient(batch.real_positions) if slices else 0.0

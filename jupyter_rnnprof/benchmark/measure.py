@@ -9,10 +9,9 @@ from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..lengths.batching import Epoch, example_batches
 from ..results.batch import Batch
 from ..results.calibration import Prediction
-from ..support.errors import InputError
+from ..results.variant import Variant
 from . import scheduler
 from .budget import BudgetTimer, Progress
-from .layer_workload import VARIANTS
 from .model_workload import LayersWorkload, ModelWorkload, accelerating, place
 from .packed_backward import GradientCost
 
@@ -23,7 +22,7 @@ def measure(
     model: WholeModel,
     layers: Sequence[RecurrentLayer],
     epoch: Epoch,
-    variant: str | None = None,
+    variant: Variant | None = None,
     budget: float = 10.0,
     progress: Progress = None,
     *,
@@ -35,8 +34,6 @@ def measure(
     layers are timed in both on the same batches, and the difference is added. ``batches``, those that the run saw, tell
     how far strides shorten each layer's rows.
     """
-    if variant is not None and variant not in VARIANTS:
-        raise InputError(f"{variant!r} is not a way to run a recurrent layer. Choose one of {', '.join(VARIANTS)}.")
     timer = BudgetTimer(budget, progress)
     # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA.
     safe = model.device.type == "cpu" or (model.device.type != "meta" and epoch.widths.max() <= model.longest)
@@ -49,7 +46,7 @@ def _measure(
     model: WholeModel,
     layers: Sequence[RecurrentLayer],
     epoch: Epoch,
-    variant: str | None,
+    variant: Variant | None,
     seen: Sequence[Batch],
     timer: BudgetTimer,
 ) -> Prediction | None:
@@ -58,9 +55,9 @@ def _measure(
         timer.restart()
         seen = seen or _widest_layers_batches(layers)
         written, placed = place(layers, seen, model.training) if seen else (None, [])
-        if written == "packed" and variant not in (None, written):
+        if written is Variant.PACKED and variant not in (None, written):
             # The stock packed backward can be so slow that its noise would drown the rest of the model.
-            prepare, written = accelerating(prepare), "accelerated"
+            prepare, written = accelerating(prepare), Variant.ACCELERATED
         as_written = LayersWorkload(placed, written, timer, gradient_cost) if written else None
         tasks = [scheduler.Task(ModelWorkload(prepare, model.device, model.shortest, timer, as_written), weights)]
         if variant is not None and variant != written:

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 from ..analysis.whole_model import Prepare
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
+from ..results.variant import Variant
 from ..speedup import kernel
 from ..speedup.stock import STOCK
+from ..support.guards import user_code
 from .budget import BudgetTimer
 from .layer_workload import LayerCopy, LayerWorkload, macs_a_position, signature
 from .packed_backward import GradientCost
@@ -38,7 +40,7 @@ class PlacedLayer:
 
 def place(
     layers: Sequence[RecurrentLayer], batches: Sequence[Batch], training: bool
-) -> tuple[str | None, list[PlacedLayer]]:
+) -> tuple[Variant | None, list[PlacedLayer]]:
     """The variant that the model is written in, and its layers of that variant whose rows are the model's rows.
 
     Any others, such as a layer over each word's characters or a decoder's single positions, count as part of the rest.
@@ -50,14 +52,14 @@ def place(
         chosen[layer.name] = layer
     rows = fmean(len(batch.lengths) for batch in batches)
     length = sum(batch.real_positions for batch in batches) / sum(len(batch.lengths) for batch in batches)
-    found: dict[tuple[str, Hashable, float], list[RecurrentLayer]] = defaultdict(list)
+    found: dict[tuple[Variant, Hashable, float], list[RecurrentLayer]] = defaultdict(list)
     for layer in chosen.values():
         known = [call.lengths for call in layer.calls if call.lengths]
         if known and length and abs(fmean(map(len, known)) / rows - 1) < 0.25 and max(map(max, known)) > 1:
             stretch = sum(map(sum, known)) / sum(map(len, known)) / length
             # The layer's calls are a sample of the batches, so a ratio near 1 is 1.
             found[layer.written, signature(layer), 1.0 if abs(stretch - 1) < 0.15 else stretch].append(layer)
-    placed: dict[str, list[PlacedLayer]] = defaultdict(list)
+    placed: dict[Variant, list[PlacedLayer]] = defaultdict(list)
     for (written, _, stretch), alike in found.items():
         each = sum(max(1, round(calls[layer.name] / len(batches))) for layer in alike)
         placed[written].append(PlacedLayer(LayerCopy(alike[0]), stretch, each))
@@ -72,7 +74,7 @@ class LayersWorkload(Workload):
     """All the placed layers in one variant."""
 
     def __init__(
-        self, placed: Sequence[PlacedLayer], variant: str, timer: BudgetTimer, gradient_cost: GradientCost
+        self, placed: Sequence[PlacedLayer], variant: Variant, timer: BudgetTimer, gradient_cost: GradientCost
     ) -> None:
         self.variant = variant
         self._layers = [(each, LayerWorkload(each.copy, variant, timer, gradient_cost)) for each in placed]
@@ -93,7 +95,9 @@ class LayersWorkload(Workload):
 
     def gradient_curve(self) -> tuple[tuple[float, float, float], ...]:
         """``gradient_seconds`` in the form that a ``Fit`` stores."""
-        layers = [(each, layer) for each, layer in self._layers if self.variant == "packed" and each.copy.sliced[True]]
+        layers = [
+            (each, layer) for each, layer in self._layers if self.variant is Variant.PACKED and each.copy.sliced[True]
+        ]
         if not layers:
             return ()
         knots = np.array([positions / each.stretch for each, layer in layers for positions in layer.gradient_knots()])
@@ -144,6 +148,7 @@ class ModelWorkload(Workload):
         self._prepare, self._device, self._timer, self._layers = prepare, device, timer, layers
         self.shortest = max(1, shortest)
 
+    @user_code(only=RuntimeError)
     def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
         return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width), self._device))
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..results.batch import Batch
+from ..support.guards import UserCodeError
 from .budget import BudgetTimer, median_interval
-from .workload import TimedRun, Workload, is_ragged, one_line, resized
+from .workload import TimedRun, Workload, is_ragged, resized
 
 _MOST_RUNS = 21
 _RUNS_WANTED = 8  # Of each batch, before the budget goes on further batches.
@@ -59,8 +60,8 @@ class _TimedBatch:
         if task.failure is None:
             try:
                 self.runs.append(task.workload.time(self.batch, min(self.limit, max(self.cost, timer.left))))
-            except Exception as error:
-                task.failure = one_line(error)
+            except UserCodeError as error:
+                task.failure = str(error)
             timer.report()
 
 
@@ -97,7 +98,7 @@ class _BatchKind:
             few = Batch((*ordered[: rows - 1], ordered[-1]), narrow.width)
             try:
                 seconds = self._warm_time(few, timer, share)
-            except Exception:  # A model may insist on its batch size.
+            except UserCodeError:  # A model may insist on its batch size.
                 break
             grown = min(len(ordered), 8 * rows)
             # Few rows mostly cost the time to read the weights, so more rows cost less than in proportion.
@@ -108,7 +109,7 @@ class _BatchKind:
         while True:
             try:
                 seconds = self._warm_time(batch, timer, share)
-            except Exception:
+            except UserCodeError:
                 if batch.width >= real.width:
                     raise
                 # A model may refuse a short batch. Try a longer one, unless it might take all the time.
@@ -215,8 +216,8 @@ def climb(tasks: Sequence[Task], timer: BudgetTimer, among: int) -> None:
             for kind in task.kinds:
                 if timer.left > 0:
                     kind.climb(timer, share)
-        except Exception as error:
-            task.failure = one_line(error)
+        except UserCodeError as error:
+            task.failure = str(error)
 
 
 def run(tasks: Sequence[Task], timer: BudgetTimer) -> None:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from ..results.variant import Variant
+from ..support.formatting import percent, ratio
 from .scheduler import Estimate
 
 
@@ -34,14 +36,14 @@ class VariantTime:
         return max(cut, key=lambda part: part.seconds).shortened if cut else None
 
 
-def winner(packed: VariantTime, dense: VariantTime) -> str | None:
+def winner(packed: VariantTime, dense: VariantTime) -> Variant | None:
     """None when the intervals overlap."""
-    return "packed" if packed.high < dense.low else "dense" if dense.high < packed.low else None
+    return Variant.PACKED if packed.high < dense.low else Variant.DENSE if dense.high < packed.low else None
 
 
-def speed(totals: dict[str, VariantTime], padding: float, loses_fused_kernel: bool) -> str:
+def speed(totals: dict[Variant, VariantTime], padding: float, loses_fused_kernel: bool) -> str:
     """The verdict on speed. ``padding`` is the share of the dense FLOPs that packing skips."""
-    packed, dense = totals["packed"], totals["dense"]
+    packed, dense = totals[Variant.PACKED], totals[Variant.DENSE]
     won = winner(packed, dense)
     if won is None:
         sentence = "There is no clear difference between packed and dense here"
@@ -50,14 +52,14 @@ def speed(totals: dict[str, VariantTime], padding: float, loses_fused_kernel: bo
         elif packed.extrapolated or dense.extrapolated:
             sentence += ", as far as this budget can tell from batches too slow to run in full"
         else:
-            sentence += f", although packing skips {_percent(padding)} of the FLOPs"
-    elif won == "packed":
+            sentence += f", although packing skips {percent(padding)} of the FLOPs"
+    elif won is Variant.PACKED:
         sentence = f"Packing is {_gain(packed, dense, 'faster')}"
-        sentence += f", because it skips the {_percent(padding)} of the FLOPs that go on padding" if padding else ""
+        sentence += f", because it skips the {percent(padding)} of the FLOPs that go on padding" if padding else ""
     else:
         sentence = f"Packing is {_gain(dense, packed, 'slower')}, because "
         sentence += _why_slower(packed, dense, padding, loses_fused_kernel)
-    accelerated, best = totals.get("accelerated"), min(packed, dense, key=lambda total: total.seconds)
+    accelerated, best = totals.get(Variant.ACCELERATED), min(packed, dense, key=lambda total: total.seconds)
     if accelerated and accelerated.high < best.low:
         sentence += f"; rp.accelerate is {_factor(accelerated, best)} faster than the better of the two"
     elif accelerated and accelerated.high < packed.low:
@@ -71,7 +73,7 @@ def results(outputs: float | None, states: float | None) -> str:
     return f"; dense gives different {' and '.join(names)}" if names else ""
 
 
-def method(totals: dict[str, VariantTime], calls: int, backward: bool) -> str:
+def method(totals: dict[Variant, VariantTime], calls: int, backward: bool) -> str:
     parts = [part for total in totals.values() for part in total.parts]
     timed = min(sum(part.batches for part in total.parts) for total in totals.values())
     fewest, most = min(part.runs for part in parts), max(part.runs for part in parts)
@@ -82,7 +84,7 @@ def method(totals: dict[str, VariantTime], calls: int, backward: bool) -> str:
     return f"The recurrent layers, {passes}, with packing and unpacking: the median of {runs} of {batches}{scaled}."
 
 
-def caveats(totals: dict[str, VariantTime]) -> list[str]:
+def caveats(totals: dict[Variant, VariantTime]) -> list[str]:
     cuts = [
         f"{variant} on {total.shortened[0]:,} of {total.shortened[1]:,} steps"
         if total.shortened
@@ -96,7 +98,7 @@ def caveats(totals: dict[str, VariantTime]) -> list[str]:
         # Only many batches tell a cost of new shapes from one slow run.
         if extra > 0.25 and sum(part.batches for part in total.parts) >= 4:
             notes.append(
-                f"The first {variant} run of each batch took {_percent(extra)} longer, which is left out. A loop pays "
+                f"The first {variant} run of each batch took {percent(extra)} longer, which is left out. A loop pays "
                 "such set-up costs until it has met each shape."
             )
     return notes
@@ -113,10 +115,8 @@ def _why_slower(packed: VariantTime, dense: VariantTime, padding: float, loses_f
     if not padding:
         return "these batches have no padding to skip, and packing and unpacking take time"
     if loses_fused_kernel:
-        return f"{unfused}, which costs more than skipping {_percent(padding)} of the FLOPs saves"
-    return (
-        f"packing, unpacking and steps of varying size cost more than skipping {_percent(padding)} of the FLOPs saves"
-    )
+        return f"{unfused}, which costs more than skipping {percent(padding)} of the FLOPs saves"
+    return f"packing, unpacking and steps of varying size cost more than skipping {percent(padding)} of the FLOPs saves"
 
 
 def _gain(fast: VariantTime, slow: VariantTime, word: str) -> str:
@@ -124,23 +124,13 @@ def _gain(fast: VariantTime, slow: VariantTime, word: str) -> str:
     if fast.extrapolated or slow.extrapolated:
         cut = slow.shortened or fast.shortened
         source = f"{cut[0]:,} of {cut[1]:,} steps" if cut else "part of a backward"
-        text += f" (about {_times(slow.seconds / fast.seconds)}, extrapolated from {source})"
+        text += f" (about {ratio(slow.seconds / fast.seconds)}, extrapolated from {source})"
     return text
 
 
 def _factor(fast: VariantTime, slow: VariantTime) -> str:
     if fast.extrapolated or slow.extrapolated:
         bound = slow.low / fast.high
-        unit = 1 if bound >= 10 else 0.1 if bound >= 1.2 else 0.01
-        return f"at least {_times(math.floor(bound / unit) * unit)}"
-    return _times(slow.seconds / fast.seconds)
-
-
-def _times(ratio: float) -> str:
-    return f"{ratio:,.{0 if ratio >= 9.95 else 1 if ratio >= 1.195 else 2}f}×"
-
-
-def _percent(share: float) -> str:
-    if 0.995 <= share < 1:
-        return "over 99%"
-    return f"{share:.0%}" if share >= 0.01 else f"{100 * share:.1g}%"
+        unit = 1 if bound >= 10 else 0.1 if bound >= 2 else 0.01
+        return f"at least {ratio(math.floor(bound / unit) * unit)}"
+    return ratio(slow.seconds / fast.seconds)

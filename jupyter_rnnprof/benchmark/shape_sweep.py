@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..results.batch import Batch
+from ..support.guards import UserCodeError
 from .budget import BudgetTimer
-from .workload import Workload, one_line
+from .workload import Workload
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # The kinds of batch that the policies make: (longest row over width, mean row over longest row).
@@ -80,8 +81,8 @@ class ShapeSweep:
         if 1.2 * min(self.runs[batch]) < self._timer.left:
             try:
                 self.runs[batch].append(self.workload.time(batch).seconds)
-            except Exception as error:
-                self.refusal = one_line(error)
+            except UserCodeError as error:
+                self.refusal = str(error)
             self._timer.report()
 
     def _first(self, refusals: int) -> int | None:
@@ -115,8 +116,8 @@ class ShapeSweep:
             # A cold run overstates the cost, which would hold the sweep back.
             if (not self.runs or runs[0] < cap / 10) and runs[0] < self._timer.left:
                 runs.append(self.workload.time(batch).seconds)
-        except Exception as error:
-            self.refusal = one_line(error)
+        except UserCodeError as error:
+            self.refusal = str(error)
             self._close_like(batch)
             return False
         self.runs[batch] = runs

@@ -21,7 +21,7 @@ class Workload(ABC):
 
     @abstractmethod
     def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
-        """Run once. It raises whatever the user's model or torch raises."""
+        """Run once. ``UserCodeError`` if the user's model or torch refuses the batch."""
 
     def work(self, batch: Batch) -> float:
         """A number that the time is roughly proportional to, among batches with the same rows."""
@@ -55,9 +55,3 @@ def resized(batch: Batch, width: int, shortest: int = 1) -> Batch:
     if is_ragged(batch) and shortest < min(lengths) == max(lengths):
         lengths[batch.lengths.index(min(batch.lengths))] -= 1
     return Batch(tuple(lengths), width)
-
-
-def one_line(error: BaseException) -> str:
-    """An exception as it is quoted in a note."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:160]}" if lines else type(error).__name__

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from ..diff.changes import diff
 from ..diff.limits import LimitedFigure, rulings
-from ..distributed.folder import read_folder
-from ..results import storage
-from ..results.result import Result
+from ..distributed.folder import read_profile
 from ..support import formatting
 from ..support.errors import InputError
 from ..support.files import write_text
@@ -35,7 +33,7 @@ def execute(args: argparse.Namespace) -> int:
         raise InputError("--per-layer has no limit to apply. Add --max-flops, --max-waste or --max-time.")
     if args.output and Path(args.output).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} is not the name of a page. End it with .html.")
-    changes = diff(_read(args.before), _read(args.after))
+    changes = diff(read_profile(args.before), read_profile(args.after))
     if args.output:
         from ..views.document.html import page
 
@@ -45,7 +43,3 @@ def execute(args: argparse.Namespace) -> int:
     if shown := [each for each in ruled if each.layer is None or not each.passed]:
         print("", *(formatting.printable(diff_words.ruling(each)) for each in shown), sep="\n")
     return int(not all(each.passed for each in ruled))
-
-
-def _read(path: str) -> Result:
-    return read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..recording.file import Recording, open_recording
 from ..recording.manifest import Call, name_matches
+from ..results.variant import Variant
 from ..support import formatting
 from ..support.errors import InputError
 from ..support.formatting import aligned
@@ -74,7 +75,7 @@ def _tensors(call: Call) -> Iterator[tuple[str, str, str]]:
 
 def _listing(recording: Recording, call: Call) -> list[str]:
     modes = [call.device, "training" if call.training else "eval"]
-    modes += ["packed"] * ("batch_sizes" in call.tensors) + [f"autocast {call.autocast}"] * bool(call.autocast)
+    modes += [Variant.PACKED] * ("batch_sizes" in call.tensors) + [f"autocast {call.autocast}"] * bool(call.autocast)
     lines = [formatting.printable(f"Step {call.step}: {call.layer} ({call.kind}; {', '.join(modes)})")]
     if settings := [
         f"{name.removeprefix('config.')}={each!r}" for name, each in call.settings.items() if each is not None

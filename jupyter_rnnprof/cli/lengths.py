@@ -7,7 +7,8 @@ from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
 from ..lengths.distribution import Lengths
 from ..lengths.presets import PRESETS
 from ..lengths.readers.reading import note_on_zeros, read_lengths
-from ..support.errors import InputError
+from ..support.errors import ColumnError
+from ..support.formatting import aligned, percent
 
 _ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
 
@@ -27,8 +28,9 @@ def execute(args: argparse.Namespace) -> int:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Rows of length zero are printed below.
             lengths = read_lengths(args.file, args.column)
         epochs = [plan_epoch(lengths, name, args.batch_size, args.max_length, args.max_tokens) for name in _ORDER]
-    except InputError as error:
-        raise InputError(str(error).replace("column=.", "--column.").replace("column=", "--column ")) from None
+    except ColumnError as error:
+        flag = error.way_out.replace("column=.", "--column.").replace("column=", "--column ")
+        raise ColumnError(error.cause, flag) from None
     print("\n".join([*_description(lengths, epochs[0]), "", *_table(epochs)]))
     return 0
 
@@ -44,8 +46,8 @@ def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
     if epoch.truncated_rows:
         lines.append(
             f"Cutting at {epoch.lengths.longest:,} shortens {epoch.truncated_rows:,} rows "
-            f"({epoch.truncated_rows / lengths.count:.2%}) and loses {epoch.lost_positions:,} steps "
-            f"({epoch.lost_positions / lengths.total:.2%})."
+            f"({percent(epoch.truncated_rows / lengths.count, 2)}) and loses {epoch.lost_positions:,} steps "
+            f"({percent(epoch.lost_positions / lengths.total, 2)})."
         )
     return lines
 
@@ -55,17 +57,14 @@ def _table(epochs: list[Epoch]) -> list[str]:
     rows += [
         (
             epoch.policy,
-            f"{epoch.padding_share:.2%}",
+            f"{percent(epoch.padding_share, 2)}",
             f"{round(epoch.padded_positions):,}",
             f"{epoch.batch_count:,}",
             _basis(epoch),
         )
         for epoch in epochs
     ]
-    widths = [max(len(row[index]) for row in rows) for index in range(4)]
-    return [f"At batch size {epochs[0].batch_size:,}:"] + [
-        "  ".join([row[0].ljust(widths[0]), *(row[i].rjust(widths[i]) for i in (1, 2, 3)), row[4]]) for row in rows
-    ]
+    return [f"At batch size {epochs[0].batch_size:,}:", *aligned(rows, "<>>><")]
 
 
 def _basis(epoch: Epoch) -> str:

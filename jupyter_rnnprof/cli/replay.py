@@ -97,6 +97,6 @@ def _timings(comparison: Comparison) -> list[str]:
     table = aligned(rows, "<>>>>") if comparison.seconds else []
     gaps = (("outputs on real steps", comparison.output_difference), ("final states", comparison.state_difference))
     differences = [
-        f"Dense {what} differ from packed ones by up to {formatting.share(gap)}." for what, gap in gaps if gap
+        f"Dense {what} differ from packed ones by up to {formatting.percent(gap)}." for what, gap in gaps if gap
     ]
     return list(filter(None, [comparison.verdict, *table, *differences, comparison.method, *comparison.notes]))

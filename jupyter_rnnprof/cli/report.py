@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ..distributed.folder import read_profile
 from ..report import pdf, sources
 from ..report.exporter import export
 from ..support.errors import InputError
@@ -10,6 +11,7 @@ from ..support.files import replacing
 from ..views import text
 from ..views.document import html
 from ..views.document.stored import Heading
+from ..views.panel import sections
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +38,7 @@ def execute(args: argparse.Namespace) -> int:
     browser = pdf.find_browser(args.chromium) if target.suffix.lower() == ".pdf" else None
     with replacing(target) as scratch:
         if notebook is None:
-            from ..api import load
-
-            document = load(source)._document()
+            document = sections.build(read_profile(source))[0]
             page, headings = html.page(document), [Heading(document.title, document.findings)]
         else:
             if args.execute:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..distributed.launcher import this_rank
-from ..recording.limits import DEFAULT_BYTES, MAX_FILE_BYTES
+from ..recording.flags import add_recording_flags, check_recording_flags
 from ..support.errors import InputError
 from ..support.files import writable
-from ..support.flag_types import positive, whole_number
+from ..support.flag_types import expression, positive, whole_number
 from .job import Job
 from .script import Script, print_error
 
@@ -24,15 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-m", dest="as_module", action="store_true", help="run a module, as python -m does")
     add("--skip", type=whole_number(0), default=0, metavar="N", help="warm-up steps to leave out")
     add("--steps", type=whole_number(1), metavar="N", help="stop watching after this many steps; the script runs on")
-    add("--lengths", type=_expression, metavar="EXPR", help="the rows' real lengths, evaluated at each model call")
+    add("--lengths", type=expression, metavar="EXPR", help="the rows' real lengths, evaluated at each model call")
     add("--pad-id", type=int, metavar="ID", help="the token id that fills the padding")
-    add("--no-compare", dest="compare", action="store_false", help="skip the timed replays after the script")
-    add("--budget", type=positive, default=3.0, metavar="SECONDS", help="for each of the two replays (default: 3)")
-    add = parser.add_argument_group("recording").add_argument
-    add("--record", metavar="PATH", help="also store layers' tensors there; under torchrun, a folder")
-    add("--record-layers", action="append", metavar="NAMES", help="names, patterns or classes, with commas between")
-    add("--record-steps", type=whole_number(1), metavar="N", help="the steps to record (default: 1)")
-    add("--record-limit", type=positive, metavar="MIB", help=f"the size cap (default: {DEFAULT_BYTES >> 20})")
+    add("--no-compare", dest="compare", action="store_false", help="skip the timed re-runs after the script")
+    add("--budget", type=positive, default=3.0, metavar="SECONDS", help="for each of the two re-runs (default: 3)")
+    add_recording_flags(parser.add_argument_group("recording", "Under torchrun, PATH is a folder.").add_argument)
 
 
 def own_words(words: Sequence[str]) -> int:
@@ -49,10 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     words = args.rest[1:] if args.rest[:1] == ["--"] else args.rest
     if not words:
         raise InputError("No script is named. Write rnnprof run -o run.json script.py, or -m and a module.")
-    if args.record is None and (args.record_layers or args.record_steps or args.record_limit):
-        raise InputError("The recording has no file to go to. Add --record PATH.")
-    if (args.record_limit or 0) > MAX_FILE_BYTES >> 20:
-        raise InputError(f"--record-limit is above {MAX_FILE_BYTES >> 20:,} MiB, the most that a recording can hold.")
+    check_recording_flags(args)
     script = Script(words[0], words[1:], as_module=args.as_module)
     output, recording = _destination(args.output, ".json"), _destination(args.record, ".safetensors")
     taken = [path.resolve() for path in (output, recording, None if args.as_module else Path(words[0])) if path]
@@ -68,21 +61,13 @@ def execute(args: argparse.Namespace) -> int:
         if not job.end(None if succeeded else stop) and succeeded:
             return 2
         raise
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001 (the interpreter's own last resort)
         print_error(error)
         job.end(error)
         if isinstance(error, KeyboardInterrupt):
             script.die_interrupted()
         return 1
     return 0 if job.end(None) else 2
-
-
-def _expression(text: str) -> str:
-    try:
-        compile(text, "--lengths", "eval")
-    except (SyntaxError, ValueError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a Python expression") from None
-    return text
 
 
 def _destination(given: str | None, suffix: str) -> Path | None:

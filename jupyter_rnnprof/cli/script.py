@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..support.errors import InputError
+from ..support.guards import UserCodeError, user_code
 from ..support.tracebacks import hide_profiler
 
 _COMMANDS = str(Path(__file__).parent) + os.sep
@@ -82,8 +83,9 @@ def print_error(error: BaseException) -> None:
     error.__traceback__ = _without_our_frames(error.__traceback__)
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
     try:
-        sys.excepthook(type(error), error, error.__traceback__)
-    except Exception:
+        with user_code():
+            sys.excepthook(type(error), error, error.__traceback__)
+    except UserCodeError:
         sys.__excepthook__(type(error), error, error.__traceback__)
 
 

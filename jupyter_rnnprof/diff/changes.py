@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ..results.cost import Cost
 from ..results.layer import Layer
 from ..results.result import Environment, Result
+from ..support.formatting import listed, percent, plural
 
 # Two runs of one program differ by more than the spread of their steps shows: clocks, caches and neighbours drift.
 DRIFT = 0.10
@@ -249,14 +250,14 @@ def _flops_doubt(before: Result, after: Result) -> str | None:
     if reason := _incomplete(before, after):
         return reason
     if new := sorted(after.uncounted.keys() - before.uncounted.keys()):
-        return f"the second run has operators that were not counted ({', '.join(new[:3])})"
+        return f"the second run has operators that were not counted ({listed(new)})"
     return None
 
 
 def _time_doubt(before: Result, after: Result) -> str | None:
     old, new = (
         f"{run.environment.hardware}, {run.environment.device.partition(':')[0]}, "
-        f"{run.environment.threads} thread{'s' * (run.environment.threads != 1)}"
+        f"{plural(run.environment.threads, 'thread')}"
         for run in (before, after)
     )
     return f"the runs are from different set-ups ({old}; then {new})" if old != new else _incomplete(before, after)
@@ -273,9 +274,10 @@ def _notes(before: Result, after: Result, per_step: bool, renamed: tuple[str, st
         if not math.isclose(old, new):
             notes.append(f"The data differ: a batch had {old:,.1f} real steps on average, and now has {new:,.1f}.")
     if (drift := _contention_drift(before, after)) >= _NOTABLE_CONTENTION:
+        waited = " and ".join(percent(run.timing.contention) for run in (before, after))
         notes.append(
-            f"The machine was busy: the runs waited for a free core for {before.timing.contention:.0%} and "
-            f"{after.timing.contention:.0%} of their time, so a change of up to {DRIFT + drift:.0%} is noise."
+            f"The machine was busy: the runs waited for a free core for {waited} of their time, "
+            f"so a change of up to {percent(DRIFT + drift)} is noise."
         )
     if renamed:
         notes.append(f"The model {renamed[0]} is taken to be the one now called {renamed[1]}.")

@@ -8,12 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..results import storage
+from ..results.notes import Note, NoteKind
 from ..results.ranks import name_ranks
 from ..results.result import Result
 from ..support.errors import InputError
+from ..support.formatting import listed
 from .merge import merge, origin_of, ranks_of
 
 _CLOCK_SKEW_SECONDS = 60.0
+
+
+def read_profile(path: str | os.PathLike[str]) -> Result:
+    """A saved profile, or the merge of a folder of ranks."""
+    return read_folder(path) if Path(path).expanduser().is_dir() else storage.read(path)
 
 
 def read_folder(path: str | os.PathLike[str]) -> Result:
@@ -42,12 +49,11 @@ def read_folder(path: str | os.PathLike[str]) -> Result:
 
     notes = []
     if stale := sorted(file.name for file in ranked.keys() - files.values()):
-        more = f" and {len(stale) - 4:,} more" if len(stale) > 4 else ""
-        notes.append(f"Left out, as stale or from another job: {', '.join(stale[:4])}{more}.")
+        notes.append(f"Left out, as stale or from another job: {listed(stale, 4)}.")
     if apart := [origin_of(result).rank for result in results if _ended_before(result, newest)]:
         notes.append(f"The files may be from different jobs: {name_ranks(apart)} had ended before the last one began.")
     merged = merge(results)
-    return replace(merged, notes=(*notes, *merged.notes))
+    return replace(merged, notes=(*(Note(NoteKind.RANKS, text) for text in notes), *merged.notes))
 
 
 @contextmanager

@@ -10,12 +10,11 @@ from typing import Any
 from ..results.batch import Evidence
 from ..results.cost import total_cost
 from ..results.layer import Layer
+from ..results.notes import Note, NoteKind, NoteLog
 from ..results.ranks import Member, Origin, Ranks, name_ranks
 from ..results.result import Result
 from ..results.timing import Step, Timing
 from .waiting import predict_waiting
-
-_MAX_NOTES = 12
 
 
 def ranks_of(result: Result) -> Ranks:
@@ -74,7 +73,7 @@ def _member(result: Result) -> Member:
     return Member(origin.rank, origin.host, *figures, stopped_by=result.stopped_by)
 
 
-def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[str, ...]:
+def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[Note, ...]:
     notes = [f"Work is summed over {len(results):,} of {ranks.world_size:,} ranks, and times are the mean of those."]
     timed = [origin_of(result).rank for result in results if result.comparison or result.calibration]
     if timed:
@@ -83,9 +82,10 @@ def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[str, ...]:
         notes.append(f"Missing: {name_ranks(ranks.missing)}. No figure includes what is missing.")
     if len({(result.environment.hardware, result.environment.threads) for result in results}) > 1:
         notes.append(f"The ranks' hardware or thread counts differ. Those shown are rank {ranks.members[0].rank}'s.")
-    own = list(dict.fromkeys(note for result in results for note in result.notes))
-    kept = max(_MAX_NOTES, len(results[0].notes))
-    return (*notes, *own[:kept], *[f"The ranks' own files have {len(own) - kept:,} more notes."] * (len(own) > kept))
+    own = NoteLog()
+    for note in chain.from_iterable(result.notes for result in results):
+        own.add(note.kind, note.text)
+    return (*(Note(NoteKind.RANKS, text) for text in notes), *own)
 
 
 def _first(values: Iterable[Any]) -> Any:

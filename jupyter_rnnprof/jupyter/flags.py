@@ -2,32 +2,19 @@
 
 import argparse
 import keyword
-import math
 import re
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from ..recording.limits import DEFAULT_BYTES
+from ..recording.flags import add_recording_flags, check_recording_flags
+from ..support.errors import InputError
+from ..support.flag_types import expression, positive
 
 # Unlike a shell's words, these keep inner quotes and backslashes: `batch["len"]`, `C:\runs`.
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
-
-
-@dataclass(frozen=True)
-class MagicFlags:
-    output: str | None
-    lengths: str | None
-    pad_id: str | None
-    compare: bool
-    budget: float
-    record: str | None
-    record_layers: list[str] | None
-    record_steps: int | None
-    record_limit: float | None
 
 
 class _MagicParser(argparse.ArgumentParser):
@@ -40,43 +27,20 @@ class _JoinWords(argparse.Action):
 
     def __call__(self, parser: argparse.ArgumentParser, flags: argparse.Namespace, words: object, *_: object) -> None:
         assert isinstance(words, list)
-        text = _unquoted(" ".join(words))
         try:
-            compile(text, "<flag>", "eval")
-        except (SyntaxError, ValueError):
-            raise argparse.ArgumentError(self, f"{text!r} is not a Python expression") from None
-        setattr(flags, self.dest, text)
+            setattr(flags, self.dest, expression(_unquoted(" ".join(words))))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 def _unquoted(word: str) -> str:
     return word[1:-1].strip() if _QUOTED.fullmatch(word) else word
 
 
-def _name(word: str) -> str:
-    name = _unquoted(word)
+def _name(name: str) -> str:
     if not name.isidentifier() or keyword.iskeyword(name):
         raise argparse.ArgumentTypeError(f"{name!r} is not a variable name")
     return name
-
-
-def _names(word: str) -> list[str]:
-    return [name.strip() for name in _unquoted(word).split(",") if name.strip()]
-
-
-def _positive(word: str) -> float:
-    try:
-        number = float(_unquoted(word))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise argparse.ArgumentTypeError(f"{word} is not a number above 0")
-    return number
-
-
-def _count(word: str) -> int:
-    if not word.isdecimal() or not int(word):
-        raise argparse.ArgumentTypeError(f"{word} is not a whole number above 0")
-    return int(word)
 
 
 class _Formatter(argparse.HelpFormatter):
@@ -88,9 +52,12 @@ def _parser() -> _MagicParser:
     parser = _MagicParser(
         "%%rnnprof", add_help=False, allow_abbrev=False, formatter_class=lambda prog: _Formatter(prog, width=100)
     )
-    add = parser.add_argument
+
+    def add(*names: str, type: Any = str, **options: Any) -> None:
+        parser.add_argument(*names, type=lambda word: type(_unquoted(word)), **options)
+
     add("-o", "--output", metavar="NAME", type=_name, help="bind the Profile to this variable, even if the cell fails")
-    add(
+    parser.add_argument(
         "--lengths",
         metavar="EXPR",
         nargs="+",
@@ -98,42 +65,37 @@ def _parser() -> _MagicParser:
         help="the rows' real lengths, for padding that nothing reveals; evaluated at each model call, so it may name "
         "the loop's variable",
     )
-    add(
+    parser.add_argument(
         "--pad-id",
         metavar="ID",
         nargs="+",
         action=_JoinWords,
         help="the token id that fills the padding: a number, or an expression evaluated before the cell runs",
     )
-    add("--no-compare", dest="compare", action="store_false", help="skip all timed replays after the cell")
+    parser.add_argument(
+        "--no-compare", dest="compare", action="store_false", help="skip all timed re-runs after the cell"
+    )
     add(
         "--budget",
         metavar="SECONDS",
-        type=_positive,
+        type=positive,
         default=3.0,
         help="time allowed for packed against dense, and again for calibrating predicted times (default 3)",
     )
-    add("--record", metavar="PATH", type=_unquoted, help="store layers' tensors there, for `rnnprof replay`")
-    add(
-        "--record-layers",
-        metavar="NAMES",
-        type=_names,
-        action="extend",
-        help="names, patterns or classes, with commas between (default all)",
-    )
-    add("--record-steps", metavar="N", type=_count, help="the iterations to record (default 1)")
-    add("--record-limit", metavar="MIB", type=_positive, help=f"the size cap (default {DEFAULT_BYTES >> 20})")
+    add_recording_flags(add)
     return parser
 
 
-def parse(line: str) -> MagicFlags:
+def parse(line: str) -> argparse.Namespace:
     """The flags on the magic's first line, or a ``UsageError``."""
     words = list(takewhile(lambda word: not word.startswith("#"), _WORD.findall(line)))
     if {"-h", "--help"} & set(words):
         raise UsageError(f"the cell was not run.\n{manual()}")
-    flags = MagicFlags(**vars(_parser().parse_args(words)))
-    if flags.record is None and (flags.record_layers or flags.record_steps or flags.record_limit):
-        refuse("the recording has no file to go to. Add --record PATH.")
+    flags = _parser().parse_args(words)
+    try:
+        check_recording_flags(flags)
+    except InputError as error:
+        refuse(str(error))
     return flags
 
 

@@ -9,6 +9,8 @@ from html import escape
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
+from ..support.formatting import percent
+
 _INTERVAL = 0.2  # Seconds between repaints, which take time from what is being measured.
 _WIDTH = 20
 
@@ -37,7 +39,7 @@ class ProgressBar:
     def _show(self, label: str, done: float) -> None:
         if time.monotonic() - self._painted_at < _INTERVAL:
             return
-        line = f"[{'#' * round(done * _WIDTH):<{_WIDTH}}] {done:4.0%} {label}"
+        line = f"[{'#' * round(done * _WIDTH):<{_WIDTH}}] {percent(done, 0):>4} {label}"
         html = f'<progress value="{done:.3f}" max="1" style="vertical-align:middle"></progress> {escape(label)}…'
         self._paint(line, {"text/plain": line, "text/html": html})
         self._painted_at = time.monotonic()

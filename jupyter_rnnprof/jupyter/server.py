@@ -96,11 +96,12 @@ def _load_jupyter_server_extension(server: Any) -> None:
 
 
 def _print_document(path: str) -> None:
-    from ..api import load
+    from ..results import storage
     from ..views.document.stored import to_json
+    from ..views.panel import sections
 
     try:
-        print(json.dumps(to_json(load(path)._document())))
+        print(json.dumps(to_json(sections.build(storage.read(path))[0])))
     except InputError as error:
         sys.exit(str(error))
 

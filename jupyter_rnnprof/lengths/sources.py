@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..support.errors import InputError
+from ..support.errors import ColumnError, InputError
 from .distribution import Lengths, whole_numbers
 from .readers.columns import choose_columns, names_a_length, names_an_id
 from .readers.items import measure_items
@@ -48,9 +48,7 @@ def as_lengths(source: Any) -> Lengths:
 def _of_name(source: str | os.PathLike[str]) -> Lengths:
     try:
         return read_lengths(source)
-    except InputError as error:
-        if "column=" not in str(error):
-            raise
+    except ColumnError as error:
         raise InputError(f"{error} rp.read_lengths takes column=; give its result in place of the path.") from None
 
 

@@ -8,7 +8,8 @@ from typing import Literal
 from ..lengths.batching import Epoch
 from ..results.calibration import REST, Prediction
 from ..results.result import Result
-from .observed import VARIANTS, ObservedBatches
+from ..results.variant import Variant
+from .observed import ObservedBatches
 
 GainBasis = Literal["measured", "predicted", "extrapolated", "upper bound", "unknown"]
 _SHARE_ERROR = 0.4  # Relative, in the smaller of the recurrent layers' share of the time and the rest's.
@@ -29,21 +30,21 @@ class Forecast:
     def __init__(self, result: Result, observed: ObservedBatches | None) -> None:
         self._result, self._own = result, observed.epoch if observed else None
         self.variants = result.calibration.variants if result.calibration else ()
-        self._compared = {variant: ratio for variant in VARIANTS if (ratio := self._compare(variant))}
-        self._corrections = {
+        self._compared = {variant: ratio for variant in Variant if (ratio := self._compare(variant))}
+        self._corrections: dict[Variant | None, float] = {
             variant: ratio.value * now.seconds / then.seconds
             for variant, ratio in self._compared.items()
             if (now := self._fitted(self._own, None)) and (then := self._fitted(self._own, variant))
         }
 
-    def predict(self, epoch: Epoch, variant: str | None = None) -> Prediction | None:
+    def predict(self, epoch: Epoch, variant: Variant | None = None) -> Prediction | None:
         """The time of one pass."""
-        time, factor = self._fitted(epoch, variant), self._corrections.get(variant or "", 1.0)
+        time, factor = self._fitted(epoch, variant), self._corrections.get(variant, 1.0)
         return time and replace(time, seconds=factor * time.seconds, low=factor * time.low, high=factor * time.high)
 
-    def ratio(self, now: Epoch, epoch: Epoch, variant: str | None) -> Ratio | None:
+    def ratio(self, now: Epoch, epoch: Epoch, variant: Variant | None) -> Ratio | None:
         """Of going from ``now``, as written, to ``epoch`` in ``variant``."""
-        compared = self._compared.get(variant or "")
+        compared = self._compared.get(variant) if variant else None
         if compared and now is epoch is self._own:
             return compared
         before, after = self.predict(now), self.predict(epoch, variant)
@@ -63,7 +64,7 @@ class Forecast:
     def _fitted(self, epoch: Epoch | None, variant: str | None) -> Prediction | None:
         return self._result.calibration.predict(epoch, variant) if self._result.calibration and epoch else None
 
-    def _drift(self, first: Epoch, second: Epoch, variant: str | None) -> float:
+    def _drift(self, first: Epoch, second: Epoch, variant: Variant | None) -> float:
         """The error of a ratio of two times from one fit, which cancels as far as the batches are alike."""
         one, other = self._fitted(first, variant), self._fitted(second, variant)
         if first is second or one is None or other is None:
@@ -72,7 +73,7 @@ class Forecast:
         apart += abs(math.log(first.lengths.mean / second.lengths.mean))
         return max(_error(one.low, one.high), _error(other.low, other.high)) * min(1.0, 0.2 + apart)
 
-    def _compare(self, variant: str) -> Ratio | None:
+    def _compare(self, variant: Variant) -> Ratio | None:
         comparison = self._result.comparison
         if comparison is None or variant == comparison.written:
             return None

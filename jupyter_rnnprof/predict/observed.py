@@ -10,9 +10,8 @@ from ..lengths import shapes
 from ..lengths.batching import Epoch, plan_epoch
 from ..lengths.distribution import Lengths, exact_dot
 from ..results.result import Result
+from ..results.variant import Variant
 from ..support.arrays import Ints
-
-VARIANTS = ("packed", "dense", "accelerated")
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Setting:
     batch_size: int = 32
     max_length: int | None = None
     max_tokens: int | None = None
-    variant: str | None = None
+    variant: Variant | None = None
 
     def plan(self, lengths: Lengths) -> Epoch:
         return plan_epoch(lengths, self.batching, self.batch_size, self.max_length, self.max_tokens)
@@ -83,12 +82,10 @@ def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_pos
     return Setting("random", batch_size)
 
 
-def written_variant(result: Result) -> str | None:
+def written_variant(result: Result) -> Variant | None:
     """How the recurrent layers ran, by most of their work; None for a model that has none."""
-    work = Counter[str]()
+    work = Counter[Variant]()
     for layer in result.layers:
         if layer.recurrent:
-            work["dense" if not layer.packed else "accelerated" if layer.accelerated else "packed"] += (
-                layer.forward.macs
-            )
+            work[Variant.of(layer.packed, layer.accelerated)] += layer.forward.macs
     return work.most_common(1)[0][0] if work else None

@@ -9,10 +9,12 @@ from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
 from ..results.cost import Cost
 from ..results.result import Result
+from ..results.variant import Variant
 from ..support.errors import InputError
+from ..support.formatting import listed, percent
 from .epoch_cost import EpochCost, LayerFormulas, formulas_of
 from .forecast import Forecast
-from .observed import VARIANTS, Setting, observed_in, written_variant
+from .observed import Setting, observed_in, written_variant
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,8 +45,9 @@ class WhatIf:
                 f"{each:,.{'0f' if each >= 99.5 else '3g'}}" for each in (self.seconds, *self.interval)
             )
             time = f"{seconds} s ({low} to {high}{'; extrapolated' if self.extrapolated else ''})"
+        padding = percent(self.padding_share, 2)
         lines = [
-            f"One pass: {self.real_steps:,} real steps in {self.batches:,} batches, {self.padding_share:.2%} padding",
+            f"One pass: {self.real_steps:,} real steps in {self.batches:,} batches, {padding} padding",
             f"Predicted forward MACs: {macs}",
             f"Predicted time: {time}",
         ]
@@ -61,19 +64,17 @@ def what_if(
     max_length: int | None = None,
     *,
     max_tokens: int | None = None,
-    variant: str | None = None,
+    way: str | None = None,
 ) -> WhatIf:
     """One pass over ``lengths``: anything ``as_lengths`` takes, or None for those that the cell was seen to use.
 
-    ``max_tokens`` is the budget of the token-budget policy. ``variant`` runs the recurrent layers "packed", "dense" or
-    "accelerated", and by default as written.
+    ``max_tokens`` is the budget of the token-budget policy. ``way`` names a ``Variant``, by default the one written.
     """
     if max_tokens is not None and policy_named(batching) != "token-budget":
         raise InputError(f'max_tokens does not apply to batching={batching!r}. Give batching="token-budget" with it.')
-    if variant is not None and variant not in VARIANTS:
-        raise InputError(f"way is {variant!r}. Choose one of {', '.join(VARIANTS)}, or None for the model as written.")
+    variant = None if way is None else Variant.named(way)
     if variant is not None and written_variant(result) is None:
-        raise InputError(f"way is {variant!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
+        raise InputError(f"way is {way!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
     epoch = Setting(batching, batch_size, max_length, max_tokens).plan(lengths_for(result, lengths))
     parts = formulas_of(result)
     work = cost_on(result, parts, epoch, variant)
@@ -112,8 +113,8 @@ def lengths_for(result: Result, source: Any) -> Lengths:
     return lengths
 
 
-def cost_on(result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: str | None) -> EpochCost:
-    work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant != "dense")
+def cost_on(result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: Variant | None) -> EpochCost:
+    work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant.skips_padding)
     work.known = not (result.changes_beyond and _is_too_wide(result, epoch))
     return work
 
@@ -122,11 +123,11 @@ def _is_too_wide(result: Result, epoch: Epoch) -> bool:
     return result.checked_width is not None and int(epoch.widths.max()) > result.checked_width
 
 
-def _is_accelerated(result: Result, variant: str | None) -> bool:
-    return variant == "accelerated" if variant else any(layer.accelerated for layer in result.layers)
+def _is_accelerated(result: Result, variant: Variant | None) -> bool:
+    return variant is Variant.ACCELERATED if variant else any(layer.accelerated for layer in result.layers)
 
 
-def why_no_time(result: Result, variant: str | None) -> str:
+def why_no_time(result: Result, variant: Variant | None) -> str:
     calibration = result.calibration
     if calibration is None:
         return "Time is unknown: this profile holds no calibration of the model's speed."
@@ -134,7 +135,7 @@ def why_no_time(result: Result, variant: str | None) -> str:
 
 
 def count_notes(
-    result: Result, parts: Sequence[LayerFormulas], work: EpochCost, epoch: Epoch, variant: str | None
+    result: Result, parts: Sequence[LayerFormulas], work: EpochCost, epoch: Epoch, variant: Variant | None
 ) -> list[str]:
     """What qualifies the MACs that ``work`` gave for these parts."""
     notes = []
@@ -145,10 +146,7 @@ def count_notes(
             "that of shorter rows. Profile a batch with longer rows."
         )
     elif unknown:
-        more = f" and {len(unknown) - 3:,} more" if len(unknown) > 3 else ""
-        notes.append(
-            f"FLOPs are unknown: no formula gives the cost of {', '.join(unknown[:3])}{more} on these batches."
-        )
+        notes.append(f"FLOPs are unknown: no formula gives the cost of {listed(unknown)} on these batches.")
     elif not parts and not result.layers:
         notes.append("FLOPs are unknown: no model ran in this profile.")
     elif not parts:
@@ -164,7 +162,7 @@ def count_notes(
     if _is_too_wide(result, epoch) and parts and not unknown:
         notes.append(f"FLOPs were checked up to {result.checked_width:,} steps, and are extrapolated past that.")
     if result.uncounted and parts and not unknown:
-        notes.append(f"FLOPs are a lower bound: {', '.join(sorted(result.uncounted)[:3])} could not be counted.")
+        notes.append(f"FLOPs are a lower bound: {listed(sorted(result.uncounted))} could not be counted.")
     if _is_accelerated(result, variant) and parts and not unknown:
         notes.append("FLOPs are those of packed layers: rp.accelerate also runs some padding where that is quicker.")
     if epoch.lengths.zeros:

@@ -6,7 +6,7 @@ import math
 import os
 import platform
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import __version__
+from ..capture.ledger.steps import StepLog
 from ..results.batch import Batch
 from ..support.errors import InputError
 from ..support.files import replacing
-from .gradients import GradientTap, Source
+from .gradients import GradientTap, Guard, Source
 from .limits import MAX_CALLS, MAX_HEADER_BYTES
 from .manifest import Call, Entry, Manifest, TensorRole
 
@@ -79,18 +80,29 @@ def copy_of(tensor: Tensor) -> Tensor:
 class Collector:
     """The calls kept so far. A call is kept whole or not at all, and room is held for its gradients."""
 
-    def __init__(self, max_bytes: int, failed: Callable[[Exception], None]) -> None:
-        self.room = max_bytes - _FILE_OVERHEAD
-        self.calls: list[Call] = []
-        self._header_room = MAX_HEADER_BYTES - _FILE_OVERHEAD
-        self._failed = failed
-        self._tensors: dict[str, Tensor] = {}
+    def __init__(self, max_bytes: int, guard: Guard) -> None:
+        self._max_bytes, self._guard = max_bytes, guard
         self._taps: list[GradientTap] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.detach()
+        self.room, self._header_room = self._max_bytes - _FILE_OVERHEAD, MAX_HEADER_BYTES - _FILE_OVERHEAD
+        self._calls: list[tuple[Call, StepLog | None]] = []
+        self._taps = []
+        self._tensors: dict[str, Tensor] = {}
         self._latest: dict[tuple[str, str], str] = {}  # The key of each parameter's last copy.
 
-    def add(self, call: Call, tensors: Mapping[str, tuple[TensorRole, Tensor]], opening: BeforeCall) -> bool:
-        """Keep the call, whose ``tensors`` are still to be filled in, unless it would pass a limit."""
-        prefix = f"{len(self.calls)}/{call.layer}/".encode(errors="replace").decode()
+    def calls_before(self, steps: int) -> dict[int, Call]:
+        """The calls of the first steps, each by its place, and with the step that it turned out to be in."""
+        calls = (replace(call, step=0 if step is None else step.index) for call, step in self._calls)
+        return {place: call for place, call in enumerate(calls) if 0 <= call.step < steps}
+
+    def add(
+        self, call: Call, step: StepLog | None, tensors: Mapping[str, tuple[TensorRole, Tensor]], opening: BeforeCall
+    ) -> bool:
+        """Keep the call, whose ``step`` and ``tensors`` are still to be filled in, unless it would pass a limit."""
+        prefix = f"{len(self._calls)}/{call.layer}/".encode(errors="replace").decode()
         entries: dict[str, Entry] = {}
         keys: dict[tuple[bool, int], str] = {}
         new: dict[str, Tensor] = {}
@@ -119,15 +131,15 @@ class Collector:
         text = _CALL_OVERHEAD + 2 * len(json.dumps([call.layer, call.kind, call.settings]))
         text += sum(_TENSOR_OVERHEAD + 10 * len(json.dumps(prefix + name)) for name in (*entries, "lengths"))
         size += text + 8 * _dense_rows(call, tensors)
-        if size > self.room or text > self._header_room or len(self.calls) >= MAX_CALLS:
+        if size > self.room or text > self._header_room or len(self._calls) >= MAX_CALLS:
             return False
         copies = {key: copy_of(value) for key, value in new.items()}
-        tap = GradientTap(self._failed)
+        tap = GradientTap(self._guard)
         tap.attach(sources, outputs, opening.first_node)
         self._tensors |= copies
         self._latest |= {(call.layer, name): each.key for name, each in entries.items() if each.role == "parameter"}
         self._taps.append(tap)
-        self.calls.append(replace(call, tensors=entries))
+        self._calls.append((replace(call, tensors=entries), step))
         self.room, self._header_room = self.room - size, self._header_room - text
         return True
 
@@ -143,20 +155,22 @@ class Collector:
         for tap in self._taps:
             tap.detach()
 
-    def write(self, path: str | os.PathLike[str], batches: Sequence[Batch], notes: Sequence[str]) -> None:
+    def write(self, path: str | os.PathLike[str], steps: int, batches: Sequence[Batch], notes: Sequence[str]) -> None:
         """Write the file, all of it or none. ``batches`` gives dense recurrent calls their lengths."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
         from .file import metadata_for
 
-        tensors, calls = dict(self._tensors), []
-        for index, (call, tap) in enumerate(zip(self.calls, self._taps, strict=False)):
+        kept, calls = self.calls_before(steps), []
+        used = {key for call in kept.values() for key in (call.random_state, *(e.key for e in call.tensors.values()))}
+        tensors = {key: tensor for key, tensor in self._tensors.items() if key in used}
+        for index, call in kept.items():
             prefix = f"{index}/{call.layer}/".encode(errors="replace").decode()
             entries = dict(call.tensors)
             keys: dict[str, str] = {}
             for name, entry in call.tensors.items():
-                if (gradient := tap.gradients.get(entry.key)) is not None:
+                if (gradient := self._taps[index].gradients.get(entry.key)) is not None:
                     key = keys.setdefault(entry.key, f"{prefix}{name} (gradient)")
                     tensors[key] = gradient.to(tensors[entry.key].dtype)
                     entries[name] = replace(entry, gradient=key)

@@ -5,6 +5,7 @@ A hook on an input or a parameter would see the sum over all its users, and one 
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..support import torch_internals
 
 # A node and which of its inputs is meant, or the id of a leaf.
 Edge = Hashable
+Guard = Callable[[], AbstractContextManager[None]]  # Keeps a failure from the user's backward, and hides the copying.
 _NodeGradients = Sequence[Tensor | None]
 
 
@@ -52,8 +54,8 @@ def backward_pass() -> int | None:
 class GradientTap:
     """Keeps the gradients of one backward pass: the first of those that reach the most of a call's tensors."""
 
-    def __init__(self, failed: Callable[[Exception], None]) -> None:
-        self._failed = failed
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self._handles: list[RemovableHandle] = []
         self._pass: int | None = None
         self._best: dict[str, Tensor] = {}
@@ -91,22 +93,18 @@ class GradientTap:
         self._handles.append(node.register_prehook(partial(self._before_node, key, tensor.output_nr, layouts)))
 
     def _before_node(self, key: str, slot: int, layouts: Any, gradients: _NodeGradients) -> None:
-        try:
+        with self._guard():
             if (gradient := gradients[slot]) is not None and self._wanted():
                 self._add(key, gradient, layouts)
-        except Exception as error:
-            self._failed(error)
 
     def _after_node(
         self, feeds: Mapping[str, list[int]], layouts: Mapping[str, Any], gradients: _NodeGradients, _: _NodeGradients
     ) -> None:
-        try:
+        with self._guard():
             for key, indices in feeds.items():
                 for index in indices:
                     if (gradient := gradients[index]) is not None and self._wanted():
                         self._add(key, gradient, layouts[key])
-        except Exception as error:
-            self._failed(error)
 
     def _wanted(self) -> bool:
         if (running := backward_pass()) != self._pass:
@@ -118,15 +116,14 @@ class GradientTap:
         return True
 
     def _add(self, key: str, gradient: Tensor, layouts: Any) -> None:
-        with torch_internals.unobserved():
-            gradient = gradient.detach().to_dense()
-            if layouts is not None:
-                base_strides, view = layouts
-                gradient = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient).as_strided(*view)
-            if key in self._current:
-                self._current[key] += gradient.cpu()
-            else:
-                self._current[key] = gradient.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        gradient = gradient.detach().to_dense()
+        if layouts is not None:
+            base_strides, view = layouts
+            gradient = gradient.new_empty_strided(gradient.shape, base_strides).copy_(gradient).as_strided(*view)
+        if key in self._current:
+            self._current[key] += gradient.cpu()
+        else:
+            self._current[key] = gradient.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     @property
     def gradients(self) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -13,13 +14,17 @@ from torch.nn.modules import module as modules
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
+from ..capture.ledger.steps import StepLog
 from ..capture.naming.layers import LayerId, LayerNames
+from ..results.notes import NoteKind, NoteLog
 from ..results.result import Result
 from ..rules.registry import RECORDERS
 from ..speedup.patch import is_accelerated
 from ..support import torch_internals
 from ..support.errors import InputError
 from ..support.files import writable
+from ..support.formatting import listed, plural
+from ..support.guards import OwnCode, UserCodeError, user_code
 from ..support.torch_internals import unwrapped
 from . import standard
 from .collector import BeforeCall, Collector, can_store, copy_of, flatten
@@ -27,21 +32,12 @@ from .gradients import Source, backward_pass
 from .limits import DEFAULT_BYTES, MAX_CALLS, MAX_FILE_BYTES
 from .manifest import Call, TensorRole, name_matches
 
-_MAX_NOTES = 8
-
 
 class Recorder:
     """Records layers' inputs, lengths, states, parameters, outputs and gradients, and changes nothing in the run.
 
-    Give ``on_step`` to the profiler, which knows where steps begin, and enter both::
-
-        recorder = Recorder("lstm.safetensors", layers=["model.rnn"], steps=2, namespace=user_ns)
-        with recorder, Profile(Options(on_step=recorder.on_step)) as run:
-            train()
-        print(recorder.save(run._record))
-
-    The constructor raises ``InputError`` for a bad argument or a path that cannot be written. Entering and leaving
-    never raise on the recorder's account, and write nothing: call ``save``, after an error too.
+    A ``Session`` enters it and tells it where steps begin. The constructor raises ``InputError`` for a bad argument or
+    a path that cannot be written. Leaving it writes nothing: call ``save``, after an error too.
 
     ``layers`` holds names (``model.rnn`` or ``rnn``), shell patterns or class names; a container stands for all that
     is inside it, and none for every layer. Without ``on_step`` the whole block is one step.
@@ -65,15 +61,15 @@ class Recorder:
         self.path = writable(path)
         self._patterns, self._steps, self._max_bytes = tuple(layers), steps, max_bytes
         self._names = LayerNames(namespace)
-        self._collector = Collector(max_bytes, self._failed)
-        self._step = 0
+        self._collector = Collector(max_bytes, lambda: self._recording("A gradient"))
+        self._step: StepLog | None = None
         self._owner = (0, 0)
         self._handles: list[RemovableHandle] = []
         self._open: dict[int, list[BeforeCall]] = {}
         self._rules: dict[LayerId, Any] = {}
         self._matched: set[str] = set()
         self._left_out: Counter[str] = Counter()
-        self._notes: dict[str, None] = {}
+        self._notes = NoteLog()
 
     def __enter__(self) -> Self:
         self._owner = os.getpid(), threading.get_ident()
@@ -85,10 +81,12 @@ class Recorder:
         self._unhook()
         self._collector.detach()
 
-    def on_step(self, index: int) -> None:
-        """Step ``index`` begins. Steps below 0 are warm-up."""
-        self._step = index
-        if index >= self._steps:
+    def on_step(self, step: StepLog) -> None:
+        self._step = step
+        if step.index == 0:  # Any calls so far have turned out to be warm-up.
+            self._collector.clear()
+            self._left_out.clear()
+        if step.earliest >= self._steps:
             self._unhook()
 
     def save(self, result: Result | None = None) -> str:
@@ -97,25 +95,26 @@ class Recorder:
         ``result`` is the run's profile, which gives dense recurrent layers their lengths. If nothing was recorded,
         no file is written and the sentences say why. Raises ``InputError`` if the file cannot be written.
         """
-        calls, notes = self._collector.calls, self._all_notes()
+        steps = self._steps if result is None else min(self._steps, max(1, len(result.steps)))
+        calls, notes = self._collector.calls_before(steps), self._all_notes()
         if not calls:
             return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
         # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
         batches = result.batches if result is not None and len(result.sequence_ratios) == 1 else ()
-        self._collector.write(self.path, [batch for batch in batches if batch.step < self._steps], notes)
-        layers, mebibytes = len({call.layer for call in calls}), os.path.getsize(self.path) / 2**20
-        what = f"{len(calls):,} call{'s' * (len(calls) > 1)} of {layers:,} layer{'s' * (layers > 1)}"
+        self._collector.write(self.path, steps, batches, notes)
+        layers, mebibytes = len({call.layer for call in calls.values()}), os.path.getsize(self.path) / 2**20
+        what = f"{plural(len(calls), 'call')} of {plural(layers, 'layer')}"
         return " ".join([f"Recorded {what} in {self.path} ({mebibytes:,.2f} MiB).", *notes])
 
     def _all_notes(self) -> list[str]:
         notes = [f"No layer that ran matches {each[:80]!r}." for each in self._patterns if each not in self._matched]
         if self._left_out:
-            names = ", ".join(name[:80] for name in list(self._left_out)[:3]) + (", ..." * (len(self._left_out) > 3))
+            names = listed([name[:80] for name in self._left_out])
             notes.append(
                 f"To stay within {self._max_bytes / 2**20:,.4g} MiB and {MAX_CALLS:,} calls, it leaves out "
                 f"{self._left_out.total():,} of the calls of {names}."
             )
-        return [*notes, *self._notes][:_MAX_NOTES]
+        return [*notes, *(note.text for note in self._notes)]
 
     def _unhook(self) -> None:
         while self._handles:
@@ -136,24 +135,16 @@ class Recorder:
 
     def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         # The profiler may announce step 0 just after this hook, for this very call.
-        if not self._watching() or self._step < -1:
-            return
-        try:
-            with torch_internals.unobserved():
+        if self._watching() and (self._step is None or self._step.index >= -1):
+            with self._recording(f"A call of a {type(layer).__name__[:40]}"):
                 self._prepare(layer, args)
-        except Exception as error:
-            self._failed(error, layer)
 
     def _after(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not self._watching() or not self._open.get(id(layer)):
-            return
-        opening = self._open[id(layer)].pop()
-        try:
-            if self._step >= 0:
-                with torch_internals.unobserved():
+        if self._watching() and self._open.get(id(layer)):
+            opening = self._open[id(layer)].pop()
+            if self._step is None or self._step.index >= 0:
+                with self._recording(f"A call of a {type(layer).__name__[:40]}"):
                     self._keep(layer, args, kwargs, output, opening)
-        except Exception as error:
-            self._failed(error, layer)
 
     def _prepare(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if (rule := self._rule_for(layer)) is None:
@@ -195,10 +186,10 @@ class Recorder:
 
     def _keep(self, layer: nn.Module, args: Any, kwargs: Any, output: Any, opening: BeforeCall) -> None:
         name, rule = self._layer_id(layer).name, self._rule_for(layer)
-        with torch.no_grad():
+        with torch.no_grad(), nullcontext() if rule in (standard.describe, standard.everything) else user_code():
             chosen = rule(layer, standard.inputs_of(layer, args, kwargs), output)
-        if not isinstance(chosen, Mapping):
-            raise TypeError(f"a recording rule returns a dict of names and tensors, not {type(chosen).__name__}")
+            if not isinstance(chosen, Mapping):
+                raise TypeError(f"a recording rule returns a dict of names and tensors, not {type(chosen).__name__}")
         given, returned = ({id(value) for _, value in flatten(each)} for each in ((args, kwargs), output))
         tensors: dict[str, tuple[TensorRole, Tensor]] = {}
         settings = {}
@@ -209,7 +200,8 @@ class Recorder:
             elif can_store(value):
                 tensors[part] = _role(layer, part, value, id(value) in given, id(value) in returned, rebuilt), value
             else:
-                self._note(f"{part[:40]} of {name[:80]} is not an ordinary dense tensor, so it was not stored.")
+                sentence = f"{part[:40]} of {name[:80]} is not an ordinary dense tensor, so it was not stored."
+                self._notes.add(NoteKind.RECORDING, sentence)
                 rebuilt = None
         if not tensors:
             return
@@ -219,19 +211,23 @@ class Recorder:
             autocast = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         kind = self._layer_id(layer).kind
         modes = (layer.training, torch.is_grad_enabled(), autocast, is_accelerated(layer))
-        if not self._collector.add(
-            Call(name, kind, self._step, {}, settings, rebuilt, device, *modes), tensors, opening
-        ):
+        call = Call(name, kind, 0, {}, settings, rebuilt, device, *modes)
+        if not self._collector.add(call, self._step, tensors, opening):
             self._left_out[name] += 1
 
-    def _failed(self, error: Exception, layer: nn.Module | None = None) -> None:
-        what = "A gradient" if layer is None else f"A call of a {type(layer).__name__[:40]}"
-        cause = str(error).strip().partition("\n")[0][:160]
-        self._note(f"{what} could not be recorded ({type(error).__name__}: {cause}).")
+    @contextmanager
+    def _recording(self, what: str) -> Iterator[None]:
+        """Whatever fails in the block, only ``what`` is lost, and a note says so."""
 
-    def _note(self, sentence: str) -> None:
-        if len(self._notes) < _MAX_NOTES:
-            self._notes[sentence] = None
+        def failed(problem: str) -> None:
+            self._notes.add(NoteKind.OWN_FAILURE, f"{what} was not recorded, as the profiler failed ({problem}).")
+
+        with OwnCode(failed), torch_internals.unobserved():
+            try:
+                with user_code(only=RuntimeError):
+                    yield
+            except UserCodeError as error:
+                self._notes.add(NoteKind.RECORDING, f"{what} could not be recorded ({error}).")
 
 
 def _containers(layer: LayerId) -> Iterator[LayerId]:

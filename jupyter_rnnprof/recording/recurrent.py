@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
+from ..results.variant import Variant
 from .file import Recording
 from .limits import MAX_WORKING_VALUES
 from .manifest import Call
@@ -19,8 +20,8 @@ def recurrent_layers(recording: Recording, device: torch.device) -> tuple[list[R
     groups: dict[object, list[Call]] = {}
     for call in recording.manifest.calls:
         if call.standard in ("RNN", "GRU", "LSTM"):
-            way = (call.layer, "batch_sizes" in call.tensors, call.training, call.grad_enabled, call.autocast)
-            groups.setdefault(way, []).append(call)
+            kind = (call.layer, "batch_sizes" in call.tensors, call.training, call.grad_enabled, call.autocast)
+            groups.setdefault(kind, []).append(call)
     layers, notes = [], []
     for calls in groups.values():
         try:
@@ -49,7 +50,7 @@ def _layer(recording: Recording, calls: list[Call], device: torch.device) -> Rec
         train=first.training,
         bidirectional=module.bidirectional,
         batch_first=module.batch_first,
-        written=("accelerated" if first.accelerated else "packed") if packed else "dense",
+        written=Variant.of(packed, first.accelerated),
         input_needs_grad=first.tensors["input"].needs_grad,
         grad_enabled=first.grad_enabled,
         autocast=getattr(torch, first.autocast) if first.autocast else None,

@@ -16,6 +16,7 @@ from nbformat import NotebookNode
 from traitlets.config import Config
 
 from ..support.errors import InputError
+from ..support.guards import UserCodeError, user_code
 
 MAX_BYTES = 500_000_000
 
@@ -44,15 +45,18 @@ def read_notebook(path: Path) -> NotebookNode | None:
 
 def _validated(content: dict[str, Any], path: Path) -> NotebookNode:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), user_code():  # nbformat fails in many ways on a damaged file.
             notebook: NotebookNode = nbformat.convert(nbformat.reader.reads(json.dumps(content)), 4)
             # Cell ids mean nothing to a report, and editors and merges often leave them missing or doubled.
             notebook.nbformat_minor = max(notebook.nbformat_minor, 5)
             for number, cell in enumerate(notebook.cells):
                 cell["id"] = f"cell-{number}"
             nbformat.validate(notebook, relax_add_props=True)
-    except Exception as error:  # nbformat fails in many ways on a damaged notebook.
-        cause = str(getattr(error, "message", error)).partition("\n")[0][-160:] or "its version cannot be read"
+    except UserCodeError as error:
+        cause = (
+            str(getattr(error.__cause__, "message", error.__cause__)).partition("\n")[0][-160:]
+            or "its version cannot be read"
+        )
         raise InputError(f"{path} is not a valid notebook: {cause}. Open it in Jupyter and save it again.") from None
     return notebook
 

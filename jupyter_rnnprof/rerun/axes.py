@@ -1,7 +1,7 @@
 """A call's sequences, and how its arguments follow them: what it takes to make the call at other lengths."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..results.batch import Side
 
@@ -28,7 +28,7 @@ class ArgumentRole:
 
     batch: int | None = None
     times: tuple[tuple[int, int], ...] = ()  # Pairs of axis and sequence.
-    holds: str = "data"  # Or "lengths", "fractions", "packed", "width" or "rows", of ``sequence``.
+    holds: Literal["data", "lengths", "fractions", "packed data", "width", "rows"] = "data"  # Of ``sequence``.
     sequence: int = 0
     fill: Any = None
 

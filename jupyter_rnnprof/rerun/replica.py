@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ..support import torch_internals
+from ..support.guards import UserCodeError
 from ..support.nesting import MOST_ITEMS, copy_container
 from ..support.torch_internals import unwrapped
 
 OnCopy = Callable[[nn.Module, nn.Module], None]  # Told of each module's copy, and its original.
 
 
-class CannotRerun(Exception):
+class CannotRerun(UserCodeError):
     """A call cannot be run again safely. The message completes the sentence "It could not be run again, because"."""
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..support import torch_internals
+from ..support.guards import user_code
 from ..support.nesting import rebuild, tensors_in
 from .journal import Journal
 from .replica import CannotRerun
@@ -46,6 +47,7 @@ class ModelRunner:
             for device, dtype in modes.autocast:
                 stack.enter_context(torch.autocast(device, dtype))
             split = self.sample.positional
+            stack.enter_context(user_code())
             return self.model(*(value for _, value in items[:split]), **dict(items[split:]))
 
     def note_leaves(self, leaves: list[Tensor]) -> None:
@@ -62,7 +64,7 @@ class ModelRunner:
 
     def backward(self, roots: list[Tensor]) -> None:
         gradients = [torch.ones_like(root) for root in roots]
-        with silence():
+        with silence(), user_code():
             torch.autograd.backward(roots, gradients, inputs=self.weights if self._foreign else None)
 
     def rewind(self) -> None:

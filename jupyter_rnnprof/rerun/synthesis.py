@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from ..support.guards import user_code
 from ..support.nesting import rebuild
 from .axes import ArgumentRole, Roles, Rows, SequenceAxis
 from .sample import Sample
@@ -37,6 +38,7 @@ class BatchShape:
         return cls(lengths, tuple((length,) * rows for length in lengths))
 
 
+@user_code(only=RuntimeError)
 def arguments_at(sample: Sample, layout: Roles, shape: BatchShape) -> dict[str, Any]:
     roles = iter(layout)
     made: dict[int, Any] = {}

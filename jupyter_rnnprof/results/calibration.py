@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..support.arrays import Floats, Ints
+from .variant import Variant
 
 WRITTEN = "written"
 REST = "rest"  # The model less its recurrent layers.
@@ -137,15 +138,15 @@ class Fit:
 class Calibration:
     """Predicts the whole model's time on this machine."""
 
-    written: str | None = None  # "packed", "dense" or "accelerated"; None for a model with no recurrent layer.
+    written: str | None = None  # A variant's name; None for a model with no recurrent layer.
     fits: dict[str, Fit] = field(default_factory=dict)  # By variant, and under ``WRITTEN`` and ``REST``.
     notes: tuple[str, ...] = ()
 
     @property
-    def variants(self) -> tuple[str, ...]:
+    def variants(self) -> tuple[Variant, ...]:
         """The variants of the recurrent layers that can be predicted. Empty for a model that has none."""
         written = (self.written,) if self.written and WRITTEN in self.fits else ()
-        return written + tuple(variant for variant in self.fits if variant not in (WRITTEN, REST))
+        return tuple(Variant(name) for name in (*written, *self.fits) if name in list(Variant))
 
     def predict(self, epoch: PlannedEpoch, variant: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a variant that was not calibrated."""

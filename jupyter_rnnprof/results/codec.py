@@ -7,6 +7,7 @@ import re
 import reprlib
 import types
 from collections.abc import Callable, Collection, Mapping
+from enum import StrEnum
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
@@ -58,6 +59,8 @@ class Codecs:
             return self._object(kind)
         if origin is Literal:
             return _choice(parts)
+        if isinstance(kind, type) and issubclass(kind, StrEnum):
+            return Codec(str, lambda data: kind(_choice(tuple(map(str, kind))).decode(data)))
         if origin in (Union, types.UnionType) and len(parts) == 2 and types.NoneType in parts:
             return _optional(self[next(part for part in parts if part is not types.NoneType)])
         if origin is tuple and parts[-1] is Ellipsis:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..support import formatting
+from .variant import Variant
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -16,9 +19,9 @@ class Comparison:
     seconds: dict[str, float] = field(default_factory=dict)
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # An interval around ``seconds``.
     real_steps: int = 0  # In the batches that ``seconds`` covers.
-    macs: dict[str, int] = field(default_factory=dict)  # Forward; "packed" and "dense" only.
+    macs: dict[str, int] = field(default_factory=dict)  # Forward; of the stock variants only.
     written: str | None = None  # The variant that the cell ran.
-    winner: str | None = None  # "packed", "dense", or None for no clear difference.
+    winner: str | None = None  # The faster stock variant, or None for no clear difference.
     output_difference: float | None = None  # On real positions: the largest difference over the largest packed value.
     state_difference: float | None = None  # Likewise for the final states. Each is 0.0 if only rounding differs.
     notes: tuple[str, ...] = ()
@@ -34,7 +37,7 @@ class Comparison:
     @property
     def flop_ratio(self) -> float | None:
         """Dense FLOPs over packed FLOPs: what packing would gain if time followed arithmetic."""
-        return self.macs["dense"] / self.macs["packed"] if self.macs.get("packed") else None
+        return self.macs[Variant.DENSE] / self.macs[Variant.PACKED] if self.macs.get(Variant.PACKED) else None
 
     def __str__(self) -> str:
         lines = [self.verdict]
@@ -44,10 +47,10 @@ class Comparison:
             rate = self.steps_per_second[variant]
             lines.append(f"  {variant:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
         if self.flop_ratio is not None:
-            lines.append(f"Dense does {self.flop_ratio:.2f}× the FLOPs of packed.")
+            lines.append(f"Dense does {formatting.ratio(self.flop_ratio)} the FLOPs of packed.")
         for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
             if gap:
-                lines.append(f"Its {name} differ by up to {100 * gap:.3g}% of the largest value.")
+                lines.append(f"Its {name} differ by up to {formatting.percent(gap)} of the largest value.")
         return "\n".join(filter(None, [*lines, self.method, *self.notes]))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

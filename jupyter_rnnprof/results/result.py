@@ -7,11 +7,9 @@ from .calibration import Calibration
 from .comparison import Comparison
 from .cost import Cost, total_cost
 from .layer import Layer, Scaling
+from .notes import Note
 from .ranks import Ranks
 from .timing import Span, Step, Timing
-
-RECORDING_NOTE = "The times include copying tensors for the recording."
-WARM_UP_ONLY = "warm-up steps, so nothing was counted"  # In the note of a run that ended before its clock started.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +44,7 @@ class Result:
     changes_beyond: bool = False  # A wider one was tried, and cost something else.
     training: bool = False  # Whether the main mode, the one with the most work, includes backward.
     peak_bytes: int | None = None  # The most memory allocated on CUDA.
-    notes: tuple[str, ...] = ()  # Sentences that qualify the figures: conflicts, eager compile, failed probes.
+    notes: tuple[Note, ...] = ()
     failure: str | None = None  # If the profiler itself failed, why. The counts then cover only the time before that.
     stopped_by: str | None = None  # The class of the exception that ended the run early.
     comparison: Comparison | None = None

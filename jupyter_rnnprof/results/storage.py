@@ -10,17 +10,29 @@ from ..support.errors import InputError
 from ..support.files import write_text
 from .batch import Batch
 from .codec import Codecs, Mismatch
+from .notes import Note, NoteKind
 from .result import Result
 from .timing import Span, Step
 from .validation import CHECKS
 
 FORMAT = "rnnprof.profile"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
-# By version, the function that turns a profile's JSON into that of the next version.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
-_CODECS = Codecs(CHECKS, tables=(Batch, Step, Span))
+
+def _with_note_kinds(data: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 told a run that ended in its warm-up only by these words."""
+    notes = data.get("notes")
+    if not isinstance(notes, list):
+        return data
+    ended = ["warm-up steps, so nothing was counted" in str(note) for note in notes]
+    return {**data, "note_kinds": [NoteKind.WARM_UP_ONLY if each else NoteKind.OTHER for each in ended]}
+
+
+# By version, the function that turns a profile's JSON into that of the next version.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _with_note_kinds}
+
+_CODECS = Codecs(CHECKS, tables=(Batch, Note, Step, Span))
 _ENVELOPE = ("format", "version")
 
 
@@ -31,6 +43,8 @@ class ForeignFileError(InputError):
 def save(result: Result, path: str | os.PathLike[str]) -> None:
     """Write the profile, all of it or none."""
     data = {"format": FORMAT, "version": VERSION, **_CODECS[Result].encode(result)}
+    if notes := data.pop("notes", None):
+        data |= {"notes": notes["text"], "note_kinds": notes["kind"]}
     text = json.dumps(data, separators=(",", ":"), allow_nan=False) + "\n"
     if len(text) > MAX_BYTES:
         raise InputError(f"{path} would be larger than the limit of {MAX_BYTES >> 20} MiB. Profile fewer steps.")
@@ -53,6 +67,8 @@ def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Resu
         )
     for older in range(int(version), VERSION):
         data = MIGRATIONS[older](data)
+    if "notes" in data:
+        data["notes"] = {"text": data["notes"], "kind": data.pop("note_kinds", [])}
     try:
         result: Result = _CODECS[Result].decode(
             {name: part for name, part in data.items() if name not in _ENVELOPE and name not in without}

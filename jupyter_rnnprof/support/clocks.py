@@ -1,5 +1,6 @@
 """The host clock and CUDA events, behind one small interface."""
 
+import threading
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
@@ -69,10 +70,10 @@ class CudaClock:
         torch.cuda.synchronize(self._device)
 
 
-def queued_seconds() -> float | None:
-    """How long this thread has so far been ready to run with no core free; None where the system does not say."""
+def queued_seconds() -> tuple[int, float] | None:
+    """This thread, and how long it has so far been ready to run with no core free; None if the system does not say."""
     try:
-        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        return threading.get_ident(), int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except (OSError, IndexError, ValueError):
         return None
 

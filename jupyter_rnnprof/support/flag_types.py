@@ -10,7 +10,9 @@ def whole_number(least: int) -> Callable[[str], int]:
 
     def parse(word: str) -> int:
         if not word.isdecimal() or int(word) < least:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number of at least {least}")
+            raise argparse.ArgumentTypeError(
+                f"{word!r} is not a whole number {f'above {least - 1}' if least else 'of 0 or more'}"
+            )
         return int(word)
 
     return parse
@@ -35,3 +37,12 @@ def _number(word: str) -> float:
         return float(word)
     except ValueError:
         return math.nan
+
+
+def expression(text: str) -> str:
+    """Python, to be evaluated later."""
+    try:
+        compile(text, "<flag>", "eval")
+    except (SyntaxError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a Python expression") from None
+    return text

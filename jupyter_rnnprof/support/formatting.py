@@ -1,6 +1,7 @@
-"""Figures as people read them. ``None`` is always "unknown", and rounding never turns some into none or all."""
+"""Figures and names as people read them. ``None`` is "unknown", and rounding never turns some into none or all."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 
 UNKNOWN = "unknown"
@@ -73,17 +74,25 @@ def seconds(value: float | None) -> str:
     return f"{significant(value / unit)} {name}"
 
 
-def share(value: float | None) -> str:
-    """A fraction as a percentage: ``42%``, ``3.5%``, ``<0.1%``. Only exactly none or all is ``0%`` or ``100%``."""
+def percent(value: float | None, decimals: int | None = None) -> str:
+    """A fraction as a percentage: ``42%``, ``3.5%``, ``<0.1%``. Only exactly none or all is ``0%`` or ``100%``.
+
+    ``decimals`` fixes the digits instead, for figures that are read against each other.
+    """
     if value is None or not math.isfinite(value):
         return UNKNOWN
+    if decimals is not None:
+        return f"{value:.{decimals}%}"
     if value < 0:
-        return "-" + share(-value)
-    if 0 < value < 0.001:
-        return "<0.1%"
-    if 0.999 < value < 1:
-        return ">99.9%"
+        return "-" + percent(-value)
+    if not is_in_digits(value):
+        return "<0.1%" if value < 0.5 else ">99.9%"
     return f"{value:.1%}" if 0 < value < 0.0995 or 0.99 < value < 1 else f"{value:,.0%}"
+
+
+def is_in_digits(share: float) -> bool:
+    """False for a share so near to none or all that ``percent`` gives it as a bound."""
+    return not (0 < share < 0.001 or 0.999 < share < 1)
 
 
 def ratio(value: float | None) -> str:
@@ -105,11 +114,32 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
+def shortened(name: str, length: int) -> str:
+    """The end of a long name, which is the part that tells layers apart."""
+    return name if len(name) <= length else "…" + name[1 - length :]
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """``a, b and c``, or ``a, b, c and 2 more``."""
+    shown = [*names[:most], *[f"{len(names) - most:,} more"] * (len(names) > most)]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def one_line(error: BaseException) -> str:
+    """An exception as a note quotes it."""
+    message = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """A line for each row. ``sides`` has "<" or ">" for each column."""
-    fields = [[printable(field) for field in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*fields, strict=True)]
-    return [
-        "  ".join(f"{field:{side}{width}}" for field, side, width in zip(row, sides, widths, strict=True)).rstrip()
-        for row in fields
-    ]
+    """A line for each row, for a terminal. ``sides`` has "<" or ">" for each column. An empty column takes no room."""
+    columns = []
+    for column, side in zip(zip(*rows, strict=True), sides, strict=True):
+        texts = [printable(text) for text in column]
+        if width := max(map(_width, texts)):
+            columns.append([f"{text:{side}{width - _width(text) + len(text)}}" for text in texts])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)

@@ -60,7 +60,10 @@ def rebuild(arguments: dict[str, Any], change: Callable[[str, Any], Any]) -> dic
             return copy_container(value, each) if len(value) <= MOST_ITEMS else value
         return _copy_object(value, each)
 
-    return {name: visit(name, value, 0) for name, value in arguments.items()}
+    try:
+        return {name: visit(name, value, 0) for name, value in arguments.items()}
+    finally:
+        del visit  # It refers to itself, and that cycle would keep the user's tensors until the next collection.
 
 
 def _copy_object(value: Any, each: Callable[[Any, Any], Any]) -> Any:

@@ -7,6 +7,7 @@ from ..support import formatting
 from ..support.formatting import aligned
 from . import diff_words as words
 from .document.blocks import (
+    Basis,
     Block,
     Chart,
     Color,
@@ -25,7 +26,6 @@ from .document.blocks import (
 _TEXT_LAYERS = 40
 _CHART_LAYERS = 10
 _LABEL_LENGTH = 32
-_HEADLINES = ("FLOPs", "Padding waste", "Model time")
 _COLUMNS = (
     Column("Layer", "code"),
     Column("FLOPs", "number", "counted", "The layer's own, forward and backward"),
@@ -59,13 +59,13 @@ def document(diff: Diff) -> Document:
     totals = words.totals(diff)
     figures = [
         Figure(
-            label + " per step" * (diff.per_step and basis != "unknown" and label != "Padding waste"),
+            label + " per step" * (diff.per_step and basis != "unknown" and change is not diff.waste),
             said,
             basis,
             words.both(change, show),
         )
         for label, change, show, said, basis in totals
-        if label in _HEADLINES
+        if any(change is headline for headline in (diff.flops, diff.waste, diff.seconds))
     ]
     layers = _by_importance(diff.layers)
     blocks: list[Block] = [Text(caveat, "note") for caveat in words.caveats(diff)]
@@ -108,15 +108,20 @@ def _layer_table(layers: Sequence[LayerChange]) -> Table:
 
 def _flops_chart(layers: Sequence[LayerChange]) -> Block:
     divisor, unit = formatting.flop_unit(max(max(layer.flops.before or 0, layer.flops.after or 0) for layer in layers))
-    return _chart("FLOPs", layers, lambda layer: layer.flops, divisor, unit)
+    return _chart("FLOPs", layers, lambda layer: layer.flops, divisor, unit, "counted")
 
 
 def _time_chart(layers: Sequence[LayerChange]) -> Block:
-    return _chart("Forward time", layers, lambda layer: layer.seconds, 1e-3, "ms")
+    return _chart("Forward time", layers, lambda layer: layer.seconds, 1e-3, "ms", "measured")
 
 
 def _chart(
-    title: str, layers: Sequence[LayerChange], pick: Callable[[LayerChange], Change], divisor: float, unit: str
+    title: str,
+    layers: Sequence[LayerChange],
+    pick: Callable[[LayerChange], Change],
+    divisor: float,
+    unit: str,
+    basis: Basis,
 ) -> Block:
     known = [layer for layer in layers if pick(layer).status != "unknown" and (pick(layer).before or pick(layer).after)]
     if not known:
@@ -124,7 +129,7 @@ def _chart(
     known.sort(key=lambda layer: (abs(pick(layer).difference or 0), pick(layer).after or 0), reverse=True)
     shown = known[:_CHART_LAYERS]
     changes, places = [pick(layer) for layer in shown], list(range(len(shown)))
-    timed = unit == "ms"
+    timed = basis == "measured"
     common = {"type": "bar", "orientation": "h", "y": places, "hovertemplate": f"%{{x:.3r}} {unit}"}
     before = {
         "name": "Before",
@@ -134,7 +139,7 @@ def _chart(
     after = {"name": "After", "x": [(each.after or 0) / divisor for each in changes], "marker": {"color": Color.REAL}}
     if timed:
         after["error_x"] = {"array": [each.noise and each.noise / divisor for each in changes], "color": Color.TEXT}
-    labels = [name if len(name := layer.name) <= _LABEL_LENGTH else "…" + name[1 - _LABEL_LENGTH :] for layer in shown]
+    labels = [formatting.shortened(layer.name, _LABEL_LENGTH) for layer in shown]
     layout = {
         "barmode": "group",
         "xaxis": {"title": {"text": unit}, "rangemode": "nonnegative"},
@@ -148,4 +153,4 @@ def _chart(
     else:
         caption += "The noise in these times is unknown."
     figure = {"data": [{**common, **before}, {**common, **after}], "layout": layout}
-    return Chart(f"{title} by layer", figure, caption, "measured" if timed else "counted", 110 + 34 * len(shown))
+    return Chart(f"{title} by layer", figure, caption, basis, 110 + 34 * len(shown))

@@ -10,8 +10,8 @@ from .document.blocks import Basis
 
 Format = Callable[[float | None], str]
 NOISE = (
-    f"A change in time is noise if it is under {DRIFT:.0%}, under {NEGLIGIBLE:.0%} of the forward time, "
-    "or within the 95% interval from the spread between steps."
+    f"A change in time is noise if it is under {formatting.percent(DRIFT)}, under {formatting.percent(NEGLIGIBLE, 0)} "
+    "of the forward time, or within the 95% interval from the spread between steps."
 )
 
 
@@ -19,8 +19,9 @@ def growth(change: Change) -> str:
     """``+12%``, with noise marked."""
     if (relative := change.relative) is None or not relative:
         return change.status
-    amount = "new" if math.isinf(relative) else ("+" if relative > 0 else "-") + formatting.share(abs(relative))
-    amount = amount.replace("+<", "up <").replace("-<", "down <").replace("->", "down >").replace("+>", "up >")
+    size = formatting.percent(abs(relative))
+    up, down = ("+", "-") if formatting.is_in_digits(abs(relative)) else ("up ", "down ")
+    amount = "new" if math.isinf(relative) else (up if relative > 0 else down) + size
     return {"noise": f"noise ({amount})", "unjudged": f"{amount} (noise unknown)"}.get(change.status, amount)
 
 
@@ -45,7 +46,7 @@ def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:
     times = {"Model time": diff.seconds, "Forward time": diff.forward_seconds, "Backward time": diff.backward_seconds}
     groups: list[tuple[dict[str, Change], Format, Callable[[Change], str], Basis]] = [
         (counts, formatting.flops, growth, "counted"),
-        (shares, formatting.share, points, "counted"),
+        (shares, formatting.percent, points, "counted"),
         (times, formatting.seconds, growth, "measured"),
     ]
     return [
@@ -62,7 +63,7 @@ def layer_fields(layer: LayerChange) -> list[str]:
         layer.name,
         both(layer.flops, formatting.flops),
         growth(layer.flops) if there else layer.presence,
-        both(layer.waste, formatting.share),
+        both(layer.waste, formatting.percent),
         both(layer.seconds, formatting.seconds),
         growth(layer.seconds) if there else layer.presence,
     ]
@@ -79,7 +80,7 @@ def verdict(diff: Diff) -> str:
     flops = f"FLOPs{each} are unchanged" if diff.flops.status == "same" else f"FLOPs{each} {_moved(diff.flops)}"
     waste = {"unknown": "padding waste is unknown", "same": "padding waste is unchanged"}.get(
         diff.waste.status,
-        f"padding waste went from {formatting.share(diff.waste.before)} to {formatting.share(diff.waste.after)}",
+        f"padding waste went from {formatting.percent(diff.waste.before)} to {formatting.percent(diff.waste.after)}",
     )
     time = {
         "unknown": "is unknown",
@@ -96,7 +97,7 @@ def _moved(change: Change) -> str:
     relative = change.relative or 0.0
     if math.isinf(relative):
         return "rose from nothing"
-    return f"{'rose' if relative > 0 else 'fell'} by {formatting.share(abs(relative))}"
+    return f"{'rose' if relative > 0 else 'fell'} by {formatting.percent(abs(relative))}"
 
 
 def caveats(diff: Diff) -> list[str]:

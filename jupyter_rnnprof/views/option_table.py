@@ -5,8 +5,8 @@ from ..advice.verdict import Verdict
 from ..support import formatting
 from .document.blocks import Bar, Block, Code, Color, Column, Details, Field, Table, Text
 
+_ORDER = "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or does harm. "
 _CAPTION = (
-    "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or does harm. "
     "A gain is the cell's time now over its time afterwards. "
     "The FLOP ceiling is the same ratio for FLOPs; time can fall by less than that, or by more."
 )
@@ -45,7 +45,7 @@ def table(verdict: Verdict) -> Table:
         ]
         for option in verdict.options
     ]
-    return Table(columns, rows, caption=_CAPTION if verdict.advised else _CAPTION.partition(". ")[2])
+    return Table(columns, rows, caption=_ORDER + _CAPTION if verdict.advised else _CAPTION)
 
 
 def _gain(option: Option, top: float) -> Field:

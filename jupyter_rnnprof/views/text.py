@@ -1,13 +1,12 @@
 """A profile as plain text, for terminals and logs. It lays out the figures and tables that the panel shows."""
 
 import textwrap
-import unicodedata
 from collections.abc import Sequence
 
 from ..advice.verdict import Verdict, verdict
 from ..results.result import Result
 from ..support import formatting
-from .document.bars import shortened
+from ..support.formatting import shortened
 from .document.blocks import Field, Figure, Findings, Table
 from .panel import comparison, findings, layer_tables, padding, ranks, timing
 
@@ -52,13 +51,15 @@ def _figures(figures: Sequence[Figure]) -> str:
         [figure.label, figure.value, "" if figure.basis == "unknown" else figure.basis, figure.detail]
         for figure in figures
     ]
-    return _aligned([list(map(formatting.printable, row)) for row in rows], [False] * 4) if rows else ""
+    return "\n".join(formatting.aligned(rows, "<<<<")) if rows else ""
 
 
 def _time(result: Result) -> str:
     wall, seconds = result.timing.wall, timing.parts(result.timing)
     shares = [
-        f"{name} {formatting.seconds(each)} ({formatting.share(each / wall)})" for name, each in seconds.items() if wall
+        f"{name} {formatting.seconds(each)} ({formatting.percent(each / wall)})"
+        for name, each in seconds.items()
+        if wall
     ]
     return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(result))
 
@@ -88,22 +89,8 @@ def _table(table: Table) -> str:
         for row in [*table.rows, table.total]
         if row
     ]
-    return _aligned([labels, bases, *body], [column.kind == "number" for column in table.columns])
-
-
-def _aligned(rows: Sequence[Sequence[str]], to_right: Sequence[bool]) -> str:
-    widths = [max(map(_columns, fields)) for fields in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = [" " * (width - _columns(field)) for field, width in zip(row, widths, strict=True)]
-        fields = [gap + field if right else field + gap for field, gap, right in zip(row, gaps, to_right, strict=True)]
-        lines.append("  ".join(field for field in fields if field).rstrip())
-    return "\n".join(filter(None, lines))
-
-
-def _columns(text: str) -> int:
-    """How many a terminal gives it."""
-    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
+    sides = "".join(">" if column.kind == "number" else "<" for column in table.columns)
+    return "\n".join(filter(None, formatting.aligned([labels, bases, *body], sides)))
 
 
 def _wrapped(text: str, indent: str = "") -> str:

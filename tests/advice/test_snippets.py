@@ -52,7 +52,7 @@ def test_a_new_loader_has_every_row_and_reaches_the_flop_ceiling(name):
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize(("record", "name"), [(DENSE, "pack"), (DENSE, "accelerate"), (PACKED, "unpack")])
+@pytest.mark.parametrize(("result", "name"), [(DENSE, "pack"), (DENSE, "accelerate"), (PACKED, "unpack")])
 def test_each_variant_gives_every_row_its_output_alone(result, name, batch_first):
     _, names = run(result, name, batch_first)
     out = names["out"] if batch_first else names["out"].transpose(0, 1)

@@ -123,7 +123,7 @@ def test_time_outside_the_model_comes_first(timing, name, gain):
     assert options(found)["bucket"].gain < 10 / 8
 
 
-@pytest.mark.parametrize("record", [tagger(), tagger(calibration=Clock(), timing=Timing("none", 1, None, None))])
+@pytest.mark.parametrize("result", [tagger(), tagger(calibration=Clock(), timing=Timing("none", 1, None, None))])
 def test_flops_are_never_offered_as_a_speed_up(result):
     found = verdict(result)
     assert found.advised is None
@@ -139,7 +139,7 @@ def test_one_batch_says_nothing_about_reordering():
 
 
 @pytest.mark.parametrize(
-    "record",
+    "result",
     [
         tagger([[10, 90]], packed=True),
         tagger([[10, 90]], layers=tagger().layers[1:], calibration=Clock()),
@@ -173,7 +173,7 @@ def test_every_gain_from_a_variant_agrees_with_the_comparison():
     expected = 1 / (0.1 + 0.9 * 0.1 / 0.5)
     for found in (verdict(result), verdict(result, "ljspeech")):
         assert (found.advised.name, found.advised.gain) == ("accelerate", pytest.approx(expected))
-    assert what_if(result).seconds / what_if(result, variant="accelerated").seconds == pytest.approx(expected)
+    assert what_if(result).seconds / what_if(result, way="accelerated").seconds == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("dense", "advised"), [(1.6, "accelerate"), (0.5, "unpack")])

@@ -112,7 +112,7 @@ def test_a_stride_of_hundreds_is_found_in_a_few_probes():
 
 def test_a_dense_layer_behind_a_stride_is_compared_at_its_own_lengths():
     run = profiled(Speech(), floats(LONG, 100, fill=None), list(LONG))
-    ((call,),) = (layer.calls for layer in run._live.outcome().recurrent)
+    ((call,),) = (layer.calls for layer in run._session._analysis.recurrent)
     assert call.lengths == tuple(2 * ((n + 1) // 2 // 3 - 2) + 2 for n in LONG)
 
 

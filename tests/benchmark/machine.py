@@ -10,6 +10,8 @@ from jupyter_rnnprof.benchmark import budget
 from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.benchmark.workload import TimedRun, Workload
 from jupyter_rnnprof.capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
+from jupyter_rnnprof.results.variant import Variant
+from jupyter_rnnprof.support.guards import user_code
 
 
 class Clock:
@@ -41,6 +43,7 @@ class Priced(Workload):
     def __init__(self, clock, cost):
         self.clock, self.cost, self.timed = clock, cost, []
 
+    @user_code()
     def time(self, batch, limit=math.inf):
         self.timed.append(batch)
         return TimedRun(self.clock.advance(self.cost(batch.lengths, batch.width)))
@@ -57,7 +60,7 @@ class PricedModel:
     def rerunning(self):
         def prepare(lengths, width):
             self.asked.append((tuple(lengths), width))
-            return lambda: self.clock.advance(self.cost(lengths, width))
+            return user_code()(lambda: self.clock.advance(self.cost(lengths, width)))
 
         yield prepare
 
@@ -80,7 +83,7 @@ def layer_of(module, *calls, name="rnn", written="dense", backward=False, count=
         train=module.training,
         bidirectional=module.bidirectional,
         batch_first=module.batch_first,
-        written=written,
+        written=Variant(written),
         input_needs_grad=False,
         grad_enabled=backward,
         autocast=None,

@@ -13,7 +13,6 @@ from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.speedup import kernel
 from jupyter_rnnprof.speedup.stock import STOCK
-from jupyter_rnnprof.support.errors import InputError
 from tests.benchmark.machine import Clock, PricedModel, layer_of
 
 ROWS = np.random.default_rng(0).permutation(preset("ud-ewt").sample(8192))
@@ -188,7 +187,7 @@ def test_a_model_is_calibrated_without_lengths_but_not_on_the_meta_device(monkey
     assert calibrate(PricedModel(clock, dense, device="meta"), [], SEEN) is None
 
 
-@pytest.mark.parametrize("variant", [None, "packed"])
+@pytest.mark.parametrize("variant", [None, Variant.PACKED])
 @pytest.mark.parametrize("setting", SETTINGS[:3])
 def test_measuring_runs_the_policys_own_batches(monkeypatch, setting, variant):
     clock, progress = Clock(monkeypatch), []
@@ -212,9 +211,7 @@ def test_measuring_shortens_a_batch_that_is_too_slow_and_says_so(monkeypatch):
 def test_measuring_gives_nothing_for_refused_batches_or_a_variant_that_the_model_lacks(monkeypatch):
     clock = Clock(monkeypatch)
     assert measure(PricedModel(clock, lambda lengths, width: 1e-3 / (width < 50)), [], epoch_of("fixed")) is None
-    assert measure(PricedModel(clock, dense), [], epoch_of(), "packed") is None
-    with pytest.raises(InputError, match="Choose one of packed, dense, accelerated"):
-        measure(PricedModel(clock, dense), [], epoch_of(), "sparse")
+    assert measure(PricedModel(clock, dense), [], epoch_of(), Variant.PACKED) is None
 
 
 def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypatch):
@@ -232,7 +229,7 @@ def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypa
 
     monkeypatch.setattr(kernel, "packed_rnn", packed_rnn)
     layers = [layer_of(module, [9, 4], written="packed")]
-    found = measure(PricedModel(clock, cost), layers, epoch_of("sorted", 2, [9, 4, 3, 2]), "accelerated")
+    found = measure(PricedModel(clock, cost), layers, epoch_of("sorted", 2, [9, 4, 3, 2]), Variant.ACCELERATED)
     assert found.seconds == pytest.approx(18e-4)
 
 

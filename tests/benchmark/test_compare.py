@@ -86,7 +86,7 @@ def test_accelerate_is_the_third_variant_and_layers_it_leaves_alone_keep_their_p
     monkeypatch.setattr(LayerCopy, "accelerates", lambda copy, batch: copy.layer.mode == "LSTM")
     found = compare([layer_of(nn.LSTM(3, 4), LENGTHS), layer_of(nn.GRU(3, 4), LENGTHS, name="top")])
     assert found.seconds == pytest.approx({"packed": 0.04, "dense": 0.08, "accelerated": 0.024})
-    assert "rp.accelerate is 1.7× faster than the better of the two" in found.verdict
+    assert "rp.accelerate is 1.67× faster than the better of the two" in found.verdict
 
 
 def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypatch):
@@ -142,7 +142,7 @@ def test_batches_without_padding_are_said_to_have_none(monkeypatch):
     layers = [layer_of(nn.LSTM(3, 4, bidirectional=True), [6, 6])]
     found = compared(monkeypatch, layers, packed=real_positions(1.5e-3), dense=all_positions(1e-3))
     assert found.verdict == (
-        "Packing is 1.5× slower here, because these batches have no padding to skip, and packing and unpacking take "
+        "Packing is 1.50× slower here, because these batches have no padding to skip, and packing and unpacking take "
         "time."
     )
     assert (found.flop_ratio, found.output_difference, found.state_difference) == (1, 0, 0)
@@ -189,7 +189,7 @@ def test_progress_rises_to_one(clock):
 def test_the_text_gives_each_figure_and_the_size_of_the_difference(clock):
     text = str(compare([layer_of(nn.GRU(3, 4, bidirectional=True), LENGTHS)]))
     assert "0.02 s (0.0194 to 0.0206), 1,000 real steps/s, measured" in text
-    assert "2.00× the FLOPs" in text
+    assert "2.0× the FLOPs" in text
     assert re.search(r"outputs on real steps differ by up to [\d.]+%", text)
 
 

@@ -7,8 +7,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from jupyter_rnnprof.benchmark import budget, packed_backward
 from jupyter_rnnprof.benchmark.difference import difference
-from jupyter_rnnprof.benchmark.layer_workload import VARIANTS, LayerCopy
+from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.results.batch import Batch
+from jupyter_rnnprof.results.variant import Variant
 from tests.benchmark.machine import call_of, layer_of
 
 LENGTHS = [3, 9, 1, 6]
@@ -25,7 +26,7 @@ def states_of(state):
     return state if isinstance(state, tuple) else (state,)
 
 
-@pytest.mark.parametrize(("name", "variant"), [*itertools.product(MODULES, VARIANTS)])
+@pytest.mark.parametrize(("name", "variant"), [*itertools.product(MODULES, Variant)])
 def test_each_variant_computes_what_the_users_layer_does(name, variant):
     module = MODULES[name]()
     copy, axis = LayerCopy(layer_of(module, LENGTHS, backward=True)), 0 if module.batch_first else 1

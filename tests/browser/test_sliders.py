@@ -58,7 +58,7 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab, page):
     assert size > 32
     assert rows.sum() < whole.sum()
     expect(figures).to_contain_text(formatting.flops(2 * (RNN + HEAD) * steps))
-    expect(figures).to_contain_text(f"Padding share{formatting.share(1 - rows.sum() / steps)}")
+    expect(figures).to_contain_text(f"Padding share{formatting.percent(1 - rows.sum() / steps)}")
     expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} steps")
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"cut at {cut}")
 

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture import watcher
+from jupyter_rnnprof.capture.bookkeeper import Bookkeeper
+from jupyter_rnnprof.capture.hooks.installation import Hooks
 from jupyter_rnnprof.rerun import sample
 from jupyter_rnnprof.support import torch_internals
 from tests.profiling import (
@@ -58,7 +59,7 @@ def global_state():
 def use_everything(run):
     assert run._result.failure is None
     run.compare(budget=0.1)
-    run._calibrate(budget=0.2)
+    run._session.calibrate(budget=0.2)
 
 
 class Stateful(Tagger):
@@ -184,6 +185,7 @@ def test_counting_goes_on_after_an_interrupt_that_the_cell_catches():
     assert run.forward.useful_macs == POSITIONS * LSTM_MACS
 
 
+@pytest.mark.usefixtures("as_for_users")
 @pytest.mark.parametrize("method", ["begin_layer", "end_layer", "counted", "begin_backward", "add_backward", "install"])
 def test_a_failure_of_the_profiler_is_reported_and_the_run_completes(method, monkeypatch):
     def broken(*args):
@@ -192,7 +194,7 @@ def test_a_failure_of_the_profiler_is_reported_and_the_run_completes(method, mon
     model, tokens, before = Tagger(), ids(), global_state()
     twin = copy.deepcopy(model)
     twin(tokens).sum().backward()
-    monkeypatch.setattr(watcher.Watcher, method, broken)
+    monkeypatch.setattr(Hooks if method == "install" else Bookkeeper, method, broken)
     with pytest.warns(RuntimeWarning, match="on purpose"), rp.profile() as run:
         model(tokens).sum().backward()
     assert torch.equal(model.rnn.weight_hh_l0.grad, twin.rnn.weight_hh_l0.grad)
@@ -231,7 +233,7 @@ def test_a_batch_past_the_byte_cap_is_kept_as_one_row(monkeypatch):
     model = nn.Sequential(nn.Linear(FEATURES, 3))
     with rp.profile() as run:
         model(floats())
-    (group,) = run._live._session.ledger.groups.values()
+    (group,) = run._session._watcher.ledger.groups.values()
     assert group.sample.arguments["input"].shape == (1, WIDTH, FEATURES)
     assert run.layers[1].shape == "(B, T, 3)"
 

@@ -46,7 +46,7 @@ def test_no_rerun_repeats_a_models_own_collective(group, where):
             model(torch.randn(2, width, 2), torch.tensor([width, 3])).sum().backward()
         collectives = group._get_sequence_number_for_group()
     run.compare(budget=0.1)
-    run._calibrate(budget=0.1)
+    run._session.calibrate(budget=0.1)
     assert group._get_sequence_number_for_group() == collectives
     assert run.forward.macs == 2 * (5 + 8) * 3 * 3 * (2 + 3)
 

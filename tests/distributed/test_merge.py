@@ -153,13 +153,13 @@ def test_files_of_an_earlier_job_are_left_out_and_named(tmp_path, ranks, name, s
     write(tmp_path, job(random_batches(ranks, 3), name, started))
     merged = read_folder(write(tmp_path, job(random_batches(3, 3))[:2]))
     assert merged.ranks.missing == (2,)
-    assert "rank-00002.json" in merged.notes[0]
+    assert "rank-00002.json" in merged.notes[0].text
 
 
 def test_ranks_started_by_hand_one_after_another_are_merged_with_a_note(tmp_path):
     merged = read_folder(write(tmp_path, [job(UNEVEN, "", 50)[0], job(UNEVEN, "", 100)[1]]))
     assert not merged.ranks.missing
-    assert "may be from different jobs: rank 0" in merged.notes[0]
+    assert "may be from different jobs: rank 0" in merged.notes[0].text
 
 
 def test_a_cut_file_is_named_and_other_files_are_ignored(tmp_path):

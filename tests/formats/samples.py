@@ -10,6 +10,7 @@ import pickle
 import re
 import sys
 import typing
+from enum import StrEnum
 from pathlib import Path
 
 import nbclient
@@ -19,7 +20,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.options import WatchOptions
 from jupyter_rnnprof.distributed.merge import merge
 from jupyter_rnnprof.recording import file
 from jupyter_rnnprof.recording.manifest import Manifest
@@ -28,6 +28,7 @@ from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.codec import field_defaults, stored_fields
 from jupyter_rnnprof.results.ranks import Origin, Ranks
 from jupyter_rnnprof.results.result import Result
+from jupyter_rnnprof.session import Session
 from jupyter_rnnprof.speedup import patch, sampler
 from jupyter_rnnprof.views.document import stored
 
@@ -77,6 +78,8 @@ def fields_of(root):
 def _spelled(hint):
     """The same in every version of Python, and wherever a class is defined."""
     parts = typing.get_args(hint)
+    if isinstance(hint, type) and issubclass(hint, StrEnum):
+        return " | ".join(hint)
     if type(None) in parts:
         return " | ".join("None" if part is type(None) else _spelled(part) for part in parts)
     if parts:
@@ -85,13 +88,13 @@ def _spelled(hint):
     return FIRST_NAMES.get(name, name)
 
 
-def profile(batches, recorder):
+def profile(batches, recorder=None):
     model = Tagger()
-    with recorder, rp.Profile(WatchOptions(on_step=recorder.on_step)) as run:
+    with rp.Profile(Session(recorder)) as run:
         for lengths in batches:
             model(torch.randn(max(lengths), len(lengths), 2), torch.tensor(lengths)).square().sum().backward()
     run.compare(budget=1.0)
-    run._calibrate()
+    run._session.calibrate()
     return run._result
 
 
@@ -102,7 +105,7 @@ def write_recording():
 
 
 def write_profile():
-    results = [profile(batches, Recorder(FOLDER / "unsaved")) for batches in BATCHES]
+    results = [profile(batches) for batches in BATCHES]
     storage.save(results[0], FOLDER / f"profile-v{storage.VERSION}.json")
     (folder := FOLDER / f"ranks-v{storage.VERSION}").mkdir(exist_ok=True)
     for rank, result in enumerate(results):

@@ -15,6 +15,7 @@ from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.result import Result
 from jupyter_rnnprof.speedup import patch, sampler
 from jupyter_rnnprof.views.document import stored
+from jupyter_rnnprof.views.panel.sections import build
 from tests.formats import interface, samples
 from tests.formats.samples import BATCHES, FOLDER, PACKED_MACS, PADDED_MACS, fields_of
 
@@ -46,7 +47,7 @@ def test_a_profile_gives_its_figures_panel_and_what_if_with_no_model(version):
     imagined = run.what_if([10, 6, 3, 3], batch_size=2, batching="sorted")
     assert imagined.seconds > 0
     assert imagined.macs == macs([[10, 6], [3, 3]])
-    assert run._document().sections
+    assert build(run._result)[0].sections
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_ranks_open_from_their_folder_and_as_a_saved_merge(name):
     run = rp.load(FOLDER / name)
     assert run.forward.macs == macs(BATCHES[0]) + macs(BATCHES[1])
     assert "Missing: rank 2" in str(run)
-    assert "Ranks" in [section.title for section in run._document().sections]
+    assert "Ranks" in [section.title for section in build(run._result)[0].sections]
 
 
 @pytest.mark.parametrize("version", range(1, file.VERSION + 1))

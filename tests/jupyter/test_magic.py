@@ -5,6 +5,7 @@ import re
 import pytest
 from safetensors.numpy import load_file
 
+from jupyter_rnnprof.support.guards import STRICT
 from tests.jupyter.kernel import started
 
 SETUP = """
@@ -177,15 +178,15 @@ def test_an_interrupt_leaves_the_partial_profile_and_no_hook(kernel, wait):
 def test_by_default_it_measures_under_a_bar_that_ends_blank(kernel):
     reply = kernel.run("%%rnnprof -o run --budget 0.7\nrnn(packed)[0].data.sum().backward()")
     assert (reply.status, reply.stderr) == ("ok", "")
-    assert kernel.value("sorted(run._record.comparison.seconds)[-2:]") == "['dense', 'packed']"
-    assert kernel.value("run._record.calibration is None") == "False"
+    assert kernel.value("sorted(run._result.comparison.seconds)[-2:]") == "['dense', 'packed']"
+    assert kernel.value("run._result.calibration is None") == "False"
     assert "<progress" in reply.updates[0]["text/html"]
     assert reply.displays == [{"text/plain": ""}, *reply.panels]
 
 
 def test_no_compare_times_nothing(kernel):
     kernel.run(QUICK + "rnn(packed);")
-    assert kernel.value("run._record.comparison, run._record.calibration") == "(None, None)"
+    assert kernel.value("run._result.comparison, run._result.calibration") == "(None, None)"
 
 
 def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
@@ -197,15 +198,19 @@ def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
     assert kernel.value("run.forward.macs") == str(13 * 3 * 512 * (3 + 512 + 3 * 1024))
 
 
-@pytest.mark.parametrize("method", ["__enter__", "compare", "_calibrate", "_repr_mimebundle_"])
-def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, method):
-    kernel.run(f"patch = mock.patch.object(rp.Profile, {method!r}, side_effect=OSError('our fault')); patch.start();")
+@pytest.mark.parametrize("part", ["session.Watcher", "session.compare", "session.calibrate", "api.Profile.panel"])
+def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, part):
+    kernel.run(
+        f"patches = [mock.patch('jupyter_rnnprof.{part}', side_effect=OSError('our fault')), "
+        f"mock.patch.dict('os.environ', {STRICT}='')]\n[patch.start() for patch in patches];"
+    )
     reply = kernel.run("%%rnnprof --budget 0.05\nrnn(packed)\n'done'")
-    kernel.run("patch.stop();")
+    kernel.run("mock.patch.stopall()")
     assert (reply.status, reply.results) == ("ok", ["'done'"])
-    assert "OSError: our fault" in reply.stderr
-    assert len(reply.panels) == (method in ("compare", "_calibrate"))
-    assert ("Forward" in reply.stdout) == (method == "_repr_mimebundle_")
+    assert len(reply.panels) == (part in ("session.compare", "session.calibrate"))
+    report = " ".join((reply.panels[0]["text/plain"] if reply.panels else reply.stderr).split())
+    assert re.search(r"(The profiler failed while timing [\w ]+: |rnnprof: [\w ]+ failed \()OSError: our fault", report)
+    assert ("Forward" in reply.stdout) == (part == "api.Profile.panel")
 
 
 LOOP = "for batch in ({'sizes': [6, 1, 1, 1]}, {'sizes': [6, 5, 4, 3]}):\n    model(x)"

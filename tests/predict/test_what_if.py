@@ -92,13 +92,13 @@ def test_fixed_batches_have_the_full_width_but_unpack_to_their_longest_row():
     assert what_if(DENSE, rows, 2, "fixed", 20).macs == (RNN + HEAD) * 5 * 20
     unpacked = mean(steps(chunks(order, 2)) for order in permutations(rows))
     assert what_if(PACKED, rows, 2, "fixed", 20).macs == RNN * 26 + round(HEAD * unpacked)
-    assert what_if(PACKED, rows, 2, "fixed", 20, variant="dense").macs == (RNN + HEAD) * 5 * 20
+    assert what_if(PACKED, rows, 2, "fixed", 20, way="dense").macs == (RNN + HEAD) * 5 * 20
 
 
 def test_packing_and_unpacking_give_the_other_models_counts():
     for one, variant, other in ((DENSE, "packed", PACKED), (PACKED, "dense", DENSE), (PACKED, "accelerated", PACKED)):
-        assert what_if(one, ROWS, 8, "sorted", variant=variant).layers == what_if(other, ROWS, 8, "sorted").layers
-    assert what_if(DENSE, ROWS, variant="packed").activation_bytes is None
+        assert what_if(one, ROWS, 8, "sorted", way=variant).layers == what_if(other, ROWS, 8, "sorted").layers
+    assert what_if(DENSE, ROWS, way="packed").activation_bytes is None
 
 
 def test_the_largest_packed_batch_is_near_that_of_a_real_shuffle():
@@ -145,9 +145,9 @@ def test_time_comes_from_the_calibration():
     found = what_if(result, [4, 10], 2)
     assert (found.seconds, found.extrapolated) == (pytest.approx(20e-5), False)
     assert found.interval == pytest.approx((20e-5 / 1.03, 20e-5 * 1.03))
-    assert what_if(result, [4, 10], 2, variant="packed").seconds == pytest.approx(14e-5 + 40e-4)
+    assert what_if(result, [4, 10], 2, way="packed").seconds == pytest.approx(14e-5 + 40e-4)
     assert what_if(result, [4, 16], 2).extrapolated
-    assert what_if(result, [4, 10], variant="accelerated").seconds is None
+    assert what_if(result, [4, 10], way="accelerated").seconds is None
 
 
 def test_the_lengths_seen_are_the_default():
@@ -155,15 +155,15 @@ def test_the_lengths_seen_are_the_default():
 
 
 @pytest.mark.parametrize(
-    ("record", "arguments", "message"),
+    ("result", "arguments", "message"),
     [
         (tagger([]), {}, "revealed no lengths"),
         (DENSE, {"lengths": [0, 0]}, "only rows of length zero"),
         (DENSE, {"batching": "shuffled"}, "not a batching policy"),
         (DENSE, {"batch_size": 0}, "batch_size is 0"),
         (DENSE, {"max_tokens": 500}, "token-budget"),
-        (DENSE, {"variant": True}, "Choose one of packed"),
-        (tagger(layers=()), {"variant": "packed"}, "no RNN"),
+        (DENSE, {"way": True}, "Choose one of packed"),
+        (tagger(layers=()), {"way": "packed"}, "no RNN"),
     ],
 )
 def test_bad_input_is_named(result, arguments, message):

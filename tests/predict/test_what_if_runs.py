@@ -71,7 +71,7 @@ def checked(monkeypatch):
     """Gives a run's result once its formulas have been tried past 101 steps, however slow the machine is."""
     monkeypatch.setattr(whole_model, "_REACH_SECONDS", float("inf"))
     monkeypatch.setattr(whole_model, "_FURTHEST_WIDTH", 101)
-    return lambda run: run._live.with_reach(run._result)
+    return lambda run: run._session.calibrate(budget=0.01) or run._result
 
 
 @pytest.mark.parametrize("build", [lambda: Tagger(False), lambda: Tagger(True), Speech, Attention])
@@ -93,7 +93,7 @@ def test_predicted_macs_are_those_of_the_real_batches(build, checked):
 
 @pytest.mark.parametrize(("pack", "variant"), [(False, "packed"), (True, "dense")])
 def test_the_other_variant_is_predicted_without_running_it(pack, variant):
-    found = what_if(train(Tagger(pack), SEEN)._result, ROWS, 8, "sorted", variant=variant)
+    found = what_if(train(Tagger(pack), SEEN)._result, ROWS, 8, "sorted", way=variant)
     assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
 
 
@@ -124,7 +124,7 @@ def test_a_cost_that_changes_past_the_profiled_rows_is_unknown_there():
     run = train(Capped(False), SEEN)
     unchecked = what_if(run._result, [300] * 4, 4, "sorted")
     assert (unchecked.exact, "extrapolated" in unchecked.notes[0]) == (False, True)
-    run._calibrate(budget=0.05)
+    run._session.calibrate(budget=0.05)
     assert run.what_if([300] * 4, 4, "sorted").macs is None
     assert run.what_if([80] * 4, 4, "sorted").macs == train(Capped(False), [[80] * 4]).forward.macs
 

@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture.options import WatchOptions
 from jupyter_rnnprof.recording.check import check
 from jupyter_rnnprof.recording.file import open_recording
 from jupyter_rnnprof.recording.recorder import Recorder
 from jupyter_rnnprof.recording.recurrent import recurrent_layers
 from jupyter_rnnprof.rules.registry import RECORDERS
+from jupyter_rnnprof.session import Session
 from jupyter_rnnprof.support.errors import InputError
 
 CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ def recorded(path, work, **options):
 
 def profiled(path, model, turns, skip=0, **options):
     recorder = Recorder(path, **options)
-    with recorder, rp.Profile(WatchOptions(skip=skip, on_step=recorder.on_step)) as run:
+    with rp.Profile(Session(recorder, skip=skip)) as run:
         train(model, turns)
     recorder.save(run._result)
     return open_recording(path), run
@@ -142,7 +142,7 @@ def test_under_the_profiler_it_changes_neither_the_run_nor_the_counts(path, pack
 
 def test_a_bare_layer_is_recorded_from_its_first_step_after_the_warm_up(path):
     rnn, recorder = nn.GRU(2, 3), Recorder(path, steps=2)
-    with recorder, rp.Profile(WatchOptions(skip=2, on_step=recorder.on_step)):
+    with rp.Profile(Session(recorder, skip=2)):
         for width in range(1, 7):
             rnn(torch.randn(width, 1, 2))[0].sum().backward()
     recorder.save()

@@ -41,6 +41,6 @@ def test_state_moves_once_and_the_waste_is_still_known(name):
             return super().forward(tokens)
 
     run = profiled(Moving(), ids())
-    run._calibrate(budget=0.05)
+    run._session.calibrate(budget=0.05)
     assert run.forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)
     assert moves(state) == 1

@@ -14,6 +14,7 @@ from jupyter_rnnprof.results.comparison import Comparison
 from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.results.formula import Factor, Formula, Term
 from jupyter_rnnprof.results.layer import Scaling
+from jupyter_rnnprof.results.notes import Note, NoteKind
 from jupyter_rnnprof.support.errors import InputError
 from jupyter_rnnprof.views.text import summary
 from tests.results.simulated import job
@@ -23,7 +24,7 @@ RECORD = dataclasses.replace(
     merge(job([[[5, 3], [9, 2]], [[4, 4], [1, 2]]])),
     scaling=(Scaling("model.rnn", FORMULA, Formula()),),
     uncounted={"aten.fft": 2},
-    notes=("</script> ünïcode \udc80",),
+    notes=(Note(NoteKind.TIMING, "</script> ünïcode \udc80"),),
     comparison=Comparison("Packing wins.", {"packed": 0.1, "dense": 0.3}, {"packed": (0.09, 0.11)}, 30),
     calibration=Calibration("dense", {"written": Fit({"call": 1e-3}, 0.2, Reach(1, 2, 3, 9, 18), ((1.0, 2.0, 3.0),))}),
 )

@@ -12,7 +12,7 @@ FORMATS = [
 ]
 
 
-@pytest.mark.parametrize("formatted", [*FORMATS, formatting.share, formatting.ratio])
+@pytest.mark.parametrize("formatted", [*FORMATS, formatting.percent, formatting.ratio])
 @pytest.mark.parametrize("value", [None, float("nan"), float("inf")])
 def test_unknown_is_never_a_number(formatted, value):
     assert formatted(value) == "unknown"
@@ -47,7 +47,7 @@ def test_figures_keep_three_digits_in_the_nearest_unit(formatted, value, text):
 
 def test_only_none_and_all_round_to_none_and_all():
     shares = [0, 1e-9, 0.035, 0.42, 0.996, 1 - 1e-9, 1]
-    assert [formatting.share(each) for each in shares] == ["0%", "<0.1%", "3.5%", "42%", "99.6%", ">99.9%", "100%"]
+    assert [formatting.percent(each) for each in shares] == ["0%", "<0.1%", "3.5%", "42%", "99.6%", ">99.9%", "100%"]
 
 
 def test_control_characters_are_spelled_out():

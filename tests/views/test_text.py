@@ -3,6 +3,7 @@ import sys
 
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.results.batch import Evidence
+from jupyter_rnnprof.results.notes import Note, NoteKind
 from jupyter_rnnprof.views.text import summary
 from tests.views.handmade import EMPTY, blind, huge, layer, tagger
 
@@ -47,7 +48,7 @@ def test_no_name_can_steer_the_terminal():
     result = blind(
         layers=(layer(name, 5, None),),
         uncounted={name: 1},
-        notes=(name,),
+        notes=(Note(NoteKind.TIMING, name),),
         failure=name,
         stopped_by=name,
         evidence=(Evidence(name, name, 1), Evidence(name, None, 1)),

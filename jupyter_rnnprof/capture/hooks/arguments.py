@@ -13,7 +13,7 @@ from ...speedup import kernel
 from ...support import torch_internals
 from .call_log import BatchClues, LookUp
 from .handling import RECURRENT, CallPlan, Handling
-from .modes import Args, Kwargs
+from .state import Args, Kwargs
 
 _aten = torch.ops.aten
 _BY_MODE = {mode: operator for operator, mode in RECURRENT.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,28 +16,12 @@ from ...support import torch_internals
 from ..naming.layers import LayerId, LayerNames
 from . import graph
 from .call_log import CallLog
-from .modes import Args, FunctionMode, Kwargs, OperatorMode
+from .modes import FunctionMode
+from .modules import ModuleTracker
+from .observer import Observer
+from .state import Args, CallStack, HookState, Kwargs
 
 Phase = Literal["forward", "recompute", "backward"]
-
-
-class Host(Protocol):
-    """The counter that a backward pass reports to."""
-
-    active: bool
-    backward_depth: int
-    functions: FunctionMode
-    operators: OperatorMode
-    names: LayerNames
-    stack: list[Any]
-    call_log: CallLog
-
-    def fail(self, error: Exception) -> None: ...
-    def drop_dead(self, frame: Any) -> None: ...
-    def begin_backward(self, roots: list[Tensor]) -> None: ...
-    def end_backward(self) -> None: ...
-    def loose_call_log(self, operands: list[Tensor], output: Any) -> CallLog: ...
-    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None: ...
 
 
 @dataclass(slots=True)
@@ -49,18 +33,24 @@ class _ForwardWork:
     layers: dict[int, LayerId] = field(default_factory=dict)  # By the MACs of their operators.
 
 
-class Backward:
+class BackwardCounter:
     """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(
+        self,
+        state: HookState,
+        stack: CallStack,
+        names: LayerNames,
+        observer: Observer,
+        modules: ModuleTracker,
+        mode: FunctionMode,
+    ) -> None:
+        self._state, self._stack, self._names, self._observer = state, stack, names, observer
+        self._modules, self._mode = modules, mode
         self.key = object()
-        self.sees_recomputation = True
-        self.number = 0  # Of outermost passes so far.
-        self.floor = 0  # How many modules were running when the pass began.
         self._node: Any = None  # The opaque node that is running, and where it came from.
         self._origin: _ForwardWork | None = None
         self._builds_graph = False
-        self._host = host
         self._origins: deque[_ForwardWork] = deque(maxlen=4096)
 
     @property
@@ -69,11 +59,11 @@ class Backward:
 
     def phase(self) -> Phase | None:
         """What an operator that runs now is part of; None if it is already counted by a mark."""
-        host = self._host
-        if not host.backward_depth:
+        stack = self._stack
+        if not stack.backward_depth:
             # A pass that starts from gradient edges, or in C++, never shows itself to the function mode.
             return "forward" if torch_internals.current_node() is None else "backward"
-        if len(host.stack) > self.floor or (torch.is_grad_enabled() and not self._builds_graph):
+        if len(stack.calls) > stack.backward_floor or (torch.is_grad_enabled() and not self._builds_graph):
             return "recompute"
         return "backward" if self._node is not None and torch_internals.current_node() is self._node else None
 
@@ -87,35 +77,32 @@ class Backward:
 
     def add_watched(self, owner: LayerId | None, macs: int) -> None:
         """Count an operator that ran inside an opaque node. ``owner`` holds the weight that it read, if any."""
-        host, layers = self._host, self._origin.layers if self._origin else {}
+        layers = self._origin.layers if self._origin else {}
         # The gradient of a product is a product of the same size.
         layer = owner or layers.get(macs) or next(iter(layers.values()), None)
-        layer = layer or host.names.stand_in("autograd", "operator")
-        host.add_backward(self.call_log or host.loose_call_log([], None), layer, macs, None)
+        layer = layer or self._names.stand_in("autograd", "operator")
+        if self.call_log is None:
+            self._observer.loose_operator([], None)
+        self._observer.add_backward(self.call_log or self._stack.call_log, layer, macs, None)
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        host = self._host
+        costs, operators = [], self._mode.operators
         with ExitStack() as undo:
-            try:
-                reach = self._begin(func, args, kwargs, undo)
-            except Exception as error:
-                host.fail(error)
-                reach = graph.BackwardGraph([], [], [])
-            if self.sees_recomputation and any(mark.hooked for mark, _ in reach.costs):
+            with self._state.guard:
+                costs = self._begin(func, args, kwargs, undo).costs
+            if not self._observer.stock_only and any(mark.hooked for mark, _ in costs):
                 output = self._run_watched(func, args, kwargs)
             else:
-                lifted = torch_internals.lift_dispatch(host.operators)
+                lifted = torch_internals.lift_dispatch(operators)
                 try:
                     output = func(*args, **kwargs)
                 finally:
                     if lifted:
-                        torch_internals.push_dispatch(host.operators)
-            try:
-                for mark, macs in reach.costs:
-                    host.add_backward(mark.call_log, mark.layer, macs, mark.payload)
-            except Exception as error:
-                host.fail(error)
+                        torch_internals.push_dispatch(operators)
+            with self._state.guard:
+                for mark, macs in costs:
+                    self._observer.add_backward(mark.call_log, mark.layer, macs, mark.payload)
         return output
 
     def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -125,7 +112,7 @@ class Backward:
         when ``func`` reads its initial gradients, which it does after that check and before it starts the engine.
         """
         __tracebackhide__ = True
-        mode = self._host.functions
+        mode = self._mode
         name = {torch.autograd.grad: "grad_outputs", torch.autograd.backward: "grad_tensors"}.get(func, "gradient")
         given = kwargs.get(name)
 
@@ -142,40 +129,39 @@ class Backward:
             torch_internals.remove_mode(mode)
 
     def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.BackwardGraph:
-        host = self._host
+        stack = self._stack
         roots = _listed(args[0])
         wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
         if isinstance(wanted, Iterator):  # Such as model.parameters(), which can be read only once.
             wanted = kwargs["inputs"] = list(wanted)
         targets = None if wanted is None else [graph.vertex(end) for end in _listed(wanted)]
-        if not host.backward_depth:
-            host.drop_dead(inspect.currentframe())
-            self.number, self.floor = self.number + 1, len(host.stack)
+        if not stack.backward_depth:
+            self._modules.drop_dead(inspect.currentframe())
+            stack.backward_floor = len(stack.calls)
             self._builds_graph = bool(kwargs.get("create_graph"))
-            host.call_log.holds_backward |= bool(host.stack)
+            stack.call_log.holds_backward |= bool(stack.calls)
         with torch_internals.functions_off():
             reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
                 undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
-            if not host.backward_depth:
-                host.begin_backward([root for root in roots if isinstance(root, Tensor)])
-        host.backward_depth += 1
+            if not stack.backward_depth:
+                self._observer.begin_backward([root for root in roots if isinstance(root, Tensor)])
+        stack.backward_depth += 1
         undo.callback(self._end, self._node, self._origin)
         return reach
 
     def _end(self, node: Any, origin: _ForwardWork | None) -> None:
-        host = self._host
+        stack = self._stack
         self._node, self._origin = node, origin
         try:
-            if host.backward_depth == 1:
-                host.drop_dead(None)
+            if stack.backward_depth == 1:
+                with self._state.guard:
+                    self._modules.drop_dead(None)
         finally:
-            host.backward_depth -= 1
-        if not host.backward_depth:
-            try:
-                host.end_backward()
-            except Exception as error:
-                host.fail(error)
+            stack.backward_depth -= 1
+        if not stack.backward_depth:
+            with self._state.guard:
+                self._observer.end_backward()
 
     def _origin_of(self, node: Any) -> _ForwardWork | None:
         """The first work that ran after the node was made. A custom function makes no other node in between."""
@@ -189,13 +175,12 @@ class Backward:
 
     def _open(self, origin: _ForwardWork | None, gradients: Any) -> None:
         """Turn the modes on for one node. The engine restores the thread's modes when the node ends."""
-        host = self._host
-        if host.active:
+        if self._state.active:
             self._node, self._origin = torch_internals.current_node(), origin
-            if host.operators not in torch_internals.dispatch_modes():
-                torch_internals.push_dispatch(host.operators)
-            if host.functions not in torch_internals.function_modes():
-                torch_internals.push_function(host.functions)
+            if self._mode.operators not in torch_internals.dispatch_modes():
+                torch_internals.push_dispatch(self._mode.operators)
+            if self._mode not in torch_internals.function_modes():
+                torch_internals.push_function(self._mode)
 
 
 def _listed(ends: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """What happened during one outermost call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..naming.layers import LayerId
@@ -44,8 +44,9 @@ class CallLog:
     passes: int = 0  # How many backward passes reached it.
     last_pass: int = -1
     holds_backward: bool = False  # The call ran a backward itself, so running it again would train the model.
-    group: Any = None  # Where it was entered, and its entry there.
-    entry: Any = None
+    step: Any = None  # For a module's call, the step that it began in.
+    group: Any = None  # Where it was entered, and its place among the entries there.
+    entry: int = 0
     merged_into: "CallLog | None" = None
 
     def add(self, layer: LayerId, positions: int | None, macs: int, packed_macs: int | None, calls: int = 1) -> None:
@@ -65,6 +66,11 @@ class CallLog:
         for layer, macs in other.backward.items():
             self.backward[layer] = self.backward.get(layer, 0) + macs
         other.shares, other.backward, other.merged_into = {}, {}, self
+
+    def copy(self) -> "CallLog":
+        return replace(
+            self, shares={key: replace(one) for key, one in self.shares.items()}, backward=dict(self.backward)
+        )
 
     def forward(self) -> dict[LayerId, int]:
         totals: dict[LayerId, int] = {}

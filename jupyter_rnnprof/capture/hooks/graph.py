@@ -6,7 +6,7 @@ so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly a
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -63,13 +63,16 @@ def _edges(operands: Iterable[Tensor]) -> dict[int, Any]:
 
 def attach(mark: Shortcut, outputs: Iterable[Tensor], key: object) -> None:
     operands = set(map(id, mark.edges.values()))
-    for output in outputs:
-        # An in-place edit of a view takes the view's own node out of the graph, and leaves its base's.
-        base = torch_internals.base_of(output)
-        nodes: tuple[Any, ...] = (output.grad_fn,) if base is output else (output.grad_fn, base.grad_fn)
-        for node in nodes:
-            if node is not None and id(node) not in operands:
-                node.metadata[key] = mark
+    for node in nodes_of(outputs):
+        if id(node) not in operands:
+            node.metadata[key] = mark
+
+
+def nodes_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Their nodes and their bases'. An in-place edit of a view takes the view's own out of the graph."""
+    for tensor in tensors:
+        base = torch_internals.base_of(tensor)
+        yield from filter(None, (tensor.grad_fn,) if base is tensor else (tensor.grad_fn, base.grad_fn))
 
 
 @dataclass

@@ -2,12 +2,9 @@
 
 import os
 import sys
-import threading
 import warnings
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,116 +12,72 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...support import torch_internals
+from ..naming.layers import LayerNames
 from . import fastpath
-from .handling import CallPlan
-from .modes import Args, FunctionMode, Kwargs, OperatorMode
+from .counter import MacCounter
+from .observer import Observer
+from .state import Args, CallStack, HookState
 
-_RUNNING: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_RUNNING: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
 
-class Watch:
-    """The frame around a counter: it decides which events are this run's, and contains the counter's failures."""
+class Hooks:
+    """One installation. It is made in the thread that it watches."""
 
-    def __init__(self) -> None:
-        self.active = False
-        self.following = False
-        self.inspect: Callable[[Any, Args, Kwargs], None] | None = None
-        self.failure: Exception | None = None
-        self.backward_depth = 0
-        self.operators = OperatorMode(self)
-        self.functions = FunctionMode(self, self.operators)
-        self.thread = threading.get_ident()
-        self.cleanup = ExitStack()
+    def __init__(self, names: LayerNames) -> None:
+        self.state, self.stack, self.cleanup = HookState(), CallStack(), ExitStack()
+        self._names = names
+        self._modes: tuple[Any, ...] = ()
 
-    def install(self) -> None:
+    def install(self, observer: Observer) -> None:
         """Call ``uninstall`` afterwards even if this raises."""
-        self.thread = threading.get_ident()
+        self._observer = observer
+        self.counter = MacCounter(self.state, self.stack, self._names, observer)
+        self._modes = (self.counter.mode.operators, self.counter.mode)
         cleanup = self.cleanup
         cleanup.enter_context(_CompileOff())
         cleanup.callback(fastpath.restore)
         cleanup.enter_context(register_module_forward_pre_hook(self._before_module))
         cleanup.enter_context(register_module_forward_hook(self._after_module, always_call=True))
-        for mode in (self.operators, self.functions):
-            cleanup.callback(torch_internals.remove_mode, mode)
-        torch_internals.push_dispatch(self.operators)
-        torch_internals.push_function(self.functions)
+        self.push_modes()
         _RUNNING.add(self)
-        self.active = True
+        self.state.active = True
 
     def uninstall(self) -> None:
-        self.active = False
+        """A call from inside one of the modes cannot remove that one, so call it again later."""
+        self.state.active = False
         _RUNNING.discard(self)
+        for mode in self._modes[::-1]:
+            torch_internals.remove_mode(mode)
         self.cleanup.close()
-        for mode in (self.operators, self.functions):
-            torch_internals.remove_mode(mode)  # In case an earlier call came from inside one of them.
 
-    def fail(self, error: Exception) -> None:
-        """Stop counting and let the user's code go on."""
-        self.failure = self.failure or error
-        self.active = False
+    def lift_modes(self) -> bool:
+        """Take both modes off until ``push_modes``, unless others lie on top of them; and say whether it did."""
+        operators, functions = self._modes
+        on_top = torch_internals.function_modes()[-1:] == [functions]
+        return on_top and torch_internals.lift_dispatch(operators) and torch_internals.remove_mode(functions)
 
-    def is_ours(self) -> bool:
-        # On CUDA, a checkpoint is recomputed on the autograd engine's thread.
-        return threading.get_ident() == self.thread or (
-            self.backward_depth > 0 and torch_internals.current_node() is not None
-        )
+    def push_modes(self) -> None:
+        torch_internals.push_dispatch(self._modes[0])
+        torch_internals.push_function(self._modes[1])
 
     def _before_module(self, module: nn.Module, args: Args) -> None:
-        if self.active and not torch_internals.tracing():
-            try:
-                with torch_internals.functions_off():
-                    if self.is_ours():
-                        self.enter(module, args, sys._getframe(1))
-                    else:
-                        self.elsewhere(module)
-            except Exception as error:
-                self.fail(error)
+        if self.state.active and not torch_internals.tracing():
+            with self.state.guard, torch_internals.functions_off():
+                if self.stack.is_ours():
+                    self.counter.modules.enter(module, args, sys._getframe(1))
+                elif isinstance(module, torch.jit.ScriptModule) or module._parameters or not list(module.children()):
+                    self._observer.uncounted(f"{type(module).__name__} in another thread")
 
     def _after_module(self, module: nn.Module, args: Args, output: Any) -> None:
-        if self.active and self.is_ours():
-            try:
-                with torch_internals.functions_off():
-                    self.flush()
-                    self.leave(module, output)
-            except Exception as error:
-                self.fail(error)
-
-    def before_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any:
-        try:
-            return self.start_call(plan, args, dispatched)
-        except Exception as error:
-            return self.fail(error)
-
-    def after_call(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
-        if self.active:
-            try:
-                self.end_call(plan, args, kwargs, output, start, dispatched)
-            except Exception as error:
-                self.fail(error)
-
-    def enter(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        raise NotImplementedError
-
-    def leave(self, module: nn.Module, output: Any) -> None:
-        raise NotImplementedError
-
-    def end_call(self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool) -> None:
-        raise NotImplementedError
-
-    def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        raise NotImplementedError
-
-    def flush(self) -> None:
-        raise NotImplementedError
-
-    def start_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any:
-        """What ``end_call`` gets as ``start``. ``dispatched`` says that the call is an operator, not a function."""
-
-    def follow(self, args: Args, output: Any) -> None:
-        """A light call ended while ``following`` was set."""
-
-    def elsewhere(self, module: nn.Module) -> None:
-        """A module was called in another thread, where the modes do not reach."""
+        if self.state.active and self.stack.is_ours():
+            with self.state.guard, torch_internals.functions_off():
+                counter = self.counter
+                counter.flush()
+                if call := counter.modules.returning(module):
+                    if call.rule is not None and output is not None:
+                        counter.count_module(call, call.rule, output)
+                    counter.modules.leave(output)
 
 
 class _CompileOff:
@@ -145,8 +98,8 @@ class _CompileOff:
 
 def _leave_child_alone() -> None:
     """A forked DataLoader worker inherits the hooks and modes, and nothing there would ever read its counts."""
-    for watch in list(_RUNNING):
-        watch.uninstall()
+    for hooks in list(_RUNNING):
+        hooks.uninstall()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,7 +6,6 @@ with TorchScript and with functions that are built from several products.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -15,23 +14,16 @@ from torch.overrides import TorchFunctionMode
 from ...rules.catalog import COSTS
 from ...support import torch_internals
 from . import fastpath
-from .handling import CallPlan, Handling, plan_function, plan_operator
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from .handling import Handling, plan_function, plan_operator
+from .observer import OperatorCall
+from .state import Args, HookState, Kwargs
 
 
 class Listener(Protocol):
     """None of these raises on the profiler's own group."""
 
-    active: bool
-    following: bool  # Whether light calls are of interest.
-    inspect: Callable[[Any, Args, Kwargs], None] | None  # If set, it is shown every operator outside a claimed call.
-
-    def before_call(self, plan: CallPlan, args: Args, dispatched: bool) -> Any: ...
-    def after_call(
-        self, plan: CallPlan, args: Args, kwargs: Kwargs, output: Any, start: Any, dispatched: bool
-    ) -> None: ...
+    def before_call(self, call: OperatorCall) -> None: ...
+    def after_call(self, call: OperatorCall) -> None: ...
     def follow(self, args: Args, output: Any) -> None: ...
     def flush(self) -> None: ...
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any: ...
@@ -42,24 +34,24 @@ class OperatorMode(torch_internals.DispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, state: HookState, listener: Listener) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.listener = listener
+        self.state, self.listener = state, listener
         self.muted = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         __tracebackhide__ = True
-        listener, kwargs = self.listener, kwargs or {}
+        state, listener, kwargs = self.state, self.listener, kwargs or {}
         with torch_internals.functions_off():
-            if self.muted or not listener.active:
+            if self.muted or not state.active:
                 return func(*args, **kwargs)
             listener.flush()
-            if listener.inspect is not None:
-                listener.inspect(func, args, kwargs)
+            if state.inspect is not None:
+                state.inspect(func, args, kwargs)
             plan = COSTS.derived.get((func, "operator")) or plan_operator(func)
             if plan.handling is Handling.LIGHT:
                 output = func(*args, **kwargs)
-                if listener.following:
+                if state.following:
                     listener.follow(args, output)
             elif plan.handling is Handling.WATCHED and plan.rule is not None:
                 torch_internals.push_dispatch(self)
@@ -68,22 +60,22 @@ class OperatorMode(torch_internals.DispatchMode):
                 finally:
                     torch_internals.remove_mode(self)
             else:
-                start = listener.before_call(plan, args, True)
-                output = func(*args, **kwargs)
-                listener.after_call(plan, args, kwargs, output, start, True)
+                listener.before_call(call := OperatorCall(plan, args, kwargs, True))
+                output = call.output = func(*args, **kwargs)
+                listener.after_call(call)
             return output
 
 
 class FunctionMode(TorchFunctionMode):
     """Sorts the calls from Python."""
 
-    def __init__(self, listener: Listener, operators: OperatorMode) -> None:
+    def __init__(self, state: HookState, listener: Listener, operators: OperatorMode) -> None:
         super().__init__()
-        self.listener, self.operators = listener, operators
+        self.state, self.listener, self.operators = state, listener, operators
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         __tracebackhide__ = True
-        listener, kwargs = self.listener, kwargs or {}
+        state, listener, kwargs = self.state, self.listener, kwargs or {}
         plan = COSTS.derived.get(func) or plan_function(func)
         handling = plan.handling
         if handling is Handling.METADATA:
@@ -91,12 +83,12 @@ class FunctionMode(TorchFunctionMode):
         if handling is Handling.DIM:
             fastpath.prepare(sys._getframe(1))
             return func(*args, **kwargs)
-        if not listener.active:
+        if not state.active:
             fastpath.restore()
             return self.unwatched(func, args, kwargs)
         if handling is Handling.LIGHT:
-            output = func(*args, **kwargs) if listener.inspect else self.unwatched(func, args, kwargs)
-            if listener.following:
+            output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
+            if state.following:
                 listener.follow(args, output)
             return output
         fastpath.restore()
@@ -106,22 +98,22 @@ class FunctionMode(TorchFunctionMode):
         if torch_internals.tracing() or (types and not all(issubclass(cls, Tensor) for cls in types)):
             return self.unwatched(func, args, kwargs)  # A trace would record the counting along with the model.
         if handling is Handling.ATTENTION:
-            listener.after_call(plan, args, kwargs, None, None, False)
+            listener.after_call(OperatorCall(plan, args, kwargs, False))
         # Under vmap a call's shapes hide an axis. The operators have the truth.
         if handling is Handling.WATCHED or handling is Handling.ATTENTION or torch_internals.in_functorch():
             output = func(*args, **kwargs)
             listener.flush()
             return output
-        if listener.inspect is not None and handling is Handling.EMBEDDING:
+        if state.inspect is not None and handling is Handling.EMBEDDING:
             return func(*args, **kwargs)  # With max_norm, it writes to the table.
-        start = listener.before_call(plan, args, False)
+        listener.before_call(call := OperatorCall(plan, args, kwargs, False))
         try:
-            output = self.unwatched(func, args, kwargs)
+            call.output = self.unwatched(func, args, kwargs)
         except torch_internals.RecomputationDone:
-            listener.after_call(plan, args, kwargs, None, start, False)
+            listener.after_call(call)
             raise
-        listener.after_call(plan, args, kwargs, output, start, False)
-        return output
+        listener.after_call(call)
+        return call.output
 
     def unwatched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True

@@ -1,6 +1,6 @@
 """Adds up calls of one model in one mode. Of each call it keeps only the lengths."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...results.formula import Factor, Term
 from ..hooks.call_log import CallLog, LayerShare
 from ..naming.layers import LayerId
 from ..padding.claims import Leaf
+from .steps import StepLog
 
 _PER_ROW = Term(1)
 # TorchScript shows a packed RNN only as the products of its positions.
@@ -34,7 +35,7 @@ class CallEntry:
     """One call."""
 
     axes: tuple[SequenceAxis, ...]
-    step: int
+    step: StepLog
     passes: int = 0  # Backward passes that reached it.
     edges: frozenset[int] | None = None  # With no evidence: the ids at the rows' ends, for a pad id found later.
 
@@ -61,13 +62,27 @@ class CallGroup:
                 self.varying.add(leaf.path)
         return len(self.varying) > before
 
+    def copy(self) -> "CallGroup":
+        """It shares the entries, so those are replaced and not changed when it is analysed."""
+        tallies = {layer: replace(tally, terms=dict(tally.terms)) for layer, tally in self.tallies.items()}
+        return replace(self, entries=self.entries.copy(), tallies=tallies, sample=self.sample and replace(self.sample))
+
+    def forget_lengths(self) -> None:
+        """For lengths that turned out to be those of other batches."""
+        self.entries = [
+            replace(one, axes=tuple(SequenceAxis(a.rows, a.width) for a in one.axes)) for one in self.entries
+        ]
+        self.sample = None
+        for tally in self.tallies.values():
+            tally.useful = None
+
     def tally(self, layer: LayerId) -> LayerTally:
         tally = self.tallies.get(layer)
         if tally is None:
             tally = self.tallies[layer] = LayerTally()
         return tally
 
-    def enter(self, call_log: CallLog, axes: tuple[SequenceAxis, ...], step: int) -> CallEntry:
+    def enter(self, call_log: CallLog, axes: tuple[SequenceAxis, ...], step: StepLog) -> CallEntry:
         entry = CallEntry(axes, step, call_log.passes)
         self.entries.append(entry)
         sizes = [(axis, sum(axis.lengths), max(axis.lengths)) for axis in axes if axis.lengths]
@@ -87,7 +102,7 @@ class CallGroup:
             self.tallies[layer].calls_reached += 1
         for layer, macs in call_log.backward.items():
             self.tally(layer).backward += macs
-        call_log.group, call_log.entry = self, entry
+        call_log.group, call_log.entry = self, len(self.entries) - 1
         call_log.shares, call_log.backward, call_log.clues = {}, {}, type(call_log.clues)()
         return entry
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ...results.variant import Variant
+
 
 @dataclass(frozen=True)
 class RecurrentCall:
@@ -32,7 +34,7 @@ class RecurrentLayer:
     train: bool
     bidirectional: bool
     batch_first: bool
-    written: str  # "packed", "dense" or "accelerated".
+    written: Variant
     input_needs_grad: bool
     grad_enabled: bool
     autocast: object  # The autocast dtype on the layer's device, or None.

@@ -1,5 +1,6 @@
 """Keeps a bounded sample of the recurrent layers' calls while a run goes on."""
 
+import copy
 import random
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ...rerun.sample import Allowance
+from ...results.variant import Variant
 from ...rules.recurrent import is_packed_call
 from ...rules.work import Work
 from ...support import torch_internals
 from ..hooks.call_log import CallLog
-from ..hooks.modes import Args
+from ..hooks.state import Args
 from ..naming.layers import LayerId
 from ..padding.claims import lengths_of
 from .recurrent_calls import RecurrentCall, RecurrentLayer
@@ -40,6 +42,15 @@ class RecurrentLog:
         self._random = random.Random(0)
         self._packs: deque[tuple[Tensor, int]] = deque(maxlen=8)
 
+    def copy(self, call_logs: dict[CallLog, CallLog]) -> "RecurrentLog":
+        """``call_logs`` has the copies of those that are still open."""
+        twin = copy.copy(self)
+        twin.layers = {}
+        for key, one in self.layers.items():
+            layer = replace(one.layer, calls=one.layer.calls.copy())
+            twin.layers[key] = Logged(one.layer_id, layer, [call_logs.get(each, each) for each in one.call_logs])
+        return twin
+
     def note_pack(self, batch_sizes: Tensor, width: int) -> None:
         self._packs.append((batch_sizes, width))
 
@@ -53,7 +64,7 @@ class RecurrentLog:
         self, layer_id: LayerId, mode: str, accelerated: bool, inputs: Args, work: Work, call_log: CallLog
     ) -> Logged:
         packed, x = is_packed_call(inputs), inputs[0]
-        written = "accelerated" if accelerated else "packed" if packed else "dense"
+        written = Variant.of(packed, accelerated)
         key = (layer_id, written, torch.is_grad_enabled(), inputs[7 if packed else 6], x.size(-1), x.device)
         logged = self.layers.get(key)
         if logged is None:
@@ -71,7 +82,7 @@ class RecurrentLog:
         return logged
 
     def _with_values(self, call: RecurrentCall, inputs: Args, layer: RecurrentLayer) -> RecurrentCall:
-        x, packed = inputs[0].detach(), layer.written != "dense"
+        x, packed = inputs[0].detach(), layer.written.skips_padding
         state = inputs[2 if packed else 1]
         states = list(state) if isinstance(state, list | tuple) else [state]
         padded_size = x.new_empty(1).expand(call.rows * call.width * x.size(-1))
@@ -85,8 +96,8 @@ class RecurrentLog:
             return replace(call, values=values, state=tuple(part.detach().clone() for part in states))
 
 
-def _describe(name: str, mode: str, written: str, inputs: Args) -> RecurrentLayer:
-    x, packed = inputs[0], written != "dense"
+def _describe(name: str, mode: str, written: Variant, inputs: Args) -> RecurrentLayer:
+    x, packed = inputs[0], written.skips_padding
     weights, has_biases, num_layers, dropout, train, bidirectional = inputs[2 + packed : 8 + packed]
     device = x.device.type
     autocast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)

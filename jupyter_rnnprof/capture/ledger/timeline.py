@@ -1,7 +1,8 @@
 """Gives each stretch of a run's time to the layer, or the backward pass, that was running."""
 
+import copy
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 from time import perf_counter
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from ...support.clocks import Clock, clock_for
+from .steps import StepLog
 
 BACKWARD = "backward"
 _MOST_PENDING = 512
@@ -19,7 +21,7 @@ class TimeTotal:
     """Seconds, with the sum of each step's squared for their spread."""
 
     seconds: float = 0.0
-    step: int = -1
+    step: StepLog | None = None
     steps: int = 0
     latest: float = 0.0
     squares: float = 0.0
@@ -40,13 +42,13 @@ class Timeline:
         self.totals: dict[Any, TimeTotal] = {}
         self.untimed: set[Any] = set()
         self.whole = True  # Whether every stretch could be timed.
-        self.steps: dict[int, list[float]] = {}  # Forward and backward seconds.
-        self.step = 0
+        self.steps: dict[StepLog | None, list[float]] = {}  # Forward and backward seconds.
+        self.step: StepLog | None = None
         self.clock: Clock | None = None
         self.clocks: dict[torch.device, Clock | None] = {}
         self._owner: Any = None
         self._since: Any = None
-        self._pending: deque[tuple[Clock, Any, Any, Any, int]] = deque()
+        self._pending: deque[tuple[Clock, Any, Any, Any, StepLog | None]] = deque()
 
     def use(self, device: torch.device) -> None:
         """Time what follows on this device."""
@@ -87,13 +89,15 @@ class Timeline:
                 clock.wait()
         self._read()
 
-    def renumber(self, places: list[int]) -> None:
-        """Add each step's seconds to those of the step at its place."""
-        before, self.steps = self.steps, {}
-        for step, (forward, backward) in before.items():
-            pair = self.steps.setdefault(places[step], [0.0, 0.0])
-            pair[0] += forward
-            pair[1] += backward
+    def copy(self) -> "Timeline":
+        """Without the stretch that is running. It waits for no device."""
+        twin = copy.copy(self)
+        twin.totals = {owner: replace(total) for owner, total in self.totals.items()}
+        twin.steps = {step: pair.copy() for step, pair in self.steps.items()}
+        twin.untimed, twin.clocks, twin._pending = self.untimed.copy(), self.clocks.copy(), self._pending.copy()
+        twin._owner = None
+        twin._read()
+        return twin
 
     def _read(self) -> None:
         while self._pending:
@@ -103,11 +107,11 @@ class Timeline:
             self._add(owner, max(0.0, clock.seconds(start, end)), step)
             self._pending.popleft()
 
-    def _add(self, owner: Any, seconds: float, step: int) -> None:
+    def _add(self, owner: Any, seconds: float, step: StepLog | None) -> None:
         total = self.totals.get(owner)
         if total is None:
             total = self.totals[owner] = TimeTotal()
-        if step != total.step:
+        if step is not total.step:
             total.squares += total.latest**2
             total.step, total.latest = step, 0.0
             total.steps += 1
@@ -128,7 +132,16 @@ class Stopwatch:
         if self._since is None:
             self._since = perf_counter()
 
-    def stop(self) -> None:
+    def stop(self, *exception: object) -> None:
         if self._since is not None:
             self.seconds += perf_counter() - self._since
             self._since = None
+
+    __enter__, __exit__ = start, stop
+
+
+class HostTimes:
+    """The parts of the time outside the model that can be told apart."""
+
+    def __init__(self) -> None:
+        self.loading, self.optimizer, self.fusable, self.profiler = (Stopwatch() for _ in range(4))

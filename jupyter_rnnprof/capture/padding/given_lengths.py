@@ -1,21 +1,20 @@
 """The lengths that the user passed, batch by batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ...rerun.axes import Rows, SequenceAxis
-from ...support import torch_internals
-from ..options import as_batches
+from ...support.errors import InputError
+from ...support.guards import UserCodeError, user_code
 from .claims import GIVEN
 
 
 class GivenLengths:
     """It reports lengths that cannot be read or that fit no batch, and never raises."""
 
-    def __init__(self, lengths: object, report: Callable[[str], None]) -> None:
+    def __init__(self, lengths: Any, report: Callable[[str], None]) -> None:
         self._lengths, self._report = lengths, report
+        self.listed = len(lengths) if isinstance(lengths, tuple) and len(lengths) > 1 else 0  # If one for each step.
         self._offered: Rows | None = None
         self._used = False
 
@@ -23,15 +22,17 @@ class GivenLengths:
         return self._lengths is not None
 
     def at(self, step: int) -> Rows | None:
-        batches: Any = self._lengths
+        """``step`` counts from the first warm-up step."""
+        batches = self._lengths
         if callable(batches):
             try:
-                value = batches()
-                batches = None if value is None else as_batches(value)
-            except Exception as error:
-                self._report(f"The lengths given could not be read: {error}")
+                with user_code():
+                    value = batches()
+                    batches = None if value is None else as_batches(value)
+            except UserCodeError as error:
+                self._report(f"The lengths given could not be read: {error.__cause__}")
                 return None
-        if not isinstance(batches, tuple):
+        if batches is None:
             return None
         if len(batches) > 1 and step >= len(batches):
             self._report(f"Lengths were given for {len(batches)} batches, and the run had more.")
@@ -43,15 +44,13 @@ class GivenLengths:
     def note_use(self, axes: list[SequenceAxis]) -> None:
         self._used |= any(axis.source == GIVEN or axis.lengths == self._offered for axis in axes)
 
-    def axis_in(self, tensor: Tensor, step: int) -> SequenceAxis | None:
-        """For an operator outside any module: the batch that its operand is, or is one position of."""
+    def axis_in(self, shapes: Sequence[tuple[int, ...]], step: int) -> SequenceAxis | None:
+        """For an operator outside any module: the batch, in the first of these shapes that the lengths fit."""
         lengths = self.at(step)
-        for whole in (tensor, torch_internals.base_of(tensor)):
-            if lengths and not whole.is_nested and whole.dim() >= 3:
-                for rows, width in (whole.shape[:2], whole.shape[1::-1]):
-                    if rows == len(lengths) and width >= max(lengths):
-                        self._used = True
-                        return SequenceAxis(rows, width, lengths, GIVEN)
+        for rows, width in (pair for shape in shapes if len(shape) >= 3 for pair in (shape[:2], shape[1::-1])):
+            if lengths and rows == len(lengths) and width >= max(lengths):
+                self._used = True
+                return SequenceAxis(rows, width, lengths, GIVEN)
         return None
 
     def finish(self) -> None:
@@ -61,3 +60,34 @@ class GivenLengths:
                 f"The lengths given ({rows} rows, the longest {longest}) fit none of the batches, and were not used. "
                 "Pass one length for each row of a batch, or one such list for each batch."
             )
+
+
+def as_batches(lengths: Any) -> tuple[Rows, ...]:
+    """One batch's lengths or several batches', as the latter."""
+    items = _items(lengths)
+    if isinstance(_plain(items[0]), list | tuple | range):
+        return tuple(_rows(_items(batch)) for batch in items)
+    return (_rows(items),)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(value: Any) -> list[Any]:
+    items = _plain(value)
+    if not isinstance(items, list | tuple | range) or not items:
+        raise InputError(
+            f"lengths holds {value!r:.40} where a batch's lengths belong. Pass one whole number for each row, "
+            "or one such list for each batch."
+        )
+    return list(items)
+
+
+def _rows(items: list[Any]) -> Rows:
+    values = [_plain(item) for item in items]
+    for value in values:
+        whole = type(value) is int or (isinstance(value, float) and value.is_integer())
+        if not whole or value < 0:
+            raise InputError(f"lengths holds {value!r:.40}, which is not a length. Pass whole numbers, 0 or more.")
+    return tuple(int(value) for value in values)

@@ -11,7 +11,7 @@ from ...rerun.sample import GradModes, is_training
 from ...support import torch_internals
 from ...support.nesting import rebuild
 from ..hooks.arguments import parameter_names
-from ..hooks.modes import Args, Kwargs
+from ..hooks.state import Args, Kwargs
 from .claims import Leaf, PaddingEvidence
 
 _MOST_COPIED_BYTES = 1 << 22
@@ -21,18 +21,20 @@ _MOST_COPIED_BYTES = 1 << 22
 class ModelCall:
     """The containers are copied at once, because a model may take them apart; the tensors are only borrowed."""
 
+    module: nn.Module
     arguments: dict[str, Any]
     positional: int
     modes: GradModes
     training: bool
     leaves: list[Leaf] = field(default_factory=list)
     arrived: Any = None  # A CUDA event after the copies in ``Leaf.host``.
+    returned: bool = False  # It ran to its end.
 
     @classmethod
     def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "ModelCall":
         names = parameter_names(module)
         named = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
-        call = cls({}, len(args), GradModes.now(), is_training(module))
+        call = cls(module, {}, len(args), GradModes.now(), is_training(module))
         call.arguments = rebuild({**named, **kwargs}, call._add_leaf)
         return call
 
@@ -47,6 +49,13 @@ class ModelCall:
                 self.arrived = torch.cuda.current_stream(value.device).record_event()
         return value
 
+    def detach(self) -> None:
+        """Let go of the arguments' autograd graphs, so that the call can be kept without keeping those alive."""
+        made = {id(leaf.value): _detached(leaf.value) for leaf in self.leaves}
+        self.arguments = rebuild(self.arguments, lambda _, value: made.get(id(value), value))
+        for leaf in self.leaves:
+            leaf.value = made[id(leaf.value)]
+
     def tensors(self) -> list[Tensor]:
         values = (leaf.value for leaf in self.leaves)
         return [
@@ -60,6 +69,12 @@ class ModelCall:
         return self.training, self.modes, leaves, anchors
 
 
+def _detached(value: Any) -> Any:
+    if isinstance(value, PackedSequence):
+        return value._replace(data=_detached(value.data))
+    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.grad_fn else value
+
+
 def _is_small_and_whole(tensor: Tensor) -> bool:
     plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_floating_point()
     return plain and tensor.numel() * tensor.element_size() <= _MOST_COPIED_BYTES
@@ -67,7 +82,7 @@ def _is_small_and_whole(tensor: Tensor) -> bool:
 
 def _form(value: Any) -> Any:
     if isinstance(value, PackedSequence):
-        return "packed", _form(value.data)
+        return PackedSequence, _form(value.data)
     if isinstance(value, Tensor):
         return value.dim(), value.dtype, value.device, value.requires_grad
     return value if isinstance(value, bool) else type(value)

@@ -34,7 +34,7 @@ def _roles(leaf: Leaf, evidence: PaddingEvidence, varying: Collection[str]) -> l
         return [ArgumentRole(0, holds="lengths" if claim.width is None else "fractions", sequence=sequence)]
     placed = [(order, index) for index, (anchor, order) in enumerate(evidence.anchors) if anchor is leaf]
     if isinstance(value, PackedSequence):
-        return [ArgumentRole(holds="packed", sequence=placed[0][1])]
+        return [ArgumentRole(holds="packed data", sequence=placed[0][1])]
     if isinstance(value, int):
         sizes = [ArgumentRole(holds="width", sequence=index) for index, axis in enumerate(axes) if axis.width == value]
         sizes += [ArgumentRole(holds="rows")] * (value == axes[0].rows)

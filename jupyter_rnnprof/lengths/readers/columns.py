@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...support.errors import InputError
+from ...support.errors import ColumnError, InputError
 from .fields import is_missing, number_in, quoted, tidy
 
 ColumnKey = str | int | None
@@ -108,17 +108,17 @@ def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str 
         for spell in (str, lambda name: tidy(name).casefold(), words_of):
             found = [i for i, name in enumerate(names or ()) if spell(name) == spell(column)]
             if len(found) > 1:
-                raise InputError(
-                    f"{label} has several columns named {quoted(column)}. Give column= a position, from 0."
+                raise ColumnError(
+                    f"{label} has several columns named {quoted(column)}.", "Give column= a position, from 0."
                 )
             if found:
                 return found[0]
     if re.fullmatch(r"-?[0-9]{1,9}", str(column)) and -width <= int(column) < width:
         return int(column) % width
     known = "It has no header" if names is None else f"Its columns are {_listed(names)}"
-    raise InputError(
-        f"{label} has no column {quoted(str(column))}. {known}; "
-        f"give column= a name, or a position from 0 to {width - 1}."
+    raise ColumnError(
+        f"{label} has no column {quoted(str(column))}. {known};",
+        f"give column= a name, or a position from 0 to {width - 1}.",
     )
 
 
@@ -135,9 +135,10 @@ def _unnamed(label: str, samples: list[_ColumnSample]) -> int:
         return found[0]
     if not found:
         raise InputError(f"{label} has no column of numbers. Give a file of lengths.")
-    raise InputError(
-        f"{label} is ambiguous: it has {len(found)} columns of numbers and no header. For a histogram, add the header "
-        f"length,count; otherwise choose with column={' or '.join(map(str, found[:5]))}."
+    raise ColumnError(
+        f"{label} is ambiguous: it has {len(found)} columns of numbers and no header.",
+        "For a histogram, add the header length,count; "
+        f"otherwise choose with column={' or '.join(map(str, found[:5]))}.",
     )
 
 
@@ -159,9 +160,9 @@ def _named(label: str, samples: list[_ColumnSample], option: Callable[[str], str
         return found[0]
     if found:
         listed = _listed([samples[i].name for i in found])
-        raise InputError(f"{label} is ambiguous: the lengths could be in {listed}. Choose one with {option('')}.")
+        raise ColumnError(f"{label} is ambiguous: the lengths could be in {listed}.", f"Choose one with {option('')}.")
     listed = _listed([sample.name for sample in samples])
-    raise InputError(f"{label} has no column of lengths among {listed}. Add one, or choose one with {option('')}.")
+    raise ColumnError(f"{label} has no column of lengths among {listed}.", f"Add one, or choose one with {option('')}.")
 
 
 def _counts_of(
@@ -182,10 +183,10 @@ def _counts_of(
     if not counts and lengths.distinct and len(others) == 1:
         counts = [i for i in others if samples[i].numeric and _WEIGHT.fullmatch(samples[i].words)]
     if counts:
-        raise InputError(
-            f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length. "
+        raise ColumnError(
+            f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length.",
             "For a histogram, keep only two columns, named length and count; "
-            f"otherwise give {option(quoted(lengths.name))}."
+            f"otherwise give {option(quoted(lengths.name))}.",
         )
     return None
 

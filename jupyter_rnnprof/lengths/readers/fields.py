@@ -4,6 +4,7 @@ import re
 import unicodedata
 from typing import Any
 
+from ...support.errors import ColumnError, InputError
 from ..distribution import MAX_LENGTH, fault_of
 
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
@@ -17,6 +18,11 @@ _REMEMBERED = 200_000
 
 class BadField(Exception):
     """A cell that holds no length. Whoever catches it knows the file and the line."""
+
+    def at(self, place: str) -> InputError:
+        """The error for the user. A second argument is a way out through another column."""
+        cause, *way_out = self.args
+        return ColumnError(f"{place}: {cause}", *way_out) if way_out else InputError(f"{place}: {cause}")
 
 
 def tidy(cell: str) -> str:
@@ -59,7 +65,7 @@ class WholeNumbers(dict[Any, int]):
             raise BadField(f"the {self._noun} is missing. Fill it in, or remove the row.")
         if number is None:
             raise BadField(
-                f"{quoted(text)} is not a {self._noun}. Remove the row, or choose another column with column=."
+                f"{quoted(text)} is not a {self._noun}.", "Remove the row, or choose another column with column=."
             )
         if self._unknown_locale and _EITHER.fullmatch(text):
             raise BadField(

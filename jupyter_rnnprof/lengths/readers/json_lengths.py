@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, TextIO
 
-from ...support.errors import InputError
+from ...support.errors import ColumnError, InputError
 from ..distribution import MAX_LENGTH, MAX_ROWS, Lengths
 from .columns import ColumnKey, choose_columns, is_the_length, names_a_count, names_a_length
 from .fields import BadField, WholeNumbers, is_plain_number
@@ -167,13 +167,13 @@ def _are_records(names: list[str], values: list[Any], column: ColumnKey) -> bool
 def _read_pairs(keys: list[str], piece: Piece, column: ColumnKey, tally: LengthTally) -> None:
     """``{"utt1": 12}`` gives lengths by id, but ``{"12": 3}`` may be a histogram."""
     if column not in (None, "keys", "values"):
-        raise InputError(f'{tally.label} is one object of numbers. Give column="keys" or column="values", or none.')
+        raise ColumnError(f"{tally.label} is one object of numbers.", 'Give column="keys" or column="values", or none.')
     if column is None and all(map(is_plain_number, keys[:SAMPLE_ROWS])):
         is_index = keys == [str(index) for index in range(len(keys))] and 0 not in piece.values
         if not is_index:
-            raise InputError(
-                f"{tally.label} is ambiguous: its keys are numbers. "
-                'Give column="keys" if it maps each length to a count, or column="values" if it maps ids to lengths.'
+            raise ColumnError(
+                f"{tally.label} is ambiguous: its keys are numbers.",
+                'Give column="keys" if it maps each length to a count, or column="values" if it maps ids to lengths.',
             )
     if column == "keys":
         _extend(tally, tally.lengths, Piece(keys, piece.text, 0, piece.path), ())
@@ -201,7 +201,7 @@ def _extend(tally: LengthTally, target: "array[int]", piece: Piece, key: tuple[A
             for cell in spelled:
                 target.append(numbers[cell])
         except BadField as fault:
-            raise InputError(f"{tally.label}, line {piece.line_of(len(target) - before)}: {fault}") from None
+            raise fault.at(f"{tally.label}, line {piece.line_of(len(target) - before)}") from None
     tally.check_size()
 
 

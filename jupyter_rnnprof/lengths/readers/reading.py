@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...support.errors import InputError
+from ...support.errors import ColumnError, InputError
 from ..distribution import Lengths
 from ..presets import PRESETS, preset, preset_key
 from .columns import ColumnKey, choose_columns
@@ -116,8 +116,9 @@ def _read_npy(path: Path, label: str, column: ColumnKey) -> Lengths:
         return Lengths.from_rows(np.atleast_1d(array), label)
     rows = [[str(each[index]) for each in columns] for index in range(min(len(array), SAMPLE_ROWS))]
     if names is None and column is None:
-        raise InputError(
-            f"{label} is ambiguous: it has shape {array.shape}. Save one length for each row, or choose with column=."
+        raise ColumnError(
+            f"{label} is ambiguous: it has shape {array.shape}.",
+            "Save one length for each row, or choose with column=.",
         )
     choice = choose_columns(label, names, rows, column)
     if choice.count_column is None:

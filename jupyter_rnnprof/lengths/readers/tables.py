@@ -74,7 +74,7 @@ def _one_line_of_numbers(head: list[str], tally: LengthTally) -> Lengths | None:
     try:
         tally.lengths.extend(map(WholeNumbers().__getitem__, cells))
     except BadField as fault:
-        raise InputError(f"{tally.label}, line {number}: {fault}") from None
+        raise fault.at(f"{tally.label}, line {number}") from None
     return tally.result()
 
 
@@ -100,8 +100,10 @@ def _read_rows(lines: Iterator[str], layout: TableLayout, choice: ChosenColumns,
                     raise
     except (BadField, csv.Error) as fault:
         line = layout.skipped_lines + getattr(reader, "line_num", number)
-        cause = fault if isinstance(fault, BadField) else f"this is not valid CSV ({fault}). Check its quotes."
-        raise InputError(f"{tally.label}, line {line}: {cause}") from None
+        cause = (
+            fault if isinstance(fault, BadField) else BadField(f"this is not valid CSV ({fault}). Check its quotes.")
+        )
+        raise cause.at(f"{tally.label}, line {line}") from None
     if last and (summary := _summary_in(last, tally)):
         line = layout.skipped_lines + getattr(reader, "line_num", number) - (number - last_number)
         raise InputError(f"{tally.label}, line {line}: {quoted(summary)} looks like a summary, not a row. Remove it.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...support.formatting import printable
+from ...support.formatting import printable, shortened
 from .blocks import literal
 
 _LABEL_LENGTH = 26
@@ -33,8 +33,3 @@ def row_axis(labels: Sequence[str]) -> dict[str, Any]:
         "zeroline": False,
         "fixedrange": True,
     }
-
-
-def shortened(name: str, length: int) -> str:
-    """The end of a long name, which is the part that tells layers apart."""
-    return name if len(name) <= length else "…" + name[1 - length :]

@@ -38,6 +38,11 @@ class Color(StrEnum):
     MUTED = "var(--rnnprof-muted)"
     BACKGROUND = "var(--rnnprof-background)"
 
+    @classmethod
+    def named(cls, role: str) -> "Color":
+        """The colour of a variant, or grey if it has none of its own."""
+        return cls.__members__.get(role.upper(), cls.UNKNOWN)
+
     @property
     def faint(self) -> str:
         """A translucent shade, for an interval's band or a shaded region of a chart."""

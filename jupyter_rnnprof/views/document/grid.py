@@ -24,7 +24,7 @@ def store(
     """The document with a grid of stored positions.
 
     First each control moves alone from the start, and so does any control which that move reveals. Then each sweep,
-    such as ``("policy", "packed", "batch_size")``, stores every combination of the controls it names, with the rest at
+    such as ``("batching", "batch_size")``, stores every combination of the controls it names, with the rest at
     their start. Name first a control that changes another's options, and put the most useful sweeps first: they stop
     at ``max_bytes`` or ``max_seconds``. The lone moves stop only at ``max_bytes``, so a slow machine keeps them.
 

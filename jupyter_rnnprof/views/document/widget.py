@@ -14,6 +14,8 @@ import traitlets
 from IPython.core.getipython import get_ipython
 
 from ...support.errors import InputError
+from ...support.formatting import one_line
+from ...support.guards import OwnCode
 from . import html
 from .assets import asset
 from .blocks import Control, Document, Explorer, Value
@@ -102,7 +104,7 @@ class Panel(anywidget.AnyWidget):
                 if refused and self._set(refused) != refused:
                     self._update()
             except Exception as error:
-                self._view = {"error": _explain(error)}
+                self._view = {"error": plain(str(error) if isinstance(error, InputError) else one_line(error))}
                 if not isinstance(error, InputError):
                     raise
             finally:
@@ -145,17 +147,19 @@ class Panel(anywidget.AnyWidget):
                 last = time.monotonic()
                 self.send({"kind": "progress", "name": name, "share": plain(float(share)) or 0, "text": plain(text)})
 
-        problem = ""
+        problems: list[str] = []
         with self._lock:
             self.send({"kind": "progress", "name": name, "share": 0, "text": "Starting…"})
             try:
-                if self._explorer is None:
-                    raise InputError("This panel shows saved data only.")
-                self._explorer.act(name, self._values(), progress)
-                self._move({})
-            except (Exception, KeyboardInterrupt) as error:
-                problem = _explain(error)
-            self.send({"kind": "done", "error": problem})
+                with OwnCode(problems.append):
+                    if self._explorer is None:
+                        raise InputError("This panel shows saved data only.")
+                    self._explorer.act(name, self._values(), progress)
+                    self._move({})
+            except KeyboardInterrupt:
+                problems.append("Interrupted.")
+            finally:
+                self.send({"kind": "done", "error": plain("".join(problems))})
 
 
 class _ControlValue(traitlets.TraitType[Value, Any]):
@@ -177,12 +181,6 @@ class _ControlValue(traitlets.TraitType[Value, Any]):
                 return int(number) if whole else number
         kind = "a whole number" if whole else "a number"
         raise traitlets.TraitError(f"{self.name} must be {kind} from {min(limits)} to {max(limits)}, not {value!r}.")
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
-    return str(plain(str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"))
 
 
 def _between_cells(work: Callable[[], None]) -> None:

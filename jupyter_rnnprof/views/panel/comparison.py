@@ -2,13 +2,13 @@
 
 from ...results.comparison import Comparison
 from ...results.result import Result
+from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
 from ..document.bars import horizontal, row_axis
 from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure, Stack, Table, Text
 
 TITLE = "Packed against dense"
 _LABEL = "Packing the RNN"
-_COLORS = {"dense": Color.DENSE, "packed": Color.PACKED, "accelerated": Color.ACCELERATED}
 _NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times it both ways on this machine."
 
 
@@ -22,12 +22,12 @@ def headline(result: Result) -> Figure | None:
     comparison = result.comparison
     if not applies(result):
         return None
-    if comparison is None or not {"packed", "dense"} <= comparison.seconds.keys():
+    if comparison is None or not {*STOCK_VARIANTS} <= comparison.seconds.keys():
         return Figure(_LABEL, "not timed", "unknown", "see run.compare()" if comparison is None else "")
-    gain = comparison.seconds["dense"] / comparison.seconds["packed"]
+    gain = comparison.seconds[Variant.DENSE] / comparison.seconds[Variant.PACKED]
     ratio = comparison.flop_ratio
     saving = "" if ratio is None else f", which does {formatting.ratio(ratio)} the FLOPs"
-    basis = _basis(comparison, "packed", "dense")
+    basis = _basis(comparison, *STOCK_VARIANTS)
     if comparison.winner is None:
         return Figure(_LABEL, "no clear gap", basis, f"from dense{saving}")
     value = f"{formatting.ratio(gain)} faster" if gain >= 1 else f"{formatting.ratio(1 / gain)} slower"
@@ -44,7 +44,7 @@ def chart(result: Result) -> Block:
     bounds = [_rate_bounds(comparison, variant) or (rate, rate) for variant, rate in zip(variants, rates, strict=True)]
     bars = horizontal(
         rates,
-        [_COLORS.get(variant, Color.UNKNOWN) for variant in variants],
+        [Color.named(variant) for variant in variants],
         [
             f"{variant}: {formatting.rate(rate)} ({_spread(comparison, variant)}), {_basis(comparison, variant)}"
             for variant, rate in zip(variants, rates, strict=True)
@@ -83,7 +83,7 @@ def qualifications(comparison: Comparison) -> list[str]:
     """Sentences that belong beside the times: how far the results differ, and the measurement's own notes."""
     sentences = []
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
-    if differing := [f"{formatting.share(size)} in the {name}" for name, size in parts.items() if size]:
+    if differing := [f"{formatting.percent(size)} in the {name}" for name, size in parts.items() if size]:
         sentences.append(f"The difference is up to {' and '.join(differing)}.")
     elif None not in parts.values():
         sentences.append("Both give the same results.")
@@ -117,7 +117,7 @@ def table(comparison: Comparison) -> Table:
 
 
 def _variants(comparison: Comparison) -> list[str]:
-    return sorted(comparison.seconds, key=lambda variant: [*_COLORS, variant].index(variant))
+    return sorted(comparison.seconds, key=lambda variant: variant != Variant.DENSE)
 
 
 def _label(comparison: Comparison, variant: str) -> str:

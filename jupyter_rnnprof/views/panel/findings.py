@@ -1,6 +1,8 @@
 """The headline figures, and the warnings that qualify them. The panel and the text summary both open with these."""
 
-from ...results.result import WARM_UP_ONLY, Result
+from ...results.cost import Cost
+from ...results.notes import NoteKind
+from ...results.result import Result
 from ...support import formatting
 from ..document.blocks import Figure, Text
 from .comparison import headline
@@ -16,31 +18,39 @@ def figures(result: Result) -> list[Figure]:
     """A report lines profiles up by these labels."""
     if not result.layers:
         return [] if _only_warmed_up(result) else [_time(result)]
-    shown = [_work(result, "Forward"), _work(result, "Backward"), _waste(result), headline(result), _time(result)]
+    steps = formatting.plural(len(result.steps), "iteration") if result.steps else ""
+    shown = [
+        _work(result, "Forward", result.forward, steps),
+        _backward(result),
+        _waste(result),
+        headline(result),
+        _time(result),
+    ]
     return [figure for figure in shown if figure is not None]
 
 
 def no_layers(result: Result) -> str:
     """The verdict for a result without layers."""
-    if result.failure or result.uncounted or _only_warmed_up(result):
+    if _has_reason(result):
         return "Nothing could be counted, for the reason below."
     return f"No PyTorch model ran before {result.stopped_by} stopped the code." if result.stopped_by else NO_MODEL
 
 
 def _only_warmed_up(result: Result) -> bool:
-    return any(WARM_UP_ONLY in note for note in result.notes)
+    return any(note.kind is NoteKind.WARM_UP_ONLY for note in result.notes)
 
 
-def _work(result: Result, label: str) -> Figure | None:
-    cost = result.forward if label == "Forward" else result.backward
-    if label == "Forward":
-        detail = formatting.plural(len(result.steps), "iteration") if result.steps else ""
-    elif cost.macs and result.forward.macs:
-        detail = f"{formatting.ratio(cost.macs / result.forward.macs)} the forward"
-    elif cost.macs or result.training:
-        detail = ""
-    else:
-        return None
+def _has_reason(result: Result) -> bool:
+    return bool(result.failure or result.uncounted or _only_warmed_up(result))
+
+
+def _backward(result: Result) -> Figure | None:
+    cost, forward = result.backward, result.forward
+    detail = f"{formatting.ratio(cost.macs / forward.macs)} the forward" if cost.macs and forward.macs else ""
+    return _work(result, "Backward", cost, detail) if cost.macs or result.training else None
+
+
+def _work(result: Result, label: str, cost: Cost, detail: str) -> Figure:
     if not result.uncounted and not result.failure:
         return Figure(label, formatting.flops(cost.flops), "counted", detail)
     if not cost.macs:
@@ -50,22 +60,25 @@ def _work(result: Result, label: str) -> Figure | None:
 
 def _waste(result: Result) -> Figure:
     label, forward = "Padding waste", result.forward
-    steps = "" if result.padding_share is None else f"{formatting.share(result.padding_share)} of steps"
+    padded = "" if result.padding_share is None else f"{formatting.percent(result.padding_share)} of steps"
     if forward.waste is not None:
         scope = "counted forward" if result.uncounted or result.failure else "forward"
-        return Figure(label, formatting.share(forward.waste), "counted", f"of {scope} FLOPs" + (steps and f", {steps}"))
+        return Figure(
+            label, formatting.percent(forward.waste), "counted", f"of {scope} FLOPs" + (padded and f", {padded}")
+        )
     working = [layer.forward for layer in result.layers if layer.forward.macs]
     known = [cost.padding_macs for cost in working if cost.padding_macs is not None]
     if not working:
         return Figure(label, formatting.UNKNOWN, "unknown", "no FLOPs were counted")
     if not known:
-        reason = f"{steps} are padding, at an unknown cost" if steps else "nothing revealed the rows' lengths"
+        reason = f"{padded} are padding, at an unknown cost" if padded else "nothing revealed the rows' lengths"
         return Figure(label, formatting.UNKNOWN, "unknown", reason)
     coverage = f"known for only {len(known):,} of {len(working):,} layers"
     if not sum(known):
         return Figure(label, formatting.UNKNOWN, "unknown", f"{coverage}, which waste none")
-    least = formatting.share(sum(known) / forward.macs)
-    return Figure(label, least if least[0] in "<>" else f"≥ {least}", "counted", f"of forward FLOPs; {coverage}")
+    least = sum(known) / forward.macs
+    value = "≥ " * formatting.is_in_digits(least) + formatting.percent(least)
+    return Figure(label, value, "counted", f"of forward FLOPs; {coverage}")
 
 
 def _time(result: Result) -> Figure:
@@ -75,7 +88,7 @@ def _time(result: Result) -> Figure:
     elif timing.outside is None:
         detail = "the model's part is unknown"
     else:
-        detail = f"{formatting.share(timing.outside / timing.wall)} outside the model"
+        detail = f"{formatting.percent(timing.outside / timing.wall)} outside the model"
     return Figure("Time", formatting.seconds(timing.wall), "measured", detail)
 
 
@@ -91,19 +104,18 @@ def alerts(result: Result, warning: str = "") -> list[Text]:
         warnings.append(_uncounted(result.uncounted))
     if warning:
         warnings.append(warning)
-    notes = list(result.notes)
-    if not result.layers and no_layers(result) == NO_MODEL:
+    notes = [note.text for note in result.notes]
+    if not (result.layers or result.stopped_by or _has_reason(result)):
         notes.append(_NO_MODEL_HINT)
     return [*(Text(text, "warning") for text in warnings), *(Text(text, "note") for text in notes)]
 
 
 def _uncounted(uncounted: dict[str, int]) -> str:
     ranked = sorted(uncounted.items(), key=lambda pair: -pair[1])
-    named = [f"{name} ({formatting.plural(calls, 'call')})" for name, calls in ranked[:_NAMED_OPERATORS]]
-    if len(ranked) > _NAMED_OPERATORS:
-        named.append(f"and {len(ranked) - _NAMED_OPERATORS:,} more, listed in run.uncounted")
+    named = [f"{name} ({formatting.plural(calls, 'call')})" for name, calls in ranked]
+    rest = ", listed in run.uncounted" * (len(named) > _NAMED_OPERATORS)
     return (
-        f"Not counted, so the FLOPs are a lower bound: {', '.join(named)}. "
+        f"Not counted, so the FLOPs are a lower bound: {formatting.listed(named, _NAMED_OPERATORS)}{rest}. "
         "jupyter_rnnprof.register_rule gives an operator or a layer its cost."
     )
 

@@ -51,16 +51,16 @@ def chart(result: Result) -> Block:
 
 def _caption(result: Result, named: list[Layer], rest: list[Layer]) -> str:
     top = max(named, key=lambda layer: layer.forward.macs)
-    text = f"{top.name} does {formatting.share(top.forward.macs / result.forward.macs)} of the work"
+    text = f"{top.name} does {formatting.percent(top.forward.macs / result.forward.macs)} of the work"
     if top.forward.waste is None:
         text += "; how much of that is padding is unknown."
     elif top.forward.waste:
-        text += f", and {formatting.share(top.forward.waste)} of that is padding."
+        text += f", and {formatting.percent(top.forward.waste)} of that is padding."
     else:
         text += ", none of it on padding."
     if saved := sum(layer.saved_macs or 0 for layer in result.layers):
         text += f" Packing saved {formatting.macs_as_flops(saved)}."
     if rest:
-        share = formatting.share(sum(layer.forward.macs for layer in rest) / result.forward.macs)
+        share = formatting.percent(sum(layer.forward.macs for layer in rest) / result.forward.macs)
         text += f" The lighter layers that are not drawn do {share} between them."
     return text

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ...results.cost import Cost
 from ...results.layer import Layer
 from ...results.result import Result
+from ...results.variant import Variant
 from ...support import formatting
 from ..document.blocks import Bar, Column, Field, Table
 from .layer_chart import PARTS, split
@@ -89,8 +90,8 @@ def _table(specs: Sequence[_ColumnSpec], layers: Sequence[Layer], title: str, ca
 
 
 def _kind(layer: Layer) -> Field:
-    variant = "accelerated" if layer.accelerated else "packed" if layer.packed else ""
-    return Field(formatting.printable(f"{layer.kind}, {variant}" if layer.kind and variant else layer.kind))
+    variant = Variant.of(layer.packed, layer.accelerated)
+    return Field(formatting.printable(f"{layer.kind}, {variant}" if layer.kind and layer.packed else layer.kind))
 
 
 def _whole(value: int) -> Field:
@@ -120,7 +121,7 @@ def _waste(cost: Cost) -> Field:
     if not cost.macs:
         return _NONE
     wasted = "" if cost.waste is None else formatting.macs_as_flops(cost.padding_macs)
-    return Field(formatting.share(cost.waste), cost.waste, help=wasted)
+    return Field(formatting.percent(cost.waste), cost.waste, help=wasted)
 
 
 def _saved(layer: Layer) -> Field:

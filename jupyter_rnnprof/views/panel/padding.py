@@ -13,7 +13,6 @@ HOW_TO_PASS = (
     "are lengths= and pad_id=."
 )
 _MAX_ROWS = 64
-_NAMED_SOURCES = 3
 
 
 def picture(result: Result) -> Block:
@@ -25,9 +24,8 @@ def picture(result: Result) -> Block:
         (each for each in result.batches if each.padded_positions), key=lambda each: abs(_share(each) - overall)
     )
     lengths = np.sort(batch.lengths)[::-1]
-    caption = (
-        f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {formatting.share(_share(batch))} padding."
-    )
+    share = formatting.percent(_share(batch))
+    caption = f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {share} padding."
     if len(result.batches) > 1:
         caption = f"The most typical of {len(result.batches):,} batches has {caption}"
     axis = "Rows, by length"
@@ -67,10 +65,10 @@ def evidence(result: Result) -> str:
     blind = [each for each in result.evidence if each.source is None]
     if not sources and not result.batches:
         return f"Nothing revealed the rows' lengths, so the padding is unknown. {HOW_TO_PASS}"
-    text = f"Lengths came from {_listed(sources)}." if sources else ""
+    text = f"Lengths came from {formatting.listed(sources)}." if sources else ""
     if blind:
         calls = formatting.plural(sum(each.calls for each in blind), "call")
-        models = _listed(list(dict.fromkeys(each.model for each in blind)))
+        models = formatting.listed(list(dict.fromkeys(each.model for each in blind)))
         text += f" Nothing revealed them in {calls} of {models}. {HOW_TO_PASS}"
     return text.strip()
 
@@ -108,17 +106,11 @@ def spread(result: Result) -> Chart | None:
         "yaxis": {"title": {"text": "Batches"}, **({"dtick": 1} if counts.max() < 6 else {})},
     }
     caption = (
-        f"The {len(shares):,} batches range from {formatting.share(min(shares))} to {formatting.share(max(shares))} "
-        f"padding, and together have {formatting.share(result.padding_share)}."
+        f"The {len(shares):,} batches range from {formatting.percent(min(shares))} to "
+        f"{formatting.percent(max(shares))} padding, and together have {formatting.percent(result.padding_share)}."
     )
     return Chart("Padding from batch to batch", {"data": [bars], "layout": layout}, caption, "counted", height=200)
 
 
 def _share(batch: Batch) -> float:
     return 1 - batch.real_positions / batch.padded_positions
-
-
-def _listed(names: list[str]) -> str:
-    if len(names) > _NAMED_SOURCES + 1:
-        names = [*names[:_NAMED_SOURCES], f"{len(names) - _NAMED_SOURCES:,} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -71,7 +71,7 @@ def _finding(ranks: Ranks) -> str:
         return f"The ranks had equal work in all {steps}, so none waits for a longer batch."
     sentence = (
         f"The average rank waits a predicted {formatting.seconds(waiting.seconds)} over {steps} for the one with the "
-        f"longest batch, {formatting.share(waiting.share)} of its time in the model."
+        f"longest batch, {formatting.percent(waiting.share)} of its time in the model."
     )
     if (recovered := waiting.recovered_seconds) is None:
         return f"{sentence} What bucketing would recover is unknown, since the lengths do not explain the time."
@@ -97,18 +97,18 @@ def _warnings(ranks: Ranks) -> list[str]:
 
 def _figures(result: Result, ranks: Ranks) -> list[Figure]:
     shares = [member.padding_share for member in ranks.members if member.padding_share is not None]
-    spread = f"{formatting.share(min(shares))} to {formatting.share(max(shares))} by rank" if shares else ""
+    spread = f"{formatting.percent(min(shares))} to {formatting.percent(max(shares))} by rank" if shares else ""
     waiting = ranks.waiting
     share, seconds = (waiting.share, waiting.seconds) if waiting else (None, None)
     saving = waiting.bucketed_saving if waiting else None
     return [
         Figure("Ranks", f"{len(ranks.members):,} of {ranks.world_size:,}", "counted"),
-        Figure("Padding share", formatting.share(result.padding_share), "counted" if shares else "unknown", spread),
+        Figure("Padding share", formatting.percent(result.padding_share), "counted" if shares else "unknown", spread),
         Figure(
             "Waiting",
             formatting.seconds(seconds),
             "predicted" if waiting else "unknown",
-            f"{formatting.share(share)} of a rank's time in the model" if waiting else "",
+            f"{formatting.percent(share)} of a rank's time in the model" if waiting else "",
         ),
         Figure(
             "Bucketing saves",
@@ -137,7 +137,7 @@ def _row(member: Member) -> list[Field]:
         Field(member.host),
         Field(formatting.count(member.steps), member.steps),
         Field(formatting.flops(member.forward.flops), member.forward.flops),
-        Field(formatting.share(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
+        Field(formatting.percent(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
         *(Field(formatting.seconds(seconds), seconds) for seconds in times),
         Field(formatting.count(slowest) if slowest is None else formatting.plural(slowest, "step"), slowest),
     ]

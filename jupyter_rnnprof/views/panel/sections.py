@@ -7,14 +7,13 @@ from ...advice.verdict import Verdict, verdict
 from ...predict.what_if import lengths_for
 from ...results.result import Result
 from ...support import formatting
+from ...support.formatting import shortened
 from .. import option_table as verdict_view
-from ..document.bars import shortened
 from ..document.blocks import Block, Document, Explorer, Findings, Row, Section, Text
 from ..document.grid import store
 from ..what_if.explorer import Measure, explore
 from . import comparison, findings, layer_chart, layer_tables, padding, ranks, timing
 
-_NAMED_MODELS = 3
 _GRID_SECONDS = 0.5
 
 
@@ -48,10 +47,8 @@ def build_what_if(result: Result, measure: Measure | None = None, lengths: Any =
 
 def _title(result: Result) -> str:
     models = list(dict.fromkeys(layer.name.partition(".")[0] for layer in result.layers if layer.parameters))
-    names = [shortened(formatting.printable(name), 30) for name in models[:_NAMED_MODELS]]
-    if len(models) > _NAMED_MODELS:
-        names.append(f"{len(models) - _NAMED_MODELS:,} more")
-    return f"Profile of {', '.join(names)}" if names else "Profile"
+    names = [shortened(formatting.printable(name), 30) for name in models]
+    return f"Profile of {formatting.listed(names)}" if names else "Profile"
 
 
 def _overview(result: Result) -> list[Block]:

@@ -33,7 +33,7 @@ def chart(result: Result) -> Block:
     if not seconds or not result.timing.wall:
         return Stack([Text(TITLE, "heading"), Text(method(result), "muted")])
     labels = [
-        f"{formatting.seconds(value)} · {formatting.share(value / result.timing.wall)}" for value in seconds.values()
+        f"{formatting.seconds(value)} · {formatting.percent(value / result.timing.wall)}" for value in seconds.values()
     ]
     divisor, unit = _unit(max(seconds.values()))
     values = [value / divisor for value in seconds.values()]

@@ -95,9 +95,9 @@ def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
         layout |= upright(cut)
         caption = (
             f"Cutting at {cut:,} loses {formatting.plural(epoch.lost_positions, 'step')} "
-            f"({formatting.share(epoch.lost_positions / lengths.total)}) from "
+            f"({formatting.percent(epoch.lost_positions / lengths.total)}) from "
             f"{formatting.plural(epoch.truncated_rows, 'row')} "
-            f"({formatting.share(epoch.truncated_rows / lengths.count)})."
+            f"({formatting.percent(epoch.truncated_rows / lengths.count)})."
         )
     return Chart("What truncation loses", {"data": data, "layout": layout}, caption, id="whatif-truncation")
 
@@ -147,7 +147,7 @@ def layers(costs: Mapping[str, Cost | None]) -> Block:
     divisor, unit = formatting.flop_unit(max(cost.flops for cost in known.values()))
     wasted = np.array([2 * (cost.padding_macs or 0) / divisor for cost in known.values()])
     useful = np.array([cost.flops / divisor for cost in known.values()]) - wasted
-    names = [name if len(name) <= _LABEL_WIDTH else "…" + name[1 - _LABEL_WIDTH :] for name in known]
+    names = [formatting.shortened(name, _LABEL_WIDTH) for name in known]
     figure = _stacked([literal(name) for name in names], useful, wasted, f"Forward work in one pass ({unit})", unit)
     caption = "Useful work is what the same rows would cost alone."
     if len(known) < len(costs):

@@ -9,6 +9,7 @@ from ...lengths import families
 from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS, preset
 from ...predict.observed import Setting
+from ...results.variant import Variant
 from ..document.blocks import Choice, Control, Values
 
 POLICY_LABELS = {
@@ -130,7 +131,7 @@ def max_length_control(longest: int, start: int | None, value: int) -> Control:
     )
 
 
-def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[str]) -> list[Control]:
+def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[Variant]) -> list[Control]:
     budgets = sorted({*(2**power for power in range(7, 23)), start.max_tokens or 128})
     found = [
         Control("batching", "Batching", "select", start.batching, [Choice(*each) for each in POLICY_LABELS.items()]),
@@ -156,24 +157,18 @@ def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[str]) -
         ),
         max_length_control(lengths.longest, start.max_length, start.max_length or NO_LIMIT),
     ]
-    if variants:
-        found.append(
-            Control(
-                "way",
-                "Recurrent layers",
-                "select",
-                start.variant,
-                [Choice(variant, variant.title()) for variant in variants],
-            )
-        )
+    if start.variant:
+        choices = [Choice(variant.value, variant.title()) for variant in variants]
+        found.append(Control("way", "Recurrent layers", "select", start.variant.value, choices))
     return found
 
 
-def setting_of(values: Values, lengths: Lengths, written: str | None) -> Setting:
+def setting_of(values: Values, lengths: Lengths, written: Variant | None) -> Setting:
     """The setting that the controls show."""
     asked: Any = values
     cut, size = asked["max_length"] or None, asked["batch_size"]
     budget = (asked["max_tokens"] or None) if asked["batching"] == "token-budget" else None
     if budget:  # It stands on the charts, and beside the other policies, at the batch size that it amounts to.
         size = max(1, round(budget / lengths.truncated(cut).mean))
-    return Setting(asked["batching"], size, cut, budget, None if asked.get("way") == written else asked.get("way"))
+    variant = None if asked.get("way") in (None, written) else Variant(asked["way"])
+    return Setting(asked["batching"], size, cut, budget, variant)

@@ -11,11 +11,12 @@ from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS
 from ...predict.epoch_cost import LayerFormulas, formulas_of, merged
 from ...predict.forecast import Forecast
-from ...predict.observed import VARIANTS, Setting, observed_in, written_variant
+from ...predict.observed import Setting, observed_in, written_variant
 from ...predict.what_if import cost_on, count_notes, lengths_for, why_no_time
 from ...results.calibration import Prediction
 from ...results.cost import Cost
 from ...results.result import Result
+from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
 from ...support.errors import InputError
 from .. import option_table as verdict_view
@@ -23,7 +24,7 @@ from ..document.blocks import Block, Choice, Control, Controls, Figure, Row, Sec
 from . import charts, controls
 from . import throughput as speed
 
-Measure = Callable[[Epoch, str | None, Callable[[float], None]], Prediction | None]
+Measure = Callable[[Epoch, Variant | None, Callable[[float], None]], Prediction | None]
 
 # For ``document_grid.store``: the combinations worth keeping for use without a kernel, most useful first.
 SWEEPS = (("batching", "way"), ("batching", "batch_size"))
@@ -86,10 +87,10 @@ class WhatIfExplorer:
     def controls(self) -> list[Control]:
         """Every control, at its starting value."""
         calibration, written = self._result.calibration, self._written
-        possible = {"packed", "dense", written, *self._forecast.variants} if written else set()
+        possible = {*STOCK_VARIANTS, written, *self._forecast.variants} if written else set()
         lengths = self._sources.lengths({"distribution": self._sources.start})
         found = controls.policy_controls(
-            replace(self._start, variant=written), lengths, [w for w in VARIANTS if w in possible]
+            replace(self._start, variant=written), lengths, [each for each in Variant if each in possible]
         )
         distribution, *parameters = self._sources.controls()
         if calibration:
@@ -210,12 +211,12 @@ def _tiles(result: Result, epoch: Epoch, cost: Cost | None, time: Prediction | N
     span = f"{formatting.seconds(time.low)} to {formatting.seconds(time.high)}" if time else ""
     lost = epoch.lost_positions / (epoch.lost_positions + epoch.real_positions)
     return [
-        Figure("Padding share", formatting.share(epoch.padding_share), "predicted", f"in {batches}"),
+        Figure("Padding share", formatting.percent(epoch.padding_share), "predicted", f"in {batches}"),
         Figure(
             "Forward, one pass",
             least + formatting.flops(cost.flops if cost else None),
             "predicted" if cost else "unknown",
-            f"{formatting.share(cost.waste)} of it on padding" if cost and cost.macs else "",
+            f"{formatting.percent(cost.waste)} of it on padding" if cost and cost.macs else "",
         ),
         Figure(
             "Time, one pass",
@@ -230,7 +231,7 @@ def _tiles(result: Result, epoch: Epoch, cost: Cost | None, time: Prediction | N
             "real steps, with backward" if result.training else "real steps, forward only",
         ),
         Figure(
-            "Steps lost", formatting.share(lost), "counted", f"from {formatting.plural(epoch.truncated_rows, 'row')}"
+            "Steps lost", formatting.percent(lost), "counted", f"from {formatting.plural(epoch.truncated_rows, 'row')}"
         ),
     ]
 

@@ -13,16 +13,16 @@ from ...lengths.distribution import Lengths
 from ...predict.forecast import Forecast
 from ...predict.observed import Setting
 from ...results.calibration import Prediction
+from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
 from ..document.blocks import Chart, Color
 from .charts import axis, batch_axis, curve_sizes, this_setting, upright
 from .controls import cuts
 
-_COLORS = {"packed": Color.PACKED, "dense": Color.DENSE, "accelerated": Color.ACCELERATED, None: Color.REAL}
 # Each maximum length needs a simulation of its own, and throughput hardly depends on rows beyond this many.
 _CURVE_ROWS = 20_000
 
-Rates = dict[str | None, tuple[float, ...]]
+Rates = dict[Variant | None, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Curves:
 
     across: str
     x: Sequence[int]
-    rates: Mapping[str | None, Any]  # Arrays of shape (4, len(x)).
+    rates: Mapping[Variant | None, Any]  # Arrays of shape (4, len(x)).
 
 
 def position(lengths: Lengths, setting: Setting, across: str) -> int:
@@ -72,12 +72,12 @@ def _rates(epoch: Epoch, time: Prediction | None) -> tuple[float, ...]:
 
 def crossovers(found: Curves) -> list[tuple[float, str]]:
     """Where packed and dense trade places, and which of them is the faster from there on."""
-    if not {"packed", "dense"} <= found.rates.keys():
+    if not {*STOCK_VARIANTS} <= found.rates.keys():
         return []
-    lead = np.log(found.rates["packed"][0] / found.rates["dense"][0])
+    lead = np.log(found.rates[Variant.PACKED][0] / found.rates[Variant.DENSE][0])
     places = np.log(found.x) if found.across == "batch_size" else np.array(found.x, dtype=np.float64)
     points = [
-        (left + (right - left) * before / (before - after), "packed" if after > 0 else "dense")
+        (left + (right - left) * before / (before - after), Variant.PACKED if after > 0 else Variant.DENSE)
         for (left, before), (right, after) in pairwise(zip(places.tolist(), lead.tolist(), strict=True))
         if (before > 0) != (after > 0) and math.isfinite(before - after)
     ]
@@ -91,7 +91,7 @@ def throughput(
     data: list[dict[str, Any]] = []
     x = list(found.x)
     for variant, (rate, low, high, outside) in found.rates.items():
-        name, color = (variant or "predicted").title(), _COLORS[variant]
+        name, color = (variant or "predicted").title(), Color.named(variant) if variant else Color.REAL
         band = {"x": x + x[::-1], "y": _rounded(np.append(low, high[::-1])), "fill": "toself", "fillcolor": color.faint}
         data.append({"type": "scatter", "mode": "none", "hoverinfo": "skip", "showlegend": False, **band})
         marker = {"symbol": ["circle-open" if each else "circle" for each in outside], "size": 6}
@@ -136,14 +136,14 @@ def _rate_axis(rates: Sequence[float]) -> dict[str, Any]:
 
 
 def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:
-    if not {"packed", "dense"} <= found.rates.keys():
+    if not {*STOCK_VARIANTS} <= found.rates.keys():
         return ""
-    packed, dense = found.rates["packed"], found.rates["dense"]
+    packed, dense = found.rates[Variant.PACKED], found.rates[Variant.DENSE]
     if not ((packed[1] > dense[2]) | (dense[1] > packed[2])).any():
         return "Packed and dense show no clear difference across this range."
     if not crossings:
-        leader, other = ("Packed", "dense") if packed[0, 0] > dense[0, 0] else ("Dense", "packed")
-        return f"{leader} stays ahead of {other} across this range."
+        leader, other = STOCK_VARIANTS if packed[0, 0] > dense[0, 0] else STOCK_VARIANTS[::-1]
+        return f"{leader.title()} stays ahead of {other} across this range."
     what = "batch size" if found.across == "batch_size" else "maximum length"
     turns = [
         f"{variant} takes the lead at a {what} of about {formatting.count(round(float(f'{at:.2g}')))}"

@@ -5,11 +5,10 @@ import torch
 from torch import nn
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.capture import watcher
-from jupyter_rnnprof.capture.ledger import ledger, timeline
-from jupyter_rnnprof.capture.options import WatchOptions
+from jupyter_rnnprof.capture import bookkeeper
+from jupyter_rnnprof.capture.ledger import ledger, steps, timeline
 from jupyter_rnnprof.support import clocks
-from tests.profiling import LSTM_MACS, ROWS, WIDTH, Dense, by_name, floats
+from tests.profiling import Dense, by_name, floats
 
 
 class Takes(nn.Linear):
@@ -82,7 +81,7 @@ def cuda(monkeypatch):
 
 def test_host_time_goes_to_layers_backward_and_outside(monkeypatch):
     host = FakeHost()
-    for module in (clocks, ledger, watcher, timeline):
+    for module in (clocks, ledger, bookkeeper, steps, timeline):
         monkeypatch.setattr(module, "perf_counter", lambda: host.now)
     model = nn.Sequential(Takes(host, 1), Takes(host, 2))
     optimizer = torch.optim.SGD(model.parameters())
@@ -122,15 +121,3 @@ def test_a_device_without_a_timer_has_unknown_times():
     with rp.profile() as run:
         model(floats().to("meta"))
     assert (by_name(run)["model.rnn"].seconds, run.timing.forward, run.timing.outside) == (None, None, None)
-
-
-@pytest.mark.parametrize("trains", [False, True])
-def test_warm_up_steps_are_skipped_and_watching_stops(trains):
-    model, seen = Dense(), []
-    with rp.Profile(WatchOptions(skip=2, steps=3, on_step=seen.append, on_stop=lambda: seen.append("stop"))) as run:
-        for _ in range(8):
-            loss = nn.MSELoss()(model(floats()), torch.zeros(ROWS, WIDTH, 10))
-            if trains:
-                loss.backward()
-    assert seen == [-2, -1, 0, 1, 2, "stop"]
-    assert run.forward.macs == 3 * ROWS * WIDTH * LSTM_MACS

@@ -11,7 +11,7 @@ STEPS = {"short": (10, 20, 30), "long": (30, 300, 3000)}
 
 
 def options(values):
-    return [d.Option(value) for value in values]
+    return [d.Choice(value) for value in values]
 
 
 LENGTH = d.Control("length", "Length", "slider", 20, options(STEPS["short"]))
@@ -53,8 +53,8 @@ class Product:
 
 
 def document(name="model.rnn", layers=3):
-    rows = [[f"layer{index}", d.Cell(f"{index} kFLOP", index, [d.Bar(index / layers)])] for index in range(layers)]
-    rows.insert(1, [name, d.Cell("unknown")])
+    rows = [[f"layer{index}", d.Field(f"{index} kFLOP", index, [d.Bar(index / layers)])] for index in range(layers)]
+    rows.insert(1, [name, d.Field("unknown")])
     trace = {"type": "bar", "x": [d.literal(name)], "y": [1], "marker": {"color": d.Color.PADDING}}
     table = d.Table([d.Column("Layer", "code"), d.Column("FLOPs", "number", "counted")], rows, name, total=["All", "6"])
     first = [d.Text(name, "warning"), d.Row([d.Chart(name, {"data": [trace]}, name), table])]

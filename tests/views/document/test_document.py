@@ -78,7 +78,7 @@ def test_a_plotly_figure_takes_colour_roles_and_loses_its_template():
 
 
 def test_a_sort_key_of_zero_is_kept_and_an_unknown_one_is_not():
-    assert plain([d.Cell("0", 0), d.Cell("?", None)]) == [{"text": "0", "key": 0}, {"text": "?"}]
+    assert plain([d.Field("0", 0), d.Field("?", None)]) == [{"text": "0", "key": 0}, {"text": "?"}]
 
 
 def test_the_heading_reads_back():

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from jupyter_rnnprof.results.batch import Batch, Evidence
+from jupyter_rnnprof.results.notes import Note, NoteKind
 from jupyter_rnnprof.results.timing import Timing
 from jupyter_rnnprof.views.document.blocks import Chart, Text
 from jupyter_rnnprof.views.document.stored import to_json
@@ -56,7 +57,12 @@ def test_calls_without_evidence_are_named_beside_those_with_it():
 
 
 def test_what_qualifies_the_figures_comes_before_them():
-    result = tagger(uncounted={"aten.fft": 3}, failure="KeyError: 7", stopped_by="OSError", notes=("Ran eagerly.",))
+    result = tagger(
+        uncounted={"aten.fft": 3},
+        failure="KeyError: 7",
+        stopped_by="OSError",
+        notes=(Note(NoteKind.TIMING, "Ran eagerly."),),
+    )
     document, _ = build(result)
     first = document.sections[0].blocks[:4]
     assert [block.tone for block in first] == ["warning", "warning", "warning", "note"]
@@ -173,7 +179,7 @@ def test_a_huge_run_lists_every_layer_and_keeps_its_charts_small():
     assert len(json.dumps(to_json(document))) < 500_000
 
 
-@pytest.mark.parametrize("record", [tagger(), blind(), tagger(comparison=None), EMPTY])
+@pytest.mark.parametrize("result", [tagger(), blind(), tagger(comparison=None), EMPTY])
 def test_every_chart_is_valid_plotly_and_says_its_basis(result):
     graph_objects = pytest.importorskip("plotly.graph_objects")
     document, _ = build(result)

@@ -122,7 +122,7 @@ def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
 
 
 @pytest.mark.parametrize(
-    "record",
+    "result",
     [
         tagger(calibration=Clock()),
         tagger([[1]], packed=True, training=False),

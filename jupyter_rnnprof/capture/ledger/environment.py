@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from .. import __version__
-from ..results.result import Environment
+from ... import __version__
+from ...results.result import Environment
 
 
 def describe(device: torch.device) -> Environment:

@@ -1,0 +1,225 @@
+"""Enters what the hooks report in the ledger: each layer's calls and time, and each call's step."""
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rerun.sample import is_training
+from ..results.notes import NoteKind
+from ..rules.recurrent import is_packed_call
+from ..rules.work import Work
+from ..support import frames, torch_internals
+from ..support.nesting import first_shape, tensors_in
+from .hooks.call_log import CallLog
+from .hooks.graph import Mark
+from .hooks.handling import RECURRENT, Handling
+from .hooks.installation import Hooks
+from .hooks.observer import Observer, OperatorCall
+from .hooks.state import Args, ModuleCall
+from .ledger.batches import BatchTracker
+from .ledger.timeline import BACKWARD
+from .ledger.window import StepWindow
+from .naming.layers import LayerId
+from .outside_time import OutsideTimer
+from .padding.model_call import ModelCall
+from .padding.packing import padded_batch
+
+_EAGER = (
+    "Compiled code ran eagerly while it was watched: the times are those of eager mode, and so are its rounding and "
+    "its random numbers. It compiles again afterwards."
+)
+_SCRIPTED = "TorchScript is counted operator by operator, which slows it: its times are too high."
+_NO_WORK = (Handling.RANGE, Handling.PADDING, Handling.UNCOUNTED)
+
+
+class Bookkeeper(Observer):
+    """The observer of the user's own run."""
+
+    def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker, outside: OutsideTimer) -> None:
+        self._state, self._stack = hooks.state, hooks.stack
+        self._window, self._batches, self._outside = window, batches, outside
+        self._call: ModelCall | None = None  # The outermost one.
+        self._passes = 0  # Of backward, so far.
+        self._backward: tuple[Any, float] = (None, 0.0)  # Whose time it interrupted, and when.
+
+    def begin_layer(self, call: ModuleCall) -> None:
+        if not self._stack.calls:
+            self._begin_model(call)
+        if self._state.active:
+            ledger = self._window.ledger
+            stats = ledger.stats_of(call.layer)
+            if not stats.hooked:
+                stats.hooked, stats.input_shape = True, first_shape(call.args)
+                self._note_if_compiled()
+            stats.calls += 1
+            call.began = perf_counter()
+            ledger.timeline.switch(call.layer)
+
+    def end_layer(self, call: ModuleCall, output: Any) -> None:
+        ledger = self._window.ledger
+        ledger.timeline.switch(self._stack.layer)
+        ledger.span(call.layer.name, call.began)
+        stats = ledger.stats_of(call.layer)
+        if stats.calls == 1:
+            stats.output_shape = first_shape(output)
+        if not self._stack.calls:
+            self._end_model(call, output)
+
+    def begin_operator(self, call: OperatorCall) -> None:
+        """Marks the time, in case no hook is timing the layer that the call turns out to belong to."""
+        layer = self._stack.layer
+        if call.plan.handling in _NO_WORK or (layer is not None and (call.dispatched or layer.leaf)):
+            return
+        if layer is None:
+            self._outside.pause()
+            self._window.begin_call(None)
+            first = next(tensors_in(call.args), None)
+            self._window.ledger.timeline.use(torch.device("cpu") if first is None else first.device)
+        call.start = self._window.ledger.timeline.mark()
+
+    def loose_operator(self, operands: list[Tensor], output: Any) -> None:
+        self._stack.call_log = self._batches.call_log_for(operands, operator=True)
+        self.follow((operands,), output)
+
+    def added(self, layer: LayerId, work: Work) -> None:
+        ledger = self._window.ledger
+        ledger.stats_of(layer).extra_flops += work.extra_flops
+        ledger.steps[-1].macs += work.macs
+
+    def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
+        ledger, call_log = self._window.ledger, self._stack.call_log
+        if layer is not self._stack.layer and not self._stack.covered:
+            stats = ledger.stats_of(layer)
+            if not stats.calls:
+                self._note_if_compiled()
+                if not call.dispatched:
+                    stats.input_shape, stats.output_shape = first_shape(inputs), first_shape(call.output)
+            stats.calls += not call.dispatched or stats.last_call_log is not call_log
+            stats.last_call_log = call_log
+            if call.start is None:
+                ledger.timeline.untimed.add(layer)
+            else:
+                ledger.timeline.switch(ledger.timeline.switch(layer, call.start))
+        if call.dispatched and layer.scripted:
+            ledger.notes.add(NoteKind.TIMING, _SCRIPTED)
+        if work.widths:
+            self._log_recurrent(layer, call, inputs, work, mark)
+
+    def uncounted(self, name: str) -> None:
+        self._window.ledger.uncounted[name] += 1
+
+    def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
+        kind, whose = (NoteKind.OWN_FAILURE, "profiler's own ") if built_in else (NoteKind.USERS_RULE, "")
+        sentence = f"The {whose}rule for {name} failed, so its calls are not counted: {problem}"
+        self._window.ledger.notes.add(kind, sentence, about=name)
+
+    def follow(self, args: Args, output: Any) -> None:
+        if args and not self._stack.calls and not self._stack.backward_depth:
+            self._batches.lineage.follow(args, output)
+            self._state.following = bool(self._batches.lineage)
+
+    def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
+        with torch_internals.unobserved():
+            tensor, axis = padded_batch(operator, inputs, output)
+        if axis is None or axis.lengths is None:
+            return
+        if axis.packed:
+            self._window.ledger.recurrent.note_pack(output[1], axis.width)
+        if not self._stack.calls:
+            self._batches.note_padded(tensor, axis)
+            self._state.following = True
+        elif len(packs := self._stack.call_log.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
+            packs.append((str(axis.source), axis.lengths, axis.width))
+
+    def range_changed(self, args: Args, output: Any) -> None:
+        if not self._stack.calls:
+            self._outside.range_changed(args, output)
+
+    def begin_backward(self, roots: list[Tensor]) -> None:
+        if self._window.steps.current is None:
+            self._window.begin_call(None)
+        timeline = self._window.ledger.timeline
+        if roots and not self._stack.calls:
+            timeline.use(roots[0].device)
+        self._passes += 1
+        self._backward = (timeline.switch(BACKWARD), perf_counter())
+
+    def recomputed(self, layer: LayerId, macs: int) -> None:
+        self._window.ledger.stats_of(layer).recomputed_macs += macs
+
+    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
+        if call_log.step is not None:
+            self._window.steps.reached(call_log.step)
+        call_log = call_log.merged_into or call_log
+        self._window.ledger.stats_of(layer)
+        if payload is not None:
+            payload.backward = True
+        if call_log.last_pass != self._passes:
+            call_log.last_pass = self._passes
+            (call_log if call_log.group is None else call_log.group.entries[call_log.entry]).passes += 1
+        if call_log.group is None:
+            super().add_backward(call_log, layer, macs, payload)
+        else:
+            call_log.group.tally(layer).backward += macs
+
+    def end_backward(self) -> None:
+        ledger, (before, began) = self._window.ledger, self._backward
+        ledger.timeline.switch(before)
+        ledger.span(BACKWARD, began)
+        self._window.steps.end_backward()
+
+    def _begin_model(self, call: ModuleCall) -> None:
+        layer, first = call.layer, next(tensors_in(call.args), None)
+        self._outside.pause()
+        # A loss or a metric begins no step.
+        if layer.device is not None or layer.lazy or self._window.steps.current is None:
+            self._window.begin_call(layer, is_training(call.module))
+            if not self._state.active:
+                return
+        ledger = self._window.ledger
+        self._state.following, self._call = False, None
+        if layer.cell and layer.leaf:
+            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
+        else:
+            with ledger.host.profiler, torch_internals.unobserved():
+                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
+            self._stack.call_log = CallLog(step=ledger.steps[-1])
+        device = layer.device
+        if first is not None and (device is None or not first.is_cpu):
+            device = first.device
+        ledger.timeline.use(device or torch.device("cpu"))
+
+    def _end_model(self, call: ModuleCall, output: Any) -> None:
+        whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
+        if whole is not None and torch.is_grad_enabled():
+            self._window.steps.returned(tensors_in(output))
+        if whole is not None and (call_log.shares or call_log.backward):
+            with self._window.ledger.host.profiler, torch_internals.unobserved():
+                self._batches.end_call(call.layer, whole, call_log, output)
+        elif lineage:
+            lineage.follow(call.args[:1], output)
+        self._state.following = bool(lineage)
+
+    def _log_recurrent(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
+        ledger, accelerated = self._window.ledger, call.plan.handling is Handling.ACCELERATED
+        mode = call.args[0] if accelerated else RECURRENT.get(call.plan.operator)
+        if mode is None and work.packed_macs is None:
+            return
+        stats = ledger.stats_of(layer)
+        stats.recurrent = True
+        stats.accelerated |= accelerated
+        with torch_internals.unobserved():
+            if work.packed_macs and work.positions and work.rows:
+                width = ledger.recurrent.padded_width(inputs[1]) if is_packed_call(inputs) else work.widths[0]
+                dense = work.packed_macs // work.positions * work.rows * width
+                stats.saved_macs = (stats.saved_macs or 0) + max(0, dense - work.macs)
+            if mode is not None and work.macs:
+                logged = ledger.recurrent.add(layer, mode, accelerated, inputs, work, self._stack.call_log)
+                if mark is not None:
+                    mark.payload = logged.layer
+
+    def _note_if_compiled(self) -> None:
+        if any(frame.f_code.co_name == "compile_wrapper" for frame in frames.stack()):
+            self._window.ledger.notes.add(NoteKind.TIMING, _EAGER)

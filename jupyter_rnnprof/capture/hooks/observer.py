@@ -1,0 +1,78 @@
+"""What the hooks report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...rules.work import Work
+from ..naming.layers import LayerId
+from .call_log import CallLog
+from .graph import Mark
+from .handling import CallPlan
+from .state import Args, Kwargs, ModuleCall
+
+
+@dataclass(slots=True)
+class OperatorCall:
+    """A call that a mode saw: of a function from Python, or of an operator that reached the dispatcher."""
+
+    plan: CallPlan
+    args: Args
+    kwargs: Kwargs
+    dispatched: bool
+    output: Any = None
+    start: Any = None  # The observer's own mark of when it began.
+
+
+class Observer:
+    """Ignores every event. Work is counted into the call stack's ``call_log``, which an observer may replace."""
+
+    # A probe wants what the stock kernels cost on one forward pass, since a formula describes no more than that.
+    stock_only = False
+
+    def begin_layer(self, call: ModuleCall) -> None:
+        """A forward call is about to go on the stack."""
+
+    def end_layer(self, call: ModuleCall, output: Any) -> None:
+        """It came off the stack. ``output`` is None if it failed."""
+
+    def begin_operator(self, call: OperatorCall) -> None:
+        """A call that may do forward work is about to run."""
+
+    def loose_operator(self, operands: list[Tensor], output: Any) -> None:
+        """Forward work that ran outside any module is about to be counted."""
+
+    def added(self, layer: LayerId, work: Work) -> None:
+        """Forward work went into the call log."""
+
+    def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
+        """A forward operator was found to belong to ``layer``, which need not be the one that is running."""
+
+    def uncounted(self, name: str) -> None:
+        """Something that may be heavy ran, and its cost is unknown."""
+
+    def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
+        """The rule for an operator or a class raised."""
+
+    def follow(self, args: Args, output: Any) -> None:
+        """A light call ended while ``following`` was set."""
+
+    def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
+        """A batch was padded, packed or unpacked."""
+
+    def range_changed(self, args: Args, output: Any) -> None:
+        """A named range opened or closed."""
+
+    def begin_backward(self, roots: list[Tensor]) -> None:
+        """An outermost backward pass is about to run."""
+
+    def recomputed(self, layer: LayerId, macs: int) -> None:
+        """Forward work ran again during backward."""
+
+    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
+        """Backward reached the work in ``call_log``."""
+        call_log.backward[layer] = call_log.backward.get(layer, 0) + macs
+
+    def end_backward(self) -> None:
+        """The pass ended, or failed."""
