@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
@@ -43,27 +44,24 @@ def rebuild(arguments: dict[str, Any], change: Callable[[str, Any], Any]) -> dic
 
     Leaves are tensors, packed sequences, arrays, lists of whole numbers, whole numbers and flags.
     """
-    visits = 0
+    visits = itertools.count(1)
+    return {name: _rebuilt(name, value, change, 0, visits) for name, value in arguments.items()}
 
-    def visit(path: str, value: Any, depth: int) -> Any:
-        nonlocal visits
-        visits += 1
-        if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or is_integers(value):
-            return value if isinstance(value, Enum) else change(path, value)
-        if isinstance(value, _OPAQUE) or depth > _DEEPEST or visits > _MOST_VISITS:
-            return value
 
-        def each(key: Any, item: Any) -> Any:
-            return visit(f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]", item, depth + 1)
+def _rebuilt(path: str, value: Any, change: Callable[[str, Any], Any], depth: int, visits: Iterator[int]) -> Any:
+    """As a closure it would refer to itself, and that cycle would keep the user's tensors until a collection."""
+    spent = next(visits) > _MOST_VISITS
+    if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or is_integers(value):
+        return value if isinstance(value, Enum) else change(path, value)
+    if isinstance(value, _OPAQUE) or depth > _DEEPEST or spent:
+        return value
 
-        if isinstance(value, tuple | list | deque | dict):
-            return copy_container(value, each) if len(value) <= MOST_ITEMS else value
-        return _copy_object(value, each)
+    def each(key: Any, item: Any) -> Any:
+        return _rebuilt(f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]", item, change, depth + 1, visits)
 
-    try:
-        return {name: visit(name, value, 0) for name, value in arguments.items()}
-    finally:
-        del visit  # It refers to itself, and that cycle would keep the user's tensors until the next collection.
+    if isinstance(value, tuple | list | deque | dict):
+        return copy_container(value, each) if len(value) <= MOST_ITEMS else value
+    return _copy_object(value, each)
 
 
 def _copy_object(value: Any, each: Callable[[Any, Any], Any]) -> Any:

@@ -11,6 +11,7 @@ from jupyter_rnnprof.lengths.batching import plan_epoch
 from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.results.batch import Batch
+from jupyter_rnnprof.results.variant import Variant
 from jupyter_rnnprof.speedup import kernel
 from jupyter_rnnprof.speedup.stock import STOCK
 from tests.benchmark.machine import Clock, PricedModel, layer_of
