@@ -35,7 +35,20 @@ def test_the_budget_holds_and_the_interval_holds_the_truth(first, second, rows, 
     assert clock.now <= 1.5 * budget
     for power, estimate in zip((first, second), found, strict=True):
         assert estimate is None or estimate.seconds == pytest.approx(2 * rows * width * 10**power)
+        assert estimate is None or estimate.low < 2 * rows * width * 10**power < estimate.high
         assert estimate is not None or 3 * rows * 10 ** max(first, second) > budget / 20
+
+    # Now each run takes up to a tenth longer, so the truth is its mean. A call also costs as much as one position more.
+    def cost(lengths, width):
+        return 10**first * len(lengths) * (width + 1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        clock = Clock(patch, noise=0.1)
+        (estimate,) = estimates([Priced(clock, cost)], {batch: 2}, budget)
+    assert clock.now <= 1.5 * budget
+    if estimate is not None:
+        assert estimate.low <= 2 * 1.05 * cost(batch.lengths, width) <= estimate.high
+        assert estimate.extrapolated or estimate.runs < 5 or estimate.high / estimate.low < 1.15
 
 
 def test_the_budget_goes_on_one_real_run_where_it_fits(monkeypatch):

@@ -30,3 +30,11 @@ def test_the_command_imports_neither_torch_nor_pandas():
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "89.74%" in shown
     assert not {"torch", "pandas"} & set(shown.split())
+
+
+def test_the_flag_is_named_in_the_advice_and_the_files_own_name_is_kept(tmp_path, capsys):
+    (path := tmp_path / "column=2.csv").write_text("src_len,tgt_len\n3,4\n")
+    assert main(["lengths", str(path)]) == 2
+    line = capsys.readouterr().err
+    assert "column=2.csv" in line
+    assert line.endswith("--column.\n")

@@ -1,5 +1,7 @@
 """Predicted MACs against the count from really running the predicted batches."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.analysis import whole_model
+from jupyter_rnnprof.lengths.batching import plan_epoch
+from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.predict.what_if import what_if
+from tests.benchmark.machine import Clock
 
 ROWS = torch.randint(12, 90, (18,), generator=torch.Generator().manual_seed(0)).tolist()
 SEEN = [[31, 20, 14], [17, 40, 25]]
@@ -105,13 +110,39 @@ def test_an_accelerated_models_macs_are_not_called_exact():
     assert any("rp.accelerate" in note for note in found.notes)
 
 
-def test_a_calibrated_profile_predicts_time_and_times_the_policies():
-    run = train(Tagger(True), chunks(ROWS))
+def test_a_calibrated_profile_predicts_time_and_times_the_policies(monkeypatch):
+    def price(lengths, width):
+        return 1e-3 + 2e-5 * len(lengths) * width
+
+    def seconds(batches):
+        return sum(price(batch, max(batch)) for batch in batches)
+
+    clock = Clock(monkeypatch)
+
+    class Priced(nn.Linear):
+        def forward(self, x, lengths):
+            clock.advance(price(lengths, x.size(1)))
+            return super().forward(x)
+
+    run = train(Priced(8, 5), chunks(ROWS))
     once, tenfold = (run.what_if(ROWS * times, 9, "fixed") for times in (1, 10))
     assert 0 < once.interval[0] <= once.seconds <= once.interval[1]
     assert tenfold.seconds == pytest.approx(10 * once.seconds)
-    gains = {option.name: option.gain for option in verdict(run._result).options}
-    assert all(gains[name] > 0 for name in ("bucket", "sort", "token-budget"))
+    assert once.seconds == pytest.approx(2 * price([0] * 9, max(ROWS)), rel=0.01)
+
+    # With half of the cell's time outside the model, a policy gains on the other half alone.
+    result = replace(run._result, timing=replace(run.timing, wall=2.0, forward=0.5, backward=0.5))
+    gains = {option.name: option.gain for option in verdict(result).options}
+    samplers = {
+        "bucket": {"batch_size": 8},
+        "token-budget": {"max_tokens": plan_epoch(Lengths.from_rows(ROWS), "token-budget", 8).max_tokens},
+    }
+    batches = {
+        name: [[ROWS[i] for i in batch] for batch in rp.BucketBatchSampler(ROWS, **samplers[name])] for name in samplers
+    }
+    for name, after in {**batches, "sort": chunks(sorted(ROWS))}.items():
+        assert gains[name] == pytest.approx(2 / (1 + seconds(after) / seconds(chunks(ROWS))), rel=0.01), name
+        assert gains[name] > 1.05
 
 
 class Capped(Tagger):

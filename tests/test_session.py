@@ -1,0 +1,119 @@
+import pytest
+import torch
+from torch import nn
+
+import jupyter_rnnprof as rp
+from jupyter_rnnprof import session as session_module
+from jupyter_rnnprof.analysis import assemble
+from jupyter_rnnprof.results.notes import NoteKind
+from jupyter_rnnprof.session import Session
+from jupyter_rnnprof.support.errors import InputError
+from jupyter_rnnprof.support.guards import ProfilerError
+from tests.profiling import HEAD_MACS, LENGTHS, LSTM_MACS, ROWS, WIDTH, Dense, Tagger, floats, ids, profiled
+
+STEP_MACS = ROWS * WIDTH * (LSTM_MACS + HEAD_MACS)
+
+
+def figures(result):
+    """All but the times."""
+    layers = [(layer.name, layer.calls, layer.forward, layer.backward) for layer in result.layers]
+    return layers, result.batches, result.evidence, result.notes, [step.macs for step in result.steps]
+
+
+def trained(look, **options):
+    """``look`` is called between any two things that the loop does, and inside the model."""
+    torch.manual_seed(0)
+    model, session = Tagger(dropout=0.5), Session(**options)
+    model.rnn.register_forward_hook(lambda *_: None if session.stopped else look(session) and None)
+    with rp.Profile(session):
+        for _ in range(4):
+            first = model(ids())
+            look(session)
+            second = model(ids())
+            look(session)
+            (first - second).square().sum().backward()
+            look(session)
+    look(session)
+    return figures(session.result()), model.head.weight.grad.tolist(), torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"skip": 1, "steps": 2}, {"lengths": [LENGTHS] * 4}])
+def test_snapshots_change_neither_the_run_nor_its_result(options):
+    assert trained(Session.snapshot, **options) == trained(lambda session: None, **options)
+
+
+def test_a_snapshot_has_the_counts_so_far_and_runs_no_model():
+    class Counted(Tagger):
+        def forward(self, tokens):
+            calls.append(tokens)
+            return super().forward(tokens)
+
+    model, session, calls, seen = Counted(), Session(), [], []
+    with rp.Profile(session):
+        for _ in range(3):
+            model(ids()).sum().backward()
+            seen.append(session.snapshot())
+    seen.append(session.snapshot())
+    assert [result.forward.macs for result in seen] == [steps * STEP_MACS for steps in (1, 2, 3, 3)]
+    assert [len(result.batches) for result in seen] == [1, 2, 3, 3]
+    assert seen[1].forward.useful_macs == 2 * sum(LENGTHS) * (LSTM_MACS + HEAD_MACS)
+    assert len(calls) == 3
+
+
+def test_there_is_no_snapshot_before_the_start():
+    with pytest.raises(InputError, match="not been started"):
+        Session().snapshot()
+
+
+def broken(*_, **__):
+    raise KeyError("a bug of ours")
+
+
+OUR_PARTS = [
+    (session_module, "compare", rp.Profile.compare),
+    (session_module, "calibrate", rp.Profile.verdict),
+    (assemble, "analyse", str),
+]
+
+
+@pytest.mark.parametrize(("module", "name", "use"), OUR_PARTS)
+def test_a_bug_of_ours_raises_under_test(module, name, use, monkeypatch):
+    monkeypatch.setattr(module, name, broken)
+    with pytest.raises(ProfilerError, match="a bug of ours"):
+        use(profiled(Dense(), floats()))
+
+
+@pytest.mark.usefixtures("as_for_users")
+@pytest.mark.parametrize(("module", "name", "use"), OUR_PARTS)
+def test_users_are_told_that_a_bug_is_ours_and_keep_their_counts(module, name, use, monkeypatch):
+    monkeypatch.setattr(module, name, broken)
+    with rp.profile() as run:
+        Dense()(floats())
+    use(run)
+    (note,) = [note for note in run.notes if "a bug of ours" in note]
+    assert note.startswith("The profiler failed")
+    assert run.forward.macs == ROWS * WIDTH * LSTM_MACS
+
+
+def test_a_model_that_refuses_a_probe_is_no_failure_of_ours():
+    class Picky(nn.Linear):
+        def forward(self, x):
+            if x.shape[:2] != (ROWS, WIDTH):
+                raise KeyError("only this shape")
+            return super().forward(x @ x.mT @ x)
+
+    run = profiled(Picky(6, 3), floats())
+    assert run.forward.useful_macs is None
+    assert [note.kind for note in run._result.notes] == [NoteKind.UNKNOWN_WASTE]
+    assert "only this shape" in run.notes[0]
+
+
+@pytest.mark.usefixtures("as_for_users")
+def test_what_a_progress_function_raises_reaches_its_caller():
+    def cancel(done):
+        raise TimeoutError
+
+    run = profiled(Dense(), floats())
+    with pytest.raises(TimeoutError):
+        run.compare(progress=cancel)
+    assert run.notes == ()
