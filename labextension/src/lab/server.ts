@@ -1,4 +1,4 @@
-/** Requests to this package's server extension (`notebook/server.py`). */
+/** Requests to this package's server extension (`jupyter/server.py`). */
 
 import { URLExt } from "@jupyterlab/coreutils";
 import { ServerConnection } from "@jupyterlab/services";

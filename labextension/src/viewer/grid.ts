@@ -1,4 +1,4 @@
-/** The positions of the controls that were stored for use without a kernel (`views/document_grid.py`). */
+/** The positions of the controls that were stored for use without a kernel (`views/document/grid.py`). */
 
 import { at, list, record, text, unpack, value } from "./checks";
 import { isShown, type Control, type Value, type Values, type View } from "./model";

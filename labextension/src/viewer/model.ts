@@ -1,4 +1,4 @@
-/** The document that Python builds (`views/document.py`), once checked. */
+/** The document that Python builds (`views/document/blocks.py`), once checked. */
 
 export type Value = string | number | boolean | null;
 export type Values = ReadonlyMap<string, Value>;
