@@ -14,9 +14,7 @@ from .probe import ProbeCounts
 from .prober import Prober
 
 Quantity = Callable[[ProbeCounts], int | None]
-Stride = tuple[
-    int, int
-]  # Offset and stride: the positions left after some convolutions are (length + offset) // stride.
+Stride = tuple[int, int]  # Offset and stride: some convolutions leave (length + offset) // stride positions.
 TermBasis = Callable[[Sequence[Stride]], list[Term]]
 
 SPARE_PROBES = 3  # Beyond the unknowns. A wrong formula would have to meet each of them by chance.

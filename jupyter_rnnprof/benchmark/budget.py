@@ -1,14 +1,15 @@
 """A clock with a budget."""
 
-import gc
 import math
 import numbers
 import statistics
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Self
 
 import torch
 
+from ..support.collector import collector_paused
 from ..support.errors import InputError
 
 Progress = Callable[[float], None] | None
@@ -52,17 +53,12 @@ class BudgetTimer:
 
     def time(self, step: Callable[[], object], device: torch.device) -> float:
         """The seconds until the device has finished one ``step``, with none of its earlier work counted."""
-        collecting = gc.isenabled()
-        gc.disable()  # A full collection in a notebook takes longer than most steps.
-        try:
+        with collector_paused():  # A full collection in a notebook takes longer than most steps.
             _wait_for(device)
             start = self.now()
             step()
             _wait_for(device)
             return max(self.now() - start, 1e-9)
-        finally:
-            if collecting:
-                gc.enable()
 
     def report(self) -> None:
         """Tell the caller how far along the work is, at most fifty times in all."""
@@ -71,8 +67,11 @@ class BudgetTimer:
             self._reported = done
             self._progress(done)
 
-    def finish(self) -> None:
-        if self._progress:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._progress and kind is None:
             self._progress(1.0)
 
 

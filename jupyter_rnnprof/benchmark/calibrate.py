@@ -42,19 +42,12 @@ def calibrate(
     progress: Progress = None,
 ) -> Calibration | None:
     """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why."""
-    timer = BudgetTimer(budget, progress)
+    if model.device.type == "meta":
+        return None
     # With no lengths known, the model can still be timed, around a usual batch size.
     batches = [batch for batch in batches if batch.real_positions] or [Batch((model.longest,) * 32, model.longest)]
-    calibration = None if model.device.type == "meta" else _calibrate(model, layers, batches, timer)
-    timer.finish()
-    return calibration
-
-
-def _calibrate(
-    model: WholeModel, layers: Sequence[RecurrentLayer], batches: Sequence[Batch], timer: BudgetTimer
-) -> Calibration:
-    extent, gradient_cost = _sweep_range(model, batches), GradientCost(timer)
-    with model.rerunning() as prepare:
+    with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
+        extent, gradient_cost = _sweep_range(model, batches), GradientCost(timer)
         timer.restart()
         written, placed = place(layers, batches, model.training)
         workloads = {variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in Variant if placed}

@@ -23,11 +23,8 @@ _DIFFERENCE_SHARE = 0.06
 
 def compare(layers: Sequence[RecurrentLayer], budget: float = 3.0, progress: Progress = None) -> Comparison:
     """Time the layers in each variant in about ``budget`` seconds. If nothing can be timed, the verdict says why."""
-    timer = BudgetTimer(budget, progress)
-    with sandbox():
-        comparison = _compare(layers, timer)
-    timer.finish()
-    return comparison
+    with BudgetTimer(budget, progress) as timer, sandbox():
+        return _compare(layers, timer)
 
 
 class _AlikeLayers:

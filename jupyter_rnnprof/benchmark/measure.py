@@ -34,26 +34,13 @@ def measure(
     layers are timed in both on the same batches, and the difference is added. ``batches``, those that the run saw, tell
     how far strides shorten each layer's rows.
     """
-    timer = BudgetTimer(budget, progress)
     # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA.
-    safe = model.device.type == "cpu" or (model.device.type != "meta" and epoch.widths.max() <= model.longest)
-    prediction = _measure(model, layers, epoch, variant, batches, timer) if safe else None
-    timer.finish()
-    return prediction
-
-
-def _measure(
-    model: WholeModel,
-    layers: Sequence[RecurrentLayer],
-    epoch: Epoch,
-    variant: Variant | None,
-    seen: Sequence[Batch],
-    timer: BudgetTimer,
-) -> Prediction | None:
-    weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)
-    with model.rerunning() as prepare:
+    if model.device.type == "meta" or (model.device.type != "cpu" and epoch.widths.max() > model.longest):
+        return None
+    with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
+        weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)
         timer.restart()
-        seen = seen or _widest_layers_batches(layers)
+        seen = batches or _widest_layers_batches(layers)
         written, placed = place(layers, seen, model.training) if seen else (None, [])
         if written is Variant.PACKED and variant not in (None, written):
             # The stock packed backward can be so slow that its noise would drown the rest of the model.

@@ -66,7 +66,7 @@ def place(
     if not placed:
         return None, []
     return max(
-        placed.items(), key=lambda variant: sum(macs_a_position(p.copy.layer) * p.stretch * p.calls for p in variant[1])
+        placed.items(), key=lambda pair: sum(macs_a_position(p.copy.layer) * p.stretch * p.calls for p in pair[1])
     )
 
 

@@ -153,7 +153,7 @@ class Task:
         self.workload = workload
         self.failure: str | None = None  # What it raised, if it did.
         split = [{batch: n for batch, n in weights.items() if is_ragged(batch) == ragged} for ragged in (True, False)]
-        self.kinds = [_BatchKind(self, ragged) for ragged in split if ragged]
+        self.kinds = [_BatchKind(self, each) for each in split if each]
 
     @property
     def ready(self) -> bool:
@@ -247,7 +247,7 @@ def run(tasks: Sequence[Task], timer: BudgetTimer) -> None:
 
 
 def _plan(kinds: list[_BatchKind], seconds: float) -> None:
-    """Give each part its jobs."""
+    """Give each kind its jobs."""
     costs = {kind: kind.cost(kind.typical) for kind in kinds}
     rounds = seconds / sum(costs.values())
     if rounds >= _RUNS_WANTED:

@@ -40,8 +40,8 @@ class ShapeSweep:
         self.workload, self._timer = workload, timer
         self.runs: dict[Batch, list[float]] = {}
         self.refusal: str | None = None  # The last thing that it raised.
-        positions = [size << power for power in range(31) for size in (2, 3)]
-        widths = {width for width in positions if workload.shortest <= width <= extent.widest} | set(extent.widths)
+        ladder = [size << power for power in range(31) for size in (2, 3)]
+        widths = {width for width in ladder if workload.shortest <= width <= extent.widest} | set(extent.widths)
         shapes = itertools.product({*_ROWS, extent.rows}, widths, (_SHUFFLED, _EVEN, _FIXED, _BUCKETED)[:kinds])
         self._grid = np.array(
             [

@@ -79,8 +79,8 @@ def nonnegative_least_squares(columns: Floats, target: Floats) -> Floats:
             if not blocked.size:
                 solution = trial
                 break
-            positions = solution[blocked] / np.maximum(solution[blocked] - trial[blocked], 1e-300)
-            solution = solution + positions.min() * (trial - solution)
-            solution[blocked[positions.argmin()]] = 0.0
+            shares = solution[blocked] / np.maximum(solution[blocked] - trial[blocked], 1e-300)
+            solution = solution + shares.min() * (trial - solution)
+            solution[blocked[shares.argmin()]] = 0.0
             free &= solution > 0
     return solution

@@ -1,9 +1,6 @@
 """Reads a folder of ranks, and tells the newest job's files from stale ones."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +8,7 @@ from ..results import storage
 from ..results.notes import Note, NoteKind
 from ..results.ranks import name_ranks
 from ..results.result import Result
+from ..support.collector import collector_paused
 from ..support.errors import InputError
 from ..support.formatting import listed
 from .merge import merge, origin_of, ranks_of
@@ -26,7 +24,7 @@ def read_profile(path: str | os.PathLike[str]) -> Result:
 def read_folder(path: str | os.PathLike[str]) -> Result:
     """The merge of the newest job whose ranks' files are in the folder. Its notes name what is missing or left out."""
     folder = Path(path).expanduser()
-    with _collector_paused():
+    with collector_paused():  # Results hold no cycles, and looking for some would take a quarter of the time.
         found = _read_all(folder)
     ranked = {file: result for file, result in found.items() if result.ranks and result.ranks.origin}
     if not ranked:
@@ -54,18 +52,6 @@ def read_folder(path: str | os.PathLike[str]) -> Result:
         notes.append(f"The files may be from different jobs: {name_ranks(apart)} had ended before the last one began.")
     merged = merge(results)
     return replace(merged, notes=(*(Note(NoteKind.RANKS, text) for text in notes), *merged.notes))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Results hold no cycles, and searching a growing heap for some would take a quarter of the time."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
 
 
 def _read_all(folder: Path) -> dict[Path, Result]:

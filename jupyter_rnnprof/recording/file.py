@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ..results.codec import Codecs, Mismatch
-from ..support.errors import InputError
+from ..support.errors import InputError, too_new
 from .limits import MAX_CALLS, MAX_FILE_BYTES, MAX_HEADER_BYTES
 from .manifest import Manifest
 
@@ -33,7 +33,7 @@ DTYPES = {
     "BOOL": "bool",
     "C64": "complex64",
 }
-_CODEC = Codecs({})[Manifest]
+_CODEC = Codecs()[Manifest]
 _CHUNK_BYTES = 4 * 2**20
 _MAX_AXIS = 2**31
 _MAX_AXES = 32
@@ -135,10 +135,7 @@ def _manifest(path: Path, metadata: dict[str, str]) -> Manifest:
     if not (version.isdecimal() and len(version) < 10 and int(version)):
         raise damaged(path, "it has no valid format version")
     if int(version) > VERSION:
-        raise InputError(
-            f"{path} is from a newer release: its format version is {version}, and this one reads up to {VERSION}. "
-            "Upgrade jupyter_rnnprof."
-        )
+        raise too_new(path, version, VERSION)
     if metadata.get("checksum") != str(zlib.crc32(text.encode())):
         raise damaged(path, "its manifest does not match its checksum")
     try:

@@ -59,9 +59,7 @@ TERMS: dict[str, Callable[[Sizes], Floats]] = {
     "width": lambda s: s.width,
     "padded": lambda s: s.rows * s.width,
     "few_rows": lambda s: s.width * s.rows / (s.rows + 4),  # Products are least efficient on the first few rows.
-    "large": lambda s: (
-        (s.rows * s.width) ** 2 / (s.rows * s.width + 2048)
-    ),  # The price a position of leaving the cache.
+    "large": lambda s: (s.rows * s.width) ** 2 / (s.rows * s.width + 2048),  # The price of leaving the cache.
     "pairs": lambda s: s.rows * s.width**2,
     "longest": lambda s: s.longest,
     "span": lambda s: s.rows * s.longest,

@@ -40,12 +40,14 @@ class Codec(NamedTuple):
 class Codecs:
     """Builds each type's codec once.
 
-    ``checks`` holds, by class, a function that raises ``Mismatch`` for a value that makes no sense. A tuple of one of
+    ``check_for(cls)`` gives a function that raises ``Mismatch`` for a value that makes no sense. A tuple of one of
     the ``tables`` classes is stored as one list for each field, which halves its size and its reading time.
     """
 
-    def __init__(self, checks: Mapping[type, Callable[[Any], None]], tables: Collection[type] = ()) -> None:
-        self._checks, self._tables = checks, tables
+    def __init__(
+        self, check_for: Callable[[type], Callable[[Any], None]] | None = None, tables: Collection[type] = ()
+    ) -> None:
+        self._check_for, self._tables = check_for or (lambda cls: lambda value: None), tables
         self._built: dict[Any, Codec] = dict(_SCALARS)
 
     def __getitem__(self, kind: Any) -> Codec:
@@ -73,7 +75,7 @@ class Codecs:
 
     def _object(self, cls: type) -> Codec:
         codecs = {name: self[kind] for name, kind in stored_fields(cls).items()}
-        defaults, check = field_defaults(cls), self._checks.get(cls)
+        defaults, check = field_defaults(cls), self._check_for(cls)
 
         def encode(value: Any) -> dict[str, Any]:
             pairs = ((name, getattr(value, name)) for name in codecs)
@@ -86,15 +88,14 @@ class Codecs:
                 raise
             except ValueError as error:
                 raise Mismatch(f"is refused: {error}") from None
-            if check:
-                check(value)
+            check(value)
             return value
 
         return Codec(encode, decode)
 
     def _table(self, cls: type) -> Codec:
         codecs = {name: _sequence(self[kind]) for name, kind in stored_fields(cls).items()}
-        check = self._checks.get(cls)
+        check = self._check_for(cls)
 
         def encode(rows: Any) -> dict[str, Any]:
             return {name: codec.encode([getattr(row, name) for row in rows]) for name, codec in codecs.items()}
@@ -104,8 +105,7 @@ class Codecs:
             if len(set(map(len, columns.values()))) > 1:
                 raise Mismatch("has columns of different lengths")
             rows = tuple(map(cls, *(columns[name] for name in codecs)))
-            if check:
-                _each(check, rows)
+            _each(check, rows)
             return rows
 
         return Codec(encode, decode)

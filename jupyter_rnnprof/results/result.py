@@ -67,5 +67,5 @@ class Result:
     @property
     def padding_share(self) -> float | None:
         """The fraction of positions that are padding, in the batches whose lengths are known."""
-        steps = sum(batch.padded_positions for batch in self.batches)
-        return 1 - sum(batch.real_positions for batch in self.batches) / steps if steps else None
+        padded = sum(batch.padded_positions for batch in self.batches)
+        return 1 - sum(batch.real_positions for batch in self.batches) / padded if padded else None

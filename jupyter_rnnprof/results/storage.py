@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..support.errors import InputError
+from ..support.errors import InputError, too_new
 from ..support.files import write_text
 from .batch import Batch
 from .codec import Codecs, Mismatch
 from .notes import Note, NoteKind
 from .result import Result
 from .timing import Span, Step
-from .validation import CHECKS
+from .validation import check_for
 
 FORMAT = "rnnprof.profile"
 VERSION = 2
@@ -32,7 +32,7 @@ def _with_note_kinds(data: dict[str, Any]) -> dict[str, Any]:
 # By version, the function that turns a profile's JSON into that of the next version.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _with_note_kinds}
 
-_CODECS = Codecs(CHECKS, tables=(Batch, Note, Step, Span))
+_CODECS = Codecs(check_for, tables=(Batch, Note, Step, Span))
 _ENVELOPE = ("format", "version")
 
 
@@ -61,10 +61,7 @@ def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Resu
     if isinstance(version, bool) or not isinstance(version, int | float) or version < 1 or version % 1:
         raise _damaged(path, "it has no valid format version")
     if version > VERSION:
-        raise InputError(
-            f"{path} is from a newer release: its format version is {version}, and this one reads up to {VERSION}. "
-            "Upgrade jupyter_rnnprof."
-        )
+        raise too_new(path, version, VERSION)
     for older in range(int(version), VERSION):
         data = MIGRATIONS[older](data)
     if "notes" in data:

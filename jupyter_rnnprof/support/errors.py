@@ -11,3 +11,10 @@ class ColumnError(InputError):
     def __init__(self, cause: str, way_out: str = "") -> None:
         super().__init__(f"{cause} {way_out}")
         self.cause, self.way_out = cause, way_out
+
+
+def too_new(path: object, version: object, newest: int) -> InputError:
+    return InputError(
+        f"{path} is from a newer release: its format version is {version}, and this one reads up to {newest}. "
+        "Upgrade jupyter_rnnprof."
+    )

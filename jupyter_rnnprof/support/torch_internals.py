@@ -235,10 +235,6 @@ def compiled_target(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return vars(module).get("_compiled_call_impl") is not None or compiled_target(module) is not None
-
-
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """The tables of hooks that a call of this one module, or its backward, runs."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -22,6 +22,7 @@ from .document.blocks import (
     Text,
     literal,
 )
+from .document.plots import axis, bars
 
 _TEXT_LAYERS = 40
 _CHART_LAYERS = 10
@@ -130,19 +131,15 @@ def _chart(
     shown = known[:_CHART_LAYERS]
     changes, places = [pick(layer) for layer in shown], list(range(len(shown)))
     timed = basis == "measured"
-    common = {"type": "bar", "orientation": "h", "y": places, "hovertemplate": f"%{{x:.3r}} {unit}"}
-    before = {
-        "name": "Before",
-        "x": [(each.before or 0) / divisor for each in changes],
-        "marker": {"color": Color.UNKNOWN},
-    }
-    after = {"name": "After", "x": [(each.after or 0) / divisor for each in changes], "marker": {"color": Color.REAL}}
+    common = {"orientation": "h", "y": places, "hovertemplate": f"%{{x:.3r}} {unit}"}
+    before = bars("Before", Color.UNKNOWN, x=[(each.before or 0) / divisor for each in changes], **common)
+    after = bars("After", Color.REAL, x=[(each.after or 0) / divisor for each in changes], **common)
     if timed:
         after["error_x"] = {"array": [each.noise and each.noise / divisor for each in changes], "color": Color.TEXT}
     labels = [formatting.shortened(layer.name, _LABEL_LENGTH) for layer in shown]
     layout = {
         "barmode": "group",
-        "xaxis": {"title": {"text": unit}, "rangemode": "nonnegative"},
+        "xaxis": axis(unit, rangemode="nonnegative"),
         "yaxis": {"tickvals": places, "ticktext": list(map(literal, labels)), "autorange": "reversed"},
     }
     caption = f"The {len(shown)} of {len(known):,} layers that changed most. " if len(known) > len(shown) else ""
@@ -152,5 +149,5 @@ def _chart(
         caption += "A change is noise if the first bar ends within the whisker."
     else:
         caption += "The noise in these times is unknown."
-    figure = {"data": [{**common, **before}, {**common, **after}], "layout": layout}
+    figure = {"data": [before, after], "layout": layout}
     return Chart(f"{title} by layer", figure, caption, basis, 110 + 34 * len(shown))

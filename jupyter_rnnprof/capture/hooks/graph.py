@@ -104,8 +104,8 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             if isinstance(item, Mark):
                 marks.append(item)
             sources = list(item.edges.values())
-        elif (stride := item.metadata.get(key)) is not None:
-            sources = [stride]
+        elif (shortcut := item.metadata.get(key)) is not None:
+            sources = [shortcut]
         elif hasattr(item, "variable") and not isinstance(item, BackwardCFunction):
             sources = [item.variable]
         else:

@@ -20,7 +20,7 @@ from .state import Args, HookState, Kwargs
 
 
 class Listener(Protocol):
-    """None of these raises on the profiler's own group."""
+    """None of these lets a failure of the profiler's reach the user's code."""
 
     def before_call(self, call: OperatorCall) -> None: ...
     def after_call(self, call: OperatorCall) -> None: ...

@@ -1,8 +1,8 @@
 """What a panel or a report shows: plain values that the one viewer draws, knowing no formula.
 
 Every string is shown literally; there is no markup. The one exception is inside ``Chart.figure``, where plotly reads
-markup, so users' text goes through ``literal``. ``document_grid.store`` precomputes control positions for use
-without a kernel, and ``document_json`` holds the stored form.
+markup, so users' text goes through ``literal``. ``grid.store`` precomputes control positions for use
+without a kernel, and ``stored`` holds the stored form.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,7 +36,6 @@ class Color(StrEnum):
     TOKENS = "var(--rnnprof-tokens)"
     TEXT = "var(--rnnprof-text)"
     MUTED = "var(--rnnprof-muted)"
-    BACKGROUND = "var(--rnnprof-background)"
 
     @classmethod
     def named(cls, role: str) -> "Color":
@@ -244,7 +243,7 @@ class Document:
     """One profile as shown. Its blocks are those for the controls' starting values.
 
     ``environment`` maps labels to text: ``{"Hardware": ..., "PyTorch": ..., "Threads": "4"}``. ``grid`` is filled by
-    ``document_grid.store``; without it the controls need a kernel.
+    ``grid.store``; without it the controls need a kernel.
     """
 
     title: str

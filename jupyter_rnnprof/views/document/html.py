@@ -18,12 +18,10 @@ from .stored import Heading, read_heading, to_json
 SUMMARY_ROWS = 12
 
 
-def page(documents: Document | Sequence[Document], title: str = "") -> str:
-    """One self-contained page for these profiles. With several, it opens with their findings side by side."""
-    documents = [documents] if isinstance(documents, Document) else documents
-    report = Report(title or (documents[0].title if len(documents) == 1 else "rnnprof report"))
-    body = Markup().join(report.panel(to_json(document)) for document in documents)
-    return report.render(body, overview=len(documents) > 1)
+def page(document: Document) -> str:
+    """One self-contained page for one profile."""
+    report = Report(document.title)
+    return report.render(report.panel(to_json(document)), overview=False)
 
 
 def summary(document: Document) -> str:

@@ -4,8 +4,8 @@ from ...results.comparison import Comparison
 from ...results.result import Result
 from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
-from ..document.bars import horizontal, row_axis
 from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure, Stack, Table, Text
+from ..document.plots import axis, horizontal, row_axis
 
 TITLE = "Packed against dense"
 _LABEL = "Packing the RNN"
@@ -62,7 +62,7 @@ def chart(result: Result) -> Block:
         for variant, rate in zip(variants, rates, strict=True)
     ]
     layout = {
-        "xaxis": {"title": {"text": "Real steps per second (more is better)"}, "range": [0, 1.6 * max(ends) or 1]},
+        "xaxis": axis("Real steps per second (more is better)", range=[0, 1.6 * max(ends) or 1]),
         "yaxis": row_axis([_label(comparison, variant) for variant in variants]),
         "annotations": [
             {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}

@@ -4,8 +4,8 @@ from ...results.cost import Cost
 from ...results.layer import Layer
 from ...results.result import Result
 from ...support import formatting
-from ..document.bars import horizontal, row_axis
 from ..document.blocks import Block, Chart, Color, Stack, Text
+from ..document.plots import axis, horizontal, row_axis
 from .layer_groups import by_role, heaviest
 
 TITLE = "Forward FLOPs by layer"
@@ -43,7 +43,7 @@ def chart(result: Result) -> Block:
         "barmode": "stack",
         "bargap": max(0.25, 1 - len(named) / 6.5),
         "showlegend": True,
-        "xaxis": {"title": {"text": unit}},
+        "xaxis": axis(unit),
         "yaxis": row_axis([layer.name for layer in named]),
     }
     return Chart(TITLE, {"data": traces, "layout": layout}, _caption(result, named, rest), "counted", height=250)

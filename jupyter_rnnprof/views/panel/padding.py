@@ -6,6 +6,7 @@ from ...results.batch import Batch
 from ...results.result import Result
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Column, Field, Stack, Table, Text
+from ..document.plots import axis, bars
 
 TITLE = "A real batch"
 HOW_TO_PASS = (
@@ -13,6 +14,7 @@ HOW_TO_PASS = (
     "are lengths= and pad_id=."
 )
 _MAX_ROWS = 64
+_BARE = {"showticklabels": False, "showgrid": False, "zeroline": False}
 
 
 def picture(result: Result) -> Block:
@@ -28,33 +30,20 @@ def picture(result: Result) -> Block:
     caption = f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {share} padding."
     if len(result.batches) > 1:
         caption = f"The most typical of {len(result.batches):,} batches has {caption}"
-    axis = "Rows, by length"
+    rows = "Rows, by length"
     if len(lengths) > _MAX_ROWS:
         lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]
-        axis = f"{_MAX_ROWS} of the rows, by length"
+        rows = f"{_MAX_ROWS} of the rows, by length"
     parts = [("Real steps", lengths, Color.REAL), ("Padding", batch.width - lengths, Color.PADDING)]
     traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "x": positions.tolist(),
-            "marker": {"color": color},
-            "hovertemplate": f"{name}: %{{x:,}}<extra></extra>",
-        }
+        bars(name, color, orientation="h", x=positions.tolist(), hovertemplate=f"{name}: %{{x:,}}<extra></extra>")
         for name, positions, color in (parts if batch.side == "right" else parts[::-1])
     ]
     layout = {
         "barmode": "stack",
         "bargap": 0.2,
-        "xaxis": {"title": {"text": "Step"}, "range": [0, batch.width], "showgrid": False},
-        "yaxis": {
-            "title": {"text": axis},
-            "range": [max(len(lengths), 4) - 0.5, -0.5],
-            "showticklabels": False,
-            "showgrid": False,
-            "zeroline": False,
-        },
+        "xaxis": axis("Step", range=[0, batch.width], showgrid=False),
+        "yaxis": axis(rows, range=[max(len(lengths), 4) - 0.5, -0.5], **_BARE),
     }
     return Chart(TITLE, {"data": traces, "layout": layout}, f"{caption} {evidence(result)}", "counted", height=250)
 
@@ -93,23 +82,19 @@ def spread(result: Result) -> Chart | None:
     if len(shares) < 2:
         return None
     counts, edges = np.histogram(shares, bins=25, range=(0, 1))
-    bars = {
-        "type": "bar",
-        "x": (100 * edges[:-1] + 2).round().tolist(),
-        "y": counts.tolist(),
-        "marker": {"color": Color.PADDING},
-        "hovertemplate": "Batches near %{x}%: %{y:,}<extra></extra>",
-    }
+    hover = "Batches near %{x}%: %{y:,}<extra></extra>"
+    middles = (100 * edges[:-1] + 2).round().tolist()
+    data = [bars("Batches", Color.PADDING, x=middles, y=counts.tolist(), hovertemplate=hover)]
     layout = {
         "bargap": 0.08,
-        "xaxis": {"title": {"text": "Steps that are padding"}, "range": [0, 100], "ticksuffix": "%"},
-        "yaxis": {"title": {"text": "Batches"}, **({"dtick": 1} if counts.max() < 6 else {})},
+        "xaxis": axis("Steps that are padding", range=[0, 100], ticksuffix="%"),
+        "yaxis": axis("Batches", **({"dtick": 1} if counts.max() < 6 else {})),
     }
     caption = (
         f"The {len(shares):,} batches range from {formatting.percent(min(shares))} to "
         f"{formatting.percent(max(shares))} padding, and together have {formatting.percent(result.padding_share)}."
     )
-    return Chart("Padding from batch to batch", {"data": [bars], "layout": layout}, caption, "counted", height=200)
+    return Chart("Padding from batch to batch", {"data": data, "layout": layout}, caption, "counted", height=200)
 
 
 def _share(batch: Batch) -> float:

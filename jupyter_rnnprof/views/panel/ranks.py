@@ -11,6 +11,7 @@ from ...results.result import Result
 from ...support import formatting
 from ...support.formatting import aligned
 from ..document.blocks import Bar, Block, Chart, Color, Column, Field, Figure, Row, Section, Table, Text, Tiles
+from ..document.plots import axis, bars
 
 _BARS = 32  # More ranks than this are drawn as lines.
 _TABLE_ROWS = 64
@@ -161,8 +162,8 @@ def _work_chart(members: Sequence[Member]) -> Chart:
     layout = {
         "barmode": "stack",
         "showlegend": True,
-        "xaxis": {"title": {"text": "Rank"}, **({"type": "category"} if few else {})},
-        "yaxis": {"title": {"text": unit}},
+        "xaxis": axis("Rank", **({"type": "category"} if few else {})),
+        "yaxis": axis(unit),
     }
     most, least = (pick(members, key=lambda member: member.forward.macs) for pick in (max, min))
     caption = f"Every rank did {formatting.flops(most.forward.flops)}."
@@ -179,8 +180,7 @@ def _waiting_chart(waiting: Waiting) -> Chart:
     group = max(1, -(-count // _CHART_STEPS))
     starts = np.arange(0, count, group)
     milliseconds = 1000 * np.add.reduceat(waiting.step_seconds, starts) / np.diff(starts, append=count) if count else []
-    trace = {"type": "bar", "name": "As run", "x": starts, "y": milliseconds, "marker": {"color": Color.OUTSIDE}}
-    trace["hovertemplate"] = "step %{x}: %{y:.3r} ms"
+    trace = bars("As run", Color.OUTSIDE, x=starts, y=milliseconds, hovertemplate="step %{x}: %{y:.3r} ms")
     caption = f"The mean over ranks, and over each {group:,} steps."
     if group == 1:
         trace["customdata"] = ["no rank" if rank is None else f"rank {rank}" for rank in waiting.slowest]
@@ -192,8 +192,8 @@ def _waiting_chart(waiting: Waiting) -> Chart:
         line = {"type": "scatter", "mode": "lines", "line": {"color": Color.BUCKETED, "dash": "dash"}}
         data.append({**line, "name": "Bucketed, mean", "x": [-0.5, count - 0.5], "y": [level, level]})
     layout = {
-        "xaxis": {"title": {"text": "Training step"}, **({"dtick": 1} if count <= 12 else {})},
-        "yaxis": {"title": {"text": "ms"}, "rangemode": "tozero"},
+        "xaxis": axis("Training step", **({"dtick": 1} if count <= 12 else {})),
+        "yaxis": axis("ms", rangemode="tozero"),
     }
     return Chart("Waiting at each step", {"data": data, "layout": layout}, caption, "predicted")
 

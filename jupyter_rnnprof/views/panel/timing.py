@@ -5,8 +5,8 @@ import numpy as np
 from ...results.result import Result
 from ...results.timing import Timing
 from ...support import formatting
-from ..document.bars import horizontal, row_axis
 from ..document.blocks import Block, Chart, Color, Stack, Text
+from ..document.plots import axis, bars, horizontal, row_axis
 
 TITLE = "Where the time went"
 _COLORS = {"forward": Color.REAL, "backward": Color.BACKWARD}
@@ -37,15 +37,15 @@ def chart(result: Result) -> Block:
     ]
     divisor, unit = _unit(max(seconds.values()))
     values = [value / divisor for value in seconds.values()]
-    bars = horizontal(values, [_COLORS.get(name, Color.OUTSIDE) for name in seconds], labels)
-    bars |= {"text": labels, "textposition": "outside", "cliponaxis": False, "textfont": {"size": 11}}
+    trace = horizontal(values, [_COLORS.get(name, Color.OUTSIDE) for name in seconds], labels)
+    trace |= {"text": labels, "textposition": "outside", "cliponaxis": False, "textfont": {"size": 11}}
     layout = {
-        "xaxis": {"title": {"text": unit}, "range": [0, 1.45 * max(values)]},
+        "xaxis": axis(unit, range=[0, 1.45 * max(values)]),
         "yaxis": row_axis(list(seconds)),
         "bargap": max(0.25, 1 - len(seconds) / 4.5),
         "showlegend": False,
     }
-    return Chart(TITLE, {"data": [bars], "layout": layout}, method(result), "measured", height=170)
+    return Chart(TITLE, {"data": [trace], "layout": layout}, method(result), "measured", height=170)
 
 
 def method(result: Result) -> str:
@@ -75,22 +75,15 @@ def steps(result: Result) -> Chart | None:
     means = np.add.reduceat(seconds, starts) / np.diff(starts, append=len(times))[:, None]
     divisor, unit = _unit(means.sum(axis=1).max())
     traces = [
-        {
-            "type": "bar",
-            "name": name.capitalize(),
-            "x0": (1 + group) / 2,
-            "dx": group,
-            "y": (column / divisor).round(3).tolist(),
-            "marker": {"color": color},
-        }
+        bars(name.capitalize(), color, x0=(1 + group) / 2, dx=group, y=(column / divisor).round(3).tolist())
         for (name, color), column in zip(_COLORS.items(), means.T, strict=True)
         if column.any()
     ]
     layout = {
         "barmode": "stack",
         "bargap": 0.1,
-        "xaxis": {"title": {"text": "Iteration"}, **({"dtick": 1} if len(times) < 10 else {})},
-        "yaxis": {"title": {"text": unit}},
+        "xaxis": axis("Iteration", **({"dtick": 1} if len(times) < 10 else {})),
+        "yaxis": axis(unit),
     }
     caption = f"The median iteration spent {formatting.seconds(float(np.median(seconds.sum(axis=1))))} in the model."
     if group > 1:

@@ -12,6 +12,7 @@ from ...predict.epoch_cost import Memory
 from ...results.cost import Cost
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Text, literal
+from ..document.plots import axis, bars, markers
 from .controls import POLICY_LABELS, cuts
 
 CURVE_BATCH_SIZES = (2, 8, 32, 128, 512)
@@ -22,10 +23,6 @@ _POLICY_COLORS = dict(
 _POLICY_DASHES = {"sorted": "dot", "token-budget": "dash"}
 _BINS = 48
 _LABEL_WIDTH = 30
-
-
-def axis(title: str, **more: Any) -> dict[str, Any]:
-    return {"title": {"text": title}, **more}
 
 
 def batch_axis(sizes: Sequence[int]) -> dict[str, Any]:
@@ -49,18 +46,10 @@ def histogram(lengths: Lengths, cut: int | None, unit: str) -> Chart:
     for name, chosen, color in (("Kept whole", ~longer, Color.REAL), ("Cut", longer, Color.UNKNOWN)):
         if chosen.any():
             first = int(slots[chosen][0])
-            data.append(
-                {
-                    "type": "bar",
-                    "name": name,
-                    "x0": lengths.shortest + first * width + (width - 1) / 2,
-                    "dx": width,
-                    "width": 0.9 * width,
-                    "y": np.bincount(slots[chosen] - first, lengths.counts[chosen]).astype(np.int64),
-                    "marker": {"color": color},
-                    "hovertemplate": "%{y:,} rows of about %{x:,.0f}<extra></extra>",
-                }
-            )
+            start = lengths.shortest + first * width + (width - 1) / 2
+            rows = np.bincount(slots[chosen] - first, lengths.counts[chosen]).astype(np.int64)
+            hover = "%{y:,} rows of about %{x:,.0f}<extra></extra>"
+            data.append(bars(name, color, x0=start, dx=width, width=0.9 * width, y=rows, hovertemplate=hover))
     right = max(lengths.longest, cut or 0)
     layout = {
         "barmode": "stack",
@@ -134,9 +123,8 @@ def padding(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
 
 
 def this_setting(x: float, y: float) -> dict[str, Any]:
-    marker = {"symbol": "circle-open", "size": 13, "color": Color.TEXT, "line": {"width": 2}}
-    point = {"x": [x], "y": [y], "name": "This setting", "showlegend": False, "cliponaxis": False}
-    return {"type": "scatter", "mode": "markers", "marker": marker, **point}
+    thick = {"line": {"width": 2}}
+    return markers("This setting", "circle-open", 13, marker=thick, x=[x], y=[y], showlegend=False, cliponaxis=False)
 
 
 def layers(costs: Mapping[str, Cost | None]) -> Block:
@@ -166,19 +154,15 @@ def memory(by_policy: Mapping[str, Memory | None], note: str) -> Block:
         np.array([(each.mean, each.useful, each.largest) for each in known.values()]).T / 1024**power
     )
     figure = _stacked(list(known), useful, mean - useful, f"Kept for backward by one batch ({unit})", unit)
-    marker = {"symbol": "diamond", "size": 9, "color": Color.TEXT}
-    point = {"x": largest, "y0": 0, "dy": 1, "hovertemplate": f"%{{x:.3r}} {unit}", "marker": marker}
-    figure["data"].append({"type": "scatter", "mode": "markers", "name": "Largest batch", **point})
+    hover = f"%{{x:.3r}} {unit}"
+    figure["data"].append(markers("Largest batch", "diamond", 9, x=largest, y0=0, dy=1, hovertemplate=hover))
     caption = "Bars are the mean batch, with the layers as written. It is the largest batch that must fit in memory."
     return Chart("Activation memory", figure, caption, "predicted", id="whatif-memory")
 
 
 def _stacked(names: Sequence[str], useful: Any, wasted: Any, title: str, unit: str) -> dict[str, Any]:
-    bar = {"type": "bar", "orientation": "h", "y0": 0, "dy": 1, "hovertemplate": f"%{{x:.3r}} {unit}"}
-    data = [
-        {**bar, "name": "Useful", "x": useful, "marker": {"color": Color.REAL}},
-        {**bar, "name": "Padding", "x": wasted, "marker": {"color": Color.PADDING}},
-    ]
+    common = {"orientation": "h", "y0": 0, "dy": 1, "hovertemplate": f"%{{x:.3r}} {unit}"}
+    data = [bars("Useful", Color.REAL, x=useful, **common), bars("Padding", Color.PADDING, x=wasted, **common)]
     # Bars stand at numbers, since shortened names need not differ.
     labels = {"tickvals": list(range(len(names))), "ticktext": names, "range": [max(len(names), 3) - 0.5, -0.5]}
     layout = {"barmode": "stack", "xaxis": axis(title), "yaxis": {**labels, "showgrid": False, "zeroline": False}}

@@ -75,7 +75,7 @@ def _family(name: str, parameters: tuple[Any, ...]) -> Lengths:
 def _parameter(family: str, name: str, label: str, fitted: float, lengths: Lengths) -> Control:
     ladder: Sequence[float]
     if name in ("sigma", "long_share"):
-        value, ladder = round(float(fitted), 2), [stride / 20 for stride in range(31 if name == "sigma" else 21)]
+        value, ladder = round(float(fitted), 2), [count / 20 for count in range(31 if name == "sigma" else 21)]
     else:
         least = 0 if name.endswith("std") else 1
         value, ladder = max(least, round(fitted)), [least, *_geometric(max(2048, 4 * lengths.longest))]
@@ -99,16 +99,16 @@ def _parameter(family: str, name: str, label: str, fitted: float, lengths: Lengt
 def _geometric(top: int) -> list[int]:
     """Round numbers from 1 to about ``top``, ten to a decade."""
     mantissas = (10, 12, 15, 20, 25, 30, 40, 50, 60, 80)
-    every = sorted({stride * 10**power // 10 for power in range(len(str(top)) + 1) for stride in mantissas})
+    every = sorted({each * 10**power // 10 for power in range(len(str(top)) + 1) for each in mantissas})
     return every[: 1 + next(index for index, each in enumerate(every) if each >= top)]
 
 
 def cuts(longest: int, most: int) -> list[int]:
     """At most ``most`` evenly spaced round lengths below ``longest``."""
-    stride = next(
+    gap = next(
         each for each in (unit * 10**power for power in range(10) for unit in (1, 2, 5)) if each * most >= longest
     )
-    return list(range(stride, longest, stride))
+    return list(range(gap, longest, gap))
 
 
 def _options(values: Iterable[float]) -> list[Choice]:

@@ -26,7 +26,7 @@ from . import throughput as speed
 
 Measure = Callable[[Epoch, Variant | None, Callable[[float], None]], Prediction | None]
 
-# For ``document_grid.store``: the combinations worth keeping for use without a kernel, most useful first.
+# For ``grid.store``: the combinations worth keeping for use without a kernel, most useful first.
 SWEEPS = (("batching", "way"), ("batching", "batch_size"))
 _CHARTED_LAYERS = 8
 

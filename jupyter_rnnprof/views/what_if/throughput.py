@@ -16,7 +16,8 @@ from ...results.calibration import Prediction
 from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
 from ..document.blocks import Chart, Color
-from .charts import axis, batch_axis, curve_sizes, this_setting, upright
+from ..document.plots import axis, markers
+from .charts import batch_axis, curve_sizes, this_setting, upright
 from .controls import cuts
 
 # Each maximum length needs a simulation of its own, and throughput hardly depends on rows beyond this many.
@@ -102,11 +103,8 @@ def throughput(
     if measured:
         rate, low, high = np.array([_rates(epoch, time)[:3] for _, epoch, time in measured]).T
         points = {"x": [at for at, _, _ in measured], "y": rate, "cliponaxis": False}
-        marker = {"symbol": "diamond", "size": 10, "color": Color.TEXT}
         error = {"array": high - rate, "arrayminus": rate - low, "color": Color.TEXT, "thickness": 1}
-        data.append(
-            {"type": "scatter", "mode": "markers", "name": "Measured", "marker": marker, "error_y": error, **points}
-        )
+        data.append(markers("Measured", "diamond", 10, error_y=error, **points))
     by_size = found.across == "batch_size"
     layout = {
         "xaxis": batch_axis(x) if by_size else axis("Maximum length (steps)", rangemode="tozero"),

@@ -108,6 +108,7 @@ def test_a_name_that_is_not_unicode_still_gives_a_page():
 
 
 def test_profiles_from_different_machines_each_state_their_own():
-    page = html.page([sample.document("one"), sample.document("two"), sample.document("one")])
+    report = html.Report("Three profiles")
+    page = report.render("".join(report.panel(to_json(sample.document(name))) for name in ("one", "two", "one")))
     assert "<dt>Profiles</dt><dd>1, 3</dd>" in page
     assert "<dt>Profile</dt><dd>2</dd>" in page
