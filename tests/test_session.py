@@ -117,3 +117,16 @@ def test_what_a_progress_function_raises_reaches_its_caller():
     with pytest.raises(TimeoutError):
         run.compare(progress=cancel)
     assert run.notes == ()
+
+
+def test_an_error_that_cannot_even_be_printed_is_still_the_users():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise TypeError
+
+    def lengths():
+        raise Unprintable
+
+    run = profiled(Dense(), floats(fill=None), options={"lengths": lengths})
+    assert [note.kind for note in run._result.notes] == [NoteKind.GIVEN_LENGTHS]
+    assert "Unprintable" in run.notes[0]

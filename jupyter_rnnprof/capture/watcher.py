@@ -36,6 +36,8 @@ class Watcher:
 
     def snapshot(self) -> Ledger:
         ledger = self._window.snapshot()
+        if not self.stopped:
+            self._batches.settle_snapshot(ledger)
         ledger.failure = ledger.failure or self._hooks.state.failure
         return ledger
 
@@ -45,7 +47,8 @@ class Watcher:
         hooks.uninstall()
         if self.stopped:
             return
-        self.stopped = True
+        # What went wrong after the steps asked for is no part of the profile.
+        self.stopped, cause = True, None if error is None or self._window.is_full else type(error).__name__
         with hooks.state.guard, torch_internals.unobserved():
             self._outside.pause()
             if counting:
@@ -54,7 +57,7 @@ class Watcher:
             self._close(ran_to_end and error is None)
         hooks.stack.calls.clear()
         self._names.namespace = None
-        self.ledger.stopped_by = None if error is None else type(error).__name__
+        self.ledger.stopped_by = cause
         self.ledger.failure = hooks.state.failure
         if self._options.on_stop is not None:
             self._options.on_stop()

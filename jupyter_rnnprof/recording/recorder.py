@@ -68,7 +68,7 @@ class Recorder:
         self._open: dict[int, list[BeforeCall]] = {}
         self._rules: dict[LayerId, Any] = {}
         self._matched: set[str] = set()
-        self._left_out: Counter[str] = Counter()
+        self._left_out: Counter[tuple[StepLog | None, str]] = Counter()
         self._notes = NoteLog()
 
     def __enter__(self) -> Self:
@@ -85,7 +85,6 @@ class Recorder:
         self._step = step
         if step.index == 0:  # Any calls so far have turned out to be warm-up.
             self._collector.clear()
-            self._left_out.clear()
         if step.earliest >= self._steps:
             self._unhook()
 
@@ -96,7 +95,7 @@ class Recorder:
         no file is written and the sentences say why. Raises ``InputError`` if the file cannot be written.
         """
         steps = self._steps if result is None else min(self._steps, max(1, len(result.steps)))
-        calls, notes = self._collector.calls_before(steps), self._all_notes()
+        calls, notes = self._collector.calls_before(steps), self._all_notes(steps)
         if not calls:
             return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
         # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
@@ -106,13 +105,16 @@ class Recorder:
         what = f"{plural(len(calls), 'call')} of {plural(layers, 'layer')}"
         return " ".join([f"Recorded {what} in {self.path} ({mebibytes:,.2f} MiB).", *notes])
 
-    def _all_notes(self) -> list[str]:
+    def _all_notes(self, steps: int) -> list[str]:
         notes = [f"No layer that ran matches {each[:80]!r}." for each in self._patterns if each not in self._matched]
-        if self._left_out:
-            names = listed([name[:80] for name in self._left_out])
+        lacking = [
+            (name, calls) for (step, name), calls in self._left_out.items() if step is None or 0 <= step.index < steps
+        ]
+        if lacking:
+            names = listed(list(dict.fromkeys(name[:80] for name, _ in lacking)))
             notes.append(
                 f"To stay within {self._max_bytes / 2**20:,.4g} MiB and {MAX_CALLS:,} calls, it leaves out "
-                f"{self._left_out.total():,} of the calls of {names}."
+                f"{sum(calls for _, calls in lacking):,} of the calls of {names}."
             )
         return [*notes, *(note.text for note in self._notes)]
 
@@ -158,7 +160,7 @@ class Recorder:
             opening.random_state = torch.get_rng_state()
         fragile = list(filter(can_store, fragile))
         if sum(tensor.nbytes for tensor in fragile) > self._collector.room:
-            self._left_out[self._layer_id(layer).name] += 1
+            self._left_out[self._step, self._layer_id(layer).name] += 1
             return
         opening.before = {id(tensor): (copy_of(tensor), Source(tensor)) for tensor in fragile}
         self._open.setdefault(id(layer), []).append(opening)
@@ -213,7 +215,7 @@ class Recorder:
         modes = (layer.training, torch.is_grad_enabled(), autocast, is_accelerated(layer))
         call = Call(name, kind, 0, {}, settings, rebuilt, device, *modes)
         if not self._collector.add(call, self._step, tensors, opening):
-            self._left_out[name] += 1
+            self._left_out[self._step, name] += 1
 
     @contextmanager
     def _recording(self, what: str) -> Iterator[None]:

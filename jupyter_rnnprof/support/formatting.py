@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Sequence
+from traceback import TracebackException
 
 UNKNOWN = "unknown"
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
@@ -126,8 +127,8 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An exception as a note quotes it."""
-    message = str(error).strip().partition("\n")[0][:200]
+    """An exception as a note quotes it, even one whose ``__str__`` raises."""
+    message = str(TracebackException(type(error), error, None, lookup_lines=False)).strip().partition("\n")[0][:200]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

@@ -1,9 +1,11 @@
 """Reads Python's running frames."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
@@ -21,6 +23,16 @@ def call_site() -> tuple[int, int]:
     """The instruction outside this package that is running."""
     frame = next(frame for frame in stack() if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER))
     return id(frame.f_code), frame.f_lasti
+
+
+def running_expression(frame: FrameType) -> Hashable:
+    """Its place in the source. The instruction would not do, as that can change once Python has specialised it."""
+    return _source_range(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _source_range(code: CodeType, instruction: int) -> Hashable:
+    return code.co_filename, next(islice(code.co_positions(), max(0, instruction) // 2, None))
 
 
 def frame_variables(frame: FrameType) -> dict[str, Any]:

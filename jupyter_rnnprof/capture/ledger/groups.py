@@ -1,5 +1,6 @@
 """Adds up calls of one model in one mode. Of each call it keeps only the lengths."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -67,14 +68,17 @@ class CallGroup:
         tallies = {layer: replace(tally, terms=dict(tally.terms)) for layer, tally in self.tallies.items()}
         return replace(self, entries=self.entries.copy(), tallies=tallies, sample=self.sample and replace(self.sample))
 
-    def forget_lengths(self) -> None:
-        """For lengths that turned out to be those of other batches."""
-        self.entries = [
-            replace(one, axes=tuple(SequenceAxis(a.rows, a.width) for a in one.axes)) for one in self.entries
-        ]
-        self.sample = None
-        for tally in self.tallies.values():
-            tally.useful = None
+    def relabel(self, change: Callable[[SequenceAxis, StepLog], SequenceAxis]) -> None:
+        """For lengths that turned out to be those of other batches. Only a probe can then tell the useful work."""
+        for place, entry in enumerate(self.entries):
+            if (axes := tuple(change(axis, entry.step) for axis in entry.axes)) != entry.axes:
+                self.entries[place] = replace(entry, axes=axes)
+                if any(old.lengths and not new.lengths for old, new in zip(entry.axes, axes, strict=True)):
+                    self.sample = None
+                elif self.sample is not None and self.sample.axes[0] is entry.axes[0]:
+                    self.sample.axes = axes
+                for tally in self.tallies.values():
+                    tally.useful = None
 
     def tally(self, layer: LayerId) -> LayerTally:
         tally = self.tallies.get(layer)

@@ -1,11 +1,10 @@
 """Everything that a run has shown so far, in a size that grows only with the lengths kept."""
 
 import copy
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
@@ -45,14 +44,6 @@ class LayerStats:
     saved_macs: int | None = None
 
 
-class WaitingWork(NamedTuple):
-    """Work whose lengths are those given for its step, which is still in doubt."""
-
-    step: StepLog
-    call_logs: tuple[CallLog, ...]
-    file: Callable[["Ledger"], None]
-
-
 class Ledger:
     """The books of the steps since it was opened."""
 
@@ -63,7 +54,6 @@ class Ledger:
         self.steps: list[StepLog] = []
         self.spans: list[Span] = []
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
-        self.waiting: deque[WaitingWork] = deque()
         self.notes, self.uncounted = NoteLog(), Counter[str]()
         self.timeline, self.host = Timeline(), HostTimes()
         allowance = Allowance()
@@ -73,7 +63,7 @@ class Ledger:
         self.peak_bytes: int | None = None
         self.failure: str | None = None
         self.stopped_by: str | None = None
-        self._loose: dict[int, tuple[SequenceAxis | None, CallLog]] = {}
+        self._loose: dict[int, tuple[SequenceAxis | None, CallLog, StepLog]] = {}
         self._peaks, self._queued, self.began = cuda_peaks(), queued_seconds(), perf_counter()
 
     def stats_of(self, layer: LayerId) -> LayerStats:
@@ -104,26 +94,20 @@ class Ledger:
             if order is not None and order[0] >= 0 and torch_internals.has_values(leaf.value):
                 entry.edges = edge_values(leaf, order)
 
-    def file_waiting(self, up_to: float = float("inf")) -> None:
-        """Enter the waiting work of the steps that are no longer in doubt, in the order in which it ran."""
-        while self.waiting and self.waiting[0].step.index <= up_to:
-            with self.host.profiler, torch_internals.unobserved():
-                self.waiting.popleft().file(self)
-
     def loose(self, batch: SequenceAxis | None) -> CallLog:
         """The open call log that gathers the piecemeal work on one batch, or on no known batch."""
         if id(batch) not in self._loose:
             self.file_loose(_MOST_OPEN - 1)
-            self._loose[id(batch)] = (batch, CallLog())
+            self._loose[id(batch)] = (batch, CallLog(), self.steps[-1])
         return self._loose[id(batch)][1]
 
     def file_loose(self, keep: int = 0) -> None:
         """Enter the open call logs, but for the latest ``keep``."""
         while len(self._loose) > keep:
-            batch, call_log = self._loose.pop(next(iter(self._loose)))
+            batch, call_log, step = self._loose.pop(next(iter(self._loose)))
             if call_log.shares or call_log.backward:
                 group = self._group(None, (batch is not None, call_log.passes > 0))
-                group.enter(call_log, () if batch is None else (batch,), self.steps[-1])
+                group.enter(call_log, () if batch is None else (batch,), step)
 
     def stop_clock(self) -> None:
         """Only the first call counts."""
@@ -139,22 +123,14 @@ class Ledger:
         twin = copy.copy(self)
         twin.stats = {layer: replace(stats) for layer, stats in self.stats.items()}
         twin.groups = {key: group.copy() for key, group in self.groups.items()}
-        twin.steps, twin.spans, twin.waiting = self.steps.copy(), self.spans.copy(), self.waiting.copy()
+        twin.steps, twin.spans = self.steps.copy(), self.spans.copy()
         twin.fills = {layer: dict(fills) for layer, fills in self.fills.items()}
         twin.notes, twin.uncounted, twin.host = copy.deepcopy((self.notes, self.uncounted, self.host))
-        twin._loose = {key: (batch, call_log.copy()) for key, (batch, call_log) in self._loose.items()}
+        twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}
         twin.timeline = self.timeline.copy()
-        twin.recurrent = self.recurrent.copy({log: twin._loose[key][1] for key, (_, log) in self._loose.items()})
+        twin.recurrent = self.recurrent.copy({log: twin._loose[key][1] for key, (_, log, _) in self._loose.items()})
         twin.stop_clock()
         return twin
-
-    def close_copy(self) -> None:
-        """Enter all that is open without touching the run: waiting work goes in with its lengths unknown."""
-        for call_log in (each for work in self.waiting for each in work.call_logs):
-            self.loose(None).merge(call_log.copy())
-        self.waiting.clear()
-        self.file_loose()
-        self.stop_clock()
 
     def _group(self, model: LayerId | None, signature: Any) -> CallGroup:
         if (model, signature) not in self.groups:

@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ...support.frames import stack
+from ...support.frames import running_expression, stack
 from ..hooks.graph import nodes_of
 from ..naming.layers import LayerId
 
@@ -29,7 +30,7 @@ class StepLog:
     number: int  # As it stood when the step began. Warm-up steps are below 0.
     earliest: int  # The lowest index that it could then still end with.
     ordinal: int  # How many began before it, joined or not.
-    site: Hashable  # The lines that made its first call, and the modes.
+    site: Hashable  # The expressions that made its first call, and the modes.
     start: float
     macs: int = 0
     backward: bool = False
@@ -58,15 +59,15 @@ class StepCounter:
     """``skip`` is the number of warm-up steps."""
 
     def __init__(self, skip: int) -> None:
-        self._skip = skip
+        self.skip = skip
         self.begun = 0
-        self.repeats = False  # Whether some step called its first model more than once.
-        self.surprised = False  # Whether a step was joined that had not been in doubt.
+        self.joins: set[Literal["views", "loop"]] = set()  # Of calls made by different expressions, or by one.
+        self.unlogged = False  # Whether a first model was called again in a step that was known to await its backward.
         self._steps: list[StepLog] = []  # Since the last one that ended with a backward.
         self._ended = 0  # How many of those are sure to have ended.
         self._reached: int | None = None
         self._first_model: LayerId | None = None
-        self._training_sites: set[Hashable] = set()  # Where the steps that had a backward began.
+        self.training_sites: set[Hashable] = set()  # Where the steps that had a backward began.
 
     @property
     def current(self) -> StepLog | None:
@@ -78,19 +79,19 @@ class StepCounter:
         if last is not None and not last.backward:
             if model is None or model is not self._first_model or model.cell:
                 return None
-            if grad and last.site in self._training_sites:
-                self.repeats = True
+            if grad and last.site in self.training_sites:
+                self.unlogged = True
                 return None
-        site = hash((grad, training, *((frame.f_code.co_filename, frame.f_lineno) for frame in stack())))
+        site = hash((grad, training, *map(running_expression, stack())))
         if last is not None and last.backward:
             if len(steps) > 1 and steps[-2].may_lead and steps[-2].site == site:  # The loop turns there.
                 self._join(len(steps) - 2)
-            self._training_sites.add(steps[-1].site)
+            self.training_sites.add(steps[-1].site)
             last, self._steps, self._ended = steps[-1], [], 0
         elif last is not None:
             last.may_lead = grad and last.site not in (site, *(step.site for step in steps[-2:-1]))
-        number = -self._skip if last is None else last.number + 1
-        step = StepLog(number, self._earliest(number), self.begun, site, perf_counter())
+        number = -self.skip if last is None else last.number + 1
+        step = StepLog(number, self._earliest(number, site), self.begun, site, perf_counter())
         self._steps.append(step)
         self._first_model, self._reached, self.begun = model, None, self.begun + 1
         return step
@@ -111,19 +112,25 @@ class StepCounter:
 
     def end_backward(self) -> None:
         if self._reached is not None and self._reached < len(self._steps) - 1:
-            self.surprised |= self._reached < self._ended
             self._join(self._reached)
         self._steps[-1].backward, self._reached = True, None
 
     def _join(self, place: int) -> None:
         for step in self._steps[place + 1 :]:
             step.joined_to = self._steps[place]
-        self._steps[place].backward = self.repeats = True
+        self._steps[place].backward = True
+        self.joins.add(
+            "views" if len({step.site for step in self._steps[place:]}) == len(self._steps) - place else "loop"
+        )
         del self._steps[place + 1 :]
 
-    def _earliest(self, number: int) -> int:
+    def _earliest(self, number: int, site: Hashable) -> int:
         """The first step that one which begins now could be joined to."""
         steps = self._steps
+        # A call that is made again, after its last call's graph has gone, is in a loop whose turns are steps.
+        for place in range(max(self._ended, len(steps) - 2), len(steps)):
+            if steps[place].site == site and not steps[place].awaits_backward:
+                self._ended = place + 1
         while self._ended < len(steps):
             step, *later = steps[self._ended : self._ended + 2]
             if step.awaits_backward or (step.may_lead and all(each.awaits_backward for each in later)):

@@ -23,8 +23,7 @@ class StepWindow:
         last, step = self.steps.current, self.steps.begin(model, training)
         if step is None:
             return
-        if self._kept() is self.ledger:
-            self.ledger.file_waiting(step.earliest)
+        if not self.is_full:
             if last is not None and last.backward:
                 self.ledger.file_loose()
             if self._is_past(step.index) and not self._is_past(step.earliest):
@@ -41,8 +40,14 @@ class StepWindow:
     def snapshot(self) -> Ledger:
         """A closed copy of what has been kept so far."""
         ledger = Ledger(self.ledger.names) if self._is_warming_up() else self._kept().copy()
-        ledger.close_copy()
+        ledger.file_loose()
+        ledger.stop_clock()
         return ledger
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the steps asked for have ended, unless the one after them is yet joined to the last."""
+        return self._kept() is not self.ledger
 
     def close(self) -> None:
         """Make ``ledger`` the one with the steps asked for."""

@@ -14,15 +14,15 @@ class GivenLengths:
 
     def __init__(self, lengths: Any, report: Callable[[str], None]) -> None:
         self._lengths, self._report = lengths, report
-        self.listed = len(lengths) if isinstance(lengths, tuple) and len(lengths) > 1 else 0  # If one for each step.
+        self.listed: tuple[Rows, ...] = ()  # Set once they have been found to be those of several batches.
         self._offered: Rows | None = None
         self._used = False
 
     def __bool__(self) -> bool:
         return self._lengths is not None
 
-    def at(self, step: int) -> Rows | None:
-        """``step`` counts from the first warm-up step."""
+    def at(self, place: int) -> Rows | None:
+        """``place`` is the entry to take from a list of several batches."""
         batches = self._lengths
         if callable(batches):
             try:
@@ -30,23 +30,23 @@ class GivenLengths:
                     value = batches()
                     batches = None if value is None else as_batches(value)
             except UserCodeError as error:
-                self._report(f"The lengths given could not be read: {error.__cause__}")
+                cause = error.__cause__ if isinstance(error.__cause__, InputError) else error
+                self._report(f"The lengths given could not be read: {cause}")
                 return None
         if batches is None:
             return None
-        if len(batches) > 1 and step >= len(batches):
-            self._report(f"Lengths were given for {len(batches)} batches, and the run had more.")
-            return None
-        rows: Rows = batches[step if len(batches) > 1 else 0]
-        self._offered = rows
+        if len(batches) > 1:
+            self.listed, batches = batches, batches[place : place + 1]
+        rows: Rows | None = batches[0] if batches else None
+        self._offered = rows or self._offered
         return rows
 
     def note_use(self, axes: list[SequenceAxis]) -> None:
         self._used |= any(axis.source == GIVEN or axis.lengths == self._offered for axis in axes)
 
-    def axis_in(self, shapes: Sequence[tuple[int, ...]], step: int) -> SequenceAxis | None:
+    def axis_in(self, shapes: Sequence[tuple[int, ...]], place: int) -> SequenceAxis | None:
         """For an operator outside any module: the batch, in the first of these shapes that the lengths fit."""
-        lengths = self.at(step)
+        lengths = self.at(place)
         for rows, width in (pair for shape in shapes if len(shape) >= 3 for pair in (shape[:2], shape[1::-1])):
             if lengths and rows == len(lengths) and width >= max(lengths):
                 self._used = True

@@ -1,47 +1,29 @@
 """Follows a padded batch from one outermost call to the next, as when a cell calls its layers one by one."""
 
 import weakref
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
-from ..hooks.call_log import CallLog
 
 _MOST_FOLLOWED = 4096  # Outputs that a loop collects would otherwise be followed for ever.
-
-
-@dataclass(eq=False)
-class PendingBatch:
-    """A batch whose lengths wait for its step to be known. Meanwhile it gathers the work on it outside any module."""
-
-    call_log: CallLog = field(default_factory=CallLog)
-    known: bool = False
-    axis: SequenceAxis | None = None
-
-
-BatchOrigin = SequenceAxis | PendingBatch | None
-
-
-def resolved(origin: BatchOrigin) -> BatchOrigin:
-    return origin.axis if isinstance(origin, PendingBatch) and origin.known else origin
 
 
 class Lineage:
     """Which batch each tensor was computed from. It says nothing of axes, and keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._origins: dict[int, tuple[weakref.ref[Tensor], BatchOrigin]] = {}
+        self._origins: dict[int, tuple[weakref.ref[Tensor], SequenceAxis]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._origins)
 
-    def of(self, tensor: Tensor) -> BatchOrigin:
+    def of(self, tensor: Tensor) -> SequenceAxis | None:
         entry = self._origins.get(id(tensor))
-        return resolved(entry[1]) if entry is not None and entry[0]() is tensor else None
+        return entry[1] if entry is not None and entry[0]() is tensor else None
 
-    def note(self, tensor: Tensor, axis: BatchOrigin) -> None:
+    def note(self, tensor: Tensor, axis: SequenceAxis) -> None:
         origins, key = self._origins, id(tensor)
         origins[key] = (weakref.ref(tensor, lambda _: origins.pop(key, None)), axis)
         if len(origins) > _MOST_FOLLOWED:
@@ -60,7 +42,11 @@ class Lineage:
             for item in arg if isinstance(arg, list | tuple) else (arg,):
                 axis = self.of(item) if id(item) in self._origins else None
                 if axis is not None:
-                    if found is not None and axis is not found and not _same_rows(axis, found):
+                    if (
+                        found is not None
+                        and axis is not found
+                        and sorted(axis.lengths or ()) != sorted(found.lengths or ())
+                    ):
                         return
                     found = found or axis
         if found is not None:
@@ -71,9 +57,3 @@ class Lineage:
 
     def clear(self) -> None:
         self._origins.clear()
-
-
-def _same_rows(one: BatchOrigin, other: BatchOrigin) -> bool:
-    if not isinstance(one, SequenceAxis) or not isinstance(other, SequenceAxis):
-        return False
-    return sorted(one.lengths or ()) == sorted(other.lengths or ())

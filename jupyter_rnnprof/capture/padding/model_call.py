@@ -49,13 +49,6 @@ class ModelCall:
                 self.arrived = torch.cuda.current_stream(value.device).record_event()
         return value
 
-    def detach(self) -> None:
-        """Let go of the arguments' autograd graphs, so that the call can be kept without keeping those alive."""
-        made = {id(leaf.value): _detached(leaf.value) for leaf in self.leaves}
-        self.arguments = rebuild(self.arguments, lambda _, value: made.get(id(value), value))
-        for leaf in self.leaves:
-            leaf.value = made[id(leaf.value)]
-
     def tensors(self) -> list[Tensor]:
         values = (leaf.value for leaf in self.leaves)
         return [
@@ -67,12 +60,6 @@ class ModelCall:
         leaves = tuple((leaf.path, _form(leaf.value)) for leaf in self.leaves)
         anchors = tuple((leaf.path, axes) for leaf, axes in evidence.anchors)
         return self.training, self.modes, leaves, anchors
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, PackedSequence):
-        return value._replace(data=_detached(value.data))
-    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.grad_fn else value
 
 
 def _is_small_and_whole(tensor: Tensor) -> bool:

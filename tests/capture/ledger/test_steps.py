@@ -1,5 +1,8 @@
 """Every kind of loop has the same steps for all who ask: the counts, the window, the lengths and the recorder."""
 
+import weakref
+from contextlib import suppress
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -21,12 +24,10 @@ def once(call, x):
 
 
 def two_views(call, x):
-    first = call(x)
-    second = call(x.flip(2))
-    (first - second).sum().backward()
+    (call(x) - call(x.flip(2))).sum().backward()
 
 
-def views_from_one_line(call, x):
+def views_in_a_loop(call, x):
     sum(call(x * scale).sum() for scale in (1, 2, 3)).backward()
 
 
@@ -54,7 +55,7 @@ def two_backwards(call, x):
 CALLS = {
     once: 1,
     two_views: 2,
-    views_from_one_line: 3,
+    views_in_a_loop: 3,
     pseudo_labels: 2,
     without_gradients: 1,
     no_backward: 1,
@@ -87,6 +88,11 @@ def test_the_window_and_the_listed_lengths_keep_to_those_steps(turn, skip, steps
     run, kept = watched(turn, skip=skip, steps=steps, lengths=LENGTHS), LENGTHS[skip:][:steps]
     assert [step.macs for step in run._result.steps] == [macs(turn, lengths) for lengths in kept]
     assert run.forward.macs == sum(macs(turn, lengths) for lengths in kept)
+    if turn is views_in_a_loop and steps and skip + steps + 1 < len(LENGTHS):
+        # Until the list has been used up, these could as well be three batches, with an entry for each.
+        assert run.forward.useful_macs is None
+        assert any("could not be matched" in note for note in run.notes)
+        return
     assert run.forward.useful_macs == CALLS[turn] * sum(map(sum, kept)) * GRU_MACS
     assert [(batch.step, list(batch.lengths)) for batch in run._result.batches] == list(enumerate(kept))
 
@@ -151,4 +157,88 @@ def test_views_whose_graph_is_hidden_by_a_checkpoint_never_get_the_wrong_lengths
 
     run = watched(turn, lengths=LENGTHS)
     assert run.forward.macs == sum(macs(two_views, lengths) for lengths in LENGTHS)
-    assert run.forward.useful_macs in (None, 2 * sum(map(sum, LENGTHS)) * GRU_MACS)
+    assert [(batch.step, list(batch.lengths)) for batch in run._result.batches] == list(enumerate(LENGTHS))
+    assert run.forward.useful_macs is None
+
+
+@every_loop
+@pytest.mark.parametrize("given", [LENGTHS, lambda: LENGTHS])
+@pytest.mark.parametrize("build", [lambda: nn.GRU(16, 8, batch_first=True), lambda: nn.Linear(16, 36)])
+def test_batches_that_the_next_steps_lengths_would_fit_too_get_their_own(turn, given, build):
+    layer = build()
+    with rp.profile(lengths=given) as run:
+        for lengths in LENGTHS:
+            turn(lambda x: layer(x)[0], torch.randn(2, 12 if isinstance(layer, nn.GRU) else max(lengths), 16))
+    assert run.forward.useful_macs == CALLS[turn] * sum(map(sum, LENGTHS)) * 576
+    assert [list(batch.lengths) for batch in run._result.batches] == LENGTHS
+    assert run.notes == ()
+
+
+def test_one_backward_over_several_batches_may_be_followed_by_evaluation():
+    rnn = nn.GRU(4, 8, batch_first=True)
+    with rp.profile(lengths=LENGTHS) as run:
+        sum(rnn(torch.randn(2, 11, 4))[0].sum() for _ in range(4)).backward()
+        for _ in range(2):
+            without_gradients(rnn, torch.randn(2, 11, 4))
+    assert run.forward.useful_macs == sum(map(sum, LENGTHS)) * GRU_MACS
+
+
+def test_a_run_that_is_cut_short_does_not_take_each_calls_entry_for_a_steps():
+    rnn, session = nn.GRU(4, 8, batch_first=True), Session(lengths=LENGTHS)
+    with suppress(KeyboardInterrupt), rp.Profile(session):
+        for _ in range(2):
+            sum(rnn(torch.randn(2, 11, 4))[0].sum() for _ in range(2)).backward()
+        snapshot = session.snapshot()
+        raise KeyboardInterrupt
+    assert [(each.forward.useful_macs, each.batches) for each in (snapshot, session.result())] == [(None, ())] * 2
+
+
+def test_a_snapshot_does_not_guess_the_lengths_of_a_second_view():
+    rnn, session = nn.GRU(4, 8, batch_first=True), Session(lengths=LENGTHS)
+    with rp.Profile(session):
+        first = rnn(torch.randn(2, 11, 4))[0]
+        second = rnn(torch.randn(2, 11, 4))[0]
+        assert session.snapshot().forward.useful_macs is None
+        (first - second).sum().backward()
+        assert [list(batch.lengths) for batch in session.snapshot().batches] == LENGTHS[:1]
+
+
+@pytest.mark.parametrize("turn", [without_gradients, no_backward])
+def test_an_output_that_is_kept_neither_holds_later_batches_nor_keeps_the_watching_on(turn):
+    rnn, session = nn.GRU(4, 8, batch_first=True), Session(steps=4, lengths=LENGTHS)
+    with rp.Profile(session):
+        kept = rnn(torch.randn(2, 11, 4))
+        for step in range(1, 6):
+            turn(rnn, x := torch.randn(2, 11, 4))
+            batch = weakref.ref(x)
+            del x
+            assert (batch(), session.stopped) == (None, step >= 4)
+    assert kept[0].grad_fn is not None
+    assert session.result().forward.useful_macs == sum(map(sum, LENGTHS[:4])) * GRU_MACS
+
+
+def test_what_follows_the_last_step_is_no_part_of_the_profile_or_the_recording(tmp_path):
+    rnn, recorder = nn.GRU(4, 8), Recorder(tmp_path / "layers.safetensors", steps=2, max_bytes=60_000)
+    with suppress(KeyError), rp.Profile(Session(recorder, steps=2)) as run:
+        raise KeyError([rnn(torch.randn(9, 2, 4)) for _ in range(30)])
+    assert (len(run._result.steps), run._result.stopped_by) == (2, None)
+    assert recorder.save(run._result).endswith("MiB).")
+
+
+@pytest.mark.parametrize("window", [{}, {"skip": 1, "steps": 2}])
+def test_a_turn_of_two_steps_is_not_given_the_next_turns_lengths(window):
+    def twice(call, x):
+        once(call, x)
+        once(call, x * 2)
+
+    run = watched(twice, lengths=LENGTHS, **window)
+    assert (run.forward.useful_macs, run.padding_share) == (None, None)
+    assert any("could not be matched" in note for note in run.notes)
+
+
+def test_a_step_stays_the_same_call_once_python_has_specialised_the_loop():
+    rnn, lengths = nn.GRU(4, 8, batch_first=True), LENGTHS * 12
+    with rp.Profile(Session(lengths=lengths, steps=70)) as run:
+        for _ in lengths:
+            sum(rnn(x)[0].sum() for x in [torch.randn(2, 11, 4)]).backward()
+    assert run.forward.useful_macs == sum(map(sum, lengths[:70])) * GRU_MACS
