@@ -32,7 +32,7 @@ def settle(ledger: Ledger, listed: tuple[Rows, ...], steps: StepCounter, ran_to_
     several_calls = steps.joins or steps.unlogged
     by_step = not several_calls or len(listed) <= count or (not ran_to_end and steps.joins == {"views"})
     if len(steps.training_sites) > 1:  # Each turn may be several steps, as a GAN's is.
-        by_step = len(listed) == count
+        by_step = ran_to_end and len(listed) == count
     by_call = ran_to_end and len(listed) == steps.begun and not steps.unlogged
     if not by_step and not by_call:
         ledger.notes.add(NoteKind.GIVEN_LENGTHS, _UNMATCHED)

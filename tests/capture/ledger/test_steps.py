@@ -225,7 +225,7 @@ def test_what_follows_the_last_step_is_no_part_of_the_profile_or_the_recording(t
     assert recorder.save(run._result).endswith("MiB).")
 
 
-@pytest.mark.parametrize("window", [{}, {"skip": 1, "steps": 2}])
+@pytest.mark.parametrize("window", [{}, {"skip": 1, "steps": 2}, {"steps": 5}])
 def test_a_turn_of_two_steps_is_not_given_the_next_turns_lengths(window):
     def twice(call, x):
         once(call, x)
