@@ -9,8 +9,8 @@ from typing import Self
 
 import torch
 
-from ..support.collector import collector_paused
 from ..support.errors import InputError
+from ..support.garbage import gc_paused
 
 Progress = Callable[[float], None] | None
 
@@ -53,7 +53,7 @@ class BudgetTimer:
 
     def time(self, step: Callable[[], object], device: torch.device) -> float:
         """The seconds until the device has finished one ``step``, with none of its earlier work counted."""
-        with collector_paused():  # A full collection in a notebook takes longer than most steps.
+        with gc_paused():  # A full collection in a notebook takes longer than most steps.
             _wait_for(device)
             start = self.now()
             step()

@@ -8,9 +8,9 @@ from ..results import storage
 from ..results.notes import Note, NoteKind
 from ..results.ranks import name_ranks
 from ..results.result import Result
-from ..support.collector import collector_paused
 from ..support.errors import InputError
 from ..support.formatting import listed
+from ..support.garbage import gc_paused
 from .merge import merge, origin_of, ranks_of
 
 _CLOCK_SKEW_SECONDS = 60.0
@@ -24,7 +24,7 @@ def read_profile(path: str | os.PathLike[str]) -> Result:
 def read_folder(path: str | os.PathLike[str]) -> Result:
     """The merge of the newest job whose ranks' files are in the folder. Its notes name what is missing or left out."""
     folder = Path(path).expanduser()
-    with collector_paused():  # Results hold no cycles, and looking for some would take a quarter of the time.
+    with gc_paused():  # Results hold no cycles, and looking for some would take a quarter of the time.
         found = _read_all(folder)
     ranked = {file: result for file, result in found.items() if result.ranks and result.ranks.origin}
     if not ranked:

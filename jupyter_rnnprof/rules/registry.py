@@ -39,7 +39,7 @@ def register_rule(
     tell. A layer's rule covers everything inside the layer, and its subclasses.
 
     A second rule for a target needs ``replace=True``, unless it is the same function defined again.
-    With ``kind="result"`` the function says what a recording stores for the layer instead.
+    With ``kind="record"`` the function says what a recording stores for the layer instead.
     """
     if kind not in ("cost", "record"):
         raise InputError(f'kind={kind!r} is not a kind of rule. Choose "cost" or "record".')

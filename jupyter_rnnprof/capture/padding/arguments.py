@@ -96,9 +96,9 @@ def _polarities(leaf: Leaf, table: Booleans, axes: Axes, additive: bool, named: 
     says_padding = not says_real and bool(words & _TRUE_IS_PADDING)
     found = []
     for set_is_real in (True,) if additive else (True, False):
-        evidence = one_sided(~table if set_is_real else table)
-        if evidence is not None and max(evidence[0]) > 0:
-            lengths, side = evidence
+        reading = one_sided(~table if set_is_real else table)
+        if reading is not None and max(reading[0]) > 0:
+            lengths, side = reading
             fill = -1e9 if additive else int(not set_is_real)
             claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], side, leaf, axes, fill)
             by_name = says_real if set_is_real else says_padding

@@ -119,9 +119,8 @@ class CandidateBatch:
         orders = [axes for axes in self.best_orders() if self.support(axes)]
         origin = self.context.inherited.get(id(self.leaf.value))
         if origin is not None and origin.computed:
-            return (
-                None  # A convolution's last real positions may read padding, and its first padded ones real positions.
-            )
+            # A convolution's last real positions may read padding, and its first padded ones real positions.
+            return None
         if not self.context.positions and not self.context.clues.rows:  # The operators told nothing either way.
             orders = [(0, 1), (1, 0)]
         if self.floating and len(self.shape) == 2:  # Raw audio, unless no layer read it as a sequence.
