@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,6 @@ from ..capture.ledger.groups import CallGroup
 from ..capture.ledger.ledger import Ledger
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..capture.ledger.recurrent_log import Logged
-from ..capture.ledger.timeline import BACKWARD
 from ..capture.naming.layers import LayerId
 from ..rerun.axes import SequenceAxis
 from ..rerun.sandbox import sandbox
@@ -25,10 +22,10 @@ from ..results.formula import Formula, Term
 from ..results.layer import Scaling
 from ..results.notes import NoteKind
 from ..results.result import Result
-from ..results.timing import Step, Timing
 from ..support.formatting import listed
 from ..support.guards import OwnCode
 from .layers import build_layers
+from .times import steps_of, timing_of
 from .waste import GroupAnalysis, LayerAnalysis, analyse, estimate, explain_unpadded
 from .whole_model import WholeModel
 
@@ -56,13 +53,13 @@ def assemble(ledger: Ledger, *, probe: bool = True) -> RunAnalysis:
     shares = _shares(main)
     result = Result(
         environment=describe(devices[0] if devices else torch.device("cpu")),
-        timing=_timing(ledger),
+        timing=timing_of(ledger),
         layers=build_layers(ledger, analyses, main),
         uncounted=dict(ledger.uncounted),
         evidence=_evidence(groups),
         batches=batches,
         picture=_picture(lead, batches),
-        steps=_steps(ledger),
+        steps=steps_of(ledger),
         spans=tuple(ledger.spans),
         scaling=_scaling(main, shares, looped),
         sequence_ratios=_ratios(lead),
@@ -214,35 +211,6 @@ def _note_unknown_waste(ledger: Ledger, analysis: GroupAnalysis) -> None:
             why = "the cost does not follow from the lengths in a way that could be checked"
         sentence = f"The lengths are known, but the waste of {listed(unknown)} is not: {why}."
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
-
-
-def _timing(ledger: Ledger) -> Timing:
-    timeline = ledger.timeline
-    clocks = [clock.name for clock in timeline.clocks.values() if clock is not None]
-    timed = timeline.whole
-    backward = timeline.totals[BACKWARD].seconds if BACKWARD in timeline.totals else 0.0
-    forward = sum((total.seconds for owner, total in timeline.totals.items() if owner is not BACKWARD), 0.0)
-    return Timing(
-        clock=min(clocks, default="host") if timed else "none",
-        wall=max(0.0, (ledger.wall or 0.0) - ledger.host.profiler.seconds),
-        forward=forward if timed else None,
-        backward=backward if timed else None,
-        loading=ledger.host.loading.seconds,
-        optimizer=ledger.host.optimizer.seconds,
-        fusable=ledger.host.fusable.seconds,
-        profiler=ledger.host.profiler.seconds,
-        contention=ledger.contention,
-    )
-
-
-def _steps(ledger: Ledger) -> tuple[Step, ...]:
-    timeline, steps = ledger.timeline, []
-    for _, found in groupby(ledger.steps, attrgetter("index")):
-        parts = list(found)
-        pairs = [timeline.steps.get(part, (0.0, 0.0)) for part in parts]
-        forward, backward = map(sum, zip(*pairs, strict=True)) if timeline.whole else (None, None)
-        steps.append(Step(max(0.0, parts[0].start - ledger.began), forward, backward, sum(part.macs for part in parts)))
-    return tuple(steps)
 
 
 def _recurrent(logged: Logged, analyses: dict[Any, GroupAnalysis]) -> RecurrentLayer:
