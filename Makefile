@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 READY := .venv/.ready
+OLDEST := .venv/oldest/.ready
 
-.PHONY: demo lab test lint cuda-check front-end browser
+.PHONY: demo lab test lint cuda-check front-end browser oldest
 
 demo: front-end
 	mkdir -p build
@@ -13,7 +14,7 @@ demo: front-end
 lab: front-end
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
-test: lint browser
+test: lint browser oldest
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
@@ -37,6 +38,14 @@ $(READY): pyproject.toml
 .venv/.dev: $(READY) requirements-dev.txt requirements-models.txt
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps --requirement requirements-models.txt
+	touch $@
+
+# Colab's versions of the notebook packages, in a folder of their own. Everything else, torch too, comes from .venv.
+oldest: $(OLDEST)
+
+$(OLDEST): requirements-oldest.txt | $(READY)
+	rm -rf $(@D)
+	$(PIP) --no-deps --no-compile --target $(@D) --requirement requirements-oldest.txt
 	touch $@
 
 # An editable install copies the extension once, so it is copied again after every build.

@@ -43,7 +43,7 @@ class ProfileMagics(Magics):
         __tracebackhide__ = True
         shell: Any = self._shell
         source = plain_source(shell, line, cell)
-        name = shell.compile.cache(source, shell.execution_count - 1)
+        name = shell.compile.cache(source, shell.displayhook.prompt_count)
         tree = shell.transform_ast(shell.compile.ast_parse(source, name))
         value = None
         for node in tree.body:

@@ -5,10 +5,10 @@ body on its own lines under a string that holds the header, and the tree pass fi
 """
 
 import ast
+import io
 import re
 import tokenize
 
-from IPython.core.displayhook import DisplayHook
 from IPython.core.interactiveshell import InteractiveShell
 
 _CALL = "get_ipython().run_cell_magic('rnnprof', "
@@ -28,12 +28,13 @@ def plain_source(shell: InteractiveShell, flags: str, body: str) -> str:
 
 
 def _has_value(code: str) -> bool:
-    if all(line.lstrip()[:1] in ("", "#") for line in code.splitlines()):
-        return False
+    """Whether there is any code, and no semicolon at its end."""
     try:
-        return not DisplayHook.semicolon_at_end_of_expression(code)
+        tokens = list(tokenize.generate_tokens(io.StringIO(code).readline))
     except (tokenize.TokenError, SyntaxError):
         return True  # The parser reports it, with its line.
+    words = [token.string for token in tokens if token.type != tokenize.COMMENT and token.string.strip()]
+    return bool(words) and words[-1] != ";"
 
 
 class Rewriter(ast.NodeTransformer):

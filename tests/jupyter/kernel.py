@@ -71,11 +71,12 @@ class Kernel:
 
 
 @contextmanager
-def started(home):
+def started(home, **environment):
     """A kernel of this interpreter, with its files under ``home``."""
     manager = KernelManager(connection_file=str(home / "connection.json"))
     manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
-    manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(home), "OMP_NUM_THREADS": "1"}, cwd=str(home))
+    environment = os.environ | {"IPYTHONDIR": str(home), "OMP_NUM_THREADS": "1"} | environment
+    manager.start_kernel(env=environment, cwd=str(home))
     client = manager.client()
     try:
         client.start_channels()

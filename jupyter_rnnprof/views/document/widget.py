@@ -34,6 +34,8 @@ class Panel(anywidget.AnyWidget):
     _panel = traitlets.Unicode().tag(sync=True)
     _summary = traitlets.Unicode().tag(sync=True)
     _viewer_sent: ClassVar[bool] = False
+    # IPython would prefer ipywidgets 7's method of this name, which shows the widget alone, to the whole bundle.
+    _ipython_display_ = None
 
     def __init__(self, document: Document, explorer: Explorer | None = None, text: str = "") -> None:
         self._document, self._explorer, self._text = document, explorer, text or document.findings.verdict
@@ -162,7 +164,7 @@ class Panel(anywidget.AnyWidget):
                 self.send({"kind": "done", "error": plain("".join(problems))})
 
 
-class _ControlValue(traitlets.TraitType[Value, Any]):
+class _ControlValue(traitlets.Any):
     """A control's value: one of the options that it has now."""
 
     def _validate(self, obj: Any, value: Any) -> Value:
