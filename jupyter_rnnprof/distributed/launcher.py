@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from ..results.ranks import MAX_RANKS, Origin, Ranks
 
 _STARTED = time.time()  # A job's processes overlap in time, even if their profiles do not.
-# The variables with a process's rank and the number of ranks, under torchrun, srun and Open MPI's mpirun.
+# The variables with a process's rank and the number of ranks, under torchrun, Open MPI's mpirun and srun.
+# A launcher inherits the variables of the one that started it, so the innermost comes first.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 _JOB_NAMES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
