@@ -9,6 +9,7 @@ from ..lengths.distribution import Lengths
 from ..predict.forecast import Forecast
 from ..predict.observed import ObservedBatches, Setting, observed_in, written_variant
 from ..predict.what_if import lengths_for
+from ..results.notes import NoteKind
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.formatting import aligned, percent, ratio
@@ -20,6 +21,7 @@ _WORTH_THE_TROUBLE = 1.1
 _FEW_BATCHES = 20
 _LITTLE_PADDING = 0.05
 _NO_LENGTHS = "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths)."
+_OTHER_THREADS = "Layers ran in other threads, where they are neither counted nor timed, so nothing is advised."
 _LEAVE = Option(OptionKind.LEAVE, "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
 
 
@@ -63,9 +65,11 @@ def planned(setting: Setting, lengths: Lengths) -> Epoch:
 
 def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | None = None) -> Verdict:
     """The verdict on what was seen, or on another epoch ``instead``."""
+    now = instead or (observed.epoch if observed else None)
+    if any(note.kind is NoteKind.OTHER_THREADS for note in result.notes):
+        return Verdict(_OTHER_THREADS, warning=_warning(result, now))
     if not result.layers:
         return Verdict("No model ran, so there is nothing to advise.")
-    now = instead or (observed.epoch if observed else None)
     setting = Setting(now.policy, now.batch_size, None, now.max_tokens) if now else Setting()
     reorder = instead is not None or (observed is not None and observed.distinct_batches > 1)
     finder = OptionFinder(result, now, setting, Forecast(result, observed))
@@ -120,7 +124,10 @@ def _advice(
     result: Result, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool
 ) -> tuple[str, Option | None]:
     timing = result.timing
-    if outside and timing.outside is not None and timing.outside > timing.wall / 2:
+    if timing.outside is None:
+        known = f"{_padding(now, timed=False)} {_without_times(inside)}" if now else _NO_LENGTHS
+        return f"The model could not be timed, so nothing is advised. {known}", None
+    if outside and timing.outside > timing.wall / 2:
         first, share = outside[0], timing.outside / timing.wall
         sentence = (
             f"{first.title} first: {percent(share)} of the cell's time is outside the model, "
@@ -211,8 +218,7 @@ def _notes(result: Result, observed: ObservedBatches | None) -> tuple[str, ...]:
             f"These gains come from regrouping only {observed.distinct_batches} batches. "
             "Sorting or bucketing a whole data set removes more padding."
         )
-    if result.timing.outside is None:
-        notes.append("The model could not be timed on this device.")
+    notes += [note.text for note in result.notes if note.kind is NoteKind.UNTIMED]
     if result.uncounted:
         notes.append("FLOP ceilings leave out the operators that could not be counted.")
     return tuple(notes)

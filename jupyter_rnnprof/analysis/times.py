@@ -4,25 +4,28 @@ from itertools import groupby
 from operator import attrgetter
 
 from ..capture.ledger.ledger import Ledger
-from ..capture.ledger.timeline import BACKWARD
+from ..capture.ledger.timeline import BACKWARD, FUSABLE, LOADING, OPTIMIZER, PROFILER
 from ..results.timing import Step, Timing
 
 
 def timing_of(ledger: Ledger) -> Timing:
     timeline = ledger.timeline
-    clocks = [clock.name for clock in timeline.clocks.values() if clock is not None]
     timed = timeline.whole
     backward = timeline.totals[BACKWARD].seconds if BACKWARD in timeline.totals else 0.0
     forward = sum((total.seconds for owner, total in timeline.totals.items() if owner is not BACKWARD), 0.0)
+    spent = timeline.activities if timed else timeline.on_host
+    optimizer, profiler = spent[OPTIMIZER] + spent[FUSABLE], spent[PROFILER] if timed else 0.0
+    # What the host did before the run first used the device still counts, if that was then busy with earlier work.
+    parts = forward + backward + spent[LOADING] + optimizer if timed else 0.0
     return Timing(
-        clock=min(clocks, default="host") if timed else "none",
-        wall=max(0.0, (ledger.wall or 0.0) - ledger.host.profiler.seconds),
+        clock=timeline.elapsed_by,
+        wall=max(parts, timeline.elapsed - profiler),
         forward=forward if timed else None,
         backward=backward if timed else None,
-        loading=ledger.host.loading.seconds,
-        optimizer=ledger.host.optimizer.seconds,
-        fusable=ledger.host.fusable.seconds,
-        profiler=ledger.host.profiler.seconds,
+        loading=spent[LOADING],
+        optimizer=optimizer,
+        fusable=spent[FUSABLE],
+        profiler=profiler,
         contention=ledger.contention,
     )
 

@@ -19,7 +19,7 @@ from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
 from .hooks.state import Args, ModuleCall
 from .ledger.batches import BatchTracker
-from .ledger.timeline import BACKWARD
+from .ledger.timeline import BACKWARD, PROFILER
 from .ledger.window import StepWindow
 from .naming.layers import LayerId
 from .outside_time import OutsideTimer
@@ -69,7 +69,10 @@ class Bookkeeper(Observer):
 
     def begin_operator(self, call: OperatorCall) -> None:
         """Marks the time, in case no hook is timing the layer that the call turns out to belong to."""
-        layer = self._stack.layer
+        layer, first = self._stack.layer, call.args[0] if call.args else None
+        if isinstance(first, Tensor) and (type(first) is not Tensor or not first.is_cpu):
+            with torch_internals.functions_off():  # A model's inner parts may be on other devices than its first.
+                self._window.ledger.timeline.use(first.device)
         if call.plan.handling in _NO_WORK or (layer is not None and (call.dispatched or layer.leaf)):
             return
         if layer is None:
@@ -108,7 +111,10 @@ class Bookkeeper(Observer):
             self._log_recurrent(layer, call, inputs, work, mark)
 
     def uncounted(self, name: str) -> None:
-        self._window.ledger.uncounted[name] += 1
+        ledger = self._window.ledger
+        ledger.uncounted[name] += 1
+        if not self._stack.is_ours() and torch_internals.current_node() is None:
+            ledger.timeline.other_threads = True
 
     def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
         kind, whose = (NoteKind.OWN_FAILURE, "profiler's own ") if built_in else (NoteKind.USERS_RULE, "")
@@ -180,24 +186,33 @@ class Bookkeeper(Observer):
                 return
         ledger = self._window.ledger
         self._state.following, self._call = False, None
-        if layer.cell and layer.leaf:
-            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
-        else:
-            with ledger.host.profiler, torch_internals.unobserved():
-                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
-            self._stack.call_log = CallLog(step=ledger.steps[-1])
         device = layer.device
         if first is not None and (device is None or not first.is_cpu):
             device = first.device
         ledger.timeline.use(device or torch.device("cpu"))
+        if layer.cell and layer.leaf:
+            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
+            return
+        ledger.timeline.begin(PROFILER)
+        try:
+            with torch_internals.unobserved():
+                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
+        finally:
+            ledger.timeline.end(PROFILER)
+        self._stack.call_log = CallLog(step=ledger.steps[-1])
 
     def _end_model(self, call: ModuleCall, output: Any) -> None:
         whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
         if whole is not None and torch.is_grad_enabled():
             self._window.steps.returned(tensors_in(output))
         if whole is not None and (call_log.shares or call_log.backward):
-            with self._window.ledger.host.profiler, torch_internals.unobserved():
-                self._batches.end_call(call.layer, whole, call_log, output)
+            timeline = self._window.ledger.timeline
+            timeline.begin(PROFILER)
+            try:
+                with torch_internals.unobserved():
+                    self._batches.end_call(call.layer, whole, call_log, output)
+            finally:
+                timeline.end(PROFILER)
         elif lineage:
             lineage.follow(call.args[:1], output)
         self._state.following = bool(lineage)

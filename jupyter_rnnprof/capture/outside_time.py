@@ -6,6 +6,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .hooks.installation import Hooks
 from .hooks.state import Args, Kwargs
+from .ledger.timeline import FUSABLE, LOADING, OPTIMIZER
 from .ledger.window import StepWindow
 
 
@@ -25,32 +26,32 @@ class OutsideTimer:
         if isinstance(args[0], str):
             if args[0].startswith("enumerate(DataLoader)") and self._range is None:
                 self._range = output
-                self._window.ledger.host.loading.start()
+                self._window.ledger.timeline.begin(LOADING)
         elif args[0] is self._range:
             self._range = None
-            self._window.ledger.host.loading.stop()
+            self._window.ledger.timeline.end(LOADING)
 
     def pause(self) -> None:
         """A model is about to run: perhaps inside a collate function, or after an optimiser that raised."""
         self._end_optimizer()
-        self._window.ledger.host.loading.stop()
+        self._window.ledger.timeline.end(LOADING)
 
     def _before_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
-        hooks, host = self._hooks, self._window.ledger.host
+        hooks = self._hooks
         # With a closure, the optimiser runs the model too.
         if hooks.state.active and hooks.stack.is_ours() and not any(map(callable, (*args[1:], *kwargs.values()))):
-            host.optimizer.start()
-            if any("fused" in group and not group["fused"] for group in optimizer.param_groups):
-                host.fusable.start()
+            with hooks.state.guard:
+                fusable = any("fused" in group and not group["fused"] for group in optimizer.param_groups)
+                self._window.ledger.timeline.begin(FUSABLE if fusable else OPTIMIZER)
             self._lifted |= hooks.lift_modes()
 
     def _after_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         if self._hooks.stack.is_ours():
-            self._end_optimizer()
+            with self._hooks.state.guard:
+                self._end_optimizer()
 
     def _end_optimizer(self) -> None:
-        self._window.ledger.host.fusable.stop()
-        self._window.ledger.host.optimizer.stop()
+        self._window.ledger.timeline.end(OPTIMIZER, FUSABLE)
         if self._lifted and self._hooks.state.active:
             self._hooks.push_modes()
         self._lifted = False

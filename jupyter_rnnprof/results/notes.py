@@ -19,6 +19,8 @@ class NoteKind(StrEnum):
     USERS_RULE = auto()  # It raised.
     OWN_FAILURE = auto()  # A bug of the profiler's, which cost one figure.
     TIMING = auto()  # What the times include or leave out.
+    UNTIMED = auto()  # Why the model's times are unknown.
+    OTHER_THREADS = auto()  # Layers ran there, so the counts are partial and the model's times unknown.
     MEMORY = auto()
     RECORDING = auto()
     RANKS = auto()

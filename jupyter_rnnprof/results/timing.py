@@ -2,19 +2,26 @@
 
 from dataclasses import dataclass
 
+NO_CLOCK = "none"
+
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """Measured seconds. The model's are None on a device that has no timer here."""
+    """Measured seconds. On CUDA, what the host does while the device is busy takes none.
 
-    clock: str  # "host", "CUDA events" or "none".
+    Where the model's are None, ``loading`` and ``optimizer`` are the host's time in them, and no parts of anything.
+    """
+
+    clock: str  # "host" or "CUDA events". With "none" no clock followed the device, and ``wall`` is only the host's.
     wall: float  # The whole cell, less ``profiler``.
     forward: float | None
     backward: float | None
     loading: float = 0.0  # Waiting for a DataLoader; part of ``outside``.
-    optimizer: float = 0.0  # On the host clock; part of ``outside``.
+    optimizer: float = 0.0  # Part of ``outside``.
     fusable: float = 0.0  # The part of ``optimizer`` in optimisers that take ``fused=True`` and did not have it.
-    profiler: float = 0.0  # The profiler's own bookkeeping between calls.
+    profiler: float = (
+        0.0  # The profiler's own bookkeeping between calls, as far as it is known to have held up the run.
+    )
     contention: float | None = None  # The share of the run in which its thread was ready but had no core. Linux only.
 
     @property

@@ -22,8 +22,8 @@ class Clock(Protocol):
     def seconds(self, start: Any, end: Any) -> float:
         """The time between two marks that have been reached."""
 
-    def wait(self) -> None:
-        """Return when all marks have been reached."""
+    def wait(self) -> Any:
+        """Wait until all marks have been reached, and mark that moment; None if no mark can be made now."""
 
 
 class HostClock:
@@ -40,12 +40,12 @@ class HostClock:
     def seconds(self, start: float, end: float) -> float:
         return end - start
 
-    def wait(self) -> None:
-        return
+    def wait(self) -> float:
+        return perf_counter()
 
 
 class CudaClock:
-    """Events on the device's current stream."""
+    """Events on the device's current stream. One is reached when both the host and the device have got that far."""
 
     name = "CUDA events"
 
@@ -66,8 +66,19 @@ class CudaClock:
     def seconds(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end)) / 1000
 
-    def wait(self) -> None:
+    def wait(self) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return None
         torch.cuda.synchronize(self._device)
+        now = self.mark()
+        now.synchronize()  # The device is idle, but an event can be read only once it has taken it.
+        return now
+
+
+def accelerator_may_be_busy() -> bool:
+    """Whether this process can have work queued on any device. It starts none."""
+    found = torch.accelerator.current_accelerator()
+    return found is not None and (found.type != "cuda" or torch.cuda.is_initialized())
 
 
 def queued_seconds() -> tuple[int, float] | None:

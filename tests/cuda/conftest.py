@@ -13,6 +13,13 @@ def gpu():
     return torch.device("cuda")
 
 
+@pytest.fixture
+def two_gpus(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("torch sees only one GPU")
+    return torch.device("cuda:0"), torch.device("cuda:1")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Such a test also runs on the CPU, so that it is kept in working order where there is no GPU."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
 from ...results.notes import NoteLog
@@ -22,7 +24,7 @@ from .groups import CallGroup
 from .recurrent_log import RecurrentLog
 from .sampling import SampleKeeper
 from .steps import StepLog
-from .timeline import HostTimes, Timeline
+from .timeline import Timeline
 
 MOST_SPANS = 5000
 _MOST_OPEN = 8
@@ -55,16 +57,18 @@ class Ledger:
         self.spans: list[Span] = []
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.notes, self.uncounted = NoteLog(), Counter[str]()
-        self.timeline, self.host = Timeline(), HostTimes()
         allowance = Allowance()
         self.recurrent, self._samples = RecurrentLog(allowance), SampleKeeper(names, allowance)
-        self.wall: float | None = None  # Set when the clock is stopped, as are the next two.
-        self.contention: float | None = None
+        self._stopped = False
+        self.contention: float | None = None  # Set when the clock is stopped, as is the next.
         self.peak_bytes: int | None = None
         self.failure: str | None = None
         self.stopped_by: str | None = None
         self._loose: dict[int, tuple[SequenceAxis | None, CallLog, StepLog]] = {}
-        self._peaks, self._queued, self.began = cuda_peaks(), queued_seconds(), perf_counter()
+        self._peaks, self._queued = cuda_peaks(), queued_seconds()
+        # An event on a device that holds nothing would give the process a context there, and that takes memory.
+        self.timeline = Timeline(torch.device("cuda", index) for index, peak in self._peaks.items() if peak)
+        self.began = self.timeline.began
 
     def stats_of(self, layer: LayerId) -> LayerStats:
         stats = self.stats.get(layer)
@@ -110,11 +114,13 @@ class Ledger:
                 group.enter(call_log, () if batch is None else (batch,), step)
 
     def stop_clock(self) -> None:
-        """Only the first call counts."""
-        if self.wall is None:
-            self.wall, queued = perf_counter() - self.began, queued_seconds()
-            if self.wall and self._queued and queued and queued[0] == self._queued[0]:
-                self.contention = min(1.0, max(0.0, queued[1] - self._queued[1]) / self.wall)
+        """The figures are those of the first call. A later one adds the notes that the timeline has gained since."""
+        for note in self.timeline.notes():
+            self.notes.add(note.kind, note.text, about=note.kind)
+        if not self._stopped:
+            self._stopped, seconds, queued = True, perf_counter() - self.began, queued_seconds()
+            if seconds and self._queued and queued and queued[0] == self._queued[0]:
+                self.contention = min(1.0, max(0.0, queued[1] - self._queued[1]) / seconds)
             risen = [peak for index, peak in cuda_peaks().items() if peak > self._peaks.get(index, 0)]
             self.peak_bytes = max(risen, default=None)
 
@@ -125,7 +131,7 @@ class Ledger:
         twin.groups = {key: group.copy() for key, group in self.groups.items()}
         twin.steps, twin.spans = self.steps.copy(), self.spans.copy()
         twin.fills = {layer: dict(fills) for layer, fills in self.fills.items()}
-        twin.notes, twin.uncounted, twin.host = copy.deepcopy((self.notes, self.uncounted, self.host))
+        twin.notes, twin.uncounted = copy.deepcopy((self.notes, self.uncounted))
         twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}
         twin.timeline = self.timeline.copy()
         twin.recurrent = self.recurrent.copy({log: twin._loose[key][1] for key, (_, log, _) in self._loose.items()})

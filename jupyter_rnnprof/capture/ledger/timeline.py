@@ -1,7 +1,9 @@
-"""Gives each stretch of a run's time to the layer, or the backward pass, that was running."""
+"""Gives each stretch of a run's time to the layer, the backward pass or the other activity that was running."""
 
 import copy
 from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import sqrt
 from time import perf_counter
@@ -9,11 +11,17 @@ from typing import Any
 
 import torch
 
-from ...support.clocks import Clock, clock_for
+from ...results.notes import Note, NoteKind
+from ...results.timing import NO_CLOCK
+from ...support import formatting
+from ...support.clocks import Clock, HostClock, accelerator_may_be_busy, clock_for
 from .steps import StepLog
 
 BACKWARD = "backward"
+# The activities outside the model that can be told apart. An optimiser's step is one of the two in the middle.
+ACTIVITIES = LOADING, OPTIMIZER, FUSABLE, PROFILER = "loading", "optimizer", "fusable", "profiler"
 _MOST_PENDING = 512
+_NOTABLE_SHARE = 0.1  # Of the run's time.
 
 
 @dataclass(slots=True)
@@ -36,29 +44,43 @@ class TimeTotal:
 
 
 class Timeline:
-    """On CUDA a stretch is a pair of events, read once the device has passed them: it never waits until the end."""
+    """All stretches are on one clock, so they add up: the host's, until the run is seen to use an accelerator.
 
-    def __init__(self) -> None:
-        self.totals: dict[Any, TimeTotal] = {}
+    On CUDA a stretch is a pair of events, read once the device has passed them: it never waits until the end.
+    ``busy`` are the devices that may still have work from before the run.
+    """
+
+    def __init__(self, busy: Iterable[torch.device] = ()) -> None:
+        self.totals: dict[Any, TimeTotal] = {}  # Of each layer, and of backward.
+        self.activities = dict.fromkeys(ACTIVITIES, 0.0)
+        self.on_host = dict.fromkeys(ACTIVITIES, 0.0)  # The same by the host's clock, with its waits for the device.
         self.untimed: set[Any] = set()
         self.whole = True  # Whether every stretch could be timed.
+        self.other_threads = False  # Whether layers ran in any.
         self.steps: dict[StepLog | None, list[float]] = {}  # Forward and backward seconds.
         self.step: StepLog | None = None
-        self.clock: Clock | None = None
+        self.clock: Clock | None = HostClock()
         self.clocks: dict[torch.device, Clock | None] = {}
+        # Set by ``finish`` and in a copy: the whole run's seconds, and the clock that they are true by.
+        self.elapsed, self.elapsed_by = 0.0, HostClock.name
         self._owner: Any = None
         self._since: Any = None
+        self._interrupted: tuple[Any, float] = (None, 0.0)  # Whose time the running activity interrupted, and when.
         self._pending: deque[tuple[Clock, Any, Any, Any, StepLog | None]] = deque()
+        self._read_up_to: Any = None
+        self._origins = _marks((device, clock_for(device)) for device in busy)
+        self._ends: dict[torch.device, Any] | None = None  # Where a copy was made.
+        self._finished = False
+        self.began = perf_counter()
 
     def use(self, device: torch.device) -> None:
-        """Time what follows on this device."""
+        """The run works on this device too. An accelerator's clock also times the host's work, but no other's."""
         if device not in self.clocks:
-            self.clocks[device] = clock_for(device)
-        if self.clocks[device] is not self.clock:
-            owner = self._owner
-            self.switch(None)
-            self.clock = self.clocks[device]
-            self.switch(owner)
+            clock = self.clocks[device] = clock_for(device)
+            if device.type != "cpu":
+                owner = self.switch(None)
+                self.clock = clock if len(self._accelerators()) == 1 else None
+                self.switch(owner)
 
     def mark(self) -> Any:
         return None if self.clock is None else self.clock.mark()
@@ -82,22 +104,107 @@ class Timeline:
         self._owner, self._since = owner, now
         return before
 
+    def begin(self, activity: str) -> None:
+        """Activities do not nest: one inside another is part of that."""
+        if self._owner not in ACTIVITIES:
+            self._interrupted = self.switch(activity), perf_counter()
+
+    def end(self, *activities: str) -> None:
+        """End whichever of these is running, if any."""
+        if self._owner in activities:
+            before, began = self._interrupted
+            self.on_host[self.switch(before)] += perf_counter() - began
+
     def finish(self) -> None:
+        """Wait for the devices. The run lasted from when they had done all earlier work until they had done its own."""
         self.switch(None)
-        for clock in self.clocks.values():
-            if clock is not None:
-                clock.wait()
+        if self._ends is None:
+            self.elapsed = perf_counter() - self.began
+        # After an error on the device, waiting raises, and this is how things stay.
+        whole, self.whole, self.elapsed_by, self._finished = self.whole, False, NO_CLOCK, True
+        accelerators = self._accelerators()
+        spans = [span for device, clock in accelerators.items() if clock and (span := self._span_on(device, clock))]
         self._read()
+        self.untimed.update(owner for *_, owner, _ in self._pending)
+        self.whole = whole and not self._pending
+        self._settle()
+        if len(spans) < len(accelerators):
+            self.elapsed_by = NO_CLOCK
+        elif spans:
+            starts, ends, names = zip(*spans, strict=True)
+            self.elapsed = max(0.0, max(ends) - max(starts))
+            # While one device was on earlier work, another may have been on this run's, or waiting for it.
+            self.elapsed_by = names[0] if max(starts) - min(starts) <= _NOTABLE_SHARE * self.elapsed else NO_CLOCK
 
     def copy(self) -> "Timeline":
-        """Without the stretch that is running. It waits for no device."""
+        """One that ends here. It waits for no device: until it is finished, it covers what the device has done."""
         twin = copy.copy(self)
         twin.totals = {owner: replace(total) for owner, total in self.totals.items()}
         twin.steps = {step: pair.copy() for step, pair in self.steps.items()}
+        twin.activities, twin.on_host = self.activities.copy(), self.on_host.copy()
         twin.untimed, twin.clocks, twin._pending = self.untimed.copy(), self.clocks.copy(), self._pending.copy()
-        twin._owner = None
+        if self._finished:
+            return twin
+        twin.switch(None)
+        accelerators = twin._accelerators()
+        if twin._ends is None:
+            twin._ends, twin.elapsed = _marks(accelerators.items()), perf_counter() - self.began
         twin._read()
+        twin._settle()
+        for device, clock in accelerators.items():
+            origin, latest = twin._origins.get(device), twin._read_up_to
+            if clock is not None and clock is twin.clock and origin is not None:
+                twin.elapsed = clock.seconds(origin, latest) if latest is not None and clock.reached(origin) else 0.0
         return twin
+
+    def notes(self) -> Iterator[Note]:
+        """Why times are unknown, or may differ from an unwatched run's."""
+        accelerators = self._accelerators()
+        unknown = "so the model's times are unknown."
+        if self.other_threads:
+            yield Note(
+                NoteKind.OTHER_THREADS,
+                f"Layers ran in other threads, as DataParallel's replicas do. Only one thread is watched, {unknown} "
+                "Profile the model in the thread that calls it: on one device, or under DistributedDataParallel.",
+            )
+        elif unclocked := [str(device) for device, clock in accelerators.items() if clock is None]:
+            yield Note(NoteKind.UNTIMED, f"There is no timer for {formatting.listed(unclocked)}, {unknown}")
+        elif len(accelerators) > 1:
+            devices = formatting.listed(list(map(str, accelerators)))
+            yield Note(NoteKind.UNTIMED, f"The run is split over {devices}, whose work can overlap, {unknown}")
+        elif self.untimed and not self.whole:
+            yield Note(NoteKind.UNTIMED, f"No timer can run while a CUDA graph is captured, {unknown}")
+        elif accelerators and self.whole and not self._pending:
+            waited = self.on_host[PROFILER] - self.activities[PROFILER]
+            outside = self.elapsed - self.activities[PROFILER] - sum(total.seconds for total in self.totals.values())
+            if (doubtful := min(waited, outside)) > _NOTABLE_SHARE * self.elapsed:
+                yield Note(
+                    NoteKind.TIMING,
+                    "Reading each batch's lengths kept the host from running ahead of the device. Unwatched, "
+                    f"up to {formatting.seconds(doubtful)} of the time outside the model may overlap the model's.",
+                )
+
+    def _accelerators(self) -> dict[torch.device, Clock | None]:
+        return {device: clock for device, clock in self.clocks.items() if device.type != "cpu"}
+
+    def _span_on(self, device: torch.device, clock: Clock) -> tuple[float, float, str] | None:
+        """When the run began and ended on a device, on the host's clock. The two agree once the device is idle."""
+        idle, now = clock.wait(), perf_counter()
+        origin, end = self._origins.get(device), idle if self._ends is None else self._ends.get(device)
+        if idle is None or end is None:
+            return None
+        start = self.began if origin is None else now - clock.seconds(origin, idle)
+        return start, now - clock.seconds(end, idle), clock.name
+
+    def _settle(self) -> None:
+        """Withdraw the times that work beyond the clock's reach makes wrong."""
+        if self.other_threads or self.clock is None:
+            self.whole = False
+            self.untimed.update(self.totals)
+        # Another thread may have queued work, or this one without running a model, as by replaying a CUDA graph.
+        queued = accelerator_may_be_busy() if self.other_threads else bool(self._origins) and not self.clocks
+        unseen = queued and not self._accelerators()
+        self.elapsed_by = NO_CLOCK if self.clock is None or unseen else self.clock.name
 
     def _read(self) -> None:
         while self._pending:
@@ -105,11 +212,15 @@ class Timeline:
             if not (clock.reached(end) and clock.reached(start)):
                 return
             self._add(owner, max(0.0, clock.seconds(start, end)), step)
+            self._read_up_to = end
             self._pending.popleft()
 
     def _add(self, owner: Any, seconds: float, step: StepLog | None) -> None:
         total = self.totals.get(owner)
         if total is None:
+            if owner in self.activities:
+                self.activities[owner] += seconds
+                return
             total = self.totals[owner] = TimeTotal()
         if step is not total.step:
             total.squares += total.latest**2
@@ -121,27 +232,10 @@ class Timeline:
         pair[owner is BACKWARD] += seconds
 
 
-class Stopwatch:
-    """Host time, summed over stretches that do not nest."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._since: float | None = None
-
-    def start(self) -> None:
-        if self._since is None:
-            self._since = perf_counter()
-
-    def stop(self, *exception: object) -> None:
-        if self._since is not None:
-            self.seconds += perf_counter() - self._since
-            self._since = None
-
-    __enter__, __exit__ = start, stop
-
-
-class HostTimes:
-    """The parts of the time outside the model that can be told apart."""
-
-    def __init__(self) -> None:
-        self.loading, self.optimizer, self.fusable, self.profiler = (Stopwatch() for _ in range(4))
+def _marks(clocks: Iterable[tuple[torch.device, Clock | None]]) -> dict[torch.device, Any]:
+    marks = {}
+    for device, clock in clocks:
+        with suppress(RuntimeError):  # A GPU that an earlier error has lost must not stop a run on the CPU.
+            if clock is not None and (mark := clock.mark()) is not None:
+                marks[device] = mark
+    return marks

@@ -3,6 +3,7 @@
 from ...results.cost import Cost
 from ...results.notes import NoteKind
 from ...results.result import Result
+from ...results.timing import NO_CLOCK
 from ...support import formatting
 from ..document.blocks import Figure, Text
 from .comparison import headline
@@ -83,6 +84,8 @@ def _waste(result: Result) -> Figure:
 
 def _time(result: Result) -> Figure:
     timing = result.timing
+    if timing.clock == NO_CLOCK:
+        return Figure("Time", formatting.UNKNOWN, "unknown", "the device's work was not timed")
     if not result.layers or not timing.wall:
         detail = ""
     elif timing.outside is None:
@@ -101,7 +104,7 @@ def alerts(result: Result, warning: str = "") -> list[Text]:
     if result.stopped_by and result.layers:
         warnings.append(f"{result.stopped_by} stopped the code early. The figures cover what ran before it.")
     if result.uncounted:
-        warnings.append(_uncounted(result.uncounted))
+        warnings.append(_uncounted(result))
     if warning:
         warnings.append(warning)
     notes = [note.text for note in result.notes]
@@ -110,14 +113,14 @@ def alerts(result: Result, warning: str = "") -> list[Text]:
     return [*(Text(text, "warning") for text in warnings), *(Text(text, "note") for text in notes)]
 
 
-def _uncounted(uncounted: dict[str, int]) -> str:
-    ranked = sorted(uncounted.items(), key=lambda pair: -pair[1])
+def _uncounted(result: Result) -> str:
+    ranked = sorted(result.uncounted.items(), key=lambda pair: -pair[1])
     named = [f"{name} ({formatting.plural(calls, 'call')})" for name, calls in ranked]
     rest = ", listed in run.uncounted" * (len(named) > _NAMED_OPERATORS)
-    return (
-        f"Not counted, so the FLOPs are a lower bound: {formatting.listed(named, _NAMED_OPERATORS)}{rest}. "
-        "jupyter_rnnprof.register_rule gives an operator or a layer its cost."
-    )
+    text = f"Not counted, so the FLOPs are a lower bound: {formatting.listed(named, _NAMED_OPERATORS)}{rest}."
+    if any(note.kind is NoteKind.OTHER_THREADS for note in result.notes):
+        return text  # No rule reaches those.
+    return f"{text} jupyter_rnnprof.register_rule gives an operator or a layer its cost."
 
 
 def environment(result: Result) -> dict[str, str]:

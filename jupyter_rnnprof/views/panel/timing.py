@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...results.result import Result
-from ...results.timing import Timing
+from ...results.timing import NO_CLOCK, Timing
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Stack, Text
 from ..document.plots import axis, bars, horizontal, row_axis
@@ -51,12 +51,15 @@ def chart(result: Result) -> Block:
 def method(result: Result) -> str:
     """How the times were taken, and what they leave out."""
     timing = result.timing
-    if timing.outside is None:
-        text = f"There is no timer for {result.environment.device} here, so the model's part of the time is unknown."
+    wall, clock = formatting.seconds(timing.wall), "the host's clock" if timing.clock == "host" else timing.clock
+    if timing.clock == NO_CLOCK:
+        text = f"The time is unknown. The host took {wall}, but it need not wait for the device."
+    elif timing.outside is None:
+        text = f"{wall} in all, by {clock}, with the profiler's own work. The model's part of that is unknown."
     elif timing.clock == "host":
-        text = f"{formatting.seconds(timing.wall)} in all, by the host's clock."
+        text = f"{wall} in all, by {clock}."
     else:
-        text = f"The model by {timing.clock}, the rest by the host's clock; the two can overlap."
+        text = f"{wall} in all, by {clock}. What the host did while the device was busy adds nothing."
     if timing.profiler:
         text += f" The profiler's own {formatting.seconds(timing.profiler)} is left out."
     if result.peak_bytes is not None:

@@ -151,7 +151,7 @@ def test_the_parts_of_the_time_add_up_to_the_whole():
 def test_a_device_without_a_timer_shows_no_time_for_the_model():
     result = blind(timing=Timing("none", 1.0, None, None))
     assert not isinstance(timing.chart(result), Chart)
-    assert findings.figures(result)[-1].detail == "the model's part is unknown"
+    assert findings.figures(result)[-1].value == "unknown"
     assert column(layer_tables.costs(result), "Forward time") == ["unknown", "unknown"]
 
 
