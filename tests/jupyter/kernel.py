@@ -20,6 +20,7 @@ class Reply:
     stdout: str = ""
     stderr: str = ""
     results: list = field(default_factory=list)
+    result_data: dict = field(default_factory=dict)  # The last result, in all its types.
     displays: list = field(default_factory=list)  # As they stand after any updates.
     updates: list = field(default_factory=list)
     errors: list = field(default_factory=list)
@@ -45,6 +46,7 @@ class Kernel:
                 setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
             elif kind == "execute_result":
                 reply.results.append(content["data"]["text/plain"])
+                reply.result_data = content["data"]
             elif kind == "display_data":
                 places[content.get("transient", {}).get("display_id")] = len(reply.displays)
                 reply.displays.append(content["data"])
@@ -68,6 +70,17 @@ class Kernel:
         answer = done["content"]["user_expressions"]["it"]
         assert answer["status"] == "ok", answer
         return answer["data"]["text/plain"]
+
+    def tell(self, panel, last, **content):
+        """Send a message as a panel's viewer does. Gives the answers, up to the first whose kind is ``last``."""
+        data = {"comm_id": panel[MIME_TYPE]["panel"], "data": {"method": "custom", "content": content}}
+        self._client.shell_channel.send(self._client.session.msg("comm_msg", data))
+        answers = []
+        while not answers or answers[-1]["kind"] != last:
+            message = self._client.get_iopub_msg(timeout=TIMEOUT)
+            if message["msg_type"] == "comm_msg" and message["content"]["data"]["method"] == "custom":
+                answers.append(message["content"]["data"]["content"] | {"buffers": message["buffers"]})
+        return answers
 
 
 @contextmanager
