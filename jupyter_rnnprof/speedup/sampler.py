@@ -2,7 +2,10 @@
 
 import hashlib
 import heapq
+import sys
+import warnings
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,13 @@ class BucketBatchSampler(Sampler[list[int]]):
 
     ``lengths`` has one length for each row of the data set, in its order. Batches hold ``batch_size`` rows (32 by
     default) or, with ``max_tokens`` instead, as many as fit in that many steps, padding included. Every rank must be
-    given the same lengths and seed, and then gets the same number of batches. Call ``set_epoch`` before each epoch.
+    given the same lengths and seed, and then gets the same number of batches. Call ``set_epoch`` before each epoch,
+    unless a framework does.
     """
+
+    # These have their defaults here, since a sampler pickled by an earlier release lacks them.
+    _chosen: int | None = None  # The epoch given to set_epoch, until a pass over it begins.
+    _epochs_are_set = False
 
     def __init__(
         self,
@@ -62,7 +70,16 @@ class BucketBatchSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and with it the batches. A loaded position is kept if it belongs to this epoch."""
-        if (epoch := whole_number(epoch, "epoch", 0)) != self._epoch:
+        self._chosen, self._epochs_are_set = whole_number(epoch, "epoch", 0), True
+        self._enter(self._chosen)
+
+    @cached_property
+    def sampler(self) -> "_EpochSetter":
+        """Where Lightning and accelerate look for ``set_epoch``."""
+        return _EpochSetter(self)
+
+    def _enter(self, epoch: int) -> None:
+        if epoch != self._epoch:
             self._epoch, self._resume_at, self._plan = epoch, 0, None
         self._position = self._pass_start = self._resume_at
 
@@ -73,17 +90,37 @@ class BucketBatchSampler(Sampler[list[int]]):
         return len(self._planned()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
+        # A stateful loader loads its state only now, after set_epoch. The chosen epoch follows the loaded one.
+        if self._chosen is not None and self._chosen > self._epoch and self._position >= len(self):
+            self._enter(self._chosen)
         self._position = self._pass_start = self._resume_at
-        return self._batches()
+        return _EpochPass(self)
 
     def _batches(self) -> Iterator[list[int]]:
         # A DataLoader with workers makes two iterators and drops the first, so only a draw uses up a loaded position.
         order, spans = self._planned()
         epoch, first, self._resume_at = self._epoch, self._resume_at, 0
+        if self._chosen == epoch:
+            self._chosen = None
         for index in range(first, len(spans)):
             if epoch == self._epoch:
                 self._position = index + 1
             yield order[spans[index, 0] : spans[index, 1]].tolist()
+
+    def _restored_batches(self, epochs_were_set: bool) -> Iterator[list[int]]:
+        """The pass that a stateful loader resumes. At an epoch's end the loader may drop it and start another."""
+        self._epochs_are_set |= epochs_were_set
+        if self._resume_at >= len(self) and self._chosen != self._epoch:
+            if not epochs_were_set:  # Every pass is this same epoch, so that other one is whole.
+                self._resume_at = 0
+                return iter(())
+            self._enter(self._epoch + 1)  # Lightning will name this epoch, but only after the workers have drawn.
+        return self._batches_if_any()
+
+    def _batches_if_any(self) -> Iterator[list[int]]:
+        """An empty pass leaves the position to the next, which would otherwise repeat the epoch."""
+        if self._resume_at < len(self):
+            yield from self._batches()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The epoch and the position in it, as plain values that suit every rank.
@@ -98,7 +135,10 @@ class BucketBatchSampler(Sampler[list[int]]):
         return state | self._settings()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved seed and epoch. The next pass gives the rest of that epoch, and later ones are whole."""
+        """Take over a saved seed and epoch. The next pass gives the rest of that epoch, and later ones are whole.
+
+        If ``set_epoch`` has just chosen a later epoch, that one follows as soon as nothing is left of the saved one.
+        """
         if not isinstance(state, Mapping) or not {"version", "seed", "epoch", "position"} <= state.keys():
             raise InputError("This is not a BucketBatchSampler's state. Give what its state_dict() returned.")
         if state["version"] != _STATE_VERSION:
@@ -141,6 +181,41 @@ class BucketBatchSampler(Sampler[list[int]]):
             turns = (self._rank + random.integers(self._world_size, size=len(steps))) % self._world_size
             self._plan = order, steps[random.permutation(len(steps)), turns]
         return self._plan
+
+
+class _EpochPass(Iterator[list[int]]):
+    """One pass over the sampler. torchdata's loader saves and restores it too, just after the sampler itself."""
+
+    def __init__(self, owner: BucketBatchSampler) -> None:
+        self._owner, self._batches = owner, owner._batches()
+
+    def __next__(self) -> list[int]:
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"epochs_are_set": self._owner._epochs_are_set}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._batches = self._owner._restored_batches(state["epochs_are_set"])
+
+
+class _EpochSetter:
+    """Takes the place of a ``BatchSampler``'s sampler of rows, for frameworks that set the epoch on that."""
+
+    def __init__(self, owner: BucketBatchSampler) -> None:
+        self._owner = owner
+
+    def set_epoch(self, epoch: int) -> None:
+        counted = len(self._owner)
+        self._owner.set_epoch(epoch)
+        if len(self._owner) != counted and {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
+            warnings.warn(
+                "With max_tokens, epochs differ in their number of batches. Lightning's Trainer counts them once, so "
+                "it would cut a longer epoch short and skip validation after a shorter one. Give it "
+                "reload_dataloaders_every_n_epochs=1, and call sampler.set_epoch(self.trainer.current_epoch) in "
+                "train_dataloader.",
+                stacklevel=2,
+            )
 
 
 def _evened(starts: Ints, count: int, world_size: int, random: np.random.Generator) -> Ints:

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 from itertools import chain, islice
 
@@ -76,6 +77,31 @@ def test_a_saved_state_resumes_once_where_it_stopped(option):
     resumed.set_epoch(4)
     sampler.set_epoch(4)
     assert list(resumed) == list(sampler)
+
+
+def test_a_finished_state_gives_way_only_to_a_later_epoch_that_was_just_chosen():
+    sampler = BucketBatchSampler(ROWS)
+    sampler.set_epoch(1)
+    first, state = list(sampler), sampler.state_dict()
+    sampler.set_epoch(2)
+    second = list(sampler)
+    sampler.load_state_dict(state)  # Rolling back.
+    assert [list(sampler), list(sampler)] == [[], first]
+    for epoch, batches in ((None, second), (1, [])):
+        sampler.set_epoch(2)
+        sampler.load_state_dict(state)
+        if epoch:
+            sampler.set_epoch(epoch)
+        assert list(sampler) == batches
+
+
+def test_a_pickled_sampler_follows_a_framework_and_leaves_the_original_alone():
+    original = BucketBatchSampler(ROWS)
+    original.sampler.set_epoch(1)
+    twin = pickle.loads(pickle.dumps(original))
+    twin.sampler.set_epoch(2)
+    assert [each.state_dict()["epoch"] for each in (original, twin)] == [1, 2]
+    twin.sampler = twin  # What users wrote to reach set_epoch before there was such an attribute.
 
 
 def test_consumed_makes_resuming_exact_although_workers_draw_ahead():
