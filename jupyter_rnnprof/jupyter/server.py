@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
+from jupyter_server.services.contents.fileio import FileManagerMixin
 from jupyter_server.utils import url_path_join
 from tornado import web
 
@@ -57,10 +58,10 @@ class _ReportHandler(_Handler):
     @authorized
     async def get(self, path: str) -> None:
         notebook = (await self.read(path, type="notebook"))["content"]
-        root = getattr(self.contents_manager, "root_dir", None)
-        name = PurePosixPath(path).stem
-        page = await self.off_the_loop(_report, notebook, name, root and Path(root, path).parent, self.config)
-        self.set_attachment_header(f"{name}.html")
+        # Other contents managers have a root_dir too, but it is not a folder of this machine.
+        root = Path(self.contents_manager.root_dir) if isinstance(self.contents_manager, FileManagerMixin) else None
+        page = await self.off_the_loop(_report, notebook, path.strip("/"), root, self.config)
+        self.set_attachment_header(f"{PurePosixPath(path).stem}.html")
         await self.finish(page, set_content_type="text/html; charset=utf-8")
 
 
@@ -78,10 +79,10 @@ def _document(name: str, content: bytes) -> bytes:
     return done.stdout
 
 
-def _report(notebook: Any, name: str, folder: Path | None, config: Any) -> str:
+def _report(notebook: Any, path: str, root: Path | None, config: Any) -> str:
     from ..report.exporter import export  # nbconvert would slow the server's start.
 
-    return export(notebook, name, folder, config=config)[0]
+    return export(notebook, PurePosixPath(path).stem, root and (root / path).parent, root, config=config)[0]
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

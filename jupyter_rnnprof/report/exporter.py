@@ -9,11 +9,13 @@ from markupsafe import Markup
 from nbconvert.exporters import Exporter, TemplateExporter
 from nbconvert.preprocessors import CoalesceStreamsPreprocessor
 from nbformat import NotebookNode
+from traitlets.config import Application
 
 from ..support.errors import InputError
 from ..views.document import html
 from ..views.document.stored import Heading
 from . import markup, outputs
+from .images import ImageFolder
 
 
 class ReportExporter(TemplateExporter):
@@ -40,7 +42,7 @@ class ReportExporter(TemplateExporter):
         notebook, resources = Exporter.from_notebook_node(self, nb, resources, **kw)
         notebook, resources = CoalesceStreamsPreprocessor().preprocess(notebook, resources)
         name, path = resources["metadata"]["name"], resources["metadata"].get("path")
-        folder = None if path is None else Path(path)
+        folder = None if path is None else ImageFolder(Path(path), resources.get("rnnprof_root") or _served_root())
         cells = list(notebook.cells)
         report = html.Report(str(notebook.metadata.get("title") or _take_title(cells) or name))
         body = Markup("\n").join(part for cell in cells for part in self._parts(cell, report, folder))
@@ -52,7 +54,7 @@ class ReportExporter(TemplateExporter):
         resources["rnnprof_headings"] = report.headings
         return report.render(body), resources
 
-    def _parts(self, cell: NotebookNode, report: html.Report, folder: Path | None) -> list[Markup]:
+    def _parts(self, cell: NotebookNode, report: html.Report, folder: ImageFolder | None) -> list[Markup]:
         if cell.cell_type == "markdown" and not self.exclude_markdown:
             prose = markup.from_markdown(cell.source, folder, cell.get("attachments", {}))
             for heading in re.findall(r"(?s)<h[1-6]\b.*?</h[1-6]>", prose):
@@ -65,12 +67,23 @@ class ReportExporter(TemplateExporter):
         return parts + [outputs.output(each, report, folder) for each in cell.outputs if not self.exclude_output]
 
 
-def export(notebook: NotebookNode, name: str, folder: Path | None, **options: Any) -> tuple[str, list[Heading]]:
-    """A notebook's report, and the findings that it opens with. Linked images are looked for from ``folder``."""
+def export(
+    notebook: NotebookNode, name: str, folder: Path | None, root: Path | None = None, **options: Any
+) -> tuple[str, list[Heading]]:
+    """A notebook's report, and the findings that it opens with.
+
+    Linked images are looked for from ``folder``, and with a server's ``root`` only among the files that it shows.
+    """
     exporter = ReportExporter(**options)  # type: ignore[no-untyped-call]
     metadata = {"name": name} if folder is None else {"name": name, "path": str(folder)}
-    page, resources = exporter.from_notebook_node(notebook, {"metadata": metadata})
+    page, resources = exporter.from_notebook_node(notebook, {"metadata": metadata, "rnnprof_root": root})
     return page, resources["rnnprof_headings"]
+
+
+def _served_root() -> Path | None:
+    """The root folder if this process is a Jupyter server, whose own ``/nbconvert`` route does not pass it on."""
+    contents = getattr(Application.instance(), "contents_manager", None) if Application.initialized() else None
+    return None if contents is None else Path(contents.root_dir)
 
 
 def _take_title(cells: list[NotebookNode]) -> str:

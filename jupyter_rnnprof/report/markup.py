@@ -4,7 +4,6 @@ import base64
 import mimetypes
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -13,7 +12,7 @@ from bs4.element import PreformattedString
 from markupsafe import Markup
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
-MAX_IMAGE_BYTES = 25_000_000
+from .images import ImageFolder
 
 _KEPT = re.compile(
     "a|abbr|b|blockquote|br|caption|center|cite|code|col|colgroup|dd|del|details|div|dl|dt|em|figcaption|figure|font"
@@ -33,14 +32,14 @@ def maths(tex: str, *, display: bool) -> Markup:
     return Markup('<span class="rp-maths{}">{}</span>').format(" rp-display" if display else "", tex)
 
 
-def from_markdown(source: str, folder: Path | None, attachments: Mapping[str, Any]) -> Markup:
+def from_markdown(source: str, folder: ImageFolder | None, attachments: Mapping[str, Any]) -> Markup:
     """Markdown as Jupyter reads it."""
     renderer = _Renderer(escape=False, exclude_anchor_links=True)
     return from_html(MarkdownWithMath(renderer=renderer).render(source), folder, attachments)
 
 
-def from_html(source: str, folder: Path | None, attachments: Mapping[str, Any]) -> Markup:
-    """HTML with its tags balanced and its images inside it. Files are read only from ``folder``'s point of view."""
+def from_html(source: str, folder: ImageFolder | None, attachments: Mapping[str, Any]) -> Markup:
+    """HTML with its tags balanced and its images inside it. Files are read only through ``folder``."""
     soup = BeautifulSoup(f"<div>{source}</div>", "html.parser")
     for node in [each for each in soup.descendants if isinstance(each, PreformattedString)]:
         node.extract()
@@ -81,7 +80,7 @@ class _Renderer(IPythonRenderer):
         return src  # from_html embeds every image, and a missing one does not stop the report.
 
 
-def _clean(soup: BeautifulSoup, tag: Tag, folder: Path | None, attachments: Mapping[str, Any]) -> None:
+def _clean(soup: BeautifulSoup, tag: Tag, folder: ImageFolder | None, attachments: Mapping[str, Any]) -> None:
     for name, value in list(tag.attrs.items()):
         if _REFUSED_ATTRIBUTE.fullmatch(name) or not re.fullmatch(r"[\w:-]+", name):
             del tag[name]
@@ -104,7 +103,7 @@ def _is_link(address: str) -> bool:
     return bool(re.match(r"https?:|mailto:|[^:]*$", address, re.I))
 
 
-def _embedded(address: str, folder: Path | None, attachments: Mapping[str, Any]) -> str:
+def _embedded(address: str, folder: ImageFolder | None, attachments: Mapping[str, Any]) -> str:
     if address.startswith("attachment:"):
         bundle = attachments.get(unquote(address.removeprefix("attachment:")), {})
         return next((data_uri(kind, content) for kind, content in bundle.items() if kind.startswith("image/")), "")
@@ -113,10 +112,8 @@ def _embedded(address: str, folder: Path | None, attachments: Mapping[str, Any])
         mime_type = mimetypes.guess_type(parts.path)[0] or ""
         if folder is None or parts.scheme or parts.netloc or not mime_type.startswith("image/"):
             return ""
-        path = folder / unquote(parts.path)
-        if parts.path.startswith("/") or not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
-            return ""
-        return f"data:{mime_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        content = folder.read(unquote(parts.path))
+        return "" if content is None else f"data:{mime_type};base64,{base64.b64encode(content).decode()}"
     except (OSError, ValueError):
         return ""
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
@@ -13,6 +12,7 @@ from nbconvert.filters.highlight import Highlight2HTML
 from ..views.document import html
 from ..views.document.stored import MIME_TYPE
 from . import markup
+from .images import ImageFolder
 
 PLOTLY = "application/vnd.plotly.v1+json"
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -28,7 +28,7 @@ def code(source: str) -> Markup:
     return Markup('<div class="input">{}</div>').format(Markup(Highlight2HTML(pygments_lexer="python")(source)))
 
 
-def output(item: Mapping[str, Any], report: html.Report, folder: Path | None) -> Markup:
+def output(item: Mapping[str, Any], report: html.Report, folder: ImageFolder | None) -> Markup:
     """One output, in the richest of its forms that works offline."""
     if item["output_type"] == "stream":
         return _terminal(item["text"], item["name"])

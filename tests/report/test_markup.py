@@ -1,6 +1,7 @@
 import pytest
 
 from jupyter_rnnprof.report import markup, outputs
+from jupyter_rnnprof.report.images import ImageFolder
 from jupyter_rnnprof.views.document.html import Report
 
 
@@ -32,7 +33,7 @@ def test_tags_left_open_or_closed_too_often_cannot_reach_the_rest_of_the_page():
 
 def test_only_images_are_read_from_disk(tmp_path):
     (tmp_path / "notes.txt").write_text("private")
-    assert "base64" not in markup.from_markdown("![](notes.txt)", tmp_path, {})
+    assert "base64" not in markup.from_markdown("![](notes.txt)", ImageFolder(tmp_path), {})
 
 
 def test_a_stream_is_escaped_and_shows_only_the_end_of_a_redrawn_line():
