@@ -23,7 +23,7 @@ PANEL_TYPES = {"application/vnd.jupyter.widget-view+json", MIME_TYPE, "text/html
 
 SETUP = """
 %load_ext jupyter_rnnprof
-import asyncio, importlib.metadata, torch
+import asyncio, importlib.metadata, time, torch
 from torch import nn
 model, x = nn.Linear(3, 5), torch.randn(4, 6, 3)
 rnn = nn.LSTM(8, 16, batch_first=True)
@@ -97,6 +97,22 @@ def test_an_error_names_the_cells_line_and_leaves_the_partial_profile(kernel):
     assert "----> 4 model(torch.ones(2))" in reply.traceback
     assert "jupyter_rnnprof" not in reply.traceback
     assert kernel.value("run.forward.macs") == str(LINEAR_MACS)
+
+
+def test_an_interrupt_leaves_the_partial_profile(kernel):
+    waiting = "model(x)\nprint('waiting', flush=True)\nfor i in range(3000): time.sleep(0.01)"
+    reply = kernel.run(QUICK + waiting, interrupt_on="waiting")
+    assert (reply.errors, len(reply.panels)) == (["KeyboardInterrupt"], 1)
+    assert kernel.value("run.forward.macs") == str(LINEAR_MACS)
+
+
+def test_re_runs_print_nothing_into_the_notebook(kernel):
+    kernel.run(
+        "class Loud(nn.Linear):\n    def forward(self, x):\n        print('called')\n        return x @ self.weight.T"
+    )
+    reply = kernel.run("%%rnnprof -o run --budget 0.05 --lengths [6, 4, 2, 1]\nLoud(3, 5)(x);")
+    assert (reply.stdout, reply.stderr) == ("called\n", "")
+    assert kernel.value("run.forward.useful_macs") == str(13 * 3 * 5)
 
 
 def test_the_flags_work(kernel, tmp_path):
