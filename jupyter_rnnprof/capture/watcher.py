@@ -2,8 +2,10 @@
 
 from ..results.notes import NoteKind
 from ..support import torch_internals
+from ..support.interrupts import InterruptShield
 from .bookkeeper import Bookkeeper
 from .hooks.installation import Hooks
+from .hooks.own_frames import is_bookkeeping
 from .ledger.batches import BatchTracker
 from .ledger.ledger import Ledger
 from .ledger.options import WatchOptions
@@ -18,9 +20,10 @@ class Watcher:
     def __init__(self, options: WatchOptions, home: int | None = None) -> None:
         self._options, self._names = options, LayerNames(options.namespace, home)
         self._hooks = Hooks(self._names)
-        self._window = StepWindow(self._names, options, on_full=lambda: self.stop(ran_to_end=False))
+        self._window = StepWindow(self._names, options, on_full=lambda: self._stop(None, ran_to_end=False))
         self._batches = BatchTracker(self._window, options)
         self._outside = OutsideTimer(self._hooks, self._window)
+        self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
 
     @property
@@ -29,6 +32,8 @@ class Watcher:
         return self._window.ledger
 
     def start(self) -> None:
+        """Until ``stop``, Ctrl-C is raised only in the user's code, so that nothing of ours is left half done."""
+        self._shield.put_up()
         with self._hooks.state.guard:
             self._hooks.install(Bookkeeper(self._hooks, self._window, self._batches, self._outside))
             self._outside.install()
@@ -41,8 +46,14 @@ class Watcher:
         ledger.failure = ledger.failure or self._hooks.state.failure
         return ledger
 
-    def stop(self, error: BaseException | None = None, ran_to_end: bool = True) -> None:
+    def stop(self, error: BaseException | None = None) -> None:
         """Remove everything, then close the books. A second call only repeats the removal."""
+        try:
+            self._stop(error, ran_to_end=True)
+        finally:
+            self._shield.take_down()
+
+    def _stop(self, error: BaseException | None, ran_to_end: bool) -> None:
         hooks, counting = self._hooks, self._hooks.state.active
         hooks.uninstall()
         if self.stopped:
@@ -59,6 +70,10 @@ class Watcher:
         self._names.namespace = None
         self.ledger.stopped_by = cause
         self.ledger.failure = hooks.state.failure
+        self._announce_stop()
+
+    def _announce_stop(self) -> None:
+        __tracebackhide__ = True  # What it calls may take long, and can be interrupted.
         if self._options.on_stop is not None:
             self._options.on_stop()
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..support import torch_internals
 from .registry import operators
 from .work import Work
 
@@ -22,11 +23,13 @@ def _work(query: Tensor, key: Tensor, value: Tensor, scores: int) -> Work:
     " _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
     " _scaled_dot_product_fused_attention_overrideable"
 )
-def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work | None:
     query, key, value = inputs[:3]
     if query.is_nested:
-        pairs = zip(query.unbind(), key.unbind(), strict=True)
-        return _work(query, key, value, sum(prod(q.shape[:-1]) * k.size(-2) for q, k in pairs))
+        queries, keys = torch_internals.row_shapes(query), torch_internals.row_shapes(key)
+        if queries is None or keys is None:
+            return None
+        return _work(query, key, value, sum(prod(q[:-1]) * k[-2] for q, k in zip(queries, keys, strict=True)))
     # With grouped queries the key has fewer heads; any other difference is a broadcast.
     axes = zip((1,) * key.dim() + query.shape[:-2], (1,) * query.dim() + key.shape[:-2], strict=True)
     work = _work(
@@ -42,7 +45,7 @@ def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
 
 
 @operators("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
-def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work:
+def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work | None:
     """The kernels' own layouts: heads after time, except for cuDNN's dense form; rows end to end with offsets."""
     query, key, value = inputs[:3]
     first = 3 if "flash" in operator.__name__ else 4
@@ -50,13 +53,15 @@ def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work:
     if query_offsets is None:
         time = 2 if "cudnn" in operator.__name__ else 1
         return _work(query, key, value, prod(query.shape[:-1]) * key.size(time))
+    if not (torch_internals.is_readable(query_offsets) and torch_internals.is_readable(key_offsets)):
+        return None
     pairs = int(torch.dot(query_offsets.diff().cpu().long(), key_offsets.diff().cpu().long()))
     return _work(query, key, value, pairs * query.size(-2))
 
 
 def _extent(x: Tensor, features: int) -> tuple[int, int, int]:
     """Rows, the longest row, and the positions in all rows."""
-    longest = max((len(row) for row in x.unbind()), default=0) if x.is_nested else x.size(1)
+    longest = max((row[0] for row in torch_internals.row_shapes(x) or ()), default=0) if x.is_nested else x.size(1)
     return x.size(0), longest, x.numel() // features
 
 

@@ -1,5 +1,6 @@
 """Matrix products and linear layers."""
 
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -10,13 +11,18 @@ from ..support import torch_internals
 from .registry import operators
 from .work import Work, product
 
-_DENSE = (torch.strided, torch.jagged)
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
+
+
+def _are_dense(left: Tensor, right: Tensor) -> bool:
+    """What a sparse product costs depends on its values and on the kernel."""
+    return left.layout not in _SPARSE and right.layout not in _SPARSE
 
 
 @operators("linear mkldnn_linear")
 def linear(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work | None:
     x, weight = inputs[:2]
-    if (x.layout not in _DENSE and not x.is_mkldnn) or weight.is_sparse or weight.is_sparse_csr:
+    if not _are_dense(x, weight):
         return None
     features = weight.size(-1)
     return product(output.numel() * features, x, weight, x.numel() // features if features else None)
@@ -52,12 +58,11 @@ def _factors(inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
 
 
 def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
-    if left.layout not in _DENSE or right.layout not in _DENSE:
+    if not _are_dense(left, right):
         return None
     if right.is_nested:
-        macs = sum(a.numel() * b.size(-1) for a, b in zip(left.unbind(), right.unbind(), strict=True))
-        return product(macs, left, right)
-    inner = right.size(-2 if right.dim() > 1 else 0) if left.is_nested else left.size(-1)
+        return _row_by_row(left, right)
+    inner = right.size(-2 if right.dim() > 1 else 0)
     base = torch_internals.base_of(right)
     shared = (
         prod(right.shape[:-2]) == 1
@@ -66,6 +71,22 @@ def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
         and (base.requires_grad or isinstance(base, nn.Parameter))
     )
     return product(output.numel() * inner, left, right, left.numel() // inner if shared else None)
+
+
+def _row_by_row(left: Tensor, right: Tensor) -> Work | None:
+    """A dense operand gives each row a matrix of its own, or shares one among them."""
+    rights = torch_internals.row_shapes(right)
+    if rights is None:
+        return None
+    if left.is_nested:
+        lefts = torch_internals.row_shapes(left) or []
+    else:
+        lefts = [tuple(left.shape[1:] if left.dim() == right.dim() else left.shape)] * len(rights)
+    macs = 0
+    for a, b in zip(lefts, rights, strict=True):
+        stacked = zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)
+        macs += prod(max(sizes) if all(sizes) else 0 for sizes in stacked) * prod(a[-2:]) * b[-1]
+    return product(macs, left, right)
 
 
 @operators("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")

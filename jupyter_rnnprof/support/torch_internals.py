@@ -1,6 +1,9 @@
-"""Every private torch API that the profiler relies on, so that a new torch release has one place to break."""
+"""The private torch APIs that the profiler relies on, so that a new torch release has one place to break.
 
-from collections.abc import Callable, Iterator
+Those of the compiler are in ``compiler_internals``.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
@@ -12,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _module
 from torch.utils import checkpoint as _checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 from .frames import frame_variables
 
@@ -24,6 +28,10 @@ Overload: Any = torch._ops.OpOverload
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 # Raised through an operator once a checkpoint has recomputed the last tensor that it needs.
 RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
+# It takes the top function mode off its stack, in Python, for as long as that mode handles a call.
+LIFTS_MODE = torch.overrides.handle_torch_function.__code__
+# Every ``Function.apply`` looks here next, even one that was bound to a name long ago.
+FUNCTION_ENTRY = torch.autograd.function._SingleLevelFunction, "apply"
 
 functions_off: Callable[[], Any] = _C.DisableTorchFunction
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -33,11 +41,8 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 # Modes go on and off their stacks directly. ``with mode:`` also sets global flags that change what torch does.
 push_dispatch: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 push_function: Callable[[Any], None] = _C._push_on_torch_function_stack
-_dispatch_depth, _dispatch_at, _pop_dispatch = (
-    _C._len_torch_dispatch_stack,
-    _C._get_dispatch_stack_at,
-    _C._pop_torch_dispatch_stack,
-)
+pop_dispatch: Callable[[], Any] = partial(_C._pop_torch_dispatch_stack, None)
+_dispatch_depth, _dispatch_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at
 
 
 class DispatchMode(TorchDispatchMode):
@@ -58,13 +63,43 @@ def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and not isinstance(tensor, FakeTensor)
 
 
-def lift_dispatch(mode: object) -> bool:
-    """Take the mode off the dispatch stack if it is on top, and say whether it was."""
+def has_own_operators(tensor: Tensor) -> bool:
+    """Whether its class says in Python what each operator does, as jagged, fake and distributed tensors do."""
+    return type(tensor) is not Tensor and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it is a dense array in memory, which can be read without running any code of a subclass's."""
+    if has_own_operators(tensor):
+        return False
+    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    return dense and _C._has_storage(tensor) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_elements(tensor: Tensor) -> bool:
+    """It asks nothing of a subclass, and takes one to have some."""
+    return type(tensor) is not Tensor or tensor.numel() > 0
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a ``DTensor`` whose shape is that of all ranks' parts together."""
+    return type(tensor).__name__ == "DTensor" and not all(part.is_replicate() for part in tensor.placements)
+
+
+def row_shapes(tensor: Any) -> list[tuple[int, ...]] | None:
+    """The shape of each row of a nested tensor, without touching its values. None if it has no real offsets."""
+    if tensor.layout is not torch.jagged:
+        return [tuple(shape) for shape in tensor._nested_tensor_size().tolist()] if tensor.size(0) else []
+    if not has_values(tensor._offsets):
+        return None
+    lengths = tensor._offsets.cpu().diff() if tensor._lengths is None else tensor._lengths
+    shape, ragged = tuple(tensor._values.shape), tensor._ragged_idx - 1
+    return [(*shape[:ragged], length, *shape[ragged + 1 :]) for length in lengths.tolist()]
+
+
+def is_top_dispatch(mode: object) -> bool:
     depth = _dispatch_depth()
-    if depth and _dispatch_at(depth - 1) is mode:
-        _pop_dispatch(None)
-        return True
-    return False
+    return depth > 0 and _dispatch_at(depth - 1) is mode
 
 
 def dispatch_modes() -> list[Any]:
@@ -78,7 +113,7 @@ def function_modes() -> list[Any]:
 def remove_mode(mode: object) -> bool:
     """Take a mode of either kind off its stack, leaving those above it, and say whether it was there."""
     if isinstance(mode, TorchDispatchMode):
-        modes, pop, push = dispatch_modes(), partial(_pop_dispatch, None), push_dispatch
+        modes, pop, push = dispatch_modes(), pop_dispatch, push_dispatch
     else:
         modes, pop, push = function_modes(), _C._pop_torch_function_stack, push_function
     for index, found in enumerate(modes):
@@ -91,19 +126,58 @@ def remove_mode(mode: object) -> bool:
     return False
 
 
-class unobserved:
-    """A block for the profiler's own tensor work, which no mode may see, the user's included."""
+def drop_stale_dispatch_keys() -> None:
+    """For the end of a block that puts back the keys it found, if the last dispatch mode was removed inside it.
 
-    __slots__ = ("_dispatch", "_functions")
+    torch would otherwise look for a mode at the next operator, and fail an assertion.
+    """
+    if not _dispatch_depth():
+        for key in (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot):
+            _C._dispatch_tls_set_dispatch_key_included(key, False)
+
+
+class unobserved:
+    """A block for the profiler's own tensor work, which no mode may see, the user's included.
+
+    Dispatch to subclasses stays on. One that wraps other tensors, as a jagged tensor does, has no memory of its own,
+    and a kernel that was handed it would crash.
+    """
+
+    __slots__ = ("_functions", "_modes")
 
     def __enter__(self) -> None:
-        self._functions, self._dispatch = functions_off(), _C._DisableTorchDispatch()
+        self._modes = []
+        while _dispatch_depth():
+            self._modes.append(pop_dispatch())
+        self._functions = functions_off()
         self._functions.__enter__()
-        self._dispatch.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
-        self._dispatch.__exit__(None, None, None)
         self._functions.__exit__(None, None, None)
+        while self._modes:
+            push_dispatch(self._modes.pop())
+
+
+@contextmanager
+def taken_away(modes: Iterable[Any], hooks: Iterable[RemovableHandle]) -> Iterator[None]:
+    """Do without these modes and hooks for a while, then put each back in its place among the others."""
+    functions, dispatches = function_modes(), dispatch_modes()
+    tables: list[tuple[Any, int]] = [(handle.hooks_dict_ref(), handle.id) for handle in hooks]
+    before = [(table, dict(table)) for table, _ in tables]
+    try:
+        for mode in modes:
+            remove_mode(mode)
+        for table, key in tables:
+            table.pop(key, None)
+        yield
+    finally:
+        for table, entries in before:
+            for key, hook in entries.items():
+                table[key] = hook
+                table.move_to_end(key)
+        for mode in (*functions, *dispatches):
+            remove_mode(mode)
+            (push_dispatch if isinstance(mode, TorchDispatchMode) else push_function)(mode)
 
 
 @contextmanager
@@ -139,6 +213,17 @@ def call_keywords(frame: FrameType) -> dict[str, Any]:
 def saved_tensors_hooked() -> bool:
     """Whether tensors saved for backward pass through hooks, as they do under a checkpoint."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def apply_function(cls: Any) -> Callable[..., Any]:
+    """What ``FUNCTION_ENTRY`` gives for this ``autograd.Function`` when nothing stands there."""
+    apply: Callable[..., Any] = vars(_C._FunctionBase)["apply"].__get__(None, cls)
+    return apply
+
+
+def function_of(node: Any) -> type | None:
+    """The ``autograd.Function`` that made the node, if one did."""
+    return getattr(type(node), "_forward_cls", None)
 
 
 def node_number(node: Any) -> int:
@@ -193,6 +278,12 @@ def written_arguments(overload: Any, args: tuple[Any, ...], kwargs: dict[str, An
         # The batch-norm kernels update their running statistics without saying so in their schemas.
         if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name.startswith("running_"):
             yield args[index] if index < len(args) else kwargs.get(argument.name)
+
+
+def out_arguments(func: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a function or an overload was given to put its results in."""
+    names = [one.name for one in func._schema.arguments if one.is_out] if isinstance(func, Overload) else ["out"]
+    return [kwargs[name] for name in names if name in kwargs]
 
 
 def composite_kernel(overload: Any) -> Callable[..., Any] | None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ...support import torch_internals
+from ...support import compiler_internals, torch_internals
 from ..naming.layers import LayerId, LayerNames
-from . import graph
+from . import graph, unseen
 from .call_log import CallLog
+from .functions import FunctionChecker
 from .modes import FunctionMode
 from .modules import ModuleTracker
 from .observer import Observer
+from .provenance import Provenance
 from .state import Args, CallStack, HookState, Kwargs
 
 Phase = Literal["forward", "recompute", "backward"]
@@ -33,6 +35,16 @@ class _ForwardWork:
     layers: dict[int, LayerId] = field(default_factory=dict)  # By the MACs of their operators.
 
 
+@dataclass(slots=True)
+class _Pass:
+    """One call of ``backward`` or ``grad``."""
+
+    undo: ExitStack = field(default_factory=ExitStack)
+    costs: list[tuple[graph.Mark, int]] = field(default_factory=list)
+    watched: bool = False
+    completed: bool = False
+
+
 class BackwardCounter:
     """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
 
@@ -44,12 +56,14 @@ class BackwardCounter:
         observer: Observer,
         modules: ModuleTracker,
         mode: FunctionMode,
+        functions: FunctionChecker,
     ) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
-        self._modules, self._mode = modules, mode
+        self._modules, self._mode, self._functions = modules, mode, functions
         self.key = object()
         self._node: Any = None  # The opaque node that is running, and where it came from.
         self._origin: _ForwardWork | None = None
+        self._passed_over: Any = None  # The last node whose own work was listed, and is not to be counted.
         self._builds_graph = False
         self._origins: deque[_ForwardWork] = deque(maxlen=4096)
 
@@ -63,6 +77,8 @@ class BackwardCounter:
         if not stack.backward_depth:
             # A pass that starts from gradient edges, or in C++, never shows itself to the function mode.
             return "forward" if torch_internals.current_node() is None else "backward"
+        if self._passed_over is not None and self._is_passing_over():
+            return "recompute" if torch_internals.saved_tensors_hooked() else None
         if len(stack.calls) > stack.backward_floor or (torch.is_grad_enabled() and not self._builds_graph):
             return "recompute"
         return "backward" if self._node is not None and torch_internals.current_node() is self._node else None
@@ -87,31 +103,39 @@ class BackwardCounter:
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        costs, operators = [], self._mode.operators
-        with ExitStack() as undo:
-            with self._state.guard:
-                costs = self._begin(func, args, kwargs, undo).costs
-            if not self._observer.stock_only and any(mark.hooked for mark, _ in costs):
-                output = self._run_watched(func, args, kwargs)
-            else:
-                lifted = torch_internals.lift_dispatch(operators)
-                try:
-                    output = func(*args, **kwargs)
-                finally:
-                    if lifted:
-                        torch_internals.push_dispatch(operators)
-            with self._state.guard:
-                for mark, macs in costs:
-                    self._observer.add_backward(mark.call_log, mark.layer, macs, mark.payload)
-        return output
+        backward_pass = _Pass()
+        try:
+            self._prepare(func, args, kwargs, backward_pass)
+            output = func(*args, **self._keywords(func, args, kwargs, backward_pass))
+            backward_pass.completed = True
+            return output
+        finally:
+            self._finish(backward_pass)
 
-    def _run_watched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Run with both modes on, so that a checkpoint is recomputed exactly as it first ran.
+    def _prepare(self, func: Any, args: Args, kwargs: Kwargs, backward_pass: _Pass) -> None:
+        undo, operators = backward_pass.undo, self._mode.operators
+        if self._passed_over is None or not self._is_passing_over():
+            with self._state.guard:
+                backward_pass.costs = self._begin(func, args, kwargs, undo).costs
+        backward_pass.watched = not self._observer.stock_only and any(mark.hooked for mark, _ in backward_pass.costs)
+        if backward_pass.watched:
+            undo.callback(torch_internals.remove_mode, self._mode)
+        elif torch_internals.is_top_dispatch(operators):
+            undo.callback(torch_internals.push_dispatch, torch_internals.pop_dispatch())
+
+    def _finish(self, backward_pass: _Pass) -> None:
+        with backward_pass.undo, self._state.guard:
+            for mark, macs in backward_pass.costs if backward_pass.completed else ():
+                self._observer.add_backward(mark.call_log, mark.layer, macs, mark.payload)
+
+    def _keywords(self, func: Any, args: Args, kwargs: Kwargs, backward_pass: _Pass) -> Kwargs:
+        """A watched pass runs with both modes on, so that a checkpoint is recomputed exactly as it first ran.
 
         If the function mode were back on now, ``func`` would only hand itself to it again. So the mode goes back on
         when ``func`` reads its initial gradients, which it does after that check and before it starts the engine.
         """
-        __tracebackhide__ = True
+        if not backward_pass.watched:
+            return kwargs
         mode = self._mode
         name = {torch.autograd.grad: "grad_outputs", torch.autograd.backward: "grad_tensors"}.get(func, "gradient")
         given = kwargs.get(name)
@@ -123,10 +147,7 @@ class BackwardCounter:
             else:
                 yield from [given] if isinstance(given, Tensor) else given
 
-        try:
-            return func(*args, **{**kwargs, name: initial_gradients()})
-        finally:
-            torch_internals.remove_mode(mode)
+        return {**kwargs, name: initial_gradients()}
 
     def _begin(self, func: Any, args: Args, kwargs: Kwargs, undo: ExitStack) -> graph.BackwardGraph:
         stack = self._stack
@@ -143,16 +164,40 @@ class BackwardCounter:
         with torch_internals.functions_off():
             reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
-                undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
+                self._watch(node, undo)
             if not stack.backward_depth:
                 self._observer.begin_backward([root for root in roots if isinstance(root, Tensor)])
         stack.backward_depth += 1
-        undo.callback(self._end, self._node, self._origin)
+        undo.callback(self._end, self._node, self._origin, self._state.provenance)
+        if self._state.provenance is not None:
+            self._state.provenance.complete = False
         return reach
 
-    def _end(self, node: Any, origin: _ForwardWork | None) -> None:
+    def _watch(self, node: Any, undo: ExitStack) -> None:
+        function = torch_internals.function_of(node)
+        if function is not None and (work := compiler_internals.compiled_work(function)):
+            undo.enter_context(node.register_prehook(partial(self._pass_over, f"{work} backward")))
+            return
+        undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
+        if "CppNode" in node.name() if function is None else not unseen.is_trusted(function):
+            name = node.name()
+            ends: list[Callable[[Any], None]] = []
+            undo.enter_context(node.register_prehook(lambda given: ends.append(self._functions.begin(name, given))))
+            undo.enter_context(node.register_hook(lambda results, _: ends.pop()(results)))
+
+    def _pass_over(self, name: str, gradients: Any) -> None:
+        """Such a node runs fused kernels, or traces a graph on tensors that are not the user's."""
+        if self._state.active:
+            self._passed_over = torch_internals.current_node()
+            with self._state.guard:
+                self._observer.uncounted(name)
+
+    def _is_passing_over(self) -> bool:
+        return torch_internals.current_node() is self._passed_over
+
+    def _end(self, node: Any, origin: _ForwardWork | None, provenance: Provenance | None) -> None:
         stack = self._stack
-        self._node, self._origin = node, origin
+        self._node, self._origin, self._state.provenance = node, origin, provenance
         try:
             if stack.backward_depth == 1:
                 with self._state.guard:
@@ -160,6 +205,7 @@ class BackwardCounter:
         finally:
             stack.backward_depth -= 1
         if not stack.backward_depth:
+            self._passed_over = None
             with self._state.guard:
                 self._observer.end_backward()
 

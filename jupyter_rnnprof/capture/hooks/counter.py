@@ -1,5 +1,6 @@
 """Applies the rules to the calls that the modes see, and counts their MACs for each layer."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..naming.layers import LayerId, LayerNames
 from . import arguments, graph
 from .backward import BackwardCounter
 from .call_log import CallLog
+from .functions import FunctionChecker
 from .handling import Handling
 from .modes import FunctionMode, OperatorMode
 from .modules import ModuleTracker
@@ -31,7 +33,8 @@ class MacCounter:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
         self.modules = ModuleTracker(state, stack, names, observer)
         self.mode = FunctionMode(state, self, OperatorMode(state, self))
-        self.backward = BackwardCounter(state, stack, names, observer, self.modules, self.mode)
+        self._functions = FunctionChecker(state, self.unseen)
+        self.backward = BackwardCounter(state, stack, names, observer, self.modules, self.mode, self._functions)
         self._unattached: tuple[graph.Mark, Any] | None = None
 
     def before_call(self, call: OperatorCall) -> None:
@@ -47,6 +50,18 @@ class MacCounter:
     def follow(self, args: Args, output: Any) -> None:
         with self._state.guard:
             self._observer.follow(args, output)
+
+    def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
+        self._functions.trace(func, args, kwargs, output)
+
+    def begin_function(self, name: str, inputs: Any) -> Callable[[Any], None]:
+        return self._functions.begin(name, inputs)
+
+    def unseen(self, name: str) -> None:
+        """List work that has no count, unless a rule or a mark covers it."""
+        with self._state.guard:
+            if not self._stack.covered and self.backward.phase() is not None:
+                self._observer.uncounted(name)
 
     def flush(self) -> None:
         if self._unattached is not None:
@@ -69,8 +84,7 @@ class MacCounter:
     def _handle(self, call: OperatorCall) -> None:
         handling, operator = call.plan.handling, call.plan.operator
         if handling is Handling.UNCOUNTED:
-            if not self._stack.covered and self.backward.phase() is not None:
-                self._observer.uncounted(arguments.name_of(operator))
+            self.unseen(arguments.name_of(operator))
         elif handling is Handling.ATTENTION:
             arguments.note_attention(self._stack.call_log.clues, call.args)
         elif handling is Handling.RANGE:
@@ -114,10 +128,12 @@ class MacCounter:
     def _ask(self, rule: Rule, name: str, question: Args, operands: list[Tensor], covered: bool) -> Work | None:
         """A rule that fails or declines makes its call uncounted."""
         work, failed = None, self._observer.rule_failed
-        guard = OwnCode(partial(failed, name, built_in=True)) if is_built_in(rule) else user_code()
+        built_in = is_built_in(rule)
+        guard = OwnCode(partial(failed, name, built_in=True)) if built_in else user_code()
         try:
             with guard, torch_internals.unobserved():
-                work = catalog.as_work(rule(*question), operands)
+                if not (built_in and torch_internals.is_sharded(question[2])):
+                    work = catalog.as_work(rule(*question), operands)
         except UserCodeError as error:
             failed(name, str(error), built_in=False)
         if work is None and not covered:

@@ -2,21 +2,25 @@
 
 import os
 import sys
-import warnings
 import weakref
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...support import torch_internals
 from ..naming.layers import LayerNames
 from . import fastpath
+from .compiled import compiled_code_runs_eagerly
 from .counter import MacCounter
 from .observer import Observer
+from .patches import patched
 from .state import Args, CallStack, HookState
+from .unseen import unseen_work_reported
 
 _RUNNING: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 
@@ -35,10 +39,14 @@ class Hooks:
         self.counter = MacCounter(self.state, self.stack, self._names, observer)
         self._modes = (self.counter.mode.operators, self.counter.mode)
         cleanup = self.cleanup
-        cleanup.enter_context(_CompileOff())
+        cleanup.enter_context(compiled_code_runs_eagerly(self))
+        cleanup.enter_context(unseen_work_reported())
+        cleanup.enter_context(patched(torch.inference_mode, "__exit__", _dropping_stale_keys))
         cleanup.callback(fastpath.restore)
-        cleanup.enter_context(register_module_forward_pre_hook(self._before_module))
-        cleanup.enter_context(register_module_forward_hook(self._after_module, always_call=True))
+        self._handles = (
+            cleanup.enter_context(register_module_forward_pre_hook(self._before_module)),
+            cleanup.enter_context(register_module_forward_hook(self._after_module, always_call=True)),
+        )
         self.push_modes()
         _RUNNING.add(self)
         self.state.active = True
@@ -55,14 +63,37 @@ class Hooks:
         """Take both modes off until ``push_modes``, unless others lie on top of them; and say whether it did."""
         operators, functions = self._modes
         on_top = torch_internals.function_modes()[-1:] == [functions]
-        return on_top and torch_internals.lift_dispatch(operators) and torch_internals.remove_mode(functions)
+        return (
+            on_top and torch_internals.is_top_dispatch(operators) and all(map(torch_internals.remove_mode, self._modes))
+        )
 
     def push_modes(self) -> None:
         torch_internals.push_dispatch(self._modes[0])
         torch_internals.push_function(self._modes[1])
 
+    @property
+    def is_probe(self) -> bool:
+        return self._observer.stock_only
+
+    def ran_eagerly(self) -> None:
+        if self.state.active:
+            with self.state.guard:
+                self._observer.ran_eagerly()
+
+    def stepped_aside(self, operator: str | None) -> AbstractContextManager[object]:
+        """A block that runs as if nothing were watching. ``operator`` is what to list its work as, if it does any."""
+        state, ours = self.state, self.stack.is_ours()
+        if state.active and operator is not None and not torch_internals.tracing():
+            self.counter.unseen(operator if ours else f"{operator} in another thread")
+        if not ours:
+            return nullcontext()
+        if state.provenance is not None:
+            state.provenance.complete = False
+        return torch_internals.taken_away(self._modes, self._handles)
+
     def _before_module(self, module: nn.Module, args: Args) -> None:
-        if self.state.active and not torch_internals.tracing():
+        # The hooks are global, so a higher-order operator in another thread compiles them with the modules in it.
+        if not is_dynamo_compiling() and self.state.active and not torch_internals.tracing():
             with self.state.guard, torch_internals.functions_off():
                 if self.stack.is_ours():
                     self.counter.modules.enter(module, args, sys._getframe(1))
@@ -70,7 +101,7 @@ class Hooks:
                     self._observer.uncounted(f"{type(module).__name__} in another thread")
 
     def _after_module(self, module: nn.Module, args: Args, output: Any) -> None:
-        if self.state.active and self.stack.is_ours():
+        if not is_dynamo_compiling() and self.state.active and self.stack.is_ours():
             with self.state.guard, torch_internals.functions_off():
                 counter = self.counter
                 counter.flush()
@@ -80,20 +111,14 @@ class Hooks:
                     counter.modules.leave(output)
 
 
-class _CompileOff:
-    """Compiled code runs eagerly: one call under a dispatch mode would stop it from compiling for good."""
+def _dropping_stale_keys(leave: Callable[..., None]) -> Callable[..., None]:
+    """The last step may end inside ``inference_mode``. The ``with`` block then still holds this stand-in."""
 
-    def __enter__(self) -> None:
-        self._stance = torch.compiler.set_stance("force_eager")
-        # torch warns a compiled model's user about global hooks, which here are not theirs.
-        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
-        self._filter = warnings.filters[0]
+    def stand_in(*args: Any) -> None:
+        leave(*args)
+        torch_internals.drop_stale_dispatch_keys()
 
-    def __exit__(self, *exception: Any) -> None:
-        filters: Any = warnings.filters
-        if self._filter in filters:
-            filters.remove(self._filter)
-        self._stance.__exit__(None, None, None)
+    return stand_in
 
 
 def _leave_child_alone() -> None:

@@ -6,6 +6,7 @@ with TorchScript and with functions that are built from several products.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -25,6 +26,9 @@ class Listener(Protocol):
     def before_call(self, call: OperatorCall) -> None: ...
     def after_call(self, call: OperatorCall) -> None: ...
     def follow(self, args: Args, output: Any) -> None: ...
+    def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None: ...
+    def begin_function(self, name: str, inputs: Any) -> Callable[[Any], None]: ...
+    def unseen(self, name: str) -> None: ...
     def flush(self) -> None: ...
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any: ...
 
@@ -54,8 +58,8 @@ class OperatorMode(torch_internals.DispatchMode):
                 if state.following:
                     listener.follow(args, output)
             elif plan.handling is Handling.WATCHED and plan.rule is not None:
-                torch_internals.push_dispatch(self)
                 try:
+                    torch_internals.push_dispatch(self)
                     output = plan.rule(*args, **kwargs)
                 finally:
                     torch_internals.remove_mode(self)
@@ -63,6 +67,8 @@ class OperatorMode(torch_internals.DispatchMode):
                 listener.before_call(call := OperatorCall(plan, args, kwargs, True))
                 output = call.output = func(*args, **kwargs)
                 listener.after_call(call)
+            if state.provenance is not None:
+                listener.trace(func, args, kwargs, output)
             return output
 
 
@@ -90,6 +96,8 @@ class FunctionMode(TorchFunctionMode):
             output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
             if state.following:
                 listener.follow(args, output)
+            if state.provenance is not None:
+                listener.trace(func, args, kwargs, output)
             return output
         fastpath.restore()
         listener.flush()
@@ -113,13 +121,16 @@ class FunctionMode(TorchFunctionMode):
             listener.after_call(call)
             raise
         listener.after_call(call)
+        if state.provenance is not None:
+            listener.trace(func, args, kwargs, call.output)
         return call.output
 
     def unwatched(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         operators = self.operators
-        if torch_internals.lift_dispatch(operators):
+        if torch_internals.is_top_dispatch(operators):
             try:
+                torch_internals.pop_dispatch()
                 return func(*args, **kwargs)
             finally:
                 torch_internals.push_dispatch(operators)

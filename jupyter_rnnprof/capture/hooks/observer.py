@@ -52,6 +52,9 @@ class Observer:
     def uncounted(self, name: str) -> None:
         """Something that may be heavy ran, and its cost is unknown."""
 
+    def ran_eagerly(self) -> None:
+        """Code that the user compiled is about to run without its compiler."""
+
     def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
         """The rule for an operator or a class raised."""
 

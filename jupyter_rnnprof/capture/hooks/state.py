@@ -13,6 +13,7 @@ from ...support import torch_internals
 from ...support.guards import OwnCode
 from ..naming.layers import LayerId
 from .call_log import CallLog
+from .provenance import Provenance
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -25,6 +26,7 @@ class HookState:
         self.active = False
         self.following = False  # Whether light calls are of interest.
         self.inspect: Callable[[Any, Args, Kwargs], None] | None = None  # Is shown each operator that no call claimed.
+        self.provenance: Provenance | None = None  # Set while a user's autograd.Function runs.
         self.failure: str | None = None
         self.guard = OwnCode(self._fail)
 

@@ -9,7 +9,7 @@ from ...support import torch_internals
 from ..hooks.call_log import BatchClues
 from .arguments import pad_id_claim
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import array_of
+from .runs import array_of, can_read
 from .tails import tail_claim
 
 
@@ -36,9 +36,7 @@ class CandidateBatch:
         self.leaf, self.context = leaf, context
         self.shape = tuple(leaf.value.shape)
         self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
-        self.readable = (
-            torch_internals.has_values(leaf.value) and torch_internals.version_of(leaf.value) == leaf.version
-        )
+        self.readable = can_read(leaf.value) and torch_internals.version_of(leaf.value) == leaf.version
         self.claims: list[Claim] = []
         self._tails: dict[Axes, Claim | None] = {}
         self.pad_index = self._embedding()

@@ -14,6 +14,7 @@ from ...support.nesting import is_integers
 from . import arguments, nested
 from .candidates import CallContext, CandidateBatch
 from .claims import GIVEN, UNBATCHED, Axes, Claim, Leaf, PaddingEvidence, Strength, lengths_of
+from .runs import can_read
 
 _MOST_CANDIDATES = 16
 
@@ -104,7 +105,7 @@ def _is_vector(leaf: Leaf, context: CallContext) -> bool:
     value = leaf.value
     if not isinstance(value, Tensor):
         return is_integers(value) or (isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 0)
-    if not _is_plain(value) or value.is_complex() or not torch_internals.has_values(value):
+    if not _is_plain(value) or value.is_complex() or not can_read(value):
         return False
     if value.dim() == 0 or value.shape[1:] not in ((), (1,)) or torch_internals.version_of(value) != leaf.version:
         return False

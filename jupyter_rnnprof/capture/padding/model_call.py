@@ -63,7 +63,7 @@ class ModelCall:
 
 
 def _is_small_and_whole(tensor: Tensor) -> bool:
-    plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_floating_point()
+    plain = not tensor.is_floating_point() and torch_internals.is_readable(tensor)
     return plain and tensor.numel() * tensor.element_size() <= _MOST_COPIED_BYTES
 
 

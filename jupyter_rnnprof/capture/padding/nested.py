@@ -7,7 +7,7 @@ from ...rerun.axes import SequenceAxis
 from .arguments import looks_like_mask
 from .candidates import CandidateBatch
 from .claims import GIVEN, Leaf, PaddingEvidence
-from .runs import array_of, outer_runs
+from .runs import array_of, can_read, outer_runs
 
 
 def flattened(candidates: list[CandidateBatch], leaves: list[Leaf]) -> PaddingEvidence | None:
@@ -46,7 +46,7 @@ def _inner_axis(candidate: CandidateBatch, leaves: list[Leaf]) -> SequenceAxis:
         return SequenceAxis(rows, width, given, GIVEN)
     alike = (leaf for leaf in leaves if isinstance(leaf.value, Tensor) and tuple(leaf.value.shape) == candidate.shape)
     mask = next((leaf for leaf in alike if looks_like_mask(leaf) and "attention" in leaf.words), None)
-    if mask is not None:
+    if mask is not None and can_read(mask.value):
         is_pad, source = array_of(mask) == 0, f"the mask `{mask.path}`"
     elif pad_id is not None and pad_id >= 0:
         is_pad, source = array_of(candidate.leaf) == pad_id, f"the pad id {pad_id}"

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ...rerun.axes import ArgumentRole, Roles
+from ...rerun.replica import CannotRerun
+from ...support import torch_internals
 from ...support.nesting import is_integers
 from .arguments import looks_like_mask
 from .claims import UNBATCHED, Axes, Leaf, PaddingEvidence, Strength
@@ -19,8 +21,11 @@ _SIZE_WORDS = {"batch", "bs", "bsz", "rows", "seq", "seqlen", "total", "width"}
 def layouts(leaves: list[Leaf], evidence: PaddingEvidence, varying: Collection[str]) -> list[Roles]:
     """A role for every leaf, likeliest layout first. There are several only where axes have equal sizes.
 
-    ``varying`` has the paths of the numbers that have differed between calls.
+    ``varying`` has the paths of the numbers that have differed between calls. It may raise ``CannotRerun``.
     """
+    for leaf in leaves:
+        if isinstance(leaf.value, Tensor) and torch_internals.has_own_operators(leaf.value):
+            raise CannotRerun(f"`{leaf.path}` is a {type(leaf.value).__name__}, which cannot be made at other lengths")
     choices = [_roles(leaf, evidence, varying) for leaf in leaves]
     picks = islice(product(*(range(len(roles)) for roles in choices)), 50 * _MOST_LAYOUTS)
     likeliest = sorted(picks, key=sum)[:_MOST_LAYOUTS]

@@ -9,14 +9,34 @@ from torch import Tensor
 
 from ...rerun.axes import Rows
 from ...results.batch import Side
+from ...support import torch_internals
 from .claims import Leaf
 
 Booleans = NDArray[np.bool_]
 
 
+_NUMBERS = {
+    torch.bool,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+}
+_NUMBERS |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether its values may be looked at for lengths. torch has few kernels for the other types."""
+    return tensor.dtype in _NUMBERS and torch_internals.is_readable(tensor)
+
+
 def array_of(leaf: Leaf) -> NDArray[Any]:
     tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def trailing(flags: Booleans) -> NDArray[np.int64]:

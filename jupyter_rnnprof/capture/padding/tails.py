@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...results.batch import Side
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Booleans, one_sided, trailing
+from .runs import Booleans, can_read, one_sided, trailing
 
 _IGNORE_INDEX = -100  # What torch's losses take for no label.
 
@@ -17,7 +17,7 @@ def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
     """None unless a constant stands at one end of some rows in a way that real data would not."""
     tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach()
     positions = tensor.movedim(axes, (0, 1))
-    if positions.size(1) < 2 or tensor.is_complex():
+    if positions.size(1) < 2:
         return None
     claims = []
     sides: tuple[tuple[Side, int], ...] = (("right", -1), ("left", 0))
@@ -75,9 +75,11 @@ def _convincing(is_pad: Booleans, runs: Any, value: Tensor) -> bool:
     return one_sided(is_pad) is not None and runs.max() >= 2 and runs.sum() >= (2 if int(flat[0]) == 0 else 3)
 
 
-def edge_values(leaf: Leaf, axes: Axes) -> frozenset[int]:
+def edge_values(leaf: Leaf, axes: Axes) -> frozenset[int] | None:
     """The ids at either end of the rows. If the pad id is none of them, nothing was padded."""
     tensor = leaf.value if leaf.host is None else leaf.host
+    if not can_read(tensor):
+        return None
     if tensor.is_floating_point():
         return frozenset()
     ends = tensor.movedim(axes, (0, 1))[:, [0, -1]]

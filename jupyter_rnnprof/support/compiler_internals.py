@@ -1,0 +1,78 @@
+"""The private APIs of ``torch.compile`` that the profiler relies on. Importing this does not import it."""
+
+import importlib
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .frames import frame_variables
+
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_HIGHER_ORDER = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
+
+# torch.compile(module) asks this, to warn of global hooks.
+GLOBAL_HOOK_CHECK = torch.nn.modules.module, "_has_any_global_hook"
+
+
+def call_start() -> tuple[Any, str]:
+    """A function that a compiled callable calls as it begins, before it fixes the dispatch keys for the whole call."""
+    return importlib.import_module(_EVAL_FRAME), "_is_skip_guard_eval_unsafe_stance"
+
+
+def compiler_switch() -> tuple[Any, str]:
+    """The function that it calls next, with its compiler, and again with the one before however it ends."""
+    return importlib.import_module(_EVAL_FRAME), "_maybe_set_eval_frame"
+
+
+def is_forced_eager() -> bool:
+    return bool(importlib.import_module(_EVAL_FRAME)._stance.stance == "force_eager")
+
+
+def is_compiler(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == _EVAL_FRAME
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper"
+
+
+@dataclass(frozen=True)
+class CompiledCall:
+    """What a call of a compiled callable is for."""
+
+    required: bool  # torch compiles it for its own ends, and it is wrong or fails if it runs eagerly.
+    torchs_own: bool  # It is nothing but one of torch's higher-order operators, or the making of a mask for one.
+    operator: str | None  # That operator.
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "CompiledCall":
+        variables = frame_variables(frame)
+        if variables["self"].export:
+            return cls(True, False, None)
+        function = inspect.unwrap(variables["fn"])
+        while isinstance(function, partial):
+            function = function.func
+        home, name = str(getattr(function, "__module__", "")), str(getattr(function, "__name__", ""))
+        required = frame.f_back is not None and frame.f_back.f_globals.get("__name__", "").startswith(_HIGHER_ORDER)
+        if not home.startswith(_HIGHER_ORDER):
+            return cls(required, False, name if required else None)
+        return cls(required, True, None if name.endswith("_mask") else home.rpartition(".")[2])
+
+
+def excuse_from_compiling() -> None:
+    """From torch 2.13, a call with ``fullgraph=True`` raises if it compiled nothing, unless the count is off."""
+    set_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if set_count is not None:
+        set_count(-1)
+
+
+def compiled_work(function_class: type) -> str | None:
+    """For the ``autograd.Function`` of a higher-order operator or a compiled graph, what to call its work."""
+    home = function_class.__module__
+    if home.startswith(_HIGHER_ORDER):
+        return home.rpartition(".")[2]
+    return "compiled code" if home.startswith("torch._functorch._aot_autograd") else None
