@@ -9,6 +9,8 @@ from torch import nn
 from ..support import torch_internals
 from ..support.errors import InputError
 
+_BUILT_IN = f"{__package__}."
+
 Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 
@@ -68,7 +70,7 @@ def operators(names: str, namespace: str = "aten") -> Callable[[RuleT], RuleT]:
 
 
 def is_built_in(rule: Rule) -> bool:
-    return str(getattr(rule, "__module__", "")).startswith(f"{__package__}.")
+    return str(getattr(rule, "__module__", "")).startswith(_BUILT_IN)
 
 
 def _key(target: Any) -> Any:

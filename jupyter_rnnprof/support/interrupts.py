@@ -79,8 +79,7 @@ class InterruptShield:
         while self._underway:
             time.sleep(_REPEAT_SECONDS)
             with self._sending:
-                if signal.getsignal(signal.SIGINT) is not self:
-                    return
+                self._underway &= signal.getsignal(signal.SIGINT) is self  # No other handler would say that it came.
                 if self._underway:
                     _send(main_thread)
 

@@ -5,12 +5,15 @@ The compiler must never meet the hooks and modes: it would trace them, or give a
 the gradients of the tensors that those close over if they cannot. So the watching steps aside while one of them runs.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Protocol
+
+import torch
 
 from ...support import compiler_internals, frames, torch_internals
 from ...support.compiler_internals import CompiledCall
@@ -47,6 +50,7 @@ def compiled_code_runs_eagerly(listener: CompileListener | None = None) -> Itera
     with (
         patched(*compiler_internals.call_start(), _starting),
         patched(*compiler_internals.compiler_switch(), _switching),
+        patched(torch.export, "export", _exporting),
         patched(*compiler_internals.GLOBAL_HOOK_CHECK, _without_warning),
     ):
         _LISTENERS.append(listener)
@@ -70,13 +74,11 @@ def _starting(original: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _step_aside_if_needed(frame: FrameType) -> None:
-    call, listeners = CompiledCall.of(frame), list(filter(None, _LISTENERS))
+    call = CompiledCall.of(frame)
     # Compiling a fused kernel anew for each shape would take a re-run far too long.
-    rerunning = None in _LISTENERS or any(listener.is_probe for listener in listeners)
+    rerunning = any(listener is None or listener.is_probe for listener in _LISTENERS)
     if (call.required or (call.torchs_own and not rerunning)) and not compiler_internals.is_forced_eager():
-        ending = _COMPILING.until_end_of(frame)
-        for listener in listeners:
-            ending.enter_context(listener.stepped_aside(call.operator))
+        _step_aside(_COMPILING.until_end_of(frame), call.operator)
 
 
 def _switching(set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -105,6 +107,32 @@ def _compiler_for(frame: FrameType, compiler: Any) -> Any:
         listener.ran_eagerly()
     compiler_internals.excuse_from_compiling()
     return None
+
+
+def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
+    """A strict export runs the compiler without any compiled callable."""
+
+    @functools.wraps(export)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        aside = ExitStack()
+        try:
+            _step_aside(aside, None)
+            return export(*args, **kwargs)
+        finally:
+            _come_back(aside)
+
+    return stand_in
+
+
+def _step_aside(aside: ExitStack, operator: str | None) -> None:
+    for listener in filter(None, _LISTENERS):
+        aside.enter_context(listener.stepped_aside(operator))
+
+
+def _come_back(aside: ExitStack) -> None:
+    """A function of its own, so that an interrupt waits for it."""
+    aside.close()
 
 
 def _without_warning(has_global_hooks: Callable[[], Any]) -> Callable[[], Any]:

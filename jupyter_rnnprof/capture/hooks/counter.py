@@ -35,6 +35,7 @@ class MacCounter:
         self.mode = FunctionMode(state, self, OperatorMode(state, self))
         self._functions = FunctionChecker(state, self.unseen)
         self.backward = BackwardCounter(state, stack, names, observer, self.modules, self.mode, self._functions)
+        self._rule_guards: dict[str, OwnCode] = {}  # For the built-in rules, by the operator's name.
         self._unattached: tuple[graph.Mark, Any] | None = None
 
     def before_call(self, call: OperatorCall) -> None:
@@ -129,7 +130,9 @@ class MacCounter:
         """A rule that fails or declines makes its call uncounted."""
         work, failed = None, self._observer.rule_failed
         built_in = is_built_in(rule)
-        guard = OwnCode(partial(failed, name, built_in=True)) if built_in else user_code()
+        if built_in and name not in self._rule_guards:
+            self._rule_guards[name] = OwnCode(partial(failed, name, built_in=True))
+        guard = self._rule_guards[name] if built_in else user_code()
         try:
             with guard, torch_internals.unobserved():
                 if not (built_in and torch_internals.is_sharded(question[2])):

@@ -164,6 +164,13 @@ def test_a_model_first_called_while_watched_compiles_afterwards(fullgraph):
     assert (backend.graphs, backend.calls) == (1, 2)
 
 
+def test_a_strict_export_works_while_watched():
+    model, x = nn.Sequential(nn.Linear(SIZE, SIZE)), torch.randn(ROWS, WIDTH, SIZE)
+    program, result = watched(lambda: torch.export.export(model, (x,), strict=True))
+    assert torch.equal(program.module()(x), model(x))
+    assert (result.forward.macs, result.uncounted) == (0, {})
+
+
 def test_a_stance_that_the_user_sets_while_watched_stays():
     backend = CountingBackend()
     function = torch.compile(lambda x: x + 1, backend=backend)
