@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,15 +27,17 @@ if TYPE_CHECKING:
 FilePath = str | os.PathLike[str]
 
 
-def profile(*, lengths: Any = None, pad_id: int | None = None) -> "Profile":
+def profile(*, lengths: Any = None, pad_id: int | None = None, rerun: bool = True) -> "Profile":
     """Watch whatever models run inside a ``with`` block, without changing them.
 
-    The two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
+    The first two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
+
+    The waste and the predictions come from calling the model again, in a child process, unless ``rerun=False``.
     """
     from .session import Session
 
-    return Profile(Session(lengths=lengths, pad_id=pad_id))
+    return Profile(Session(lengths=lengths, pad_id=pad_id, rerun=rerun))
 
 
 def load(path: FilePath) -> "Profile":
@@ -46,6 +49,7 @@ class _SavedRun:
     """Stands in for the session of a profile that was loaded, which has no model to measure."""
 
     stopped = True
+    one_child = nullcontext
 
     def __init__(self, result: Result) -> None:
         self._saved = result
@@ -66,6 +70,9 @@ class _SavedRun:
     def measurer(self) -> None:
         pass
 
+    def release(self) -> None:
+        pass
+
 
 class Profile:
     """What one run did. Get one from ``%%rnnprof -o NAME``, ``profile()`` or ``load()``. None always means unknown."""
@@ -82,6 +89,10 @@ class Profile:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(self._session, _SavedRun):
             self._session.stop(error)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and "_session" in vars(self):
+            self._session.release()
 
     @property
     def _result(self) -> Result:
@@ -170,9 +181,10 @@ class Profile:
 
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
-        if self._result.comparison is None and any(layer.recurrent for layer in self.layers):
-            self.compare()
-        self._session.calibrate()
+        with self._session.one_child():
+            if self._result.comparison is None and any(layer.recurrent for layer in self.layers):
+                self.compare()
+            self._session.calibrate()
         return verdict.verdict(self._result, lengths)
 
     def panel(self, lengths: Any = None) -> Any:

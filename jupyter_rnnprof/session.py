@@ -1,24 +1,28 @@
 """A run in this process, from watching it to timing its model. It is all that the front ends know of a run."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from .analysis.assemble import RunAnalysis, assemble
 from .benchmark.budget import Progress, checked_budget
-from .benchmark.calibrate import calibrate
+from .benchmark.calibrate import reach_and_calibrate
 from .benchmark.compare import compare
-from .benchmark.measure import measure
+from .benchmark.measure import MEASURE_SECONDS, measure
+from .capture.ledger.kept import drop_kept, kept_for_reruns
 from .capture.ledger.options import WatchOptions
 from .capture.ledger.steps import StepLog
 from .capture.watcher import Watcher
 from .distributed.launcher import this_rank
 from .distributed.no_sync import under_no_sync
 from .lengths.batching import Epoch
-from .rerun.replica import CannotRerun
+from .rerun.child import Child, NoChild, end_idle_child, one_child
+from .rerun.errors import CannotRerun, ChildProblem
+from .rerun.sample import KeptModel
 from .results.calibration import Calibration, Prediction
 from .results.comparison import Comparison
 from .results.notes import Note, NoteKind
@@ -41,7 +45,10 @@ class _Cancelled(BaseException):
 class Session:
     """``options`` are those of ``WatchOptions``. The waste is worked out when first asked for, so ``stop`` is quick."""
 
-    def __init__(self, recorder: "Recorder | None" = None, **options: Any) -> None:
+    def __init__(self, recorder: "Recorder | None" = None, *, rerun: bool = True, **options: Any) -> None:
+        if not isinstance(rerun, bool):
+            raise InputError(f"rerun={rerun!r} is neither True nor False. Pass rerun=False to turn re-runs off.")
+        self._rerun = rerun
         self._options, self._recorder = WatchOptions(**options, on_step=self._begin_step), recorder
         self._watcher: Watcher | None = None
         self._result: Result | None = None
@@ -57,6 +64,7 @@ class Session:
         """``home`` is the id of the frame whose variables name the models first."""
         if self._watcher is not None:
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
+        end_idle_child()
         self._ranks, self._watcher = ranks or this_rank(), Watcher(self._options, home)
         if self._recorder is not None:
             self._recorder.__enter__()
@@ -69,16 +77,21 @@ class Session:
         if self._recorder is not None:
             self._recorder.__exit__()
         self._watcher.stop(error)
-        ledger = self._watcher.ledger
-        models = [group.sample.model for group in ledger.groups.values() if group.sample is not None]
+        large = [model for model in self._models() if not model.small]
         # A large model's weights are not held, so it is probed now, while its user surely still has it.
-        if error is None and not all(model.small for model in models):
+        if error is None and large:
             with OwnCode(_warn):
                 self.result()
-        for model in models:
-            model.release()
-        if ledger.failure:
-            _warn(ledger.failure)
+        for model in large:
+            model.release(_weakly(self._end_child))
+        if failure := self._watcher.ledger.failure:
+            _warn(failure)
+
+    def release(self) -> None:
+        """The user no longer holds the profile. Its panel may live on, but keeps no model and no batch alive."""
+        self._end_child()
+        for model in self._models():
+            model.release(_weakly(self._forget))
 
     def snapshot(self) -> Result:
         """The figures so far, during the run or after it. It runs no model, waits for no device, and changes nothing.
@@ -87,7 +100,7 @@ class Session:
         """
         if self._watcher is None:
             raise InputError("The profile has not been started.")
-        return self._result or assemble(self._watcher.snapshot(), probe=False).result
+        return self._result or assemble(self._watcher.snapshot()).result
 
     def result(self) -> Result:
         """The figures of a run that has stopped, with all that has been measured. The first call probes the model."""
@@ -97,28 +110,37 @@ class Session:
                 self._note(NoteKind.RECORDING, "The times include copying tensors for the recording.")
         return self._result
 
-    def to_save(self) -> Result:
-        """The result, with this process's place in a distributed job."""
+    def to_save(self, *, probe: bool = True) -> Result:
+        """The result, or without ``probe`` a snapshot, with this process's place in a distributed job."""
         unsynced = [step.index for step in self._unsynced if step.joined_to is None and step.index >= 0]
-        return replace(self.result(), ranks=self._ranks and self._ranks.ended(unsynced))
+        return replace(self.result() if probe else self.snapshot(), ranks=self._ranks and self._ranks.ended(unsynced))
 
     def measurements(self) -> list[tuple[str, Callable[[float, Progress], object]]]:
         """The timed re-runs that this run still lacks: each one's label, and a function of a budget and a progress."""
         result = self.result()
         found: list[tuple[str, Callable[[float, Progress], object]]] = []
-        if result.comparison is None and any(layer.recurrent for layer in result.layers):
+        if self._rerun and result.comparison is None and any(layer.recurrent for layer in result.layers):
             found.append(("timing packed against dense", self.compare))
         if result.layers and not self._calibrated:
             found.append(("timing the model at other lengths", self.calibrate))
         return found
 
+    @one_child()
     def compare(self, budget: float = 3.0, progress: Progress = None) -> Comparison:
         """Time the recurrent layers in each variant."""
         layers, budget = self._analysis.recurrent, checked_budget(budget)
         hidden = [layer.name for layer in self.result().layers if layer.recurrent or layer.kind in _RECURRENT]
         comparison = Comparison("The profiler failed while timing packed against dense. A note says how.")
         with self._timing("packed against dense", progress) as report:
-            comparison = compare(layers, budget, report)
+            try:
+                comparison = (
+                    self._child.run(partial(compare, layers, budget), report, budget)
+                    if layers
+                    else compare((), budget, report)
+                )
+            except CannotRerun as error:
+                comparison = Comparison(f"Packed against dense could not be timed, because {error}.")
+                self._note_problem(error, comparison.verdict)
         if hidden and not layers:
             comparison = Comparison(
                 f"{hidden[0]} is scripted, quantised or empty, so it cannot be timed packed against dense."
@@ -126,6 +148,7 @@ class Session:
         self._result = replace(self.result(), comparison=comparison)
         return comparison
 
+    @one_child()
     def calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
         """Try the formulas on longer rows, and time the whole model. Only the first call does anything."""
         if self._calibrated:
@@ -135,35 +158,70 @@ class Session:
         if model is not None:
             calibration, obstacle = Calibration(notes=("The profiler failed while timing it.",)), None
             with self._timing("the model", progress) as report:
+                task = partial(reach_and_calibrate, model, self._analysis.recurrent, self.result().batches, budget)
                 try:
-                    width, changes = model.reach()
+                    (width, changes), calibration = self._child.run(task, report, budget)
                     self._result = replace(self.result(), checked_width=width, changes_beyond=changes)
-                    calibration = calibrate(model, self._analysis.recurrent, self._result.batches, budget, report)
                 except CannotRerun as error:
                     obstacle = str(error)
+                    self._note_problem(error, f"The model could not be timed at other lengths, because {error}.")
         if obstacle:
             calibration = Calibration(notes=(f"It could not be run again, because {obstacle}.",))
         self._result, self._calibrated = replace(self.result(), calibration=calibration), True
 
     def measurer(self) -> Callable[[Epoch, Variant | None, Progress], Prediction | None] | None:
         """What the Measure button calls; None if the model cannot be run again."""
-        model, layers, batches = self._analysis.model, self._analysis.recurrent, self.result().batches
-        if model is None:
-            return None
+        return None if self._analysis.model is None else self._measure
 
-        def run(epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction | None:
-            try:
-                return measure(model, layers, epoch, variant, progress=progress, batches=batches)
-            except CannotRerun:
-                return None
-
-        return run
+    @staticmethod
+    def one_child() -> AbstractContextManager[None]:
+        """A block whose re-runs share one child process, even one that is too costly to keep afterwards."""
+        return one_child()
 
     @cached_property
     def _analysis(self) -> RunAnalysis:
         if self._watcher is None or not self._watcher.stopped:
             raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
-        return assemble(self._watcher.ledger)
+        return assemble(self._watcher.ledger, self._child)
+
+    @cached_property
+    def _child(self) -> Child:
+        assert self._watcher is not None
+        ledger = self._watcher.ledger
+        slowest = max((span.seconds for span in ledger.spans), default=0.0)
+        return (Child if self._rerun else NoChild)(
+            ledger.names, partial(kept_for_reruns, ledger), ledger.timeline.clocks, slowest
+        )
+
+    def _measure(self, epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction | None:
+        model, layers, batches = self._analysis.model, self._analysis.recurrent, self.result().batches
+        try:
+            if model is None:
+                raise CannotRerun(self._analysis.obstacle)
+            task = partial(measure, model, layers, epoch, variant, batches=batches)
+            return self._child.run(task, progress, MEASURE_SECONDS)
+        except CannotRerun as error:
+            raise InputError(f"The model could not be run again, because {error}.") from None
+
+    def _models(self) -> list[KeptModel]:
+        groups = self._watcher.ledger.groups.values() if self._watcher and self.stopped else ()
+        return [group.sample.model for group in groups if group.sample is not None]
+
+    def _end_child(self) -> None:
+        if "_child" in vars(self):
+            end_idle_child(self._child)
+
+    def _forget(self) -> None:
+        """The model has gone, so its recurrent layers' weights and its batches are of no more use."""
+        assert self._watcher is not None
+        self._end_child()
+        drop_kept(self._watcher.ledger)
+        if self._result is not None:
+            self._analysis = RunAnalysis(self._result, [], None, "it has been deleted")
+
+    def _note_problem(self, error: CannotRerun, text: str) -> None:
+        if isinstance(error, ChildProblem) and all(note.text != text for note in self.result().notes):
+            self._note(NoteKind.RERUN, text)
 
     def _begin_step(self, step: StepLog) -> None:
         if self._recorder is not None:
@@ -194,6 +252,11 @@ class Session:
                 yield report
         except _Cancelled as cancelled:
             raise cancelled.args[0] from None
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], object]:
+    reference = weakref.WeakMethod(method)
+    return lambda: (alive := reference()) and alive()
 
 
 def _warn(problem: str) -> None:

@@ -16,7 +16,8 @@ from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..capture.ledger.recurrent_log import Logged
 from ..capture.naming.layers import LayerId
 from ..rerun.axes import SequenceAxis
-from ..rerun.sandbox import sandbox
+from ..rerun.child import Child, one_child
+from ..rerun.errors import CannotRerun, ChildProblem
 from ..results.batch import Batch, Evidence
 from ..results.formula import Formula, Term
 from ..results.layer import Scaling
@@ -40,11 +41,11 @@ class RunAnalysis:
     obstacle: str | None  # Why some call could not be run again.
 
 
-def assemble(ledger: Ledger, *, probe: bool = True) -> RunAnalysis:
-    """Without ``probe`` none of the user's code runs, and what only a probe can tell is unknown."""
+def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
+    """Without a ``child`` none of the user's code runs, and what only a probe can tell is unknown."""
     groups = list(ledger.groups.values())
     explain_unpadded(groups, ledger.fills)
-    analyses = _probed(groups, ledger) if probe else list(map(estimate, groups))
+    analyses = _probed(groups, ledger, child) if child else list(map(estimate, groups))
     training, main = _main_mode(analyses)
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)
@@ -71,7 +72,7 @@ def assemble(ledger: Ledger, *, probe: bool = True) -> RunAnalysis:
         stopped_by=ledger.stopped_by,
     )
     by_key = dict(zip(ledger.groups, analyses, strict=True))
-    recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if probe else []
+    recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
     if any(analysis.group in looped for analysis in main):
         return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model")
     model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios)
@@ -79,21 +80,26 @@ def assemble(ledger: Ledger, *, probe: bool = True) -> RunAnalysis:
     return RunAnalysis(result, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
 
 
-def _probed(groups: list[CallGroup], ledger: Ledger) -> list[GroupAnalysis]:
+def _probed(groups: list[CallGroup], ledger: Ledger, child: Child) -> list[GroupAnalysis]:
     def failed(problem: str) -> None:
         ledger.failure = ledger.failure or f"While working out the waste: {problem}"
 
     analyses = []
-    with sandbox():
+    lost: dict[LayerId | None, str] = {}  # A model that hung once is not waited for again.
+    with one_child():
         for group in groups:
-            analyses.append(
-                GroupAnalysis(
-                    group, {layer: LayerAnalysis(None if t.forward else 0) for layer, t in group.tallies.items()}
-                )
-            )
+            unknown = {layer: LayerAnalysis(None if tally.forward else 0) for layer, tally in group.tallies.items()}
+            analyses.append(GroupAnalysis(group, unknown))
             with OwnCode(failed):
-                analyses[-1] = analyse(group, ledger.names)
-                _note_unknown_waste(ledger, analyses[-1])
+                try:
+                    if group.model in lost:
+                        raise CannotRerun(lost[group.model])
+                    analyses[-1] = analyse(group, ledger.names, child)
+                except CannotRerun as error:
+                    analyses[-1] = replace(estimate(group), obstacle=str(error))
+                    if isinstance(error, ChildProblem):
+                        lost[group.model] = str(error)
+                _note_unknowns(ledger, analyses[-1], group.model in lost)
     return analyses
 
 
@@ -201,7 +207,7 @@ def _evidence(groups: list[CallGroup]) -> tuple[Evidence, ...]:
     return tuple(Evidence(name, source, count) for (name, source), count in calls.items())
 
 
-def _note_unknown_waste(ledger: Ledger, analysis: GroupAnalysis) -> None:
+def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool) -> None:
     group = analysis.group
     unknown = [layer.name for layer, figures in analysis.layers.items() if figures.useful is None]
     if unknown and all(axis.lengths for axis in group.entries[0].axes or [SequenceAxis(0, 0)]):
@@ -211,6 +217,8 @@ def _note_unknown_waste(ledger: Ledger, analysis: GroupAnalysis) -> None:
             why = "the cost does not follow from the lengths in a way that could be checked"
         sentence = f"The lengths are known, but the waste of {listed(unknown)} is not: {why}."
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
+    elif child_problem and group.model is not None:
+        ledger.notes.add(NoteKind.RERUN, f"{group.model.name} could not be run again, because {analysis.obstacle}.")
 
 
 def _recurrent(logged: Logged, analyses: dict[Any, GroupAnalysis]) -> RecurrentLayer:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..capture.hooks import graph
 from ..capture.hooks.call_log import BatchClues
@@ -14,8 +13,8 @@ from ..capture.hooks.observer import Observer
 from ..capture.hooks.state import ModuleCall
 from ..capture.naming.layers import LayerId, LayerNames
 from ..rerun.axes import Roles
-from ..rerun.replica import CannotRerun
-from ..rerun.runner import ModelRunner, roots_of
+from ..rerun.errors import CannotRerun
+from ..rerun.runner import ModelRunner, guard, roots_of
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Shapes
 from ..support import torch_internals
@@ -33,6 +32,7 @@ class ProbeCounts:
     kept_bytes: dict[LayerId, int]
     outputs: dict[LayerId, tuple[int, ...] | None]
     clues: BatchClues
+    opaque: bool  # Its backward can be counted only by running it.
     table: Shapes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,8 +45,8 @@ class _Probe(Observer):
     def __init__(self, hooks: Hooks, runner: ModelRunner, keep: bool) -> None:
         self.outputs: dict[LayerId, tuple[int, ...] | None] = {}
         self.kept_bytes: dict[LayerId, int] = {}
-        self._hooks, self._shared, self._keep = hooks, runner.shared, keep
-        self._storages: dict[int, StorageWeakRef] = {}
+        self._hooks, self._runner, self._keep = hooks, runner, keep
+        self.opaque = False
 
     def end_layer(self, call: ModuleCall, output: Any) -> None:
         if call.layer not in self.outputs:
@@ -55,41 +55,38 @@ class _Probe(Observer):
     def save(self, tensor: Tensor) -> Tensor | None:
         """Charge each storage that backward needs to the first layer that saves it."""
         with torch_internals.unobserved():
-            key, layer = torch_internals.storage_of(tensor), self._hooks.stack.layer
-            if key is not None and key not in self._shared and key not in self._storages and layer is not None:
-                storage = tensor.untyped_storage()
-                self._storages[key] = StorageWeakRef(storage)
-                self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + storage.nbytes()
+            if (layer := self._hooks.stack.layer) is not None and self._runner.is_new(tensor):
+                self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + tensor.untyped_storage().nbytes()
             return tensor.detach() if self._keep else None
 
 
 def observe(
-    runner: ModelRunner, names: LayerNames, layout: Roles, shape: BatchShape, backward: bool, small: bool
+    runner: ModelRunner, names: LayerNames, layout: Roles, shape: BatchShape, backward: bool, keep: bool
 ) -> ProbeCounts:
-    """It may raise ``UserCodeError``. Unless the batch is ``small``, its activations are measured and dropped."""
+    """It may raise ``UserCodeError``. Activations are measured and dropped, unless to ``keep`` for backward."""
+    runner.reset()
     arguments, hooks = arguments_at(runner.sample, layout, shape), Hooks(names)
-    probe, call_log = _Probe(hooks, runner, backward and small), hooks.stack.call_log
-    hooks.state.inspect = runner.guard
+    probe, call_log = _Probe(hooks, runner, backward and keep), hooks.stack.call_log
+    hooks.state.inspect = guard
     try:
         hooks.install(probe)
         with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
             output = runner.forward(arguments)
         costs = (
-            call_log.backward if backward and _count_backward(hooks, probe, runner, roots_of(output), small) else None
+            call_log.backward if backward and _count_backward(hooks, probe, runner, roots_of(output), keep) else None
         )
     finally:
         hooks.uninstall()
-        runner.reset()
     if hooks.state.failure is not None:
         raise ProfilerError(hooks.state.failure)
-    return ProbeCounts(shape, call_log.forward(), costs, probe.kept_bytes, probe.outputs, call_log.clues)
+    return ProbeCounts(shape, call_log.forward(), costs, probe.kept_bytes, probe.outputs, call_log.clues, probe.opaque)
 
 
 def _count_backward(hooks: Hooks, probe: _Probe, runner: ModelRunner, roots: list[Tensor], may_run: bool) -> bool:
     """Says whether it could. The graph tells the cost without running it, unless it has opaque nodes."""
     hooks.counter.flush()
     reach = graph.walk([root.grad_fn for root in roots], hooks.counter.backward.key)
-    runner.note_leaves(reach.leaves)
+    probe.opaque = bool(reach.opaque)
     if not reach.opaque:
         for mark, macs in reach.costs:
             probe.add_backward(hooks.stack.call_log, mark.layer, macs, None)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from ..capture.naming.layers import LayerNames
 from ..rerun.axes import Roles, SequenceAxis
-from ..rerun.replica import CannotRerun
+from ..rerun.errors import CannotRerun
 from ..rerun.runner import ModelRunner
 from ..rerun.sample import Sample
 from ..rerun.synthesis import BatchShape
@@ -51,6 +51,7 @@ class Prober:
         self.probes: list[ProbeCounts] = []
         self._names, self._backward = names, backward
         self._memory: dict[BatchShape, ProbeCounts | None] = {}
+        self._may_be_opaque = True  # Otherwise no activation need be kept.
         self._random = random.Random(0)
         self._deadline = perf_counter() + PROBE_SECONDS
         self.setup = self._find_setup()
@@ -114,7 +115,9 @@ class Prober:
         if perf_counter() > self._deadline:
             raise CannotRerun(f"probing it takes more than {PROBE_SECONDS:.0f} s")
         small = shape.rows * max(shape.widths) <= max(_SMALL_POSITIONS, max(self.widest))
-        return observe(self.runner, self._names, layout, shape, self._backward, small)
+        seen = observe(self.runner, self._names, layout, shape, self._backward, small and self._may_be_opaque)
+        self._may_be_opaque = seen.opaque
+        return seen
 
     def at(self, shape: BatchShape) -> ProbeCounts | None:
         """None if the model refuses the shape, or the time is up."""

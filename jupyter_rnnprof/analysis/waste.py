@@ -4,16 +4,19 @@ A formula is trusted only if it gives exactly what was counted over all of the g
 each distinct row is run alone; failing that, the count for layers that spend the same on each position stands.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 from ..capture.ledger.groups import CallGroup, LayerTally
 from ..capture.naming.layers import LayerId, LayerNames
 from ..capture.padding.claims import Axes
 from ..rerun.axes import SequenceAxis
-from ..rerun.replica import CannotRerun
+from ..rerun.child import Child
+from ..rerun.synthesis import BatchShape
 from ..results.formula import Formula, Shapes
 from .formulas import Fitter
 from .probe import ProbeCounts
@@ -44,7 +47,10 @@ class GroupAnalysis:
     shapes: Shapes | None = None
     obstacle: str | None = None  # Why the model could not be probed.
     setup: ProbeSetup | None = None  # Set if it could.
+    position_bytes: float = 0.0  # Roughly the memory that a re-run takes for each position of its batch.
     least_length: int = 1  # The shortest first sequence that it was seen to accept.
+    # A small batch, and the MACs that the layers with a formula have on it: a later re-run must still give those.
+    reference: tuple[BatchShape, dict[str, int]] | None = None
 
 
 def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:
@@ -61,15 +67,24 @@ def estimate(group: CallGroup) -> GroupAnalysis:
     return analysis
 
 
-def analyse(group: CallGroup, names: LayerNames) -> GroupAnalysis:
-    """Call it inside a sandbox."""
+def analyse(group: CallGroup, names: LayerNames, child: Child) -> GroupAnalysis:
+    """With probes, if the group has a sample. ``CannotRerun`` if they cannot be made."""
     analysis = estimate(group)
-    if group.sample is not None and analysis.shapes is not None:
-        try:
-            _GroupAnalyser(analysis, analysis.shapes, names).run()
-        except CannotRerun as error:
-            analysis.obstacle = str(error)
-    return analysis
+    if group.sample is None or analysis.shapes is None:
+        return analysis
+    found = child.run(partial(_probe, group, names))
+    by_name = {layer.name: layer for layer in names.layer_ids()}
+    layers = {by_name[name]: figures for name, figures in found.pop("layers").items() if name in by_name}
+    return replace(analysis, layers=layers, **found)
+
+
+def _probe(group: CallGroup, names: LayerNames, progress: object) -> dict[str, Any]:
+    """The child's part. A layer goes back by its name, as a copy of its id would be another layer."""
+    analysis = estimate(group)
+    assert analysis.shapes is not None
+    _GroupAnalyser(analysis, analysis.shapes, names).run()
+    found = {name: getattr(analysis, name) for name in ("setup", "least_length", "position_bytes", "reference")}
+    return {**found, "layers": {layer.name: figures for layer, figures in analysis.layers.items()}}
 
 
 def _per_position(tally: LayerTally, analysis: GroupAnalysis) -> LayerAnalysis:
@@ -108,6 +123,7 @@ class _GroupAnalyser:
         self.prober = Prober(self.group.sample, names, self.trained is not None, widest)
         analysis.setup = self.prober.setup
         self._rows: list[tuple[ProbeCounts, int]] | None = None
+        self._fitted: list[LayerId] = []
 
     def run(self) -> None:
         self.whole = self.prober.like(self.prober.sample.axes)
@@ -123,9 +139,13 @@ class _GroupAnalyser:
             _backward_from_forward(tally, figures, self.group)
             if tally.backward and self.trained is not None:
                 self._backward(layer, tally, figures, self.trained)
+        if least := min(self.prober.probes, key=lambda seen: seen.shape.rows * sum(seen.shape.widths), default=None):
+            self.analysis.reference = least.shape, {layer.name: least.forward.get(layer, 0) for layer in self._fitted}
         if self.whole is not None:
             for layer in self.whole.outputs:
                 self._shape_and_memory(layer, self.analysis.layers.setdefault(layer, _idle()), self.whole)
+        if widest := max(self.prober.probes, key=lambda seen: seen.shape.widths, default=None):
+            self.analysis.position_bytes = _position_bytes(widest)
 
     def _knows(self, formula: Formula) -> bool:
         return self.known and not any(factor.sequence in self.unknown for factor in formula.factors)
@@ -137,6 +157,7 @@ class _GroupAnalyser:
         formula = self.fitter.cost(lambda seen: seen.forward.get(layer, 0))
         if formula is not None and formula.total(self.shapes) == tally.forward:
             figures.forward = formula
+            self._fitted.append(layer)
             if not tally.packed:
                 figures.useful = max(0, formula.total(self.alone)) if self._knows(formula) else None
         elif not tally.packed and not self.unknown and self._is_faithful(layer):
@@ -207,6 +228,12 @@ class _GroupAnalyser:
             varying = Formula(tuple((weight, term) for weight, term in figures.kept.terms if term.rows))
             padding = varying.total(whole.table) - varying.total(whole.table.alone())
             figures.kept_padding_bytes = min(max(padding, 0), figures.kept_bytes)
+
+
+def _position_bytes(seen: ProbeCounts) -> float:
+    """What backward keeps, and a few tensors as large as the largest output: the layer's own, and their gradients."""
+    largest = max((math.prod(shape) for shape in seen.outputs.values() if shape), default=0)
+    return (sum(seen.kept_bytes.values()) + 4 * 4 * largest) / (seen.shape.rows * seen.shape.widths[0])
 
 
 def _idle() -> LayerAnalysis:

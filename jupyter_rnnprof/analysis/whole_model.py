@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 
 from ..capture.ledger.groups import CallGroup
 from ..capture.naming.layers import LayerId, LayerNames
-from ..rerun.replica import CannotRerun
+from ..rerun.errors import CannotRerun
 from ..rerun.runner import ModelRunner, roots_of
 from ..rerun.sample import Sample
-from ..rerun.sandbox import sandbox
+from ..rerun.serving import require_backward
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Formula
 from ..support.guards import UserCodeError
@@ -37,17 +38,20 @@ class _Stage:
     backward: bool
     repeats: int
     formulas: dict[LayerId, Formula]  # Forward.
+    reference: tuple[BatchShape, dict[str, int]] | None
 
 
 class WholeModel:
-    """Private copies that share no gradient, buffer or hook with the user's."""
+    """It is made in the user's process, and run only in a child."""
 
     def __init__(self, stages: list[_Stage], names: LayerNames, training: bool, ratios: tuple[float, ...]) -> None:
         self._stages, self._names, self._ratios = stages, names, ratios
         self.training = training
         self.shortest = 1
         self.longest = 1
+        self.position_bytes = 0.0
         self.device = torch.device("cpu")
+        self._runners: list[ModelRunner] | None = None
 
     @classmethod
     def of(
@@ -76,11 +80,12 @@ class WholeModel:
             repeats = max(1, round(sum(share for other, share in shares.items() if other.model is model_id)))
             formulas = {layer: one.forward for layer, one in analysis.layers.items() if one.forward is not None}
             backward = any(entry.passes for entry in group.entries)
-            stages.append(_Stage(group.sample, setup, backward, repeats, formulas))
+            stages.append(_Stage(group.sample, setup, backward, repeats, formulas, analysis.reference))
         if not stages or covered < _LEAST_COVERED * total:
             return None
         model = cls(stages, names, training, ratios)
         model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
+        model.position_bytes = max(analysis.position_bytes for analysis in busiest.values())
         model.device = next((model_id.device for model_id in busiest if model_id.device is not None), model.device)
         return None if model.device.type == "meta" else model
 
@@ -89,58 +94,67 @@ class WholeModel:
 
         A model may cut its input to a context size, or pad it to whole chunks, which short rows do not show.
         """
-        width, deadline = self.longest, perf_counter() + _REACH_SECONDS
-        # On a GPU, a position past the end of an embedding would end the process's use of CUDA.
-        if self.device.type != "cpu":
-            return width, False
-        with sandbox():
-            runners = [ModelRunner(stage.sample) for stage in self._stages]
-            took = 0.0
-            while width < _FURTHEST_WIDTH and (began := perf_counter()) + 2 * took < deadline:
-                wider = 2 * width + 1
-                for stage, runner in zip(self._stages, runners, strict=True):
-                    shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
-                    try:
-                        seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
-                    except UserCodeError:
-                        return width, False
-                    if any(
-                        one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in stage.formulas.items()
-                    ):
-                        return width, True
-                width, took = wider, perf_counter() - began
+        runners = self._rehearsed()
+        width, deadline, took = self.longest, perf_counter() + _REACH_SECONDS, 0.0
+        while width < _FURTHEST_WIDTH and (began := perf_counter()) + 2 * took < deadline:
+            wider = 2 * width + 1
+            for stage, runner in zip(self._stages, runners, strict=True):
+                shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
+                try:
+                    seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
+                except UserCodeError:
+                    return width, False
+                if any(one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in stage.formulas.items()):
+                    return width, True
+            width, took = wider, perf_counter() - began
         return width, False
 
     @contextmanager
     def rerunning(self) -> Iterator[Prepare]:
         """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
-        with sandbox(), torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"):
+            yield partial(self._prepare, self._rehearsed(), set())
+
+    def _rehearsed(self) -> list[ModelRunner]:
+        """A watched run shows that the model still does what it did, which a changed file or global could undo."""
+        if self._runners is None:
             runners = [ModelRunner(stage.sample) for stage in self._stages]
-            try:
-                for stage, runner in zip(self._stages, runners, strict=True):
+            for stage, runner in zip(self._stages, runners, strict=True):
+                try:
                     self._rehearse(stage, runner)
-                yield lambda lengths, width: self._prepare(runners, lengths, width)
-            finally:
-                for runner in runners:
-                    runner.reset()
+                except CannotRerun:
+                    raise
+                except UserCodeError as error:
+                    raise CannotRerun(f"it no longer runs ({error})") from error
+            self._runners = runners
+        return self._runners
 
     def _rehearse(self, stage: _Stage, runner: ModelRunner) -> None:
-        """A watched run shows what the model writes to, so that it is restored after the timed ones."""
-        shape = BatchShape.even(tuple(least + 2 for least in stage.setup.shortest), stage.setup.rows or 2)
-        try:
-            observe(runner, self._names, stage.setup.layout, shape, stage.backward, True)
-            if stage.backward:
-                output = runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))
-                if roots := roots_of(output):
-                    runner.rehearse_backward(roots)
-        except UserCodeError as error:
-            raise CannotRerun(f"it no longer runs ({error})") from error
-
-    def _prepare(self, runners: list[ModelRunner], lengths: Sequence[int], width: int) -> Callable[[], None]:
-        runs = []
-        for stage, runner in zip(self._stages, runners, strict=True):
+        if stage.backward:
+            require_backward()
+        if stage.reference is None:
+            raise CannotRerun("it refused every batch that it was probed with")
+        shape, expected = stage.reference
+        seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
+        macs = {layer.name: each for layer, each in seen.forward.items()}
+        if any(macs.get(name, 0) != each for name, each in expected.items()):
+            raise CannotRerun("it no longer does the work that it did in the run")
+        if stage.backward:
             runner.reset()
-            runs += [(stage, runner, self._shape(stage, sorted(lengths, reverse=True), width))] * stage.repeats
+            if roots := roots_of(runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))):
+                runner.rehearse_backward(roots)
+
+    def _prepare(
+        self, runners: list[ModelRunner], checked: set[tuple[int, BatchShape]], lengths: Sequence[int], width: int
+    ) -> Callable[[], None]:
+        runs = []
+        for index, (stage, runner) in enumerate(zip(self._stages, runners, strict=True)):
+            shape = self._shape(stage, sorted(lengths, reverse=True), width)
+            if self.device.type != "cpu" and (index, shape) not in checked:  # Only a watched run checks its indices.
+                observe(runner, self._names, stage.setup.layout, shape, False, False)
+                checked.add((index, shape))
+            runner.reset()
+            runs += [(stage, runner, shape)] * stage.repeats
         made = [arguments_at(stage.sample, stage.setup.layout, shape) for stage, _, shape in runs]
 
         def step() -> None:

@@ -29,9 +29,17 @@ _FITTING_SHARE = 0.04
 _LEAST_SHAPES = 4
 _FURTHEST = 100  # The most positions in the run's own batches, over those of the largest batch timed.
 _MOST_ROUNDS = 8
+_SMALL_BATCH_BYTES = 128 << 20
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
 _PACKED_TERMS = ("real", "call", "longest", "span", "ragged_steps", "ragged_real", "even_real", "unpacking")
 _OTHER_TERMS = ("pairs", "rows", "real", "span")
+
+
+def reach_and_calibrate(
+    model: WholeModel, layers: Sequence[RecurrentLayer], batches: Sequence[Batch], budget: float, progress: Progress
+) -> tuple[tuple[int, bool], Calibration | None]:
+    """Both as one task, so that a fresh child is sent the model once."""
+    return model.reach(), calibrate(model, layers, batches, budget, progress)
 
 
 def calibrate(
@@ -116,11 +124,9 @@ def _sweep_range(model: WholeModel, batches: Sequence[Batch]) -> SweepRange:
     rows = Counter(len(batch.lengths) for batch in batches).most_common(1)[0][0]
     widths = sorted(max(batch.width, model.shortest, 1) for batch in batches)
     own = (widths[0], widths[len(widths) // 2], widths[-1])
-    if model.device.type == "cpu":
-        return SweepRange(rows, own, widest=max(4 * widths[-1], 512), most_positions=np.inf)
-    # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA, and
-    # a batch that is quick can still be too large for the memory.
-    return SweepRange(rows, own, max(model.longest, widths[-1]), most_positions=4 * rows * widths[-1])
+    # A batch that is quick can still take much memory, so none is larger than the run's own unless it takes little.
+    most = max(rows * widths[-1], _SMALL_BATCH_BYTES / max(model.position_bytes, 1))
+    return SweepRange(rows, own, widest=max(4 * widths[-1], 512), most_positions=most)
 
 
 def _repeat(sweeps: Sequence[ShapeSweep], timer: BudgetTimer) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
-from ..rerun.sandbox import sandbox
+from ..rerun.serving import require_backward
 from ..results.batch import Batch
 from ..results.comparison import Comparison
 from ..results.variant import STOCK_VARIANTS, Variant
@@ -23,7 +23,9 @@ _DIFFERENCE_SHARE = 0.06
 
 def compare(layers: Sequence[RecurrentLayer], budget: float = 3.0, progress: Progress = None) -> Comparison:
     """Time the layers in each variant in about ``budget`` seconds. If nothing can be timed, the verdict says why."""
-    with BudgetTimer(budget, progress) as timer, sandbox():
+    if any(layer.backward for layer in layers):
+        require_backward()
+    with BudgetTimer(budget, progress) as timer:
         return _compare(layers, timer)
 
 

@@ -15,6 +15,7 @@ from .budget import BudgetTimer, Progress
 from .model_workload import LayersWorkload, ModelWorkload, accelerating, place
 from .packed_backward import GradientCost
 
+MEASURE_SECONDS = 10.0
 _EXAMPLES = 128
 
 
@@ -23,7 +24,7 @@ def measure(
     layers: Sequence[RecurrentLayer],
     epoch: Epoch,
     variant: Variant | None = None,
-    budget: float = 10.0,
+    budget: float = MEASURE_SECONDS,
     progress: Progress = None,
     *,
     batches: Sequence[Batch] = (),
@@ -34,8 +35,7 @@ def measure(
     layers are timed in both on the same batches, and the difference is added. ``batches``, those that the run saw, tell
     how far strides shorten each layer's rows.
     """
-    # On a GPU, a position past the end of an embedding is an assertion that ends the whole process's use of CUDA.
-    if model.device.type == "meta" or (model.device.type != "cpu" and epoch.widths.max() > model.longest):
+    if model.device.type == "meta":
         return None
     with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
         weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..rerun.memory import ran_out
 from ..results.batch import Batch
 from ..support.guards import UserCodeError
 from .budget import BudgetTimer, median_interval
@@ -61,7 +62,13 @@ class _TimedBatch:
             try:
                 self.runs.append(task.workload.time(self.batch, min(self.limit, max(self.cost, timer.left))))
             except UserCodeError as error:
-                task.failure = str(error)
+                assert self.kind.rung is not None
+                fitted = self.kind.rung[0].width
+                if ran_out(error) and self.batch.width > fitted:
+                    width = max(fitted, self.batch.width // 2)
+                    self.batch, self.runs = resized(self.real, width, task.workload.shortest), []
+                else:
+                    task.failure = str(error)
             timer.report()
 
 
@@ -109,8 +116,10 @@ class _BatchKind:
         while True:
             try:
                 seconds = self._warm_time(batch, timer, share)
-            except UserCodeError:
-                if batch.width >= real.width:
+            except UserCodeError as error:
+                if ran_out(error) and self.rung:
+                    return
+                if ran_out(error) or batch.width >= real.width:
                     raise
                 # A model may refuse a short batch. Try a longer one, unless it might take all the time.
                 batch = resized(real, min(real.width, 2 * batch.width), workload.shortest)

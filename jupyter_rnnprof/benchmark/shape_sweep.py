@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..rerun.memory import ran_out
 from ..results.batch import Batch
 from ..support.guards import UserCodeError
 from .budget import BudgetTimer
@@ -117,8 +118,12 @@ class ShapeSweep:
             if (not self.runs or runs[0] < cap / 10) and runs[0] < self._timer.left:
                 runs.append(self.workload.time(batch).seconds)
         except UserCodeError as error:
-            self.refusal = str(error)
-            self._close_like(batch)
+            if ran_out(error):
+                self._open &= rows * widths < batch.padded_positions / 2
+                self.refusal = "they do not fit in the free memory"
+            else:
+                self._close_like(batch)
+                self.refusal = str(error)
             return False
         self.runs[batch] = runs
         seconds = max(min(runs) - self.workload.gradient_seconds(batch), min(runs) / 4)

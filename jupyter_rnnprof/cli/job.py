@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -69,12 +69,13 @@ class Job:
                 self._tell("torch was first imported in another thread, so nothing was watched. Import it at the top.")
             self._unwatched_seconds = time.time() - self._started
             self._start()
-        with self._termination.deferred():
-            self._stop(error)
-        if self._session is None:
-            return not self._output and not self._recording
-        if error is None and self._args.compare and self._leads:
-            self._measure(self._session)
+        with nullcontext() if self._session is None else self._session.one_child():
+            with self._termination.deferred():
+                self._stop(error)
+            if self._session is None:
+                return not self._output and not self._recording
+            if error is None and self._args.compare and self._leads:
+                self._measure(self._session)
         self._report(self._session, failed=error is not None)
         return not self._lost
 
@@ -90,13 +91,18 @@ class Job:
                 with self._reported("starting the recording", loses=True):
                     self._recorder = recorder_for(args, self._recording, namespace)
             options = {"lengths": self._lengths, "pad_id": args.pad_id, "skip": args.skip, "steps": args.steps}
-            session = Session(self._recorder, namespace=namespace, on_stop=self._stopped_early, **options)
+            session = Session(self._recorder, namespace=namespace, rerun=args.rerun, on_stop=self._stopped, **options)
             session.start(ranks=self._ranks)
             self._session = session
 
-    def _stopped_early(self) -> None:
-        """``--steps`` has been reached. The job may run for days more, or be killed, so the files are written now."""
-        if self._session is not None and not self._ending and os.getpid() == self._process:
+    def _stopped(self) -> None:
+        """The job may be killed while the model is probed, or run for days after ``--steps``, so it is saved now."""
+        if self._session is None or os.getpid() != self._process:
+            return
+        with self._termination.deferred(), self._reported("saving the counts"), self._script.unshadowed():
+            if self._output is not None and (self._output.is_file() or not self._output.exists()):
+                self._save(self._completed(self._session, probe=False))
+        if not self._ending:
             with self._termination.deferred():
                 self._save_all(self._session)
             if self._saved and self._leads:
@@ -145,9 +151,9 @@ class Job:
             storage.save(result, self._output)
         self._saved = self._output
 
-    def _completed(self, session: "Session") -> "Result":
+    def _completed(self, session: "Session", *, probe: bool = True) -> "Result":
         """With what only this command knows."""
-        result = _without_set_up(session.to_save())
+        result = _without_set_up(session.to_save(probe=probe))
         wall = self._unwatched_seconds or result.timing.wall
         return replace(result, timing=replace(result.timing, wall=wall))
 
@@ -226,6 +232,6 @@ def _write(text: str) -> None:
 
 
 def _join_threads() -> None:
-    """Wait for the script's threads as the interpreter would, since a re-run silences output and rewinds the RNG."""
+    """Wait for the script's threads as the interpreter would, since their work would slow what is timed."""
     if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
         vars(threading)["_shutdown"]()

@@ -10,7 +10,6 @@ from ..benchmark.compare import compare
 from ..recording.check import CallCheck, check
 from ..recording.file import open_recording
 from ..recording.recurrent import recurrent_layers
-from ..rerun.sandbox import sandbox
 from ..results.comparison import Comparison
 from ..support import formatting
 from ..support.errors import InputError
@@ -38,8 +37,7 @@ def execute(args: argparse.Namespace) -> int:
     if all(outcome.skipped for outcome in outcomes):
         raise InputError(f"{recording.path} has no call that can be checked here. rnnprof inspect shows its values.")
     if args.compare:
-        with sandbox():
-            layers, notes = recurrent_layers(recording, device)
+        layers, notes = recurrent_layers(recording, device)
         lines = _timings(compare(layers, args.budget, None)) if layers else ["No RNN, GRU or LSTM to time."]
         print("", *map(formatting.printable, lines + notes), sep="\n")
     return int(any(outcome.differs for outcome in outcomes))

@@ -12,7 +12,7 @@ from ..support.flag_types import expression, positive, whole_number
 from .job import Job
 from .script import Script, print_error
 
-_SWITCHES = ("-h", "--help", "-m", "--no-compare")
+_SWITCHES = ("-h", "--help", "-m", "--no-compare", "--no-rerun")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--lengths", type=expression, metavar="EXPR", help="the rows' real lengths, evaluated at each model call")
     add("--pad-id", type=int, metavar="ID", help="the token id that fills the padding")
     add("--no-compare", dest="compare", action="store_false", help="skip the timed re-runs after the script")
+    add("--no-rerun", dest="rerun", action="store_false", help="never call the model again, not even for the waste")
     add("--budget", type=positive, default=3.0, metavar="SECONDS", help="for each of the two re-runs (default: 3)")
     add_recording_flags(parser.add_argument_group("recording", "Under torchrun, PATH is a folder.").add_argument)
 

@@ -21,6 +21,9 @@ from .progress import ProgressBar
 class ProfiledCell:
     """The context manager around a cell's body. Once the body has begun, only an interrupt gets out of it."""
 
+    # Its panel's Measure button must work without -o too, on a model that the cell has let go of.
+    _latest: Profile | None = None
+
     def __init__(self, shell: InteractiveShell, line: str) -> None:
         self._shell = shell
         self._flags = given = flags.parse(line)
@@ -36,14 +39,21 @@ class ProfiledCell:
             self._recorder = None if given.record is None else recorder_for(given, given.record, shell.user_ns)
         except InputError as error:
             flags.refuse(f"argument --record: {error}")
-        self._session = Session(self._recorder, lengths=self._lengths, pad_id=pad_id, namespace=shell.user_ns)
+        self._session = Session(
+            self._recorder, lengths=self._lengths, pad_id=pad_id, rerun=given.rerun, namespace=shell.user_ns
+        )
 
     def __enter__(self) -> None:
+        ProfiledCell._latest = None
         with _reported("starting the profiler"):
             self._session.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run = Profile(self._session)
+        with self._session.one_child():
+            self._finish(error)
+
+    def _finish(self, error: BaseException | None) -> None:
+        run = ProfiledCell._latest = Profile(self._session)
         try:
             with _reported("stopping the profiler"):
                 self._session.stop(error)

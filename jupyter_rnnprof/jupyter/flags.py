@@ -75,6 +75,12 @@ def _parser() -> _MagicParser:
     parser.add_argument(
         "--no-compare", dest="compare", action="store_false", help="skip all timed re-runs after the cell"
     )
+    parser.add_argument(
+        "--no-rerun",
+        dest="rerun",
+        action="store_false",
+        help="never call the model again, not even for the waste; for a forward that talks to the outside world",
+    )
     add(
         "--budget",
         metavar="SECONDS",

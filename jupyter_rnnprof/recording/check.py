@@ -2,13 +2,13 @@
 
 import math
 import platform
+import warnings
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..rerun.sandbox import sandbox
 from .file import Recording
 from .manifest import Call
 from .rebuild import Rebuilt, TooLargeError, contradiction, load, rebuild
@@ -39,7 +39,7 @@ def check(recording: Recording, call: Call, device: torch.device, tolerance: flo
     """Replay one call. The tolerance defaults to one that suits its precision."""
     if call.standard not in STANDARDS:
         return CallCheck(call, f"rebuilding a {call.kind} takes your code")
-    with sandbox():
+    with warnings.catch_warnings(action="ignore"):
         try:
             rebuilt = rebuild(recording, call, device)
         except TooLargeError as error:

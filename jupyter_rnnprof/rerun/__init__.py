@@ -1,4 +1,4 @@
-"""The only code that calls the user's model again: its private copy, its arguments at other lengths, and the sandbox.
+"""The only code that calls the user's model again, and the child process in which it does. Start at ``child``.
 
-It must leave the user's tensors, Python state and random generators as they were. It counts and times nothing.
+What a ``forward`` does cannot be undone, so nothing here calls one in the user's process. It counts and times nothing.
 """

@@ -1,35 +1,39 @@
-"""A private copy of a model, to be run again without touching the user's."""
+"""Copies of a model that share its weights: one that keeps it as it was at a call, and one for each re-run."""
 
 import copy
 import weakref
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict, deque
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..support import torch_internals
-from ..support.guards import UserCodeError
 from ..support.nesting import MOST_ITEMS, copy_container
 from ..support.torch_internals import unwrapped
+from .errors import CannotRerun
 
-OnCopy = Callable[[nn.Module, nn.Module], None]  # Told of each module's copy, and its original.
-
-
-class CannotRerun(UserCodeError):
-    """A call cannot be run again safely. The message completes the sentence "It could not be run again, because"."""
+# Their subclasses are shared, since copying one would run its own code, which may load whatever it maps to.
+_CONTAINERS = (tuple, list, deque, dict, OrderedDict, defaultdict)
 
 
-def replicate(model: nn.Module, on_copy: OnCopy) -> nn.Module:
-    """Modules and their containers are new, and so are buffers. Weights are new leaves over the same memory.
+class ModuleNames(Protocol):
+    """What each module is called in the results, which its copies must be called too."""
 
-    The user's hooks are left behind, apart from those with which torch itself computes weights.
+    def known(self, module: nn.Module) -> Any: ...
+    def label(self, module: nn.Module, label: Any, /) -> None: ...
+
+
+def replicate(model: nn.Module, names: ModuleNames, *, to_run: bool = False) -> nn.Module:
+    """Modules and their containers are new, and tensors are new leaves over the same memory.
+
+    The user's hooks are left behind, apart from those with which torch itself computes weights. It allocates
+    nothing on a device and runs none of the user's code, unless the copy is ``to_run``, which is for a child alone.
     """
     with torch.inference_mode(False), torch.no_grad():
-        replica: nn.Module = _Copier(on_copy).copy(model)
+        replica: nn.Module = _Copier(names, to_run).copy(model)
     return replica
 
 
@@ -42,8 +46,8 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 class _Copier:
-    def __init__(self, on_copy: OnCopy) -> None:
-        self._on_copy = on_copy
+    def __init__(self, names: ModuleNames, to_run: bool) -> None:
+        self._names, self._to_run = names, to_run
         self._made: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -55,10 +59,10 @@ class _Copier:
     def _copy(self, value: Any) -> Any:
         cls = type(value)
         if issubclass(cls, Tensor):
-            return _alias(value)
+            return _alias(value) if self._to_run or not isinstance(value, torch_internals.Uninitialized) else value
         if issubclass(cls, nn.Module):
             return self._module(value) if unwrapped(value) is value else self.copy(unwrapped(value))
-        if issubclass(cls, tuple | list | deque | dict):
+        if cls in _CONTAINERS or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
             return copy_container(value, lambda _, item: self.copy(item)) if len(value) <= 64 * MOST_ITEMS else value
         if cls is set:
             return set(value)
@@ -90,7 +94,11 @@ class _Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         if "fsdp" in type(module).__module__ or type(module).__name__.startswith("FSDP"):
             raise CannotRerun("its weights are sharded between ranks")
-        if isinstance(module, torch.jit.ScriptModule):
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        # A copy's __del__ would close or delete what the original still needs.
+        if hasattr(type(module), "__del__") or (scripted and not self._to_run):
+            return module
+        if scripted:
             twin: nn.Module = copy.deepcopy(module)
             for new, old in zip(twin.parameters(), module.parameters(), strict=True):
                 new.requires_grad_(old.requires_grad)
@@ -98,14 +106,16 @@ class _Copier:
         else:
             twin = self._made[id(module)] = object.__new__(type(module))
             vars(twin).update({name: self.copy(item) for name, item in vars(module).items()})
-            twin._buffers.update({name: _own_if_small(item) for name, item in twin._buffers.items()})
+            if self._to_run:
+                twin._buffers.update({name: _own_if_small(item) for name, item in twin._buffers.items()})
             torch_internals.uncompile(twin)
             for table in torch_internals.hook_tables(twin):
                 for key in [key for key, hook in table.items() if not _home(hook).startswith("torch.nn.utils")]:
                     del table[key]
             pairs = [(twin, module)]
         for new_module, old_module in pairs:
-            self._on_copy(new_module, old_module)
+            if (label := self._names.known(old_module)) is not None:
+                self._names.label(new_module, label)
         return twin
 
 
@@ -124,7 +134,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 def _own_if_small(buffer: Tensor | None) -> Tensor | None:
-    """Running statistics are copied. A large table stays shared, and a write to it is undone like one to a weight."""
+    """Each re-run starts from the same counters and running statistics. A large table is not worth the copying."""
     if buffer is None or isinstance(buffer, torch_internals.Uninitialized) or buffer.numel() > 1 << 16:
         return buffer
     return buffer.clone()

@@ -1,6 +1,7 @@
 """One call of a model, kept so that it can be run again at other lengths."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..support import torch_internals
 from ..support.nesting import rebuild
+from ..support.torch_internals import unwrapped
 from .axes import Roles, SequenceAxis
-from .replica import CannotRerun, OnCopy, replicate, weight_bytes
+from .errors import CannotRerun
+from .replica import ModuleNames, replicate, weight_bytes
 
 SAMPLE_BYTES = 64 << 20  # All the sample batches of one run.
 SMALL_MODEL_BYTES = 64 << 20  # A larger model's weights are freed when its user lets go of it.
@@ -56,28 +59,37 @@ class Allowance:
 class KeptModel:
     """The user's model as it was at one call."""
 
-    def __init__(self, module: nn.Module, on_copy: OnCopy) -> None:
-        self._original, self._on_copy = weakref.ref(module), on_copy
-        self._replica: nn.Module | None = replicate(module, on_copy)
-        self._training = {name: is_training(part) for name, part in module.named_modules()}
+    def __init__(self, module: nn.Module, names: ModuleNames) -> None:
+        self._original, self._names = weakref.ref(module), names
+        self._replica: nn.Module | None = replicate(module, names)
+        self._training = {name: is_training(part) for name, part in unwrapped(module).named_modules()}
         self.small = weight_bytes(module) <= SMALL_MODEL_BYTES
 
-    def replica(self) -> nn.Module:
-        if self._replica is not None:
-            return self._replica
-        original = self._original()
-        if original is None:
-            raise CannotRerun("it has been deleted")
-        replica = replicate(original, self._on_copy)
-        for name, part in replica.named_modules():
+    def private_copy(self) -> nn.Module:
+        """For one re-run, in a child."""
+        copy = replicate(self._source(), self._names, to_run=True)
+        for name, part in copy.named_modules():
             if self._training.get(name, is_training(part)) != is_training(part):
                 part.training = self._training[name]
-        return replica
+        return copy
 
-    def release(self) -> None:
-        """Stop sharing a large model's weights; later re-runs copy the user's model anew."""
-        if not self.small:
-            self._replica = None
+    def release(self, on_death: Callable[[], object]) -> None:
+        """Stop holding the weights. Later re-runs start from the user's model, for as long as the user has it."""
+        original, self._replica = self._original(), None
+        if original is None:
+            on_death()
+        else:
+            self._original = weakref.ref(original, lambda _: on_death())
+
+    def _source(self) -> nn.Module:
+        source = self._original() if self._replica is None else self._replica
+        if source is None:
+            raise CannotRerun("it has been deleted")
+        return source
+
+    def __getstate__(self) -> dict[str, Any]:
+        replica = replicate(self._source(), self._names)
+        return {"_replica": replica, "_names": self._names, "_training": self._training}
 
 
 @dataclass

@@ -16,6 +16,7 @@ class NoteKind(StrEnum):
     EVIDENCE = auto()  # It is in conflict, or unclear.
     GIVEN_LENGTHS = auto()
     UNKNOWN_WASTE = auto()
+    RERUN = auto()  # The child process failed, or could not be given the model.
     USERS_RULE = auto()  # It raised.
     OWN_FAILURE = auto()  # A bug of the profiler's, which cost one figure.
     TIMING = auto()  # What the times include or leave out.

@@ -180,28 +180,11 @@ def taken_away(modes: Iterable[Any], hooks: Iterable[RemovableHandle]) -> Iterat
             (push_dispatch if isinstance(mode, TorchDispatchMode) else push_function)(mode)
 
 
-@contextmanager
-def modes_and_hooks_suspended() -> Iterator[None]:
-    """Empty this thread's mode stacks and the global module hooks for a while."""
-    tables = [table for name, table in vars(_module).items() if name.startswith("_global_") and isinstance(table, dict)]
-    kept = [dict(table) for table in tables]
-    # torch.set_default_device is a function mode, and a model may depend on it.
-    functions = [mode for mode in function_modes() if type(mode).__name__ != "DeviceContext"]
-    dispatches = [mode for mode in dispatch_modes() if not mode.is_infra_mode()]
-    try:
-        for mode in (*functions, *dispatches):
-            remove_mode(mode)
-        for table in tables:
+def drop_global_hooks() -> None:
+    """For good, so only in a child process."""
+    for name, table in vars(_module).items():
+        if name.startswith("_global_") and isinstance(table, dict):
             table.clear()
-        with _C._EnableTorchFunction():
-            yield
-    finally:
-        for table, entries in zip(tables, kept, strict=True):
-            table.update(entries)
-        for mode in functions:
-            push_function(mode)
-        for mode in dispatches:
-            push_dispatch(mode)
 
 
 def call_keywords(frame: FrameType) -> dict[str, Any]:
@@ -271,13 +254,8 @@ def argument_names(operator: Any) -> list[list[str]]:
     return [[argument.name for argument in schema.arguments if not argument.kwarg_only] for schema in schemas]
 
 
-def written_arguments(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The arguments that a call of the overload writes to."""
-    schema = overload._schema
-    for index, argument in enumerate(schema.arguments):
-        # The batch-norm kernels update their running statistics without saying so in their schemas.
-        if (argument.alias_info is not None and argument.alias_info.is_write) or argument.name.startswith("running_"):
-            yield args[index] if index < len(args) else kwargs.get(argument.name)
+def parameters_of(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
 
 
 def out_arguments(func: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -335,20 +313,6 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 def uncompile(module: nn.Module) -> None:
     """Undo ``module.compile()`` on a copy, whose compiled function would still call the original."""
     vars(module).pop("_compiled_call_impl", None)
-
-
-def script_state(module: Any) -> Callable[[], None]:
-    """A function that puts a scripted module's own attributes back as they are now."""
-    compiled = module._c
-    names = [name for name, _ in _C._jit_debug_module_iterators(compiled)["named_attributes"]]
-    values = {name: compiled.getattr(name) for name in names}
-    plain = {name: value for name, value in values.items() if isinstance(value, Tensor | int | float | list)}
-
-    def restore() -> None:
-        for name, value in plain.items():
-            compiled.setattr(name, value)
-
-    return restore
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -53,7 +53,7 @@ class PricedModel:
     """In place of a ``WholeModel``."""
 
     def __init__(self, clock, cost, device="cpu", shortest=1, longest=40, training=False):
-        self.clock, self.cost, self.asked = clock, cost, []
+        self.clock, self.cost, self.asked, self.position_bytes = clock, cost, [], 0.0
         self.device, self.shortest, self.longest, self.training = torch.device(device), shortest, longest, training
 
     @contextlib.contextmanager

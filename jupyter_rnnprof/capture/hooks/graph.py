@@ -81,14 +81,12 @@ class BackwardGraph:
 
     costs: list[tuple[Mark, int]]
     opaque: list[Any]  # Nodes with no mark that may do products: these have to be watched as they run.
-    leaves: list[Tensor]
 
 
 def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> BackwardGraph:
     """``roots`` and ``targets`` are nodes or leaf tensors; without targets, every leaf gets a gradient."""
     marks: list[Mark] = []
     opaque: list[Any] = []
-    leaves: list[Tensor] = []
     readers: dict[int, list[Any]] = defaultdict(list)
     seen: dict[int, Any] = {}
     todo = list(roots)
@@ -98,7 +96,6 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             continue
         seen[id(item)] = item
         if isinstance(item, Tensor):
-            leaves.append(item)
             continue
         if isinstance(item, Shortcut):
             if isinstance(item, Mark):
@@ -117,10 +114,10 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             for source in sources:
                 readers[id(source)].append(item)
     if targets is None:
-        return BackwardGraph([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque, leaves)
+        return BackwardGraph([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque)
     wanted = _upstream_of(targets, readers)
     costs = [(mark, mark.macs({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
-    return BackwardGraph([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque, leaves)
+    return BackwardGraph([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque)
 
 
 def _upstream_of(targets: list[Any], readers: dict[int, list[Any]]) -> set[int]:

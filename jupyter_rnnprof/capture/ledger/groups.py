@@ -40,6 +40,10 @@ class CallEntry:
     passes: int = 0  # Backward passes that reached it.
     edges: frozenset[int] | None = None  # With no evidence: the ids at the rows' ends, for a pad id found later.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has no use for the step, which refers to the autograd graph."""
+        return CallEntry, (self.axes, None, self.passes)
+
 
 @dataclass(eq=False)
 class CallGroup:

@@ -1,7 +1,7 @@
 """Chooses one call of each group to keep, so that the model can be run again at other lengths."""
 
 from ...rerun.axes import SequenceAxis
-from ...rerun.replica import CannotRerun
+from ...rerun.errors import CannotRerun
 from ...rerun.sample import Allowance, KeptModel, Sample, copy_arguments, source_row
 from ...support.guards import UserCodeError, user_code
 from ..hooks.call_log import CallLog
@@ -45,7 +45,7 @@ class SampleKeeper:
         options, row = layouts(call.leaves, evidence, group.varying), source_row(axes)
         with user_code():  # Copying runs the user's own __copy__ and the like.
             arguments, whole, size = copy_arguments(call.arguments, values, options[0], row, self._allowance)
-            model = old.model if old else KeptModel(call.module, self._names.alias)
+            model = old.model if old else KeptModel(call.module, self._names)
         return Sample(
             model, call.modes, arguments, call.positional, axes, options if whole else options[:1], row, whole, size
         )

@@ -73,11 +73,19 @@ class LayerNames:
             self._taken[name] = (None, LayerId(name, kind, parent))
         return self._taken[name][1]
 
-    def alias(self, twin: nn.Module, original: nn.Module) -> None:
+    def label(self, module: nn.Module, layer_id: LayerId) -> None:
         """Give a copy of a module, and its weights, the original's identity."""
-        if (layer_id := self.known(original)) is not None:
-            self._modules[id(twin)] = (weakref.ref(twin), layer_id)
-            self._index_weights(twin, layer_id)
+        self._modules[id(module)] = (weakref.ref(module), layer_id)
+        self._index_weights(module, layer_id)
+
+    def __getstate__(self) -> list[tuple[bool, LayerId]]:
+        """Another process gets the layers alone, and labels the modules that reach it."""
+        return [(holder is None, layer_id) for holder, layer_id in self._taken.values()]
+
+    def __setstate__(self, layers: list[tuple[bool, LayerId]]) -> None:
+        LayerNames.__init__(self)
+        dead = weakref.ref(nn.Module())
+        self._taken = {layer_id.name: (None if stand_in else dead, layer_id) for stand_in, layer_id in layers}
 
     def refresh(self, module: nn.Module, layer_id: LayerId) -> None:
         """Read a lazy module's weights, now that they exist."""
