@@ -33,7 +33,7 @@ def profile(*, lengths: Any = None, pad_id: int | None = None, rerun: bool = Tru
     The first two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
 
-    The waste and the predictions come from calling the model again, in a child process, unless ``rerun=False``.
+    Waste and predictions come from calling the model again in a child process, unless ``rerun=False``.
     """
     from .session import Session
 

@@ -4,7 +4,8 @@ from torch import nn
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof import session as session_module
-from jupyter_rnnprof.analysis import assemble
+from jupyter_rnnprof.analysis import assemble, waste
+from jupyter_rnnprof.benchmark import calibrate
 from jupyter_rnnprof.results.notes import NoteKind
 from jupyter_rnnprof.session import Session
 from jupyter_rnnprof.support.errors import InputError
@@ -71,8 +72,9 @@ def broken(*_, **__):
 
 OUR_PARTS = [
     (session_module, "compare", rp.Profile.compare),
-    (session_module, "calibrate", rp.Profile.verdict),
+    (calibrate, "calibrate", rp.Profile.verdict),
     (assemble, "analyse", str),
+    (waste, "Fitter", str),
 ]
 
 

@@ -50,10 +50,10 @@ def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)
     batches = _batches([group for group in groups if group not in looped])
-    devices = sorted(ledger.timeline.clocks, key=lambda device: device.type == "cpu")
+    device = next((device for device in ledger.timeline.clocks if device.type != "cpu"), torch.device("cpu"))
     shares = _shares(main)
     result = Result(
-        environment=describe(devices[0] if devices else torch.device("cpu")),
+        environment=describe(device),
         timing=timing_of(ledger),
         layers=build_layers(ledger, analyses, main),
         uncounted=dict(ledger.uncounted),
@@ -75,7 +75,9 @@ def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
     recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
     if any(analysis.group in looped for analysis in main):
         return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model")
-    model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios)
+    model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios, device)
+    if model is not None and result.timing.outside is None:
+        return RunAnalysis(result, recurrent, None, "no one clock follows all of its work")
     heaviest = sorted(main, key=lambda one: -_work(one.group))
     return RunAnalysis(result, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
 

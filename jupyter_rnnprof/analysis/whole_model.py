@@ -61,6 +61,7 @@ class WholeModel:
         names: LayerNames,
         training: bool,
         ratios: tuple[float, ...],
+        device: torch.device,
     ) -> "WholeModel | None":
         """None unless the calls that can be run again did nearly all of the work."""
         stages, covered, total, longest = [], 0, 0, 1
@@ -86,7 +87,7 @@ class WholeModel:
         model = cls(stages, names, training, ratios)
         model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
         model.position_bytes = max(analysis.position_bytes for analysis in busiest.values())
-        model.device = next((model_id.device for model_id in busiest if model_id.device is not None), model.device)
+        model.device = device
         return None if model.device.type == "meta" else model
 
     def reach(self) -> tuple[int, bool]:

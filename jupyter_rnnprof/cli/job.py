@@ -17,6 +17,7 @@ from ..recording.flags import recorder_for
 from ..results.notes import Note, NoteKind
 from ..support.errors import InputError
 from ..support.expression import LengthsExpression
+from ..support.files import is_stream
 from ..support.formatting import printable
 from ..support.guards import OwnCode, UserCodeError, user_code
 from .script import Script
@@ -100,8 +101,7 @@ class Job:
         if self._session is None or os.getpid() != self._process:
             return
         with self._termination.deferred(), self._reported("saving the counts"), self._script.unshadowed():
-            if self._output is not None and (self._output.is_file() or not self._output.exists()):
-                self._save(self._completed(self._session, probe=False))
+            self._save(self._completed(self._session, probe=False))
         if not self._ending:
             with self._termination.deferred():
                 self._save_all(self._session)
@@ -136,12 +136,13 @@ class Job:
                     self._tell(sentences)
 
     def _would_erase(self, result: "Result") -> bool:
-        return self._output is not None and not result.layers and self._saved is None and self._output.exists()
+        is_file = self._output is not None and self._output.exists() and not is_stream(self._output)
+        return is_file and not result.layers and self._saved is None
 
-    def _save(self, result: "Result") -> None:
+    def _save(self, result: "Result", *, last: bool = False) -> None:
         from ..results import storage
 
-        if self._output is None or self._would_erase(result):
+        if self._output is None or self._would_erase(result) or is_stream(self._output) != last:
             return
         try:
             storage.save(result, self._output)
@@ -171,6 +172,9 @@ class Job:
             self._tell("the timed re-runs were interrupted. The script had finished, and its profile is complete.")
 
     def _report(self, session: "Session", *, failed: bool = False) -> None:
+        if self._output is not None and is_stream(self._output):  # It cannot take a profile back, so it gets the last.
+            with self._reported("saving the profile", loses=True), self._script.unshadowed():
+                self._save(self._completed(session), last=True)
         if self._leads:
             with self._reported("writing the summary"), self._script.unshadowed():
                 from ..views.text import summary

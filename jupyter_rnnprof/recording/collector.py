@@ -155,8 +155,8 @@ class Collector:
         for tap in self._taps:
             tap.detach()
 
-    def write(self, path: str | os.PathLike[str], steps: int, batches: Sequence[Batch], notes: Sequence[str]) -> None:
-        """Write the file, all of it or none. ``batches`` gives dense recurrent calls their lengths."""
+    def write(self, path: str | os.PathLike[str], steps: int, batches: Sequence[Batch], notes: Sequence[str]) -> int:
+        """Write the file, all of it or none, and give its size. ``batches`` has dense recurrent calls' lengths."""
         from safetensors import SafetensorError
         from safetensors.torch import save_file
 
@@ -182,11 +182,10 @@ class Collector:
         manifest = Manifest(torch.__version__, platform.machine(), __version__, tuple(calls), checksums, tuple(notes))
         with replacing(path) as scratch:
             try:
-                mode = scratch.stat().st_mode
                 save_file(tensors, scratch, metadata_for(manifest))
-                scratch.chmod(mode)  # The library makes a file that only its owner can read.
             except SafetensorError as error:
                 raise InputError(f"{path} cannot be written: {error}. Choose another folder.") from None
+            return scratch.stat().st_size
 
     def _batch_of(self, call: Call, batches: Sequence[Batch]) -> Batch | None:
         """The step's batch, if exactly one has the shape of this dense recurrent call."""

@@ -100,8 +100,8 @@ class Recorder:
             return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
         # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
         batches = result.batches if result is not None and len(result.sequence_ratios) == 1 else ()
-        self._collector.write(self.path, steps, batches, notes)
-        layers, mebibytes = len({call.layer for call in calls.values()}), os.path.getsize(self.path) / 2**20
+        size = self._collector.write(self.path, steps, batches, notes)
+        layers, mebibytes = len({call.layer for call in calls.values()}), size / 2**20
         what = f"{plural(len(calls), 'call')} of {plural(layers, 'layer')}"
         return " ".join([f"Recorded {what} in {self.path} ({mebibytes:,.2f} MiB).", *notes])
 

@@ -15,6 +15,7 @@ DEVICE_SHARE = 0.8
 CONTEXT_BYTES = 1 << 30  # What a process takes of a GPU before its first tensor, with room for its kernels.
 _THREAD_BYTES = 32 << 20  # Stacks count against the limit, though they are hardly touched.
 
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # Where control groups keep their limit and their use, and which part of that use is cache that can be dropped.
 _GROUPS = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -28,7 +29,7 @@ def free_bytes() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    for line in Path("/proc/self/cgroup").read_text().splitlines() if Path("/proc/self/cgroup").exists() else ():
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controller, name = line.split(":", 2)
         if controller in _GROUPS:
             root, *files, cache = _GROUPS[controller]

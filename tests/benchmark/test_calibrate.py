@@ -173,12 +173,27 @@ def test_no_row_is_shorter_than_the_model_takes(monkeypatch):
     assert min(min(lengths) for lengths, _ in model.asked) == 7
 
 
-def test_a_gpu_model_is_never_given_a_longer_row_than_it_has_taken(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: None)
-    model = PricedModel(Clock(monkeypatch), dense, device="cuda", longest=SEEN[0].width)
-    calibrate(model, [], SEEN)
-    assert measure(model, [], epoch_of(rows=ROWS * 2)) is None
-    assert max(width for _, width in model.asked) == model.longest
+@pytest.mark.parametrize(("position_bytes", "most"), [(1 << 20, SEEN[0].padded_positions), (1 << 13, 1 << 14)])
+def test_no_batch_is_larger_than_the_runs_own_unless_it_takes_little_memory(monkeypatch, position_bytes, most):
+    model = PricedModel(Clock(monkeypatch), head)
+    model.position_bytes = position_bytes
+    assert calibrate(model, [], SEEN).predict(epoch_of()).seconds == pytest.approx(real_epoch(head), rel=0.05)
+    assert most / 2 < max(len(lengths) * width for lengths, width in model.asked) <= most
+
+
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+def test_batches_that_do_not_fit_in_memory_are_scaled_down(monkeypatch, error):
+    def cost(lengths, width):
+        if len(lengths) * width > 2000:
+            raise error
+        return dense(lengths, width)
+
+    calibration = calibrate(PricedModel(Clock(monkeypatch), cost), [], SEEN)
+    assert calibration.predict(epoch_of()).seconds == pytest.approx(real_epoch(dense), rel=0.05)
+    assert "free memory" in calibration.notes[0]
+    found = measure(PricedModel(Clock(monkeypatch), cost), [], epoch_of("fixed"))
+    assert found.extrapolated
+    assert found.low < real_epoch(dense, "fixed") < found.high
 
 
 def test_a_model_is_calibrated_without_lengths_but_not_on_the_meta_device(monkeypatch):
