@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/python labextension/hatch_build.py check
 
-# Needs only torch, numpy and pytest, in whichever Python has the GPU build.
+# Needs only torch, numpy, psutil, cloudpickle and pytest, in whichever Python has the GPU build.
 cuda-check:
 	RNNPROF_REQUIRE_CUDA=1 $(PYTHON) -m pytest tests/cuda
 

@@ -30,7 +30,7 @@ FilePath = str | os.PathLike[str]
 def profile(*, lengths: Any = None, pad_id: int | None = None, rerun: bool = True) -> "Profile":
     """Watch whatever models run inside a ``with`` block, without changing them.
 
-    The first two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
+    Two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
 
     Waste and predictions come from calling the model again in a child process, unless ``rerun=False``.
@@ -42,7 +42,12 @@ def profile(*, lengths: Any = None, pad_id: int | None = None, rerun: bool = Tru
 
 def load(path: FilePath) -> "Profile":
     """A saved profile, or the merge of a folder with one for each rank."""
-    return Profile(_SavedRun(read_profile(path)))
+    return of_result(read_profile(path))
+
+
+def of_result(result: Result) -> "Profile":
+    """A profile that runs nothing again."""
+    return Profile(_SavedRun(result))
 
 
 class _SavedRun:

@@ -98,15 +98,17 @@ class Job:
 
     def _stopped(self) -> None:
         """The job may be killed while the model is probed, or run for days after ``--steps``, so it is saved now."""
-        if self._session is None or os.getpid() != self._process:
+        session = self._session
+        if session is None or os.getpid() != self._process:
             return
-        with self._termination.deferred(), self._reported("saving the counts"), self._script.unshadowed():
-            self._save(self._completed(self._session, probe=False))
-        if not self._ending:
-            with self._termination.deferred():
-                self._save_all(self._session)
-            if self._saved and self._leads:
-                self._tell(f"stopped watching after --steps {self._args.steps}, and saved {self._saved}.")
+        with nullcontext() if self._ending else self._termination.deferred():
+            with self._reported("saving the counts"), self._script.unshadowed():
+                self._save(self._completed(session, probe=False))
+            if self._ending:
+                return
+            self._save_all(session)
+        if self._saved and self._leads:
+            self._tell(f"stopped watching after --steps {self._args.steps}, and saved {self._saved}.")
 
     def _terminated(self) -> None:
         if not self._ending and self._session is not None:

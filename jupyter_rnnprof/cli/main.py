@@ -39,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
-            module = import_module(f".{name}", __package__)
+            try:
+                module = import_module(f".{name}", __package__)
+            except ModuleNotFoundError as error:
+                parser.exit(2, f"rnnprof: {name} needs {error.name}. Install this package with its dependencies.\n")
             module.configure(command)
             own = 1 + getattr(module, "own_words", len)(words[1:])
     args, unknown = parser.parse_known_args(words[:own], argparse.Namespace(rest=words[own:]))

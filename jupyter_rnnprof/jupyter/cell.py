@@ -6,7 +6,7 @@ import sys
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from ..api import Profile
+from ..api import Profile, of_result
 from ..recording.flags import recorder_for
 from ..session import Session
 from ..support.errors import InputError
@@ -73,8 +73,8 @@ class ProfiledCell:
             try:
                 self._measure()
             except KeyboardInterrupt:
-                _tell("the measurements were interrupted. The cell had finished, and its profile is complete.")
-                self._show(run)
+                _tell("the measurements were interrupted. The cell had finished, and its counts are complete.")
+                self._show(of_result(self._session.snapshot()))
                 raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
         self._show(run)
 

@@ -12,8 +12,8 @@ from .rewriting import Rewriter, plain_source
 
 _HELP = f"""Profile the PyTorch models that this cell runs: FLOPs, padding waste, time, and packed against dense.
 
-The cell runs once, as it would without this line, and no model needs naming. Afterwards private copies of the
-models are timed, and the panel is shown. After an error or an interrupt you get the profile up to that point.
+The cell runs once, as it would without this line, and no model needs naming. Afterwards the models are
+timed in a child process, and the panel is shown. After an error or an interrupt you get the profile up to that point.
 
 {flags.manual()}
 example:

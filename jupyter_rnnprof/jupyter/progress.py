@@ -21,7 +21,7 @@ class ProgressBar:
     def __init__(self, shell: InteractiveShell) -> None:
         # A widget would be saved with the notebook, and would read "model not found" once closed.
         self._output = uuid.uuid4().hex if getattr(shell, "kernel", None) is not None else None
-        self._terminal = sys.stderr if sys.stderr.isatty() else None  # Kept, because re-runs silence sys.stderr.
+        self._terminal = sys.stderr if sys.stderr.isatty() else None
         self._painted_at = time.monotonic()
         self._line = ""
 
@@ -45,9 +45,10 @@ class ProgressBar:
         self._painted_at = time.monotonic()
 
     def _paint(self, line: str, bundle: dict[str, str]) -> None:
+        # Set first, so that an interrupt just after the painting leaves no bar behind.
+        before, self._line = self._line, line
         if self._output is not None:
-            display(bundle, raw=True, display_id=self._output, update=bool(self._line))
+            display(bundle, raw=True, display_id=self._output, update=bool(before))
         elif self._terminal is not None:
-            self._terminal.write(f"\r{line:<{len(self._line)}}\r")
+            self._terminal.write(f"\r{line:<{len(before)}}\r")
             self._terminal.flush()
-        self._line = line

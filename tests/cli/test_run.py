@@ -160,3 +160,18 @@ def test_a_mistyped_flag_gets_one_line(capsys, words):
     (line,) = capsys.readouterr().err.splitlines()
     assert words.split()[0] in line
     assert line.endswith("See rnnprof run --help.")
+
+
+def test_without_reruns_the_forward_runs_once_and_a_pipe_gets_one_profile(tmp_path):
+    hook = "torch.nn.Linear.forward = lambda self, x, lengths: open('calls', 'a').write('x') and x @ self.weight.T"
+    (tmp_path / "train.py").write_text(f"import torch\n{hook}\ntorch.nn.Linear(3, 5)(torch.ones(2, 4, 3), [4, 2])")
+    done = execute(tmp_path, *PROFILER, "--no-rerun", "-o", "/dev/stdout", "train.py")
+    (tmp_path / "run.json").write_text(done.stdout)
+    assert (storage.read(tmp_path / "run.json").forward.macs, (tmp_path / "calls").read_text()) == (120, "x")
+
+
+def test_a_command_that_needs_a_missing_package_names_it(tmp_path):
+    bare = BARE_PROFILER[2].replace("IPython", "nbformat")
+    done = execute(tmp_path, sys.executable, "-c", bare, "report", "run.json")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "report needs nbformat" in done.stderr

@@ -1,4 +1,4 @@
-"""The CUDA check. It needs only torch, numpy and pytest; `make cuda-check` runs it, and fails if there is no GPU."""
+"""The CUDA check. It needs no Jupyter; `make cuda-check` runs it, and fails if there is no GPU."""
 
 import os
 

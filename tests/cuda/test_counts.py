@@ -111,3 +111,27 @@ def test_reruns_leave_gradients_and_random_numbers_alone(device, packs):
     assert {"packed", "dense"} <= set(run.compare(budget=1.0).seconds)
     assert run.what_if(LENGTHS * 8, batch_size=4).seconds > 0
     assert all(map(torch.equal, state(), before))
+
+
+class Entities(Tagger):
+    """At a narrower width, its positions are past the end."""
+
+    def forward(self, tokens, places):
+        states = super().forward(tokens)
+        return states[torch.arange(len(tokens), device=tokens.device), places] @ states.mT
+
+
+def test_no_rerun_uses_this_processs_device_or_gives_a_kernel_a_bad_index(device):
+    model, args = Entities().to(device), moved((ids(), torch.tensor([8, 0, 5, 0])), device)
+    with rp.profile() as run:
+        model(*args).sum().backward()
+
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"] if device.type == "cuda" else None
+
+    before = allocations()
+    run.compare(budget=0.5)
+    run._session.calibrate(budget=0.5)
+    assert allocations() == before
+    assert not any("crashed" in note or "failed" in note for note in run.notes)
+    assert model(*args).isfinite().all()

@@ -21,6 +21,7 @@ rnn = nn.GRU(3, 8, batch_first=True)
 packed = nn.utils.rnn.pack_padded_sequence(x, [6, 4, 2, 1], batch_first=True)
 """
 LINEAR_MACS = 4 * 6 * 3 * 5
+TIMED_PARTS = ("benchmark.compare._compare", "benchmark.calibrate.calibrate")
 QUICK = "%%rnnprof -o run --no-compare\n"
 
 
@@ -198,7 +199,7 @@ def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
     assert kernel.value("run.forward.macs") == str(13 * 3 * 512 * (3 + 512 + 3 * 1024))
 
 
-@pytest.mark.parametrize("part", ["session.Watcher", "session.compare", "session.calibrate", "api.Profile.panel"])
+@pytest.mark.parametrize("part", ["session.Watcher", *TIMED_PARTS, "api.Profile.panel"])
 def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, part):
     kernel.run(
         f"patches = [mock.patch('jupyter_rnnprof.{part}', side_effect=OSError('our fault')), "
@@ -207,7 +208,7 @@ def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, part):
     reply = kernel.run("%%rnnprof --budget 0.05\nrnn(packed)\n'done'")
     kernel.run("mock.patch.stopall()")
     assert (reply.status, reply.results) == ("ok", ["'done'"])
-    assert len(reply.panels) == (part in ("session.compare", "session.calibrate"))
+    assert len(reply.panels) == (part in TIMED_PARTS)
     report = " ".join((reply.panels[0]["text/plain"] if reply.panels else reply.stderr).split())
     assert re.search(r"(The profiler failed while timing [\w ]+: |rnnprof: [\w ]+ failed \()OSError: our fault", report)
     assert ("Forward" in reply.stdout) == (part == "api.Profile.panel")
@@ -279,3 +280,52 @@ def test_unloading_leaves_nothing_and_reloading_doubles_nothing(kernel):
     kernel.run("%load_ext jupyter_rnnprof\n%reload_ext jupyter_rnnprof")
     assert kernel.value(registered) == "(1, 1)"
     assert len(kernel.run(QUICK + "model(x);").panels) == 1
+
+
+NOISY = """
+import logging, sys, ipywidgets
+from IPython.display import display
+log, stream, label = logging.Logger("model"), sys.stdout, ipywidgets.Label()
+log.addHandler(logging.StreamHandler(sys.stderr))
+class Noisy(nn.Linear):
+    def forward(self, x, lengths):
+        print("printed", file=stream, flush=True)
+        log.error("logged")
+        display("displayed")
+        label.value += "x"
+        return super().forward(x) @ x.mT
+noisy = Noisy(3, 3)
+"""
+
+
+@pytest.mark.parametrize(("flag", "useful"), [("--budget 0.1", 9 * 13 + 3 * 57), ("--no-rerun", None)])
+def test_a_rerun_shows_nothing_in_the_notebook(kernel, flag, useful):
+    kernel.run(NOISY)
+    reply = kernel.run(f"%%rnnprof -o run {flag}\nnoisy(x, torch.tensor([6, 4, 2, 1]));")
+    assert (reply.status, reply.stdout, reply.stderr) == ("ok", "printed\n", "logged\n")
+    assert sum("displayed" in data["text/plain"] for data in reply.displays) == 1
+    assert kernel.value("run.forward.useful_macs, label.value") == f"({useful}, 'x')"
+
+
+@pytest.mark.parametrize("flag", ["", "-o run"])
+def test_running_a_cell_again_frees_the_old_model(kernel, flag):
+    kernel.run("import gc, torch.multiprocessing.reductions as shared\nweights = []")
+    for _ in range(3):
+        reply = kernel.run(
+            f"%%rnnprof {flag} --no-compare\nbuilt = nn.GRU(3, 8)\nbuilt(packed)\n"
+            "weights.append(shared.StorageWeakRef(built.weight_hh_l0.untyped_storage()))"
+        )
+        assert len(reply.panels) == 1
+    kernel.run("gc.collect();")
+    assert kernel.value("[weight.expired() for weight in weights]") == "[True, True, False]"
+
+
+def test_an_interrupt_during_the_probes_shows_the_counts_and_starts_no_other(kernel, tmp_path):
+    kernel.run(
+        "import os\nhome = os.getpid()\nclass Stuck(nn.Linear):\n    def forward(self, x, lengths):\n"
+        f"        if os.getpid() != home:\n            open({str(tmp_path / 'probes')!r}, 'a').write('x')\n"
+        "            os.kill(home, 2), time.sleep(3600)\n        return super().forward(x)"
+    )
+    reply = kernel.run("%%rnnprof -o run\nStuck(3, 5)(x, [6, 4, 2, 1]);")
+    assert (reply.errors, (tmp_path / "probes").read_text()) == (["KeyboardInterrupt"], "x")
+    assert f"{2 * LINEAR_MACS} FLOP" in reply.panels[0]["text/plain"]

@@ -116,9 +116,9 @@ def test_a_model_that_cannot_be_carried_keeps_what_needs_none_of_its_code(monkey
 
 def test_a_model_whose_copy_would_not_fit_is_not_carried(monkeypatch):
     never_fork(monkeypatch)
-    monkeypatch.setattr(memory, "room_on", lambda device: 1000)
+    monkeypatch.setattr(memory, "room_on", lambda device: 1024)
     run = profiled(Scores(), floats())
-    assert "a copy of it does not fit in the 1,000 B that cpu has to spare" in run.notes[0]
+    assert "a copy of it does not fit in the 1.00 KiB that cpu has to spare" in run.notes[0]
 
 
 WITH_ACCELERATOR = """

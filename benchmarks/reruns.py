@@ -1,0 +1,127 @@
+"""What the child process costs, and whether its times are the parent's: the same step in each, interleaved.
+
+python benchmarks/reruns.py [--rounds 15]
+"""
+
+import argparse
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+from overhead import WORDS, CellLoop, Tagger, batches
+from torch import Tensor, nn
+
+import jupyter_rnnprof as rp
+from jupyter_rnnprof.rerun import child
+
+RUNS = 4  # In each round; the first is left out.
+
+
+class Encoder(nn.Module):
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, width, padding_idx=0)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, layers)
+
+    def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        return self.encoder(self.embed(ids), src_key_padding_mask=ids == 0)
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "BiLSTM tagger, dense": partial(Tagger, packed=False),
+    "BiLSTM tagger, packed": partial(Tagger, packed=True),
+    "LSTMCell loop": CellLoop,
+    "Transformer": partial(Encoder, 128, 2),
+}
+
+
+def step_seconds(model: nn.Module, ids: Tensor, lengths: Tensor, progress: object = None) -> float:
+    times = []
+    for _ in range(RUNS):
+        model.zero_grad()
+        start = time.perf_counter()
+        model(ids, lengths).sum().backward()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def agreement(name: str, rounds: int) -> str:
+    """The child's time over the parent's: the median of the rounds, and its quartiles."""
+    model, (ids, lengths, _) = MODELS[name](), batches(1)[0]
+    with rp.profile() as run:
+        model(ids, lengths).sum().backward()
+    step = partial(step_seconds, model, ids, lengths)
+    with child.one_child():
+        ratios = [run._session._child.run(step) / step() for _ in range(rounds)]
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
+def nothing(progress: object) -> None:
+    pass
+
+
+def start_seconds() -> float:
+    with rp.profile() as run:
+        pass
+    start = time.perf_counter()
+    run._session._child.run(nothing)
+    return time.perf_counter() - start
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """Of this process and its children together, with shared pages counted once."""
+    done, samples = threading.Event(), [0]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            try:
+                family = (psutil.Process(), *psutil.Process().children())
+                samples.append(sum(process.memory_full_info().pss for process in family))
+            except psutil.Error:
+                continue
+
+    (watcher := threading.Thread(target=watch)).start()
+    work()
+    done.set()
+    watcher.join()
+    return max(samples)
+
+
+def memory(build: Callable[[], nn.Module]) -> str:
+    model, data, run = build(), batches(4), rp.profile()
+
+    def cell() -> None:
+        with run:
+            for ids, lengths, _ in data:
+                model(ids, lengths).sum().backward()
+
+    own, verdict = peak_bytes(cell), peak_bytes(run.verdict)
+    return f"{own / 1e9:.2f} GB, then {verdict / 1e9:.2f} GB: {verdict / own:.2f}x"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    rounds = parser.parse_args().rounds
+    print("Peak memory of the cell, and of its verdict")
+    print("  tagger:", memory(partial(Tagger, packed=False, hidden=512)))
+    print("  Transformer:", memory(partial(Encoder, 256, 6)))
+    for kind in ("forked", "fresh"):
+        child.can_fork = partial(bool, kind == "forked")
+        print(f"A {kind} child starts in {statistics.median(start_seconds() for _ in range(3)):.2f} s")
+        for name in MODELS:
+            figures = []
+            for threads in (1, 2):
+                torch.set_num_threads(threads)
+                figures.append(agreement(name, rounds))
+            print(f"  {name}, at one thread and at two: {', '.join(figures)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
