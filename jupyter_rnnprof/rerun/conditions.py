@@ -17,6 +17,7 @@ from ..support import torch_internals
 from ..support.formatting import one_line
 from . import memory
 from .errors import ChildLost
+from .forking import flushes_denormals
 from .serving import Task, still_alive
 
 # Those that choose a kernel or a tensor's type, by their paths in torch: attributes, then pairs of functions.
@@ -60,7 +61,7 @@ class Conditions:
     def now(cls, devices: tuple[torch.device, ...], allowance: int) -> "Conditions":
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() and devices else None
         settings = {path: _read(path) for path in (*_FLAGS, *_SETTERS)}
-        return cls(settings, sys.float_info.min / 2 == 0, devices, gpu, allowance)
+        return cls(settings, flushes_denormals(), devices, gpu, allowance)
 
     def run(self, task: Task, *, progress: Callable[[float], None]) -> Any:
         """Only for a child: nothing is put back."""

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
@@ -24,6 +23,7 @@ from ..support.guards import ProfilerError
 from . import channel, memory, serving
 from .channel import Reply
 from .errors import ChildLost
+from .forking import fork
 from .isolation import isolate
 
 _TICK = 0.1  # Waits are counted in these, so that time in which this process is suspended is not held against a child.
@@ -105,8 +105,8 @@ class ChildProcess:
             raise ChildLost(f"no process could be started for it ({one_line(error)})") from None
 
     def _fork(self, requests: FileIO, replies: FileIO) -> psutil.Process:
-        with gc_paused(), warnings.catch_warnings(action="ignore"), _tokenizers_quiet():
-            if not (child := os.fork()):
+        with gc_paused():
+            if not (child := fork()):
                 self._become_child(requests, replies)
         return psutil.Process(child)
 
@@ -145,20 +145,6 @@ def _cause(status: int | None) -> str:
     if status >= 0:
         return f"exit status {status}"
     return f"{signal.strsignal(-status)}{', as for lack of memory' * (-status == 9)}".lower()
-
-
-@contextmanager
-def _tokenizers_quiet() -> Iterator[None]:
-    """Hugging Face's tokenizers print from inside ``fork`` unless this is set, before any stream can be redirected."""
-    name = "TOKENIZERS_PARALLELISM"
-    if name in os.environ:
-        yield
-        return
-    os.putenv(name, "false")
-    try:
-        yield
-    finally:
-        os.unsetenv(name)
 
 
 @contextmanager

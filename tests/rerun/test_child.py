@@ -1,6 +1,7 @@
 """The child process: where the user's code runs, what its failures cost, and when it ends."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -59,6 +60,21 @@ def test_one_child_does_every_rerun_with_the_users_settings(forks, tmp_path, mon
     assert (seen(), calls, run.notes) == ({str((pid, *conditions()[1:]))}, [1], ())
     del run
     assert children() == others
+
+
+def test_a_forked_worker_can_profile_too():
+    def work():
+        torch.set_num_threads(1)
+        os._exit(profiled(Scores(), floats()).forward.useful_macs != USEFUL)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.ones(1 << 20).sum()
+    (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+    torch.set_num_threads(threads)
+    worker.join(120)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_measure_runs_in_the_child_and_says_why_it_failed(tmp_path, monkeypatch):
