@@ -66,9 +66,9 @@ class Session:
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
         end_idle_child()
         self._ranks, self._watcher = ranks or this_rank(), Watcher(self._options, home)
+        self._watcher.start()  # From here on, Ctrl-C waits for the user's code.
         if self._recorder is not None:
             self._recorder.__enter__()
-        self._watcher.start()
 
     def stop(self, error: BaseException | None = None) -> None:
         """``error`` is what ended the user's code, if anything did."""

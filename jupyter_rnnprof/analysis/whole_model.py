@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..capture.hooks.compiled import compiled_code_runs_eagerly
 from ..capture.ledger.groups import CallGroup
 from ..capture.naming.layers import LayerId, LayerNames
 from ..rerun.errors import CannotRerun
@@ -113,7 +114,7 @@ class WholeModel:
     @contextmanager
     def rerunning(self) -> Iterator[Prepare]:
         """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
-        with torch.compiler.set_stance("force_eager"):
+        with compiled_code_runs_eagerly():
             yield partial(self._prepare, self._rehearsed(), set())
 
     def _rehearsed(self) -> list[ModelRunner]:
@@ -142,8 +143,9 @@ class WholeModel:
             raise CannotRerun("it no longer does the work that it did in the run")
         if stage.backward:
             runner.reset()
-            if roots := roots_of(runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))):
-                runner.rehearse_backward(roots)
+            with compiled_code_runs_eagerly():
+                if roots := roots_of(runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))):
+                    runner.rehearse_backward(roots)
 
     def _prepare(
         self, runners: list[ModelRunner], checked: set[tuple[int, BatchShape]], lengths: Sequence[int], width: int

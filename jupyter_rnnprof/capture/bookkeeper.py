@@ -10,7 +10,7 @@ from ..rerun.sample import is_training
 from ..results.notes import NoteKind
 from ..rules.recurrent import is_packed_call
 from ..rules.work import Work
-from ..support import frames, torch_internals
+from ..support import torch_internals
 from ..support.nesting import first_shape, tensors_in
 from .hooks.call_log import CallLog
 from .hooks.graph import Mark
@@ -52,7 +52,6 @@ class Bookkeeper(Observer):
             stats = ledger.stats_of(call.layer)
             if not stats.hooked:
                 stats.hooked, stats.input_shape = True, first_shape(call.args)
-                self._note_if_compiled()
             stats.calls += 1
             call.began = perf_counter()
             ledger.timeline.switch(call.layer)
@@ -95,10 +94,8 @@ class Bookkeeper(Observer):
         ledger, call_log = self._window.ledger, self._stack.call_log
         if layer is not self._stack.layer and not self._stack.covered:
             stats = ledger.stats_of(layer)
-            if not stats.calls:
-                self._note_if_compiled()
-                if not call.dispatched:
-                    stats.input_shape, stats.output_shape = first_shape(inputs), first_shape(call.output)
+            if not stats.calls and not call.dispatched:
+                stats.input_shape, stats.output_shape = first_shape(inputs), first_shape(call.output)
             stats.calls += not call.dispatched or stats.last_call_log is not call_log
             stats.last_call_log = call_log
             if call.start is None:
@@ -110,11 +107,15 @@ class Bookkeeper(Observer):
         if work.widths:
             self._log_recurrent(layer, call, inputs, work, mark)
 
-    def uncounted(self, name: str) -> None:
+    def uncounted(self, name: str, weightless: bool = False) -> None:
         ledger = self._window.ledger
         ledger.uncounted[name] += 1
-        if not self._stack.is_ours() and torch_internals.current_node() is None:
+        # Without weights it is a transform in a prefetching thread, and no part of the model's time.
+        if not weightless and not self._stack.is_ours() and torch_internals.current_node() is None:
             ledger.timeline.other_threads = True
+
+    def ran_eagerly(self) -> None:
+        self._window.ledger.notes.add(NoteKind.TIMING, _EAGER)
 
     def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
         kind, whose = (NoteKind.OWN_FAILURE, "profiler's own ") if built_in else (NoteKind.USERS_RULE, "")
@@ -234,7 +235,3 @@ class Bookkeeper(Observer):
                 logged = ledger.recurrent.add(layer, mode, accelerated, inputs, work, self._stack.call_log)
                 if mark is not None:
                     mark.payload = logged.layer
-
-    def _note_if_compiled(self) -> None:
-        if any(frame.f_code.co_name == "compile_wrapper" for frame in frames.stack()):
-            self._window.ledger.notes.add(NoteKind.TIMING, _EAGER)

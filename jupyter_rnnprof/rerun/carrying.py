@@ -45,7 +45,7 @@ def carried(task: Task, names: ModuleNames) -> Iterator[bytes]:
             return super().reducer_override(one) if reduced is NotImplemented else reduced
 
     with ExitStack() as files:
-        with _refusing(), torch_internals.unobserved():
+        with _refusing(), torch_internals.functions_off():
             path = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="rnnprof-")), "task")
             torch.save(
                 (task, cargo), path, SimpleNamespace(__name__="pickle", Pickler=Pickler), pickle.HIGHEST_PROTOCOL

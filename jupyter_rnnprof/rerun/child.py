@@ -27,7 +27,7 @@ PATIENCE_SECONDS = 20.0  # Of silence, before a child is taken to have hung; mor
 
 # The one child that is waiting for more work. An idle child keeps old pages or a copy of the model in memory.
 _idle: list[tuple["weakref.ref[Child]", ChildProcess]] = []
-_blocks: list[None] = []  # One for each ``one_child`` block that is open.
+_blocks: set[object] = set()  # One for each ``one_child`` block that is open.
 
 
 class ChildTask(Protocol[T_co]):
@@ -45,11 +45,12 @@ def can_fork() -> bool:
 @contextmanager
 def one_child() -> Iterator[None]:
     """One process serves the block. Afterwards it stays for a while only if the user cannot miss its memory."""
-    _blocks.append(None)
+    block = object()
     try:
+        _blocks.add(block)
         yield
     finally:
-        _blocks.pop()
+        _blocks.discard(block)
         if not _blocks and (process := _take_idle(lambda owner: owner is None or owner.is_costly())):
             process.end()
 

@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from io import FileIO
 from time import monotonic
 from typing import Any, NoReturn
@@ -20,6 +20,7 @@ import psutil
 from ..support.formatting import one_line
 from ..support.garbage import gc_paused
 from ..support.guards import ProfilerError
+from ..support.interrupts import interrupts_held
 from . import channel, memory, serving
 from .channel import Reply
 from .errors import ChildLost
@@ -73,7 +74,7 @@ class ChildProcess:
         if self._process is None or self._parent != os.getpid():
             return
         if not self._ended.is_set():
-            with suppress(psutil.Error):
+            with interrupts_held(), suppress(psutil.Error):
                 for process in (*self._process.children(recursive=True), self._process):
                     with suppress(psutil.Error):
                         process.kill()
@@ -93,7 +94,7 @@ class ChildProcess:
 
     def _start(self) -> None:
         try:
-            with _interrupts_held():
+            with interrupts_held():
                 (inbox, requests), (replies, outbox) = os.pipe(), os.pipe()
                 self._requests, replied = FileIO(requests, "w"), FileIO(replies, "r")
                 with FileIO(inbox, "r") as their_requests, FileIO(outbox, "w") as their_replies:
@@ -145,8 +146,3 @@ def _cause(status: int | None) -> str:
     if status >= 0:
         return f"exit status {status}"
     return f"{signal.strsignal(-status)}{', as for lack of memory' * (-status == 9)}".lower()
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    yield

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..support import torch_internals
+from ..support.interrupts import interrupts_held
 from ..support.nesting import rebuild
 from ..support.torch_internals import unwrapped
 from .axes import Roles, SequenceAxis
@@ -88,7 +89,8 @@ class KeptModel:
         return source
 
     def __getstate__(self) -> dict[str, Any]:
-        replica = replicate(self._source(), self._names)
+        with interrupts_held():  # It switches torch's gradient modes.
+            replica = replicate(self._source(), self._names)
         return {"_replica": replica, "_names": self._names, "_training": self._training}
 
 

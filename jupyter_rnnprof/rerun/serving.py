@@ -42,7 +42,7 @@ def serve(requests: FileIO, replies: FileIO, load: Load, *, forked: bool) -> NoR
     _replies, _forked = replies, forked
     waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     listen, work = lambda: _listen(requests, waiting), lambda: _work(waiting, load)
-    # OpenMP can hang in the thread that forked, whose pool is gone. A new thread gets a new pool, and no mode or autocast.
+    # The thread that forked has the user's modes and autocast, and perhaps an OpenMP pool that is gone.
     first, second = (listen, work) if forked else (work, listen)
     replies.write(channel.GREETING)
     threading.Thread(target=_then_exit, args=(second,), daemon=True).start()

@@ -299,6 +299,12 @@ def packed_weights(module: nn.Module) -> list[Any]:
     return [value for value in values if type(value) is _C.ScriptObject]
 
 
+def may_have_weights(module: nn.Module) -> bool:
+    """Of its own. A ``DataParallel`` replica holds them as plain tensors, and a quantised layer as opaque objects."""
+    hidden = isinstance(module, torch.jit.ScriptModule) or vars(module).get("_is_replica") or packed_weights(module)
+    return bool(hidden or module._parameters)
+
+
 def compiled_target(module: nn.Module) -> nn.Module | None:
     """The model inside a ``torch.compile`` wrapper."""
     return module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None

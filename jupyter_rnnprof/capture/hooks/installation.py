@@ -98,7 +98,8 @@ class Hooks:
                 if self.stack.is_ours():
                     self.counter.modules.enter(module, args, sys._getframe(1))
                 elif isinstance(module, torch.jit.ScriptModule) or module._parameters or not list(module.children()):
-                    self._observer.uncounted(f"{type(module).__name__} in another thread")
+                    weightless = not torch_internals.may_have_weights(module)
+                    self._observer.uncounted(f"{type(module).__name__} in another thread", weightless)
 
     def _after_module(self, module: nn.Module, args: Args, output: Any) -> None:
         if not is_dynamo_compiling() and self.state.active and self.stack.is_ours():

@@ -49,7 +49,7 @@ class Observer:
     def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         """A forward operator was found to belong to ``layer``, which need not be the one that is running."""
 
-    def uncounted(self, name: str) -> None:
+    def uncounted(self, name: str, weightless: bool = False) -> None:
         """Something that may be heavy ran, and its cost is unknown."""
 
     def ran_eagerly(self) -> None:

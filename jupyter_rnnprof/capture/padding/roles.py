@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ...rerun.axes import ArgumentRole, Roles
-from ...rerun.replica import CannotRerun
+from ...rerun.errors import CannotRerun
 from ...support import torch_internals
 from ...support.nesting import is_integers
 from .arguments import looks_like_mask

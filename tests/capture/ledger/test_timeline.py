@@ -306,6 +306,12 @@ def test_a_model_in_another_thread_is_not_time_outside_the_model(machine, monkey
     assert_untimed(run, NoteKind.OTHER_THREADS, "other threads")
 
 
+def test_a_transform_in_a_prefetching_thread_leaves_the_times_known():
+    with rp.profile() as run, ThreadPoolExecutor(1) as pool:
+        nn.Linear(1, 1)(pool.submit(nn.Tanh(), torch.ones(1)).result())
+    assert (run.timing.forward > 0, run.uncounted) == (True, {"Tanh in another thread": 1})
+
+
 def test_a_model_that_ran_only_in_another_thread_is_not_said_not_to_have_run():
     model = nn.Linear(1, 1)
     with rp.profile() as run, ThreadPoolExecutor(1) as pool:
