@@ -24,7 +24,7 @@ from ..support.interrupts import interrupts_held
 from . import channel, memory, serving
 from .channel import Reply
 from .errors import ChildLost
-from .forking import fork
+from .forking import fork, is_plain_thread, rest_openmp
 from .isolation import isolate
 
 _TICK = 0.1  # Waits are counted in these, so that time in which this process is suspended is not held against a child.
@@ -106,12 +106,13 @@ class ChildProcess:
             raise ChildLost(f"no process could be started for it ({one_line(error)})") from None
 
     def _fork(self, requests: FileIO, replies: FileIO) -> psutil.Process:
+        rested = rest_openmp()
         with gc_paused():
             if not (child := fork()):
-                self._become_child(requests, replies)
+                self._become_child(requests, replies, rested)
         return psutil.Process(child)
 
-    def _become_child(self, requests: FileIO, replies: FileIO) -> NoReturn:
+    def _become_child(self, requests: FileIO, replies: FileIO, rested: bool) -> NoReturn:
         try:
             for clear in (sys.settrace, sys.setprofile, threading.settrace, threading.setprofile):
                 clear(None)
@@ -119,7 +120,8 @@ class ChildProcess:
             isolate(keep=(requests.fileno(), replies.fileno()))
             gc.enable()
             assert self._load is not None
-            serving.serve(requests, replies, self._load, forked=True)
+            # This thread allocates as the parent does, with the same page faults. But it would hang on a lost pool.
+            serving.serve(requests, replies, self._load, forked=True, in_this_thread=rested and is_plain_thread())
         finally:
             os._exit(1)
 

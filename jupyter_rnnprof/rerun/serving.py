@@ -36,14 +36,13 @@ def in_child() -> bool:
     return _replies is not None
 
 
-def serve(requests: FileIO, replies: FileIO, load: Load, *, forked: bool) -> NoReturn:
+def serve(requests: FileIO, replies: FileIO, load: Load, *, forked: bool, in_this_thread: bool = True) -> NoReturn:
     """One thread waits on the parent, and another works."""
     global _replies, _forked
     _replies, _forked = replies, forked
     waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     listen, work = lambda: _listen(requests, waiting), lambda: _work(waiting, load)
-    # The thread that forked has the user's modes and autocast, and perhaps an OpenMP pool that is gone.
-    first, second = (listen, work) if forked else (work, listen)
+    first, second = (work, listen) if in_this_thread else (listen, work)
     replies.write(channel.GREETING)
     threading.Thread(target=_then_exit, args=(second,), daemon=True).start()
     _then_exit(first)

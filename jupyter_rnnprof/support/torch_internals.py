@@ -187,6 +187,14 @@ def drop_global_hooks() -> None:
             table.clear()
 
 
+def thread_state() -> tuple[object, ...]:
+    """What torch keeps for each thread, as far as it changes what an operator does."""
+    keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    modes = _dispatch_depth(), _C._len_torch_function_stack(), _C._is_torch_function_enabled()
+    gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), saved_tensors_hooked(), current_node()
+    return *map(repr, keys), modes, gradients, tracing(), in_functorch(), _C._autograd._profiler_enabled()
+
+
 def call_keywords(frame: FrameType) -> dict[str, Any]:
     """The keywords of the module call that runs its pre-hooks in ``frame``, which global hooks are not given."""
     keywords: dict[str, Any] = frame_variables(frame).get("kwargs", {})

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import psutil
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.lengths.batching import plan_epoch
@@ -21,7 +23,7 @@ from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.rerun import child, memory, runner, sample
 from jupyter_rnnprof.results.notes import NoteKind
 from jupyter_rnnprof.support.errors import InputError
-from tests.profiling import FEATURES, HIDDEN, LENGTHS, POSITIONS, by_name, floats, profiled
+from tests.profiling import FEATURES, HIDDEN, LENGTHS, POSITIONS, ROWS, WIDTH, by_name, floats, profiled
 from tests.rerun.models import PER_POSITION, USEFUL, Scores, children, logger, needs_fork, never_fork
 
 pytestmark = needs_fork
@@ -60,6 +62,28 @@ def test_one_child_does_every_rerun_with_the_users_settings(forks, tmp_path, mon
     assert (seen(), calls, run.notes) == ({str((pid, *conditions()[1:]))}, [1], ())
     del run
     assert children() == others
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        nullcontext,
+        torch.no_grad,
+        torch.inference_mode,
+        partial(torch.autocast, "cpu"),
+        partial(FlopCounterMode, display=False),
+        torch.autograd.graph.save_on_cpu,
+    ],
+)
+def test_the_block_in_which_a_profile_is_read_does_not_reach_its_reruns(block, tmp_path):
+    log, seen = logger(tmp_path / "log", lambda: threading.current_thread() is threading.main_thread())
+    with rp.profile() as run:
+        model = Scores(in_child=log)
+        model(floats()).sum().backward()
+    with block():
+        layers = by_name(run)
+    assert (run.forward.useful_macs, layers["model"].activation_bytes) == (USEFUL, ROWS * WIDTH * HIDDEN * 4)
+    assert seen() == {str(block is nullcontext)}
 
 
 def test_a_forked_worker_can_profile_too():

@@ -15,7 +15,7 @@ from ...support import torch_internals
 from ...support.nesting import tensors_in
 
 
-class _Memory(Enum):
+class _Contents(Enum):
     COMPUTED = auto()
     BLANK = auto()
     ZEROS = auto()
@@ -71,7 +71,7 @@ class Provenance:
     """Where the tensors came from, during one forward or backward of a function. It keeps none of them."""
 
     def __init__(self, inputs: Any) -> None:
-        self._memory = dict.fromkeys(_storages(inputs), _Memory.COMPUTED)
+        self._memory = dict.fromkeys(_storages(inputs), _Contents.COMPUTED)
         self._kernel_ran = False
         self.complete = True  # Else torch itself made tensors out of sight, as a nested backward pass does.
 
@@ -87,20 +87,20 @@ class Provenance:
         if effect is _Effect.WRITES_ANY:
             self.accept((args, kwargs, output))
         elif effect in (_Effect.ALLOCATES, _Effect.ALLOCATES_ZEROS, _Effect.MAKES):
-            states = {_Effect.ALLOCATES: _Memory.BLANK, _Effect.ALLOCATES_ZEROS: _Memory.ZEROS}
-            memory.update(dict.fromkeys(made, states.get(effect, _Memory.COMPUTED)))
+            states = {_Effect.ALLOCATES: _Contents.BLANK, _Effect.ALLOCATES_ZEROS: _Contents.ZEROS}
+            memory.update(dict.fromkeys(made, states.get(effect, _Contents.COMPUTED)))
         elif effect is _Effect.ZEROES:
-            memory.update(dict.fromkeys(_storages(args[:1]), _Memory.ZEROS))
+            memory.update(dict.fromkeys(_storages(args[:1]), _Contents.ZEROS))
         else:
             written = _storages(torch_internals.out_arguments(func, kwargs) if effect is _Effect.COMPUTES else args[:1])
             if made or written:  # A view reads nothing.
                 read = given if effect is _Effect.UPDATES else (storage for storage in given if storage not in written)
-                self._kernel_ran |= any(memory.get(storage) is _Memory.BLANK for storage in read)
-                memory.update(dict.fromkeys(made + written, _Memory.COMPUTED))
+                self._kernel_ran |= any(memory.get(storage) is _Contents.BLANK for storage in read)
+                memory.update(dict.fromkeys(made + written, _Contents.COMPUTED))
 
     def accept(self, value: Any) -> None:
         """Whatever work made these tensors is accounted for elsewhere."""
-        self._memory.update(dict.fromkeys(_storages(value), _Memory.COMPUTED))
+        self._memory.update(dict.fromkeys(_storages(value), _Contents.COMPUTED))
 
     def shows_kernel(self, results: Iterable[Tensor]) -> bool:
         return self._kernel_ran or any(map(self._is_unexplained, results))
@@ -109,6 +109,6 @@ class Provenance:
         if not torch_internals.is_readable(tensor) or not tensor.numel():
             return False
         state = self._memory.get(torch_internals.storage_of(tensor) or 0)
-        if state is _Memory.ZEROS:  # A kernel may add into them. To look would make the run wait for a device.
+        if state is _Contents.ZEROS:  # A kernel may add into them. To look would make the run wait for a device.
             return not tensor.is_cpu or bool(tensor.detach().count_nonzero())
-        return state is _Memory.BLANK or (state is None and self.complete)
+        return state is _Contents.BLANK or (state is None and self.complete)
