@@ -5,7 +5,7 @@ from fractions import Fraction
 from itertools import combinations, product
 
 import numpy as np
-from sympy import QQ
+from sympy import ZZ
 from sympy.polys.matrices import DomainMatrix
 
 from ..rerun.axes import SequenceAxis
@@ -178,11 +178,11 @@ def _solve(terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | 
     """The solution that uses the earliest terms, if there is one and the probes are enough to doubt it."""
     if data and not any(value for _, value in data):
         return Formula()
-    rows = [[*(QQ(int(seen.table.sum(term))) for term in terms), QQ(value)] for seen, value in data]
+    rows = [[*(ZZ(seen.sum(term)) for term in terms), ZZ(value)] for seen, value in data]
     if not rows:
         return None
-    reduced, pivots = DomainMatrix(rows, (len(rows), len(terms) + 1), QQ).rref()
+    reduced, denominator, pivots = DomainMatrix(rows, (len(rows), len(terms) + 1), ZZ).rref_den()
     if len(terms) in pivots or len(rows) - len(pivots) < SPARE_PROBES:
         return None
-    weights = [Fraction(int(row[-1].numerator), int(row[-1].denominator)) for row in reduced.to_list()]
+    weights = [Fraction(int(row[-1]), int(denominator)) for row in reduced.to_list()]
     return Formula(tuple((weight, terms[pivot]) for weight, pivot in zip(weights, pivots, strict=False) if weight))

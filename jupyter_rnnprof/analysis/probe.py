@@ -16,7 +16,7 @@ from ..rerun.axes import Roles
 from ..rerun.errors import CannotRerun
 from ..rerun.runner import ModelRunner, guard, roots_of
 from ..rerun.synthesis import BatchShape, arguments_at
-from ..results.formula import Shapes
+from ..results.formula import Shapes, Term
 from ..support import torch_internals
 from ..support.guards import ProfilerError, UserCodeError
 from ..support.nesting import first_shape
@@ -34,9 +34,16 @@ class ProbeCounts:
     clues: BatchClues
     opaque: bool  # Its backward can be counted only by running it.
     table: Shapes = field(init=False)
+    _sums: dict[Term, int] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.table = Shapes.of([(self.shape.widths, self.shape.lengths)])
+
+    def sum(self, term: Term) -> int:
+        """A term's value on this batch, which every layer's fit asks for."""
+        if term not in self._sums:
+            self._sums[term] = int(self.table.sum(term))
+        return self._sums[term]
 
 
 class _Probe(Observer):
