@@ -94,6 +94,7 @@ class Profile:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(self._session, _SavedRun):
             self._session.stop(error)
+            self._session.release_large_models(probe=error is None)
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and "_session" in vars(self):

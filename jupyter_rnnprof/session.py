@@ -77,15 +77,19 @@ class Session:
         if self._recorder is not None:
             self._recorder.__exit__()
         self._watcher.stop(error)
-        large = [model for model in self._models() if not model.small]
-        # A large model's weights are not held, so it is probed now, while its user surely still has it.
-        if error is None and large:
-            with OwnCode(_warn):
-                self.result()
-        for model in large:
-            model.release(_weakly(self._end_child))
         if failure := self._watcher.ledger.failure:
             _warn(failure)
+
+    def release_large_models(self, *, probe: bool = False) -> None:
+        """Their weights are not held from now on. To ``probe`` first is to do so while their user surely has them."""
+        large = [model for model in self._models() if not model.small]
+        try:
+            if probe and large:
+                with OwnCode(_warn):
+                    self.result()
+        finally:
+            for model in large:
+                model.release(_weakly(self._end_child))
 
     def release(self) -> None:
         """The user no longer holds the profile. Its panel may live on, but keeps no model and no batch alive."""

@@ -16,8 +16,8 @@ from ..capture.naming.layers import LayerId, LayerNames
 from ..capture.padding.claims import Axes
 from ..rerun.axes import SequenceAxis
 from ..rerun.child import Child
-from ..rerun.synthesis import BatchShape
 from ..results.formula import Formula, Shapes
+from .fidelity import OTHER_WORK, ReferenceProbe, reference_probe
 from .formulas import Fitter
 from .probe import ProbeCounts
 from .prober import Prober, ProbeSetup
@@ -49,8 +49,7 @@ class GroupAnalysis:
     setup: ProbeSetup | None = None  # Set if it could.
     position_bytes: float = 0.0  # Roughly the memory that a re-run takes for each position of its batch.
     least_length: int = 1  # The shortest first sequence that it was seen to accept.
-    # A small batch, and the MACs that the layers with a formula have on it: a later re-run must still give those.
-    reference: tuple[BatchShape, dict[str, int]] | None = None
+    reference: ReferenceProbe | None = None  # Set if the probes do the work that the real calls did.
 
 
 def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:
@@ -83,7 +82,9 @@ def _probe(group: CallGroup, names: LayerNames, progress: object) -> dict[str, A
     analysis = estimate(group)
     assert analysis.shapes is not None
     _GroupAnalyser(analysis, analysis.shapes, names).run()
-    found = {name: getattr(analysis, name) for name in ("setup", "least_length", "position_bytes", "reference")}
+    found = {
+        name: getattr(analysis, name) for name in ("setup", "obstacle", "least_length", "position_bytes", "reference")
+    }
     return {**found, "layers": {layer.name: figures for layer, figures in analysis.layers.items()}}
 
 
@@ -123,7 +124,6 @@ class _GroupAnalyser:
         self.prober = Prober(self.group.sample, names, self.trained is not None, widest)
         analysis.setup = self.prober.setup
         self._rows: list[tuple[ProbeCounts, int]] | None = None
-        self._fitted: list[LayerId] = []
 
     def run(self) -> None:
         self.whole = self.prober.like(self.prober.sample.axes)
@@ -139,9 +139,10 @@ class _GroupAnalyser:
             _backward_from_forward(tally, figures, self.group)
             if tally.backward and self.trained is not None:
                 self._backward(layer, tally, figures, self.trained)
-        if least := min(self.prober.probes, key=lambda seen: seen.shape.rows * sum(seen.shape.widths), default=None):
-            self.analysis.reference = least.shape, {layer.name: least.forward.get(layer, 0) for layer in self._fitted}
-        if self.whole is not None:
+        self.analysis.reference = reference_probe(self.prober, self.group, self.whole)
+        if self.analysis.reference is None:
+            self.analysis.obstacle = OTHER_WORK
+        elif self.whole is not None:
             for layer in self.whole.outputs:
                 self._shape_and_memory(layer, self.analysis.layers.setdefault(layer, _idle()), self.whole)
         if widest := max(self.prober.probes, key=lambda seen: seen.shape.widths, default=None):
@@ -157,7 +158,6 @@ class _GroupAnalyser:
         formula = self.fitter.cost(lambda seen: seen.forward.get(layer, 0))
         if formula is not None and formula.total(self.shapes) == tally.forward:
             figures.forward = formula
-            self._fitted.append(layer)
             if not tally.packed:
                 figures.useful = max(0, formula.total(self.alone)) if self._knows(formula) else None
         elif not tally.packed and not self.unknown and self._is_faithful(layer):

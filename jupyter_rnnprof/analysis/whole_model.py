@@ -16,10 +16,10 @@ from ..capture.naming.layers import LayerId, LayerNames
 from ..rerun.errors import CannotRerun
 from ..rerun.runner import ModelRunner, roots_of
 from ..rerun.sample import Sample
-from ..rerun.serving import require_backward
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Formula
 from ..support.guards import UserCodeError
+from .fidelity import ReferenceProbe
 from .probe import observe
 from .prober import ProbeSetup
 from .waste import GroupAnalysis
@@ -39,7 +39,7 @@ class _Stage:
     backward: bool
     repeats: int
     formulas: dict[LayerId, Formula]  # Forward.
-    reference: tuple[BatchShape, dict[str, int]] | None
+    reference: ReferenceProbe
 
 
 class WholeModel:
@@ -70,19 +70,19 @@ class WholeModel:
         for analysis in main:
             work = sum(tally.forward for tally in analysis.group.tallies.values())
             total += work
-            if analysis.setup is not None and analysis.shapes is not None:
+            if analysis.reference is not None and analysis.shapes is not None:
                 covered += work
                 longest = max(longest, int(analysis.shapes.widths[:, 0].max()))
                 best = busiest.setdefault(analysis.group.model, analysis)
                 if len(analysis.group.entries) > len(best.group.entries):
                     busiest[analysis.group.model] = analysis
         for model_id, analysis in busiest.items():
-            group, setup = analysis.group, analysis.setup
-            assert group.sample is not None and setup is not None  # noqa: PT018
+            group, setup, reference = analysis.group, analysis.setup, analysis.reference
+            assert group.sample is not None and setup is not None and reference is not None  # noqa: PT018
             repeats = max(1, round(sum(share for other, share in shares.items() if other.model is model_id)))
             formulas = {layer: one.forward for layer, one in analysis.layers.items() if one.forward is not None}
             backward = any(entry.passes for entry in group.entries)
-            stages.append(_Stage(group.sample, setup, backward, repeats, formulas, analysis.reference))
+            stages.append(_Stage(group.sample, setup, backward, repeats, formulas, reference))
         if not stages or covered < _LEAST_COVERED * total:
             return None
         model = cls(stages, names, training, ratios)
@@ -114,38 +114,34 @@ class WholeModel:
     @contextmanager
     def rerunning(self) -> Iterator[Prepare]:
         """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
+        runners = self._rehearsed()
         with compiled_code_runs_eagerly():
-            yield partial(self._prepare, self._rehearsed(), set())
+            yield partial(self._prepare, runners, set())
+        for stage, runner in zip(self._stages, runners, strict=True):
+            self._rehearse(stage, runner, backward=False)
 
     def _rehearsed(self) -> list[ModelRunner]:
-        """A watched run shows that the model still does what it did, which a changed file or global could undo."""
         if self._runners is None:
             runners = [ModelRunner(stage.sample) for stage in self._stages]
             for stage, runner in zip(self._stages, runners, strict=True):
-                try:
-                    self._rehearse(stage, runner)
-                except CannotRerun:
-                    raise
-                except UserCodeError as error:
-                    raise CannotRerun(f"it no longer runs ({error})") from error
+                self._rehearse(stage, runner, backward=stage.backward)
             self._runners = runners
         return self._runners
 
-    def _rehearse(self, stage: _Stage, runner: ModelRunner) -> None:
-        if stage.backward:
-            require_backward()
-        if stage.reference is None:
-            raise CannotRerun("it refused every batch that it was probed with")
-        shape, expected = stage.reference
-        seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
-        macs = {layer.name: each for layer, each in seen.forward.items()}
-        if any(macs.get(name, 0) != each for name, each in expected.items()):
-            raise CannotRerun("it no longer does the work that it did in the run")
-        if stage.backward:
-            runner.reset()
-            with compiled_code_runs_eagerly():
-                if roots := roots_of(runner.forward(arguments_at(stage.sample, stage.setup.layout, shape))):
-                    runner.rehearse_backward(roots)
+    def _rehearse(self, stage: _Stage, runner: ModelRunner, *, backward: bool) -> None:
+        """A watched run shows that the model still does its work, and that it talks to no other rank."""
+        layout, shape = stage.setup.layout, stage.reference.shape
+        try:
+            stage.reference.check(partial(observe, runner, self._names, layout, shape, False, False))
+            if backward:
+                runner.reset()
+                with compiled_code_runs_eagerly():
+                    if roots := roots_of(runner.forward(arguments_at(stage.sample, layout, shape))):
+                        runner.rehearse_backward(roots)
+        except CannotRerun:
+            raise
+        except UserCodeError as error:
+            raise CannotRerun(f"it no longer runs ({error})") from error
 
     def _prepare(
         self, runners: list[ModelRunner], checked: set[tuple[int, BatchShape]], lengths: Sequence[int], width: int

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from typing import NoReturn
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
@@ -49,8 +50,11 @@ class ProfiledCell:
             self._session.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._session.one_child():
-            self._finish(error)
+        try:
+            with self._session.one_child():
+                self._finish(error)
+        finally:
+            self._session.release_large_models()
 
     def _finish(self, error: BaseException | None) -> None:
         run = ProfiledCell._latest = Profile(self._session)
@@ -64,19 +68,32 @@ class ProfiledCell:
             return
         if self._lengths and (complaint := self._lengths.complaint()):
             _tell(complaint)
-        if self._recorder is not None:
-            with _reported("saving the recording"):
-                print(printable(self._recorder.save(self._session.result())))
         if error is not None:
             hide_profiler(error)
-        elif self._flags.compare:
-            try:
+        try:
+            with _reported("working out the waste"):
+                self._session.result()
+        except KeyboardInterrupt:
+            self._interrupted(unsaved=True)
+        self._save_recording()
+        try:
+            if error is None and self._flags.compare:
                 self._measure()
-            except KeyboardInterrupt:
-                _tell("the measurements were interrupted. The cell had finished, and its counts are complete.")
-                self._show(of_result(self._session.snapshot()))
-                raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
+        except KeyboardInterrupt:
+            self._interrupted(unsaved=False)
         self._show(run)
+
+    def _interrupted(self, *, unsaved: bool) -> NoReturn:
+        _tell("the measurements were interrupted. The cell had ended, and its counts are complete.")
+        if unsaved:
+            self._save_recording()
+        self._show(of_result(self._session.snapshot()))
+        raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
+
+    def _save_recording(self) -> None:
+        if self._recorder is not None:
+            with _reported("saving the recording"):
+                print(printable(self._recorder.save(self._session.snapshot())))
 
     def _measure(self) -> None:
         with _reported("measuring the model"):

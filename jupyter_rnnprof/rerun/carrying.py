@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -27,16 +27,17 @@ from ..support import formatting, torch_internals
 from ..support.guards import UserCodeError, user_code
 from . import memory
 from .errors import ChildProblem
-from .replica import ModuleNames
-from .serving import Task, require_backward
+from .imports import files_protected
+from .replica import ModuleNames, is_plain_class
+from .serving import Task, require_backward, still_alive
 
 _CACHED = type(functools.cache(len))
 _immortal: list[object] = []
 
 
 @contextmanager
-def carried(task: Task, names: ModuleNames) -> Iterator[bytes]:
-    """A request for a fresh child, which holds for as long as the block lasts."""
+def carried(task: Task, names: ModuleNames) -> Iterator[Task]:
+    """A small task that loads this one and does it, and holds for as long as the block lasts."""
     cargo = _Cargo(names)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -44,13 +45,17 @@ def carried(task: Task, names: ModuleNames) -> Iterator[bytes]:
             reduced = cargo.reduce(one)
             return super().reducer_override(one) if reduced is NotImplemented else reduced
 
-    with ExitStack() as files:
+    path = None
+    try:
         with _refusing(), torch_internals.functions_off():
-            path = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="rnnprof-")), "task")
-            torch.save(
-                (task, cargo), path, SimpleNamespace(__name__="pickle", Pickler=Pickler), pickle.HIGHEST_PROTOCOL
-            )
-        yield pickle.dumps(functools.partial(_load, path, _sources()))
+            descriptor, path = tempfile.mkstemp(prefix="rnnprof-")
+            with open(descriptor, "wb") as file:
+                module = SimpleNamespace(__name__="pickle", Pickler=Pickler)
+                torch.save((task, cargo), file, module, pickle.HIGHEST_PROTOCOL)
+        yield functools.partial(_run, path, _sources(), sys.argv.copy())
+    finally:
+        if path is not None:
+            Path(path).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -76,7 +81,7 @@ class _Cargo:
         self._room = functools.cache(memory.room_on)
 
     def reduce(self, one: Any) -> Any:
-        cls = type(one)
+        cls: Any = type(one)
         if one is self:
             return self._setting_up()
         if issubclass(cls, nn.Module):
@@ -91,11 +96,14 @@ class _Cargo:
             return _cached, (one.__wrapped__, one.cache_parameters())
         elif cls is weakref.ref and one() is not None:
             return _weak, (one(),)
-        elif not issubclass(cls, type):
-            if hasattr(cls, "__del__"):
-                self._finalised.append(one)
-            if _refuses_by_choice(one):
-                return object.__new__, (cls,), vars(one), None, None, _set_fields
+        elif issubclass(cls, ModuleType) and sys.modules.get(name := one.__name__) is one:
+            return importlib.import_module, (name,)  # cloudpickle knows only the plain class.
+        elif cls.__module__.startswith("multiprocessing."):  # It would connect to the user's own again.
+            raise TypeError(f"it can reach a {cls.__name__}, which is shared with other processes")
+        elif hasattr(cls, "__del__"):
+            self._finalised.append(one)
+        elif is_plain_class(cls) and cls.__getstate__ is not object.__getstate__:
+            return _reduced_by_proxy(one)
         return NotImplemented
 
     def _weigh(self, one: Any) -> None:
@@ -137,17 +145,17 @@ def _can_be_imported(function: Any) -> bool:
         return False
 
 
-def _refuses_by_choice(one: Any) -> bool:
-    """Parametrised layers and accelerate's autocast wrapper raise, to keep users from saving what will not last."""
-    cls: Any = type(one)
-    if cls.__new__ is not object.__new__ or cls.__getstate__ is object.__getstate__ or not cls.__dictoffset__:
-        return False
+def _reduced_by_proxy(one: Any) -> Any:
+    """Its ``__getstate__`` is called on a shallow copy, since many edit the object's own ``__dict__``."""
+    twin = object.__new__(type(one))
+    _set_fields(twin, vars(one))
     try:
         with user_code():
-            one.__getstate__()
-    except UserCodeError:
-        return True
-    return False
+            return twin.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except (
+        UserCodeError
+    ):  # Parametrised layers and accelerate's autocast wrapper refuse, only to keep from being saved.
+        return object.__new__, (type(one),), vars(one), None, None, _set_fields
 
 
 def _sources() -> dict[str, str]:
@@ -160,15 +168,20 @@ def _sources() -> dict[str, str]:
 # The rest runs in the child.
 
 
-def _load(path: Path, sources: dict[str, str]) -> Task:
+def _run(path: str, sources: dict[str, str], arguments: list[str], *, progress: Callable[[float], None]) -> Any:
     def find_spec(name: str, *_: object) -> ModuleSpec | None:
         return importlib.util.spec_from_file_location(name, sources[name]) if name in sources else None
 
     sys.meta_path.append(SimpleNamespace(find_spec=find_spec))
-    require_backward()  # The first one imports much of torch, which no budget should pay for.
-    with _refusing():
-        task: Task = torch.load(path, weights_only=False)[0]
-    return task
+    sys.argv[:] = arguments  # A module may read its settings from them as it is imported.
+    with open(path, "rb") as file:
+        with suppress(OSError):  # It is then gone even if the parent is killed. Windows refuses.
+            os.unlink(path)
+        require_backward()  # The first one imports much of torch, which no budget should pay for.
+        with _refusing(), files_protected():
+            task: Task = torch.load(file, weights_only=False)[0]
+    still_alive(at_once=True)
+    return task(progress=progress)
 
 
 def _set_up(

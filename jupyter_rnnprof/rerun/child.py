@@ -112,10 +112,13 @@ class Child:
 
     def _ask(self, process: ChildProcess, task: Task, progress: Callable[[float], None] | None, seconds: float) -> Any:
         free, reusable = memory.free_bytes(), False
-        task = partial(Conditions.now(self._devices, int(memory.HOST_SHARE * free)).run, task)
+        conditions = Conditions.now(self._devices, int(memory.HOST_SHARE * free))
         try:
             with ExitStack() as files:
-                request = self._inheriting(task) if process.forked else self._carrying(task, files)
+                if process.forked:
+                    request = self._inheriting(partial(conditions.run, task))
+                else:
+                    request = pickle.dumps(partial(conditions.run, self._carrying(task, files)))
                 end_idle_child()
                 patience = PATIENCE_SECONDS + 10 * self._slowest + seconds
                 answer = process.ask(request, progress, patience, (1 - memory.HOST_SHARE) * free / 2)
@@ -135,7 +138,7 @@ class Child:
         _InheritedPickler(request := io.BytesIO(), {id(one) for one in self._held()}).dump(task)
         return request.getvalue()
 
-    def _carrying(self, task: Task, files: ExitStack) -> bytes:
+    def _carrying(self, task: Task, files: ExitStack) -> Task:
         from .carrying import carried  # A machine that can fork has no need of cloudpickle.
 
         return files.enter_context(carried(task, self._names))

@@ -18,9 +18,10 @@ from ..support.formatting import one_line
 from . import memory
 from .errors import ChildLost
 from .forking import flushes_denormals
-from .serving import Task, still_alive
+from .serving import Task
 
-# Those that choose a kernel or a tensor's type, by their paths in torch: attributes, then pairs of functions.
+# Those that choose a kernel or a tensor's type, by their paths in torch: attributes, and pairs of functions. The
+# functions are set first, since the older of them overwrite the attributes for precision.
 _FLAGS = (
     "backends.cudnn.enabled",
     "backends.cudnn.benchmark",
@@ -33,10 +34,12 @@ _FLAGS = (
     "backends.quantized.engine",
 )
 _SETTERS = {
+    "get_float32_matmul_precision": "set_float32_matmul_precision",
+    "_C._get_cudnn_allow_tf32": "_C._set_cudnn_allow_tf32",
     "get_num_threads": "set_num_threads",
     "get_default_dtype": "set_default_dtype",
     "get_default_device": "set_default_device",
-    "are_deterministic_algorithms_enabled": "_C._set_deterministic_algorithms",
+    "get_deterministic_debug_mode": "set_deterministic_debug_mode",
     "backends.mha.get_fastpath_enabled": "backends.mha.set_fastpath_enabled",
     **{
         f"backends.cuda.{kernel}_sdp_enabled": f"backends.cuda.enable_{kernel}_sdp"
@@ -60,13 +63,12 @@ class Conditions:
     @classmethod
     def now(cls, devices: tuple[torch.device, ...], allowance: int) -> "Conditions":
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() and devices else None
-        settings = {path: _read(path) for path in (*_FLAGS, *_SETTERS)}
+        settings = {path: _read(path) for path in (*_SETTERS, *_FLAGS)}
         return cls(settings, flushes_denormals(), devices, gpu, allowance)
 
     def run(self, task: Task, *, progress: Callable[[float], None]) -> Any:
         """Only for a child: nothing is put back."""
         self._impose()
-        still_alive(at_once=True)
         try:
             return task(progress=progress)
         finally:
@@ -81,7 +83,7 @@ class Conditions:
         if self.current_gpu is not None:
             torch.cuda.set_device(self.current_gpu)
         for path, value in self.settings.items():
-            if _read(path) != value:
+            if value is not None and _read(path) != value:
                 _write(path, value)
         torch.set_flush_denormal(self.flushes_denormals)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -101,7 +103,10 @@ class Conditions:
 
 def _read(path: str) -> Any:
     found = attrgetter(path)(torch)
-    return found() if path in _SETTERS else found
+    try:
+        return found() if path in _SETTERS else found
+    except RuntimeError:  # An older function for precision has no answer once the attributes have been used.
+        return None
 
 
 def _write(path: str, value: Any) -> None:

@@ -40,12 +40,14 @@ class ChildProcess:
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._process: psutil.Process | None = None
-        self._last_used = monotonic()
+        self._last_used, self._thread = monotonic(), threading.current_thread()
 
     @property
     def usable(self) -> bool:
         """With a margin, so that a request never crosses the child's own end."""
-        ours = self._parent == os.getpid() and self._process is not None
+        # Linux ends it with the thread that started it.
+        lasting = self._thread in (threading.main_thread(), threading.current_thread())
+        ours = self._parent == os.getpid() and self._process is not None and lasting
         return ours and not self._ended.is_set() and monotonic() - self._last_used < channel.IDLE_SECONDS - 5
 
     def ask(self, request: bytes, progress: Callable[[float], None] | None, patience: float, least_free: float) -> Any:

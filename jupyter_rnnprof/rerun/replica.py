@@ -1,10 +1,13 @@
 """Copies of a model that share its weights: one that keeps it as it was at a call, and one for each re-run."""
 
+import argparse
 import copy
+import sys
+import sysconfig
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from functools import partial
-from types import CellType, FunctionType, MethodType
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol, cast
 
 import torch
@@ -17,6 +20,9 @@ from .errors import CannotRerun
 
 # Their subclasses are shared, since copying one would run its own code, which may load whatever it maps to.
 _CONTAINERS = (tuple, list, deque, dict, OrderedDict, defaultdict)
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_DEEPEST = 4
 
 
 class ModuleNames(Protocol):
@@ -49,6 +55,7 @@ class _Copier:
     def __init__(self, names: ModuleNames, to_run: bool) -> None:
         self._names, self._to_run = names, to_run
         self._made: dict[int, Any] = {}
+        self._depth = 0  # In records.
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self._made:
@@ -57,7 +64,7 @@ class _Copier:
         return self._made[id(value)]
 
     def _copy(self, value: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if issubclass(cls, Tensor):
             return _alias(value) if self._to_run or not isinstance(value, torch_internals.Uninitialized) else value
         if issubclass(cls, nn.Module):
@@ -74,7 +81,18 @@ class _Copier:
             return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         if cls is FunctionType and value.__closure__:
             return self._function(value)
+        if self._to_run and _is_users_record(cls) and self._depth < _DEEPEST:
+            return self._record(value)
         return value
+
+    def _record(self, value: Any) -> Any:
+        """Such as an object that holds a hidden state, or a list of auxiliary losses."""
+        cls: Any = type(value)
+        twin = self._made[id(value)] = cls.__new__(cls)
+        self._depth += 1
+        vars(twin).update({name: self.copy(item) for name, item in vars(value).items()})
+        self._depth -= 1
+        return twin
 
     def _function(self, function: FunctionType) -> FunctionType:
         """A lambda that a module keeps closes over the module itself."""
@@ -117,6 +135,22 @@ class _Copier:
             if (label := self._names.known(old_module)) is not None:
                 self._names.label(new_module, label)
         return twin
+
+
+@cache
+def _is_users_record(cls: Any) -> bool:
+    """A library's objects can lead to a whole data set, and a frozen one may be told by identity: both are shared."""
+    if cls in (SimpleNamespace, argparse.Namespace):
+        return True
+    file = str(getattr(sys.modules.get(cls.__module__), "__file__", ""))
+    frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    return is_plain_class(cls) and not frozen and not file.startswith(_LIBRARIES)
+
+
+def is_plain_class(cls: Any) -> bool:
+    """Its objects are their ``__dict__`` and no more, so one can be copied, and the copy freed, with no code run."""
+    slots = any(vars(base).get("__slots__") for base in cls.__mro__)
+    return cls.__new__ is object.__new__ and bool(cls.__dictoffset__) and not slots and not hasattr(cls, "__del__")
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import PackedSequence
 from ..support import torch_internals
 from ..support.interrupts import interrupts_held
 from ..support.nesting import rebuild
-from ..support.torch_internals import unwrapped
 from .axes import Roles, SequenceAxis
 from .errors import CannotRerun
 from .replica import ModuleNames, replicate, weight_bytes
@@ -63,7 +62,8 @@ class KeptModel:
     def __init__(self, module: nn.Module, names: ModuleNames) -> None:
         self._original, self._names = weakref.ref(module), names
         self._replica: nn.Module | None = replicate(module, names)
-        self._training = {name: is_training(part) for name, part in unwrapped(module).named_modules()}
+        self._training = {name: is_training(part) for name, part in self._replica.named_modules()}
+        self._weights = _describe(self._replica)
         self.small = weight_bytes(module) <= SMALL_MODEL_BYTES
 
     def private_copy(self) -> nn.Module:
@@ -72,6 +72,12 @@ class KeptModel:
         for name, part in copy.named_modules():
             if self._training.get(name, is_training(part)) != is_training(part):
                 part.training = self._training[name]
+        for name, weight in copy.named_parameters():
+            form, learns = self._weights.get(name, (None, False))
+            if form != _form(weight):
+                raise CannotRerun("its weights have changed their shape, type or device since the run")
+            if weight.requires_grad != learns:
+                weight.requires_grad_(learns)
         return copy
 
     def release(self, on_death: Callable[[], object]) -> None:
@@ -91,7 +97,15 @@ class KeptModel:
     def __getstate__(self) -> dict[str, Any]:
         with interrupts_held():  # It switches torch's gradient modes.
             replica = replicate(self._source(), self._names)
-        return {"_replica": replica, "_names": self._names, "_training": self._training}
+        return {"_replica": replica, "_names": self._names, "_training": self._training, "_weights": self._weights}
+
+
+def _describe(model: nn.Module) -> dict[str, tuple[object, bool]]:
+    return {name: (_form(weight), weight.requires_grad) for name, weight in model.named_parameters()}
+
+
+def _form(weight: Tensor) -> object:
+    return None if isinstance(weight, torch_internals.Uninitialized) else (weight.shape, weight.dtype, weight.device)
 
 
 @dataclass

@@ -120,4 +120,4 @@ def main() -> NoReturn:
     for standard in (0, 1):
         os.dup2(nowhere, standard)
     end_with_parent()
-    serve(requests, replies, lambda request: pickle.loads(request)(), forked=False)
+    serve(requests, replies, pickle.loads, forked=False)

@@ -12,9 +12,13 @@ class Clock(Protocol):
     """Marks points in one device's stream of work, and later tells the time between two of them."""
 
     name: str
+    several_queues: bool  # Marks have been made in more than one, so stretches can overlap.
 
-    def mark(self) -> Any:
-        """A point after all the work given so far; None if none can be made now. It never waits."""
+    def mark(self, aside: bool = False) -> Any:
+        """A point after all the work given so far; None if none can be made now. It never waits.
+
+        A mark made ``aside`` goes in the queue of the last one, as the model's is the queue that a loader holds up.
+        """
 
     def reached(self, mark: Any) -> bool:
         """Whether the device has got that far."""
@@ -29,9 +33,9 @@ class Clock(Protocol):
 class HostClock:
     """For the CPU, whose work is done when a call returns."""
 
-    name = "host"
+    name, several_queues = "host", False
 
-    def mark(self) -> float:
+    def mark(self, aside: bool = False) -> float:
         return perf_counter()
 
     def reached(self, mark: float) -> bool:
@@ -50,14 +54,19 @@ class CudaClock:
     name = "CUDA events"
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self.several_queues = device, False
+        self._stream: Any = None
 
-    def mark(self) -> Any:
+    def mark(self, aside: bool = False) -> Any:
         # An event recorded now would become part of the user's CUDA graph.
         if torch.cuda.is_current_stream_capturing():
             return None
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        if self._stream is None or not aside:
+            stream = torch.cuda.current_stream(self._device)
+            self.several_queues |= self._stream is not None and stream != self._stream
+            self._stream = stream
+        event.record(self._stream)
         return event
 
     def reached(self, mark: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .frames import frame_variables
+from .frames import frame_variables, stack
 
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _HIGHER_ORDER = ("torch._higher_order_ops.", "torch.nn.attention.flex_attention")
@@ -61,6 +62,24 @@ class CompiledCall:
         if not home.startswith(_HIGHER_ORDER):
             return cls(required, False, name if required else None)
         return cls(required, True, None if name.endswith("_mask") else home.rpartition(".")[2])
+
+
+def recomputations() -> Iterator[tuple[Any, str]]:
+    """For each checkpoint whose forward is running, the object and attribute that hold what backward will call."""
+    for frame in _checkpoint_frames():
+        variables = frame_variables(frame)
+        if frame.f_code.co_name == "forward" and "run_function" in variables:
+            yield variables["ctx"], "run_function"
+        elif frame.f_code.co_name == "checkpoint" and (paused := getattr(variables.get("gen"), "gi_frame", None)):
+            yield frame_variables(paused)["new_frame"], "recompute_fn"
+
+
+def is_recomputing() -> bool:
+    return any(frame.f_code.co_name in ("backward", "recompute_fn") for frame in _checkpoint_frames())
+
+
+def _checkpoint_frames() -> Iterator[FrameType]:
+    return (frame for frame in stack() if frame.f_globals.get("__name__") == "torch.utils.checkpoint")
 
 
 def excuse_from_compiling() -> None:

@@ -1,94 +1,147 @@
-"""Holds Ctrl-C back from code that must not be left half done, and passes it on afterwards."""
+"""Holds Ctrl-C's exception back from code that must not be left half done, and raises it afterwards."""
 
+import _signal  # type: ignore[import-not-found]
 import _thread
+import ctypes
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
+from .patches import patched
+
+IsBusy = Callable[[FrameType | None], bool]
+
 _RETRY_SECONDS = 0.001
-_REPEAT_SECONDS = 0.05
 _PATIENCE_SECONDS = 5.0  # Code that hangs can be interrupted after all.
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_libc = ctypes.CDLL(None) if os.name == "posix" else None
 
 
-class InterruptShield:
-    """A SIGINT handler in front of the user's, which gets each signal as soon as ``is_busy(frame)`` is false.
+class _Shield:
+    """A SIGINT handler in front of the user's, which the ``signal`` module goes on showing and setting as the only one.
 
-    The shielded code pays nothing for it: a signal that comes at a bad moment is sent again a moment later. It does
-    nothing outside the main thread, which no signal interrupts.
+    Theirs is called once, when the signal comes. What it raises waits for as long as any of ``tests`` says busy, which
+    costs the shielded code nothing: the signal is sent again a moment later.
     """
 
-    def __init__(self, is_busy: Callable[[FrameType | None], bool]) -> None:
-        self._is_busy = is_busy
-        self._next: Any = None
-        self._process: int | None = None  # Set while it is up. In a forked child it lets everything through.
-        self._owed = False  # A signal was held back, and has not been sent again.
-        self._underway = False  # It has been, and has not yet arrived.
-        self._waiting_since: float | None = None
+    def __init__(self) -> None:
+        self.tests: list[IsBusy] = []
+        self._handler: Any = None
+        self._process = 0  # In a forked child it lets everything through.
+        self._patches = ExitStack()
+        self._owed: BaseException | None = None
+        self._since = 0.0
         self._sending = threading.Lock()
 
-    def put_up(self) -> None:
-        handler = signal.getsignal(signal.SIGINT)
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            self._next, self._process = handler, os.getpid()
-            signal.signal(signal.SIGINT, self)
-
-    def take_down(self) -> None:
-        """Put the user's handler back, unless they have set another since, and call it if a signal is owed."""
-        if self._process != os.getpid():
-            return
-        with self._sending:
-            handler = self._next
-            while isinstance(handler, InterruptShield) and handler._process is None:
-                handler = handler._next
+    def add(self, test: IsBusy) -> None:
+        if not self.tests and callable(current := _get_handler(signal.SIGINT)) and current is not self:
+            self._handler = current
+            self._process = os.getpid()
+        self.tests.append(test)
+        if len(self.tests) == 1:
             try:
-                if signal.getsignal(signal.SIGINT) is self and threading.current_thread() is threading.main_thread():
-                    signal.signal(signal.SIGINT, handler)
+                if callable(_get_handler(signal.SIGINT)):
+                    _replace_handler(self)
+            except BaseException:  # The signal came first.
+                self.tests.remove(test)
+                raise
+            self._patches.enter_context(patched(_signal, "signal", lambda _: self._set))
+            self._patches.enter_context(patched(_signal, "getsignal", lambda _: self._get))
+
+    def remove(self, test: IsBusy, caller: FrameType | None) -> None:
+        """Raise what is owed, unless another test still holds it back."""
+        if self._process != os.getpid():
+            self._sending = threading.Lock()
+        with self._sending:
+            last, owed = self.tests == [test], None
+            try:
+                if last:
+                    self._patches.close()
+                    if _get_handler(signal.SIGINT) is self and _in_main_thread():
+                        _replace_handler(self._handler)
             finally:
-                owed = self._owed
-                self._process, self._owed, self._underway = None, False, False
-        if owed:
-            handler(signal.SIGINT, sys._getframe(1))
+                self.tests.remove(test)
+                if last or not self._is_busy(caller):
+                    owed, self._owed = self._owed, None
+        if owed is not None:
+            raise owed
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._underway = False
-        if self._process == os.getpid() and self._is_busy(frame):
-            now = time.monotonic()
-            self._waiting_since = self._waiting_since or now
-            if now - self._waiting_since < _PATIENCE_SECONDS:
-                self._owed = True
-                # threading.Thread takes locks that the interrupted code may hold.
-                _thread.start_new_thread(self._send_again, (threading.get_ident(),))
+        if self._owed is None or self._process != os.getpid():
+            try:
+                self._handler(number, frame)
                 return
-        self._waiting_since, self._owed = None, False
-        self._next(number, frame)
+            except BaseException as error:
+                if not self._is_busy(frame):
+                    raise
+                self._owed, self._since = error, time.monotonic()
+        if self._is_busy(frame) and time.monotonic() - self._since < _PATIENCE_SECONDS:
+            # threading.Thread takes locks that the interrupted code may hold.
+            _thread.start_new_thread(self._send_again, (threading.get_ident(),))
+            return
+        owed, self._owed = self._owed, None
+        if owed is not None:
+            raise owed.with_traceback(None)
+
+    def _is_busy(self, frame: FrameType | None) -> bool:
+        return self._process == os.getpid() and any(test(frame) for test in self.tests)
 
     def _send_again(self, main_thread: int) -> None:
         time.sleep(_RETRY_SECONDS)
         with self._sending:
-            if not self._owed:
-                return
-            self._owed, self._underway = False, True
-            _send(main_thread)
-        # This thread often runs just as that one goes to wait, and a signal from before a wait does not end it.
-        while self._underway:
-            time.sleep(_REPEAT_SECONDS)
-            with self._sending:
-                self._underway &= signal.getsignal(signal.SIGINT) is self  # No other handler would say that it came.
-                if self._underway:
-                    _send(main_thread)
+            if self._owed is not None:
+                if hasattr(signal, "pthread_kill"):  # Unlike a signal to this thread, it ends a wait in that one.
+                    signal.pthread_kill(main_thread, signal.SIGINT)
+                else:
+                    signal.raise_signal(signal.SIGINT)
+
+    def _get(self, number: int) -> Any:
+        return self._handler if (found := _get_handler(number)) is self else found
+
+    def _set(self, number: int, handler: Any) -> Any:
+        before = self._get(number)
+        shielded = number == signal.SIGINT and callable(handler) and self._process in (0, os.getpid())
+        _set_handler(number, self if shielded else handler)
+        if shielded:
+            self._handler, self._process = handler, os.getpid()
+        return before
 
 
-def _send(thread: int) -> None:
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(thread, signal.SIGINT)
-    else:
-        signal.raise_signal(signal.SIGINT)
+_SHIELD = _Shield()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _replace_handler(handler: Any) -> None:
+    """Python's alone. It also sets the system's, which may be a native one in front of it, such as faulthandler's."""
+    action = ctypes.create_string_buffer(512)
+    saved = _libc is not None and _libc.sigaction(int(signal.SIGINT), None, action) == 0
+    _set_handler(signal.SIGINT, handler)
+    if _libc is not None and saved:
+        _libc.sigaction(int(signal.SIGINT), action, None)
+
+
+class InterruptShield:
+    """While it is up, Ctrl-C is raised only where ``is_busy(frame)`` is false. No signal interrupts another thread."""
+
+    def __init__(self, is_busy: IsBusy) -> None:
+        self._test: IsBusy = lambda frame: is_busy(frame)  # One of its own, to be told from other shields'.
+
+    def put_up(self) -> None:
+        if _in_main_thread():
+            _SHIELD.add(self._test)
+
+    def take_down(self) -> None:
+        if self._test in _SHIELD.tests:
+            _SHIELD.remove(self._test, sys._getframe(1))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ Those of the compiler are in ``compiler_internals``.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -215,6 +215,14 @@ def apply_function(cls: Any) -> Callable[..., Any]:
 def function_of(node: Any) -> type | None:
     """The ``autograd.Function`` that made the node, if one did."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def saved_for_backward(node: Any) -> list[Any]:
+    """What an ``autograd.Function`` has kept on its node, without unpacking it, which would start a recomputation."""
+    saved: list[Any] = []
+    with suppress(RuntimeError):  # An earlier backward has freed them.
+        saved = [getattr(one, "data", None) for one in getattr(node, "_raw_saved_tensors", ())]
+    return [*saved, *getattr(node, "__dict__", {}).values()]
 
 
 def node_number(node: Any) -> int:

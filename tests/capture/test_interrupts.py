@@ -1,5 +1,8 @@
 """Ctrl-C at any moment is raised once, leaves nothing behind, and spoils no figure."""
 
+import _signal
+import asyncio
+import faulthandler
 import signal
 import sys
 import time
@@ -37,7 +40,7 @@ def global_state():
         (len(optimizer_hooks._global_optimizer_pre_hooks), len(optimizer_hooks._global_optimizer_post_hooks)),
         (torch_internals.function_modes(), torch_internals.dispatch_modes(), torch._C._is_torch_function_enabled()),
         (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()),
-        (list(warnings.filters), signal.getsignal(signal.SIGINT)),
+        (list(warnings.filters), interrupts._get_handler(signal.SIGINT), _signal.signal, _signal.getsignal),
     )
 
 
@@ -104,6 +107,44 @@ def test_the_users_handler_is_called_and_one_that_they_set_stays():
         signal.signal(signal.SIGINT, lambda *_: heard.append("second"))
     signal.raise_signal(signal.SIGINT)
     assert heard == ["first", "second"]
+
+
+def test_asyncio_still_turns_it_into_a_cancellation():
+    async def train():
+        signal.raise_signal(signal.SIGINT)
+        try:
+            await asyncio.sleep(30)
+        except asyncio.CancelledError:
+            return "checkpoint saved"
+
+    with rp.profile():
+        assert asyncio.run(train()) == "checkpoint saved"
+
+
+def test_a_handler_set_in_the_block_is_called_once_and_shielded_too(monkeypatch):
+    def handler(*arguments):
+        heard.append(before)
+        before(*arguments)
+
+    monkeypatch.setattr(Bookkeeper, "added", lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(0.02)))
+    layer, heard, run = nn.Linear(FEATURES, FEATURES), [], rp.profile()
+    with suppress(KeyboardInterrupt), run:
+        before = signal.signal(signal.SIGINT, handler)
+        layer(floats())
+        time.sleep(30)
+    assert (heard, signal.getsignal(signal.SIGINT)) == ([signal.default_int_handler], handler)
+    assert (run._result.stopped_by, run.forward.macs) == ("KeyboardInterrupt", MACS)
+
+
+def test_a_native_handler_in_front_of_pythons_stays(tmp_path):
+    signal.signal(signal.SIGINT, lambda *_: None)
+    with open(tmp_path / "stacks", "w") as stacks:
+        faulthandler.register(signal.SIGINT, stacks, all_threads=False, chain=True)
+        with rp.profile():
+            signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        faulthandler.unregister(signal.SIGINT)
+    assert (tmp_path / "stacks").read_text().count("most recent call first") == 2
 
 
 def test_a_held_block_runs_to_its_end_unless_it_hangs(monkeypatch):

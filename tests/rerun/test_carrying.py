@@ -5,6 +5,7 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
+from multiprocessing.shared_memory import SharedMemory
 
 import pytest
 import torch
@@ -44,6 +45,19 @@ def models(folder, log):
         def __getstate__(self):
             raise TypeError("unwrap it first")
 
+    class Forgetful:
+        def __init__(self):
+            self.classes = 1  # cloudpickle takes torch.classes along for a method that names both.
+
+        def __call__(self, x):
+            with torch.backends.cudnn.flags(enabled=False):
+                assert torch.is_deterministic_algorithms_warn_only_enabled()
+                return x * self.classes
+
+        def __getstate__(self):
+            vars(self)["edited"] = True
+            return vars(self)
+
     class Cleaning:
         def __call__(self, x):
             return x
@@ -69,6 +83,7 @@ def models(folder, log):
         "compiled": torch.compile(Square(nn.Linear(FEATURES, FEATURES)), backend="eager"),
         "outside": Square(lambda x: outside(x)),
         "unsaveable": Square(Unsaveable()),
+        "forgetful": Square(Forgetful()),
         "cleaning": Square(Cleaning()),
         "ruled": Square(Ruled()),
         "by path": plug_in.Model(),
@@ -77,7 +92,10 @@ def models(folder, log):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("own_rules")
-def test_a_fresh_process_finds_the_waste_that_running_each_row_alone_does(tmp_path, monkeypatch):
+def test_a_fresh_process_finds_the_waste_that_running_each_row_alone_does(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    request.addfinalizer(functools.partial(torch.use_deterministic_algorithms, False))
     never_fork(monkeypatch)
     monkeypatch.setitem(sys.modules, "plug_in", None)
     monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path / "scratch"))
@@ -100,6 +118,7 @@ def test_a_fresh_process_finds_the_waste_that_running_each_row_alone_does(tmp_pa
             for row, length in enumerate(LENGTHS):
                 train(*(batch[row : row + 1, :length] for batch in (x, tokens, mask)))
     assert found == {layer.name: (layer.forward.macs, layer.backward.macs) for layer in alone.layers}
+    assert vars(zoo["forgetful"].inner) == {"classes": 1}
     assert not any("run again" in note for note in run.notes)
     assert (list(scratch.glob("rnnprof*")), (tmp_path / "cleaned").exists()) == ([], False)
 
@@ -112,6 +131,47 @@ def test_a_model_that_cannot_be_carried_keeps_what_needs_none_of_its_code(monkey
     assert "cannot be carried to another process (TypeError: cannot pickle 'generator'" in run.notes[0]
     assert {"packed", "dense"} <= set(run.compare(budget=1).seconds)
     assert (run.what_if().seconds, run.timing.forward > 0, next(numbers)) == (None, True, 1)
+
+
+AT_IMPORT = """
+import os, sys
+from torch import nn
+SEEN = sys.argv[1:], os.environ.get("RANK")
+log = open(__file__ + ".log", "MODE")
+class Model(nn.Module):
+    def forward(self, x):
+        print(SEEN, file=log, flush=True)
+        return x @ x.mT
+"""
+
+
+def test_a_module_imported_anew_gets_the_arguments_but_cannot_join_the_job_or_wipe_a_file(tmp_path, monkeypatch):
+    never_fork(monkeypatch)
+    monkeypatch.setattr(sys, "argv", ["train.py", "--big"])
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, mode in (("appends", "a"), ("wipes", "w")):
+        (tmp_path / f"{name}.py").write_text(AT_IMPORT.replace("MODE", mode))
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    appending, wiping = (sys.modules[name].Model() for name in ("appends", "wipes"))
+    with rp.profile() as run:
+        appending(floats())
+        wiping(floats())
+    assert "would wipe" in run.notes[0]
+    logs = [set((tmp_path / f"{name}.py.log").read_text().splitlines()) for name in ("appends", "wipes")]
+    assert logs == [{"(['--big'], '0')", "(['--big'], None)"}, {"(['--big'], '0')"}]
+    for name in ("appends", "wipes"):
+        sys.modules[name].log.close()
+
+
+def test_what_other_processes_share_is_not_carried(monkeypatch):
+    never_fork(monkeypatch)
+    shared = SharedMemory(create=True, size=1)
+    try:
+        assert "can reach a SharedMemory" in profiled(Scores(lambda: shared.buf[0]), floats()).notes[0]
+    finally:
+        shared.close()
+        shared.unlink()
 
 
 def test_a_model_whose_copy_would_not_fit_is_not_carried(monkeypatch):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
@@ -254,6 +255,14 @@ def test_no_child_outlives_a_parent_that_is_killed(tmp_path):
     pytest.fail("the child is still running")
 
 
+def test_a_child_is_not_trusted_to_outlive_the_thread_that_started_it():
+    with rp.profile() as run:
+        Scores()(floats())
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: run.forward.useful_macs).result() == USEFUL
+    assert "dense" in run.compare(budget=1).seconds
+
+
 def test_only_the_latest_profile_keeps_a_child(others):
     threads = threading.enumerate()
     runs = [profiled(Scores(), floats()) for _ in range(3)]
@@ -300,16 +309,6 @@ def test_without_reruns_no_process_starts_and_what_needs_one_is_unknown(tmp_path
     assert rp.load(tmp_path / "run.json").forward == run.forward
     with pytest.raises(InputError, match="neither True nor False"):
         rp.profile(rerun="no")
-
-
-def test_a_model_that_has_changed_its_work_is_not_timed(monkeypatch):
-    monkeypatch.setattr(sample, "SMALL_MODEL_BYTES", 0)
-    model = Scores()
-    run = profiled(model, floats())
-    model.in_child = model.rnn
-    child.end_idle_child()
-    assert run.what_if().seconds is None
-    assert "no longer does the work" in run._result.calibration.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -180,9 +180,11 @@ class BackwardCounter:
             return
         undo.enter_context(node.register_prehook(partial(self._open, self._origin_of(node))))
         if "CppNode" in node.name() if function is None else not unseen.is_trusted(function):
-            name = node.name()
+            name, saved = node.name(), torch_internals.saved_for_backward(node)
             ends: list[Callable[[Any], None]] = []
-            undo.enter_context(node.register_prehook(lambda given: ends.append(self._functions.begin(name, given))))
+            undo.enter_context(
+                node.register_prehook(lambda given: ends.append(self._functions.begin(name, (given, saved))))
+            )
             undo.enter_context(node.register_hook(lambda results, _: ends.pop()(results)))
 
     def _pass_over(self, name: str, gradients: Any) -> None:

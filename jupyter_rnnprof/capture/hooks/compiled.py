@@ -9,7 +9,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ import torch
 
 from ...support import compiler_internals, frames, torch_internals
 from ...support.compiler_internals import CompiledCall
-from .patches import patched
+from ...support.patches import patched
 
 
 class CompileListener(Protocol):
@@ -33,6 +33,7 @@ class _Compiling(threading.local):
     """The outermost call in this thread that is being left alone, and what to do when it ends."""
 
     call: tuple[FrameType, ExitStack] | None = None
+    recomputing = 0  # Of checkpoints whose forward ran eagerly.
 
     def until_end_of(self, frame: FrameType) -> ExitStack:
         self.call = frame, (ending := ExitStack())
@@ -79,6 +80,33 @@ def _step_aside_if_needed(frame: FrameType) -> None:
     rerunning = any(listener is None or listener.is_probe for listener in _LISTENERS)
     if (call.required or (call.torchs_own and not rerunning)) and not compiler_internals.is_forced_eager():
         _step_aside(_COMPILING.until_end_of(frame), call.operator)
+    elif not _COMPILING.recomputing and compiler_internals.is_recomputing():  # Its forward came before the watching.
+        _step_aside(_COMPILING.until_end_of(frame), "compiled code")
+
+
+class _EagerRecomputation:
+    """A checkpoint must repeat what its forward did, with the same dropout masks, even once the watching has ended."""
+
+    is_probe = False
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        __tracebackhide__ = True
+        depth = _COMPILING.recomputing
+        try:
+            _COMPILING.recomputing = depth + 1
+            with nullcontext() if _LISTENERS else compiled_code_runs_eagerly(self):
+                return self._function(*args)
+        finally:
+            _COMPILING.recomputing = depth
+
+    def ran_eagerly(self) -> None:
+        pass
+
+    def stepped_aside(self, operator: str | None) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 def _switching(set_compiler: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -105,6 +133,9 @@ def _compiler_for(frame: FrameType, compiler: Any) -> Any:
         return compiler
     for listener in filter(None, _LISTENERS):
         listener.ran_eagerly()
+    for owner, name in compiler_internals.recomputations():
+        if not isinstance(function := getattr(owner, name), _EagerRecomputation):
+            setattr(owner, name, _EagerRecomputation(function))
     compiler_internals.excuse_from_compiling()
     return None
 

@@ -13,12 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...support import torch_internals
+from ...support.patches import patched
 from ..naming.layers import LayerNames
 from . import fastpath
 from .compiled import compiled_code_runs_eagerly
 from .counter import MacCounter
 from .observer import Observer
-from .patches import patched
 from .state import Args, CallStack, HookState
 from .unseen import unseen_work_reported
 

@@ -29,6 +29,7 @@ class _Effect(Enum):
     ALLOCATES = auto()
     ALLOCATES_ZEROS = auto()
     MAKES = auto()  # Reads only its arguments' shapes.
+    CONVERTS = auto()  # Its first argument, blank or not, and reads only the type of any other.
     ZEROES = auto()
     EXPORTS = auto()
 
@@ -38,6 +39,7 @@ _EFFECTS = {
     for effect, names in (
         (_Effect.ALLOCATES, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
         (_Effect.ALLOCATES_ZEROS, "zeros zeros_like new_zeros"),
+        (_Effect.CONVERTS, "to _to_copy type type_as float half bfloat16 double cpu cuda contiguous"),
         (_Effect.ZEROES, "zero_"),
         (_Effect.MAKES, "ones_like full_like rand_like randn_like randint_like new_ones new_full new_tensor"),
         (_Effect.UPDATES, "add_ sub_ mul_ div_ __iadd__ __isub__ __imul__ __itruediv__"),
@@ -79,20 +81,24 @@ class Provenance:
         """A function or operator has returned."""
         effect, memory = _effect_of(func), self._memory
         if effect is _Effect.EXPORTS:
-            # Lengths, indices and single figures are read for other ends.
-            self._kernel_ran |= (args[0].is_floating_point() or args[0].is_complex()) and args[0].numel() > 1
+            # Lists of lengths or indices and single figures are read for other ends.
+            values = args[0].is_floating_point() or args[0].is_complex() or args[0].dim() > 1
+            self._kernel_ran |= values and args[0].numel() > 1
             return
-        given = _storages((args, kwargs))
+        given, first = _storages((args, kwargs)), args[:1] or list(kwargs.values())[:1]
         made = [storage for storage in _storages(output) if storage not in given]
         if effect is _Effect.WRITES_ANY:
             self.accept((args, kwargs, output))
         elif effect in (_Effect.ALLOCATES, _Effect.ALLOCATES_ZEROS, _Effect.MAKES):
             states = {_Effect.ALLOCATES: _Contents.BLANK, _Effect.ALLOCATES_ZEROS: _Contents.ZEROS}
             memory.update(dict.fromkeys(made, states.get(effect, _Contents.COMPUTED)))
+        elif effect is _Effect.CONVERTS:
+            source = next((memory.get(storage) for storage in _storages(first)), None)
+            memory.update(dict.fromkeys(made, source or _Contents.COMPUTED))
         elif effect is _Effect.ZEROES:
-            memory.update(dict.fromkeys(_storages(args[:1]), _Contents.ZEROS))
+            memory.update(dict.fromkeys(_storages(first), _Contents.ZEROS))
         else:
-            written = _storages(torch_internals.out_arguments(func, kwargs) if effect is _Effect.COMPUTES else args[:1])
+            written = _storages(torch_internals.out_arguments(func, kwargs) if effect is _Effect.COMPUTES else first)
             if made or written:  # A view reads nothing.
                 read = given if effect is _Effect.UPDATES else (storage for storage in given if storage not in written)
                 self._kernel_ran |= any(memory.get(storage) is _Contents.BLANK for storage in read)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...support import torch_internals
+from ...support.patches import patched
 from .modes import Listener, OperatorMode
-from .patches import patched
 
 # What their functions run is seen, or has a rule, or is listed under its own name.
 _TRUSTED = ("torch", __name__.partition(".")[0])

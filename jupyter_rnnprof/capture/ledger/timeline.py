@@ -63,6 +63,7 @@ class Timeline:
         self.clocks: dict[torch.device, Clock | None] = {}
         # Set by ``finish`` and in a copy: the whole run's seconds, and the clock that they are true by.
         self.elapsed, self.elapsed_by = 0.0, HostClock.name
+        self._overlapped = False
         self._owner: Any = None
         self._since: Any = None
         self._interrupted: tuple[Any, float] = (None, 0.0)  # Whose time the running activity interrupted, and when.
@@ -90,7 +91,7 @@ class Timeline:
         before, clock = self._owner, self.clock
         if before is None and owner is None:
             return None
-        now = at if at is not None or clock is None else clock.mark()
+        now = at if at is not None or clock is None else clock.mark(LOADING in (before, owner))
         if before is not None:
             if clock is None or now is None or self._since is None:
                 self.untimed.add(before)
@@ -135,6 +136,10 @@ class Timeline:
             self.elapsed = max(0.0, max(ends) - max(starts))
             # While one device was on earlier work, another may have been on this run's, or waiting for it.
             self.elapsed_by = names[0] if max(starts) - min(starts) <= _NOTABLE_SHARE * self.elapsed else NO_CLOCK
+        stretches = sum(self.activities.values()) + sum(total.seconds for total in self.totals.values())
+        if self.clock is not None and self.clock.several_queues and stretches > (1 + _NOTABLE_SHARE) * self.elapsed:
+            self.whole, self._overlapped = False, True
+            self.untimed.update(self.totals)
 
     def copy(self) -> "Timeline":
         """One that ends here. It waits for no device: until it is finished, it covers what the device has done."""
@@ -172,6 +177,8 @@ class Timeline:
         elif len(accelerators) > 1:
             devices = formatting.listed(list(map(str, accelerators)))
             yield Note(NoteKind.UNTIMED, f"The run is split over {devices}, whose work can overlap, {unknown}")
+        elif self._overlapped:
+            yield Note(NoteKind.UNTIMED, f"Work ran side by side on several CUDA streams, {unknown}")
         elif self.untimed and not self.whole:
             yield Note(NoteKind.UNTIMED, f"No timer can run while a CUDA graph is captured, {unknown}")
         elif accelerators and self.whole and not self._pending:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -197,3 +198,17 @@ def test_the_run_goes_on_when_the_last_step_ends_inside_inference_mode_or_compil
     assert watched(loop, steps=1)[1].forward.macs == LINEAR
     assert backend.calls == compiled
     assert torch._dynamo.eval_frame._maybe_set_eval_frame is switch
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_is_recomputed_as_its_forward_ran_across_the_edge_of_a_profile(watched, reentrant):
+    backend, x = CountingBackend(), torch.ones(ROWS, SIZE, requires_grad=True)
+    model = torch.compile(nn.Sequential(nn.Linear(SIZE, SIZE), nn.Tanh()), backend=backend)
+    with rp.profile() if watched == "forward" else nullcontext():
+        output = checkpoint(model, x, use_reentrant=reentrant)
+    with rp.profile() if watched == "backward" else nullcontext():
+        output.sum().backward()
+    assert backend.calls == (0 if watched == "forward" else 2)
+    model(x)
+    assert backend.calls == (1 if watched == "forward" else 3)

@@ -34,6 +34,7 @@ def filled_by_rows(x):
 
 KERNELS = {
     "numpy": lambda x: torch.from_numpy(x.detach().numpy() * 2) + 1,
+    "integers": lambda x: torch.from_numpy(x.int().numpy() * 2).float(),
     "fills a buffer": lambda x: native_copy(x, torch.empty(x.shape)),
     "fills a buffer that is read": lambda x: native_copy(x, x.new_empty(x.shape)).view(x.shape).tanh(),
     "fills a buffer that is scaled": lambda x: native_copy(x, torch.empty(x.shape)).mul_(2),
@@ -47,6 +48,8 @@ ORDINARY = {
     "out": lambda x: torch.mul(x, 2, out=torch.empty_like(x)),
     "rows": filled_by_rows,
     "noise": lambda x: x * torch.empty_like(x).bernoulli_(),
+    "initialised": lambda x: x * nn.init.uniform_(torch.empty_like(x)),
+    "converted": lambda x: torch.empty(x.shape).double().copy_(x).type_as(torch.empty(1)),
     "product": lambda x: torch.einsum("ij,jk->ik", x, torch.eye(3)) @ torch.eye(3),
     "lengths": lambda x: x * sum((x > 0).sum(1).numpy()),
     "scripted": torch.jit.CompilationUnit("def f(x):\n  return torch.empty_like(x).copy_(x) + 1\n").f,
@@ -82,6 +85,14 @@ def test_a_functions_own_kernel_is_listed_in_whichever_direction_it_runs(kernel)
 @pytest.mark.parametrize("operators", ORDINARY.values(), ids=ORDINARY)
 def test_a_function_made_of_operators_is_not_listed(operators):
     assert uncounted(function_of(operators, operators)) == {}
+
+
+def test_a_backward_that_returns_what_its_forward_saved_is_not_listed():
+    class Precomputed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: context.save_for_backward(2 * x) or x * x)
+        backward = staticmethod(lambda context, gradient: context.saved_tensors[0])
+
+    assert uncounted(Precomputed.apply) == {}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -318,3 +318,36 @@ def test_a_model_that_ran_only_in_another_thread_is_not_said_not_to_have_run():
         pool.submit(model, torch.ones(1)).result()
     assert "other threads" in verdict(run._result).sentence
     assert run.timing.outside is None
+
+
+@pytest.fixture
+def streams(machine, monkeypatch):
+    """The stack of current streams, each of which is a queue of the one GPU."""
+    stack = [GPU]
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stack[-1])
+    monkeypatch.setattr(Event, "elapsed_time", lambda start, end: 1000 * (end.at - start.at))
+    return stack
+
+
+def test_a_loader_that_prefetches_on_its_own_stream_adds_no_time(machine, streams):
+    model, batches = Takes(machine, 4, 6), iter(machine.loader(11, 5))
+    x = next(batches)
+    with rp.profile() as run:
+        for _ in range(10):
+            model(x).backward()
+            streams.append("side")
+            x = next(batches)
+            streams.pop()
+    assert figures(run, "wall", "forward", "loading") == (100, 40, 0)
+
+
+def test_work_that_overlaps_on_two_streams_has_a_wall_time_and_no_other(machine, streams):
+    kernels, launches = Takes(machine, 10), Takes(machine, 0, launch=8)
+    with rp.profile() as run:
+        for x in machine.loader(10):
+            kernels(x)
+            streams.append("side")
+            launches(x)
+            streams.pop()
+    assert run.timing.wall == 100
+    assert_untimed(run, NoteKind.UNTIMED, "streams")

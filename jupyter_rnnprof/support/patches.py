@@ -1,4 +1,4 @@
-"""Stand-ins for the few functions of torch's that have no hook, shared by all the profiles that are running."""
+"""Stand-ins for the few functions that have no hook, shared by all the profiles that are running."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
