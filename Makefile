@@ -14,8 +14,9 @@ demo: front-end
 lab: front-end
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
+# In their own order, the slow browser tests come early, and neither process is left to finish alone.
 test: lint browser oldest
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
