@@ -66,7 +66,7 @@ def planned(setting: Setting, lengths: Lengths) -> Epoch:
 def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | None = None) -> Verdict:
     """The verdict on what was seen, or on another epoch ``instead``."""
     now = instead or (observed.epoch if observed else None)
-    if any(note.kind is NoteKind.OTHER_THREADS for note in result.notes):
+    if result.used_other_threads:
         return Verdict(_OTHER_THREADS, warning=_warning(result, now))
     if not result.layers:
         return Verdict("No model ran, so there is nothing to advise.")

@@ -2,7 +2,6 @@
 
 import operator
 import sys
-from typing import NoReturn
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
@@ -71,29 +70,24 @@ class ProfiledCell:
         if error is not None:
             hide_profiler(error)
         try:
-            with _reported("working out the waste"):
-                self._session.result()
-        except KeyboardInterrupt:
-            self._interrupted(unsaved=True)
-        self._save_recording()
-        try:
+            self._probe()
             if error is None and self._flags.compare:
                 self._measure()
         except KeyboardInterrupt:
-            self._interrupted(unsaved=False)
+            _tell("the measurements were interrupted. The cell had ended, and its counts are complete.")
+            self._show(of_result(self._session.snapshot()))
+            raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
         self._show(run)
 
-    def _interrupted(self, *, unsaved: bool) -> NoReturn:
-        _tell("the measurements were interrupted. The cell had ended, and its counts are complete.")
-        if unsaved:
-            self._save_recording()
-        self._show(of_result(self._session.snapshot()))
-        raise KeyboardInterrupt from None  # It still stops "Run All", without the re-run's frames.
-
-    def _save_recording(self) -> None:
-        if self._recorder is not None:
-            with _reported("saving the recording"):
-                print(printable(self._recorder.save(self._session.snapshot())))
+    def _probe(self) -> None:
+        """The recording takes its lengths from the probes, but is saved even if they are interrupted."""
+        try:
+            with _reported("working out the waste"):
+                self._session.result()
+        finally:
+            if self._recorder is not None:
+                with _reported("saving the recording"):
+                    print(printable(self._recorder.save(self._session.snapshot())))
 
     def _measure(self) -> None:
         with _reported("measuring the model"):

@@ -52,12 +52,13 @@ class ChildProcess:
 
     def ask(self, request: bytes, progress: Callable[[float], None] | None, patience: float, least_free: float) -> Any:
         """The child's answer. It may be silent for ``patience`` seconds, and must leave ``least_free`` bytes."""
+        at_first = patience if self.forked else _STARTING_SECONDS
         if self._process is None:
             self._start()
-            self._next(patience if self.forked else _STARTING_SECONDS, least_free)
+            self._next(at_first, least_free)
         with suppress(BrokenPipeError):  # Its end is the next reply.
             channel.send(self._requests, request)
-        kind, value = self._next(patience if self.forked else _STARTING_SECONDS, least_free)
+        kind, value = self._next(at_first, least_free)
         while kind in (Reply.ALIVE, Reply.PROGRESS):
             if kind is Reply.PROGRESS and progress is not None:
                 progress(value)

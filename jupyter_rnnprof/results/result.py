@@ -7,7 +7,7 @@ from .calibration import Calibration
 from .comparison import Comparison
 from .cost import Cost, total_cost
 from .layer import Layer, Scaling
-from .notes import Note
+from .notes import Note, NoteKind
 from .ranks import Ranks
 from .timing import Span, Step, Timing
 
@@ -63,6 +63,11 @@ class Result:
         total = total_cost(costs)
         # With no work and no lengths, "none of it was padding" would read as a finding.
         return total if total.macs or self.batches else Cost(0, None)
+
+    @property
+    def used_other_threads(self) -> bool:
+        """Whether layers ran where they are neither counted nor timed."""
+        return any(note.kind is NoteKind.OTHER_THREADS for note in self.notes)
 
     @property
     def padding_share(self) -> float | None:

@@ -118,7 +118,7 @@ def _uncounted(result: Result) -> str:
     named = [f"{name} ({formatting.plural(calls, 'call')})" for name, calls in ranked]
     rest = ", listed in run.uncounted" * (len(named) > _NAMED_OPERATORS)
     text = f"Not counted, so the FLOPs are a lower bound: {formatting.listed(named, _NAMED_OPERATORS)}{rest}."
-    if any(note.kind is NoteKind.OTHER_THREADS for note in result.notes):
+    if result.used_other_threads:
         return text  # No rule reaches those.
     return f"{text} jupyter_rnnprof.register_rule gives an operator or a layer its cost."
 

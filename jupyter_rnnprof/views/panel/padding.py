@@ -3,7 +3,6 @@
 import numpy as np
 
 from ...results.batch import Batch
-from ...results.notes import NoteKind
 from ...results.result import Result
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Column, Field, Stack, Table, Text
@@ -53,7 +52,7 @@ def evidence(result: Result) -> str:
     """Where the lengths came from, and how to give those that nothing revealed."""
     sources = list(dict.fromkeys(each.source for each in result.evidence if each.source))
     blind = [each for each in result.evidence if each.source is None]
-    if any(note.kind is NoteKind.OTHER_THREADS for note in result.notes) and not sources:
+    if result.used_other_threads and not sources:
         return "The rows' lengths are unknown, as only one thread is watched."
     if not sources and not result.batches:
         return f"Nothing revealed the rows' lengths, so the padding is unknown. {HOW_TO_PASS}"
