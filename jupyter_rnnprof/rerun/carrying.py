@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -140,7 +141,7 @@ def _parts(module: nn.Module) -> dict[str, nn.Module]:
 def _can_be_imported(function: Any) -> bool:
     home = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
     try:
-        return home is not None and functools.reduce(getattr, function.__qualname__.split("."), home) is function
+        return home is not None and attrgetter(function.__qualname__)(home) is function
     except AttributeError:
         return False
 
@@ -152,9 +153,8 @@ def _reduced_by_proxy(one: Any) -> Any:
     try:
         with user_code():
             return twin.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    except (
-        UserCodeError
-    ):  # Parametrised layers and accelerate's autocast wrapper refuse, only to keep from being saved.
+    except UserCodeError:
+        # Parametrised layers and accelerate's autocast wrapper refuse, only to keep from being saved.
         return object.__new__, (type(one),), vars(one), None, None, _set_fields
 
 
@@ -190,10 +190,8 @@ def _set_up(
     for module, path, label in labels:
         names.label(_parts(module)[path], label)
     for key, rule in rules.items():
-        target = (
-            key if isinstance(key, type) else getattr(getattr(torch.ops, key.split(".")[0]), key.split(".")[1], None)
-        )
-        COSTS.rules[target] = rule
+        with suppress(AttributeError):  # An operator that was defined in the notebook does not exist here.
+            COSTS.rules[key if isinstance(key, type) else attrgetter(key)(torch.ops)] = rule
     COSTS.derived.clear()
     _immortal.extend(finalised)  # A copy's __del__ could delete what the user's object still needs.
 

@@ -70,6 +70,10 @@ def models(folder, log):
             return x
 
     rp.register_rule(Ruled)(lambda layer, inputs, output: len(output) * output.size(1) ** 2)
+    unused = torch.library.custom_op(
+        "notebook::unused", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    rp.register_rule(unused)(lambda operator, inputs, output: 1)
     (folder / "plug_in.py").write_text(PLUG_IN)
     spec = importlib.util.spec_from_file_location("plug_in", folder / "plug_in.py")
     plug_in = sys.modules["plug_in"] = importlib.util.module_from_spec(spec)
