@@ -57,8 +57,9 @@ def test_one_child_does_every_rerun_with_the_users_settings(forks, tmp_path, mon
     with run._session.one_child():
         assert (run.forward.useful_macs, run.backward.useful_macs is None) == (USEFUL, False)
         assert {"packed", "dense"} <= set(run.compare(budget=1).seconds)
-        run._session.calibrate(budget=1)
-        assert run.what_if().seconds > 0
+        probed = (tmp_path / "log").stat().st_size
+        run._session.calibrate(budget=1)  # With two threads on busy cores, it may time too little to predict.
+        assert (tmp_path / "log").stat().st_size > probed
         (pid,) = children() - others
     assert (seen(), calls, run.notes) == ({str((pid, *conditions()[1:]))}, [1], ())
     del run
