@@ -18,6 +18,13 @@ from tests.formats.samples import BATCHES, FOLDER
 from tests.views.document import sample
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+# The wait for a frame to end leaves the chart the most time to take its turn before the next one.
+CHANGE_THEME_AS_JUPYTERLAB_DOES = """async panel => {
+  await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(done))));
+  document.body.dataset.jpThemeLight = "false";
+  panel.style.display = "none";
+  requestAnimationFrame(() => panel.style.removeProperty("display"));
+}"""
 
 
 def showing(*bundles):
@@ -86,6 +93,14 @@ def test_every_role_has_a_colour_and_the_policies_differ(open_panel, page, schem
     }
     assert all(each.startswith("#") for each in shade.values())
     assert len({shade[Color[name]] for name in ("FIXED", "RANDOM", "SORTED", "BUCKETED", "TOKENS")}) == 5
+
+
+def test_a_chart_comes_back_when_the_theme_changes_while_it_is_hidden_for_less_than_a_frame(open_panel):
+    panel = open_panel(sample.document())
+    bar = panel.locator(".bars .point path").first
+    light = bar.evaluate("bar => bar.style.fill")
+    panel.evaluate(CHANGE_THEME_AS_JUPYTERLAB_DOES)
+    expect(bar).not_to_have_css("fill", light)
 
 
 def test_names_stay_text_everywhere(open_report, tmp_path):

@@ -50,7 +50,7 @@ export class ChartView {
       }),
       new IntersectionObserver((entries) => (this.onScreen = entries.at(-1)?.isIntersecting ?? true)),
     ];
-    for (const observer of this.observers) observer.observe(this.plot);
+    this.observe();
     loading.then(
       (plotly) => {
         this.plotly = plotly;
@@ -80,8 +80,12 @@ export class ChartView {
     const { plotly, chart, plot } = this;
     if (!plotly || !chart) return;
     this.drawnWidth = plot.clientWidth;
-    // A hidden chart is emptied, so that it cannot come back showing an earlier position.
-    if (!this.drawnWidth) return plotly.purge(plot);
+    if (!this.drawnWidth) {
+      // JupyterLab hides its page for less than a frame when the theme changes, which only a new observation reports.
+      this.observe();
+      // A hidden chart is emptied, so that it cannot come back showing an earlier position.
+      return plotly.purge(plot);
+    }
     try {
       const { data, layout } = themed(chart.figure, palette(plot), getComputedStyle(plot).fontFamily);
       const sized = { ...layout, width: this.drawnWidth, height: chart.height };
@@ -96,6 +100,13 @@ export class ChartView {
     waiting.delete(this);
     for (const observer of this.observers) observer.disconnect();
     this.plotly?.purge(this.plot);
+  }
+
+  private observe(): void {
+    for (const observer of this.observers) {
+      observer.disconnect();
+      observer.observe(this.plot);
+    }
   }
 
   private fail(error: unknown): void {
