@@ -25,9 +25,12 @@ from ..results.notes import NoteKind
 from ..results.result import Result
 from ..support.formatting import listed
 from ..support.guards import OwnCode
+from .estimate import estimate
+from .figures import GroupAnalysis, LayerAnalysis
 from .layers import build_layers
 from .times import steps_of, timing_of
-from .waste import GroupAnalysis, LayerAnalysis, analyse, estimate, explain_unpadded
+from .unpadded import explain_unpadded
+from .waste import analyse
 from .whole_model import WholeModel
 
 
@@ -96,7 +99,7 @@ def _probed(groups: list[CallGroup], ledger: Ledger, child: Child) -> list[Group
                 try:
                     if group.model in lost:
                         raise CannotRerun(lost[group.model])
-                    analyses[-1] = analyse(group, ledger.names, child)
+                    analyses[-1] = analyse(estimate(group), ledger.names, child)
                 except CannotRerun as error:
                     analyses[-1] = replace(estimate(group), obstacle=str(error))
                     if isinstance(error, ChildProblem):
@@ -226,7 +229,7 @@ def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool)
 def _recurrent(logged: Logged, analyses: dict[Any, GroupAnalysis]) -> RecurrentLayer:
     calls = []
     for call, call_log in zip(logged.layer.calls, logged.call_logs, strict=True):
-        call_log = call_log.merged_into or call_log
+        call_log = call_log.current
         if call.lengths is None and call_log.group is not None:
             analysis = analyses[call_log.group.model, call_log.group.signature]
             figures = analysis.layers.get(logged.layer_id, LayerAnalysis())

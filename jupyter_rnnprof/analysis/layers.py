@@ -7,7 +7,7 @@ from ..capture.naming.layers import LayerId
 from ..results.cost import Cost, total_cost
 from ..results.formula import Formula
 from ..results.layer import Layer
-from .waste import GroupAnalysis, LayerAnalysis
+from .figures import GroupAnalysis, LayerAnalysis
 
 _SEQUENCE_LAYERS = ("RNN", "GRU", "LSTM")
 

@@ -79,9 +79,8 @@ def observe(
         hooks.install(probe)
         with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
             output = runner.forward(arguments)
-        costs = (
-            call_log.backward if backward and _count_backward(hooks, probe, runner, roots_of(output), keep) else None
-        )
+        counted = backward and _count_backward(hooks, probe, runner, roots_of(output), keep)
+        costs = call_log.backward() if counted else None
     finally:
         hooks.uninstall()
     if hooks.state.failure is not None:
@@ -95,8 +94,8 @@ def _count_backward(hooks: Hooks, probe: _Probe, runner: ModelRunner, roots: lis
     reach = graph.walk([root.grad_fn for root in roots], hooks.counter.backward.key)
     probe.opaque = bool(reach.opaque)
     if not reach.opaque:
-        for mark, macs in reach.costs:
-            probe.add_backward(hooks.stack.call_log, mark.layer, macs, None)
+        for _, gradient in reach.costs:
+            probe.add_backward(hooks.stack.call_log, gradient, None)
     elif may_run:
         try:
             runner.backward(roots)

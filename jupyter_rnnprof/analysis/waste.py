@@ -1,74 +1,34 @@
 """Works out one group's useful MACs, formulas and memory.
 
 A formula is trusted only if it gives exactly what was counted over all of the group's real calls. Failing that,
-each distinct row is run alone; failing that, the count for layers that spend the same on each position stands.
+each distinct row is run alone; failing that, the estimate from the operators' sizes stands.
 """
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
 from ..capture.ledger.groups import CallGroup, LayerTally
 from ..capture.naming.layers import LayerId, LayerNames
-from ..capture.padding.claims import Axes
-from ..rerun.axes import SequenceAxis
 from ..rerun.child import Child
 from ..results.formula import Formula, Shapes
-from .fidelity import OTHER_WORK, ReferenceProbe, reference_probe
+from .estimate import estimate
+from .fidelity import OTHER_WORK, reference_probe
+from .figures import GroupAnalysis, LayerAnalysis, alone_of, shapes_of
 from .formulas import Fitter
 from .probe import ProbeCounts
-from .prober import Prober, ProbeSetup
+from .prober import Prober
 
 _MOST_ROWS_ALONE = 2000
 _MOST_CALLS_AGAIN = 16
 
 
-@dataclass
-class LayerAnalysis:
-    """One layer in one group. None is unknown."""
-
-    useful: int | None = None
-    useful_backward: int | None = None
-    forward: Formula | None = None
-    backward: Formula | None = None
-    dimensions: list[Formula | None] | None = None
-    kept: Formula | None = None
-    kept_bytes: int | None = None
-    kept_padding_bytes: int | None = None
-
-
-@dataclass(eq=False)
-class GroupAnalysis:
-    group: CallGroup
-    layers: dict[LayerId, LayerAnalysis] = field(default_factory=dict)
-    shapes: Shapes | None = None
-    obstacle: str | None = None  # Why the model could not be probed.
-    setup: ProbeSetup | None = None  # Set if it could.
-    position_bytes: float = 0.0  # Roughly the memory that a re-run takes for each position of its batch.
-    least_length: int = 1  # The shortest first sequence that it was seen to accept.
-    reference: ReferenceProbe | None = None  # Set if the probes do the work that the real calls did.
-
-
-def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:
-    """Rows of unknown length fill their width."""
-    if not calls or any(not axes or len({axis.rows for axis in axes}) > 1 for axes in calls):
-        return None
-    return Shapes.of([([a.width for a in axes], [a.lengths or (a.width,) * a.rows for a in axes]) for axes in calls])
-
-
-def estimate(group: CallGroup) -> GroupAnalysis:
-    """What is known without a probe."""
-    analysis = GroupAnalysis(group, shapes=shapes_of([entry.axes for entry in group.entries]), obstacle=group.obstacle)
-    analysis.layers = {layer: _per_position(tally, analysis) for layer, tally in group.tallies.items()}
-    return analysis
-
-
-def analyse(group: CallGroup, names: LayerNames, child: Child) -> GroupAnalysis:
-    """With probes, if the group has a sample. ``CannotRerun`` if they cannot be made."""
-    analysis = estimate(group)
+def analyse(analysis: GroupAnalysis, names: LayerNames, child: Child) -> GroupAnalysis:
+    """An estimate, with what probes add if its group has a sample. ``CannotRerun`` if they cannot be made."""
+    group = analysis.group
     if group.sample is None or analysis.shapes is None:
         return analysis
     found = child.run(partial(_probe, group, names))
@@ -83,21 +43,10 @@ def _probe(group: CallGroup, names: LayerNames, progress: object) -> dict[str, A
     assert analysis.shapes is not None
     _GroupAnalyser(analysis, analysis.shapes, names).run()
     found = {
-        name: getattr(analysis, name) for name in ("setup", "obstacle", "least_length", "position_bytes", "reference")
+        name: getattr(analysis, name)
+        for name in ("setup", "obstacle", "least_length", "position_bytes", "reference", "one_width")
     }
     return {**found, "layers": {layer.name: figures for layer, figures in analysis.layers.items()}}
-
-
-def _per_position(tally: LayerTally, analysis: GroupAnalysis) -> LayerAnalysis:
-    figures = LayerAnalysis(tally.useful if tally.forward else 0)
-    if tally.useful is not None and tally.calls_reached and analysis.shapes is not None:
-        formula = Formula(tuple((Fraction(weight) / tally.calls_reached, term) for term, weight in tally.terms.items()))
-        whole = all(weight.denominator == 1 for weight, _ in formula.terms)
-        every_call = tally.calls_reached == len(analysis.group.entries)
-        if whole and (tally.packed or not every_call or formula.total(analysis.shapes) == tally.forward):
-            figures.forward = formula
-    _backward_from_forward(tally, figures, analysis.group)
-    return figures
 
 
 def _backward_from_forward(tally: LayerTally, figures: LayerAnalysis, group: CallGroup) -> None:
@@ -115,7 +64,8 @@ class _GroupAnalyser:
     def __init__(self, analysis: GroupAnalysis, shapes: Shapes, names: LayerNames) -> None:
         self.analysis, self.shapes, self.group = analysis, shapes, analysis.group
         entries = self.group.entries
-        self.alone = shapes.alone()
+        self.alone = alone_of([entry.axes for entry in entries]) or shapes.alone()
+        self.trained_alone = alone_of([entry.axes for entry in entries for _ in range(entry.passes)])
         self.trained = shapes_of([entry.axes for entry in entries for _ in range(entry.passes)])
         self.unknown = {index for index, axis in enumerate(entries[0].axes) if axis.lengths is None}
         self.known = len(self.unknown) < len(entries[0].axes)
@@ -178,9 +128,11 @@ class _GroupAnalyser:
         if formula.total(trained) == tally.backward:
             figures.backward = formula
             useful = tally.backward if tally.packed and figures.useful == tally.forward else None
-            figures.useful_backward = max(0, formula.total(trained.alone())) if self._knows(formula) else useful
+            figures.useful_backward = (
+                max(0, formula.total(self.trained_alone or trained.alone())) if self._knows(formula) else useful
+            )
         elif tally.packed and figures.useful != tally.forward and self._knows(formula):  # Accelerated.
-            figures.backward, figures.useful_backward = formula, formula.total(trained.alone())
+            figures.backward, figures.useful_backward = formula, formula.total(self.trained_alone or trained.alone())
 
     def _probes_match_backward(self, layer: LayerId, tally: LayerTally) -> bool:
         """Whether probes at the real calls' shapes need the gradients that those did."""
@@ -238,27 +190,3 @@ def _position_bytes(seen: ProbeCounts) -> float:
 
 def _idle() -> LayerAnalysis:
     return LayerAnalysis(0, 0, Formula(), Formula())
-
-
-def explain_unpadded(groups: list[CallGroup], fills: dict[LayerId, dict[str, tuple[int, Axes]]]) -> None:
-    """Where a constant tail showed the padding of some batches, like batches with no such tail had no padding."""
-    for group in groups:
-        if group.model is None or group.sample is None or any(entry.edges is None for entry in group.entries):
-            continue
-        siblings = (other for other in groups if other.model is group.model and other is not group)
-        like = next(
-            (
-                s.entries[0].axes[0]
-                for s in siblings
-                if s.signature[0] == group.signature[0] and s.entries[0].axes[0].from_tail
-            ),
-            None,
-        )
-        pad_ids = {fill for fill, _ in fills.get(group.model, {}).values()}
-        if like is not None and not any(pad_ids & (entry.edges or set()) for entry in group.entries):
-            group.entries = [replace(entry, axes=(_full(entry.axes[0], like),)) for entry in group.entries]
-            group.sample.axes = (_full(group.sample.axes[0], like),)
-
-
-def _full(axis: SequenceAxis, like: SequenceAxis) -> SequenceAxis:
-    return replace(axis, lengths=(axis.width,) * axis.rows, source=like.source, side=like.side)

@@ -20,9 +20,9 @@ from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Formula
 from ..support.guards import UserCodeError
 from .fidelity import ReferenceProbe
+from .figures import GroupAnalysis
 from .probe import observe
 from .prober import ProbeSetup
-from .waste import GroupAnalysis
 
 Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _LEAST_COVERED = 0.95

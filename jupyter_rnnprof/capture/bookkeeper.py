@@ -6,25 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rerun.sample import is_training
 from ..results.notes import NoteKind
 from ..rules.recurrent import is_packed_call
-from ..rules.work import Work
+from ..rules.work import Packed, Work
 from ..support import torch_internals
 from ..support.nesting import first_shape, tensors_in
-from .hooks.call_log import CallLog
+from .hooks.call_log import CallLog, Gradient
 from .hooks.graph import Mark
 from .hooks.handling import RECURRENT, Handling
 from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
 from .hooks.state import Args, ModuleCall
-from .ledger.batches import BatchTracker
-from .ledger.timeline import BACKWARD, PROFILER
+from .ledger.timeline import BACKWARD
 from .ledger.window import StepWindow
+from .model_calls import ModelCalls
 from .naming.layers import LayerId
 from .outside_time import OutsideTimer
-from .padding.model_call import ModelCall
-from .padding.packing import padded_batch
 
 _EAGER = (
     "Compiled code ran eagerly while it was watched: the times are those of eager mode, and so are its rounding and "
@@ -37,16 +34,16 @@ _NO_WORK = (Handling.RANGE, Handling.PADDING, Handling.UNCOUNTED)
 class Bookkeeper(Observer):
     """The observer of the user's own run."""
 
-    def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker, outside: OutsideTimer) -> None:
+    def __init__(self, hooks: Hooks, window: StepWindow, models: ModelCalls, outside: OutsideTimer) -> None:
         self._state, self._stack = hooks.state, hooks.stack
-        self._window, self._batches, self._outside = window, batches, outside
-        self._call: ModelCall | None = None  # The outermost one.
-        self._passes = 0  # Of backward, so far.
+        self._window, self._models, self._outside = window, models, outside
+        self._reached: dict[CallLog, None] = {}  # By the backward pass that is running.
         self._backward: tuple[Any, float] = (None, 0.0)  # Whose time it interrupted, and when.
 
     def begin_layer(self, call: ModuleCall) -> None:
         if not self._stack.calls:
-            self._begin_model(call)
+            self._outside.pause()
+            self._models.begin(call)
         if self._state.active:
             ledger = self._window.ledger
             stats = ledger.stats_of(call.layer)
@@ -64,7 +61,7 @@ class Bookkeeper(Observer):
         if stats.calls == 1:
             stats.output_shape = first_shape(output)
         if not self._stack.calls:
-            self._end_model(call, output)
+            self._models.end(call, output)
 
     def begin_operator(self, call: OperatorCall) -> None:
         """Marks the time, in case no hook is timing the layer that the call turns out to belong to."""
@@ -82,8 +79,7 @@ class Bookkeeper(Observer):
         call.start = self._window.ledger.timeline.mark()
 
     def loose_operator(self, operands: list[Tensor], output: Any) -> None:
-        self._stack.call_log = self._batches.call_log_for(operands, operator=True)
-        self.follow((operands,), output)
+        self._models.loose_operator(operands, output)
 
     def added(self, layer: LayerId, work: Work) -> None:
         ledger = self._window.ledger
@@ -122,23 +118,11 @@ class Bookkeeper(Observer):
         sentence = f"The {whose}rule for {name} failed, so its calls are not counted: {problem}"
         self._window.ledger.notes.add(kind, sentence, about=name)
 
-    def follow(self, args: Args, output: Any) -> None:
-        if args and not self._stack.calls and not self._stack.backward_depth:
-            self._batches.lineage.follow(args, output)
-            self._state.following = bool(self._batches.lineage)
+    def follow(self, func: Any, args: Args, output: Any) -> None:
+        self._models.follow(func, args, output)
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
-        with torch_internals.unobserved():
-            tensor, axis = padded_batch(operator, inputs, output)
-        if axis is None or axis.lengths is None:
-            return
-        if axis.packed:
-            self._window.ledger.recurrent.note_pack(output[1], axis.width)
-        if not self._stack.calls:
-            self._batches.note_padded(tensor, axis)
-            self._state.following = True
-        elif len(packs := self._stack.call_log.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
-            packs.append((str(axis.source), axis.lengths, axis.width))
+        self._models.padding_changed(operator, inputs, output)
 
     def range_changed(self, args: Args, output: Any) -> None:
         if not self._stack.calls:
@@ -150,86 +134,40 @@ class Bookkeeper(Observer):
         timeline = self._window.ledger.timeline
         if roots and not self._stack.calls:
             timeline.use(roots[0].device)
-        self._passes += 1
         self._backward = (timeline.switch(BACKWARD), perf_counter())
 
     def recomputed(self, layer: LayerId, macs: int) -> None:
         self._window.ledger.stats_of(layer).recomputed_macs += macs
 
-    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
-        if call_log.step is not None:
-            self._window.steps.reached(call_log.step)
-        call_log = call_log.merged_into or call_log
-        self._window.ledger.stats_of(layer)
+    def add_backward(self, call_log: CallLog, gradient: Gradient, payload: Any) -> None:
         if payload is not None:
             payload.backward = True
-        if call_log.last_pass != self._passes:
-            call_log.last_pass = self._passes
-            (call_log if call_log.group is None else call_log.group.entries[call_log.entry]).passes += 1
-        if call_log.group is None:
-            super().add_backward(call_log, layer, macs, payload)
-        else:
-            call_log.group.tally(layer).backward += macs
+        self._window.ledger.stats_of(gradient[0][0])
+        self._reached[call_log] = None
+        call_log.add_gradient(gradient)
+        if not self._stack.backward_depth:  # No call from Python began this pass, so none will end it.
+            self._models.enter_backward([self._reached.popitem()[0]], ends_pass=False)
 
     def end_backward(self) -> None:
         ledger, (before, began) = self._window.ledger, self._backward
         ledger.timeline.switch(before)
         ledger.span(BACKWARD, began)
+        reached, self._reached = self._reached, {}
+        self._models.enter_backward(reached)
         self._window.steps.end_backward()
-
-    def _begin_model(self, call: ModuleCall) -> None:
-        layer, first = call.layer, next(tensors_in(call.args), None)
-        self._outside.pause()
-        # A loss or a metric begins no step.
-        if layer.device is not None or layer.lazy or self._window.steps.current is None:
-            self._window.begin_call(layer, is_training(call.module))
-            if not self._state.active:
-                return
-        ledger = self._window.ledger
-        self._state.following, self._call = False, None
-        device = layer.device
-        if first is not None and (device is None or not first.is_cpu):
-            device = first.device
-        ledger.timeline.use(device or torch.device("cpu"))
-        if layer.cell and layer.leaf:
-            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
-            return
-        ledger.timeline.begin(PROFILER)
-        try:
-            with torch_internals.unobserved():
-                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
-        finally:
-            ledger.timeline.end(PROFILER)
-        self._stack.call_log = CallLog(step=ledger.steps[-1])
-
-    def _end_model(self, call: ModuleCall, output: Any) -> None:
-        whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
-        if whole is not None and torch.is_grad_enabled():
-            self._window.steps.returned(tensors_in(output))
-        if whole is not None and (call_log.shares or call_log.backward):
-            timeline = self._window.ledger.timeline
-            timeline.begin(PROFILER)
-            try:
-                with torch_internals.unobserved():
-                    self._batches.end_call(call.layer, whole, call_log, output)
-            finally:
-                timeline.end(PROFILER)
-        elif lineage:
-            lineage.follow(call.args[:1], output)
-        self._state.following = bool(lineage)
 
     def _log_recurrent(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         ledger, accelerated = self._window.ledger, call.plan.handling is Handling.ACCELERATED
         mode = call.args[0] if accelerated else RECURRENT.get(call.plan.operator)
-        if mode is None and work.packed_macs is None:
+        if mode is None and not isinstance(work.extent, Packed):
             return
         stats = ledger.stats_of(layer)
         stats.recurrent = True
         stats.accelerated |= accelerated
         with torch_internals.unobserved():
-            if work.packed_macs and work.positions and work.rows:
+            if isinstance(work.extent, Packed) and work.extent.real_macs and work.rows:
                 width = ledger.recurrent.padded_width(inputs[1]) if is_packed_call(inputs) else work.widths[0]
-                dense = work.packed_macs // work.positions * work.rows * width
+                dense = work.extent.real_macs // len(inputs[0]) * work.rows * width
                 stats.saved_macs = (stats.saved_macs or 0) + max(0, dense - work.macs)
             if mode is not None and work.macs:
                 logged = ledger.recurrent.add(layer, mode, accelerated, inputs, work, self._stack.call_log)

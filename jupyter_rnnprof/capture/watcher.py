@@ -10,6 +10,7 @@ from .ledger.batches import BatchTracker
 from .ledger.ledger import Ledger
 from .ledger.options import WatchOptions
 from .ledger.window import StepWindow
+from .model_calls import ModelCalls
 from .naming.layers import LayerNames
 from .outside_time import OutsideTimer
 
@@ -35,7 +36,8 @@ class Watcher:
         """Until ``stop``, Ctrl-C is raised only in the user's code, so that nothing of ours is left half done."""
         self._shield.put_up()
         with self._hooks.state.guard:
-            self._hooks.install(Bookkeeper(self._hooks, self._window, self._batches, self._outside))
+            models = ModelCalls(self._hooks, self._window, self._batches)
+            self._hooks.install(Bookkeeper(self._hooks, self._window, models, self._outside))
             self._outside.install()
             self._window.ledger = Ledger(self._names)  # The clock leaves out the imports that installing may make.
 

@@ -1,6 +1,6 @@
 """A call's sequences, and how its arguments follow them: what it takes to make the call at other lengths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..results.batch import Side
@@ -19,7 +19,12 @@ class SequenceAxis:
     side: Side = "right"
     packed: bool = False  # It arrived as a PackedSequence.
     from_tail: bool = False
-    computed: bool = False  # As a tensor's origin: the tensor came out of a layer.
+    # Its tensor came out of a layer, so its positions were counted where that layer's input was read.
+    computed: bool = field(default=False, compare=False)
+    name: str = field(default="", compare=False)  # The argument that it was read on.
+    documents: Rows | None = None  # If the rows hold several each: the lengths of all, which add up to the rows'.
+    inner: "SequenceAxis | None" = None  # A sequence at each position, such as a word's letters: rows * width rows.
+    jagged: bool = False  # The rows lie end to end with no padding. ``width`` is the longest.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..support import torch_internals
 from .registry import operators
-from .work import Work
+from .work import Extent, Grid, Work
 
 
 def _work(query: Tensor, key: Tensor, value: Tensor, scores: int) -> Work:
@@ -35,6 +35,7 @@ def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work | N
     work = _work(
         query, key, value, prod(max(pair) if all(pair) else 0 for pair in axes) * query.size(-2) * key.size(-2)
     )
+    work.extent = Grid(query.size(0) if query.dim() > 2 else 1, (query.size(-2), key.size(-2)))
     if query.dim() == 4:
         work.rows, work.widths = query.size(0), (query.size(2), key.size(2))
     # An additive mask that is learnt needs the scores' gradient too.
@@ -59,18 +60,19 @@ def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work | 
     return _work(query, key, value, pairs * query.size(-2))
 
 
-def _extent(x: Tensor, features: int) -> tuple[int, int, int]:
+def _sizes(x: Tensor, features: int) -> tuple[int, int, int]:
     """Rows, the longest row, and the positions in all rows."""
     longest = max((row[0] for row in torch_internals.row_shapes(x) or ()), default=0) if x.is_nested else x.size(1)
     return x.size(0), longest, x.numel() // features
 
 
 def _multi_head(query: Tensor, key: Tensor, features: int) -> Work:
-    rows, query_width, query_positions = _extent(query, features)
-    _, key_width, key_positions = _extent(key, features)
+    rows, query_width, query_positions = _sizes(query, features)
+    _, key_width, key_positions = _sizes(key, features)
     # Nested input is projected as it is, and padded again to its longest row for the scores.
-    macs = 2 * (query_positions + key_positions) * features**2 + 2 * rows * query_width * key_width * features
-    return Work(macs, (), rows=rows, widths=(query_width, key_width))
+    parts: list[tuple[Extent, int]] = [(count, 2 * count * features**2) for count in (query_positions, key_positions)]
+    parts.append((Grid(rows, (query_width, key_width)), 2 * rows * query_width * key_width * features))
+    return Work(sum(macs for _, macs in parts), (), rows=rows, widths=(query_width, key_width), parts=parts)
 
 
 @operators("_native_multi_head_attention _triton_multi_head_attention")
@@ -84,7 +86,9 @@ def multi_head(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
 def encoder_layer(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
     x, features = inputs[:2]
     work = _multi_head(x, x, features)
-    work.macs += x.numel() // features * (inputs[14].numel() + inputs[16].numel())
+    positions = x.numel() // features
+    feed_forward = positions * (inputs[14].numel() + inputs[16].numel())
+    work.macs, work.parts = work.macs + feed_forward, [*work.parts, (positions, feed_forward)]
     # Its weights belong to several sublayers, so the first and the last together name the layer that holds them all.
     work.weights = ((inputs[3], inputs[16]),)
     return work

@@ -7,19 +7,38 @@ from torch import Tensor
 
 from ..support import torch_internals
 from .registry import operators
-from .work import Work, product
+from .work import Grid, Stride, Work, product
 
 
-def _work(x: Tensor, weight: Tensor, output: Tensor, transposed: bool, biased: bool) -> Work:
+def _work(
+    x: Tensor, weight: Tensor, output: Tensor, transposed: bool, biased: bool, settings: tuple[Any, ...] = ()
+) -> Work:
+    """``settings`` are the stride, padding and dilation, as far as they were given."""
     # Each output element takes one slice of the weight; when transposed, each input element gives one.
     source = x if transposed else output
     work = product(source.numel() * prod(weight.shape[1:]), x, weight)
     axes = weight.dim() - 2
     work.rows = x.size(0) if x.dim() > axes + 1 else 1
     work.widths = tuple(x.shape[-axes:])
-    work.positions = work.rows * source.size(-1) if axes == 1 and x.size(-1) == output.size(-1) else None
+    sizes = tuple(source.shape[-axes:])
+    strides = () if transposed else tuple(_stride(x, weight, settings, axis) for axis in range(-axes, 0))
+    if [(width + offset) // stride for width, offset, stride in strides] != list(sizes):
+        strides = ()
+    work.extent = Grid(work.rows, sizes, axes - 1, strides)
     work.extra_flops = output.numel() if biased else 0
     return work
+
+
+def _stride(x: Tensor, weight: Tensor, settings: tuple[Any, ...], axis: int) -> Stride:
+    values = []
+    for place, default in enumerate((1, 0, 1)):
+        value = settings[place] if place < len(settings) else None
+        value = value[axis % len(value)] if isinstance(value, list | tuple) and value else value
+        values.append(value if isinstance(value, int) else default)
+    stride, padding, dilation = values
+    if "same" in [value for value in settings if isinstance(value, str)]:
+        return Stride(x.size(axis), 0, 1)
+    return Stride(x.size(axis), 2 * padding - dilation * (weight.size(axis) - 1) - 1 + stride, max(stride, 1))
 
 
 def _has_bias(inputs: tuple[Any, ...]) -> bool:
@@ -28,7 +47,7 @@ def _has_bias(inputs: tuple[Any, ...]) -> bool:
 
 @operators("convolution _convolution convolution_overrideable")
 def convolution(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
-    return _work(inputs[0], inputs[1], output, inputs[6], _has_bias(inputs))
+    return _work(inputs[0], inputs[1], output, inputs[6], _has_bias(inputs), inputs[3:6])
 
 
 @operators(
@@ -38,7 +57,7 @@ def convolution(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
     " _slow_conv2d_forward slow_conv3d slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d"
 )
 def plain(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
-    return _work(inputs[0], inputs[1], output, False, _has_bias(inputs))
+    return _work(inputs[0], inputs[1], output, False, _has_bias(inputs), inputs[3:6])
 
 
 @operators(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..support import torch_internals
 from .registry import operators
-from .work import Work, product
+from .work import Extent, Grid, Work, product
 
 _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
@@ -64,13 +64,19 @@ def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
         return _row_by_row(left, right)
     inner = right.size(-2 if right.dim() > 1 else 0)
     base = torch_internals.base_of(right)
-    shared = (
-        prod(right.shape[:-2]) == 1
-        and inner
-        and base.is_leaf
-        and (base.requires_grad or isinstance(base, nn.Parameter))
-    )
-    return product(output.numel() * inner, left, right, left.numel() // inner if shared else None)
+    extent: Extent = None
+    weight = base.is_leaf and (base.requires_grad or isinstance(base, nn.Parameter))
+    if inner and (weight and prod(right.shape[:-2]) == 1):
+        extent = left.numel() // inner
+    elif left.dim() > 1 and right.dim() > 1 and output.numel() and not left.is_nested:
+        extent = _grid(left.size(-2), inner, right.size(-1), output.numel())
+    return product(output.numel() * inner, left, right, extent)
+
+
+def _grid(height: int, inner: int, width: int, outputs: int) -> Grid:
+    """Of a product of two activations, as in attention, where one size is a head's and a lone query is no size."""
+    sizes = (height, inner, width) if (height == 1) == (width == 1) else (height * width, inner)
+    return Grid(outputs // (height * width), sizes, 1)
 
 
 def _row_by_row(left: Tensor, right: Tensor) -> Work | None:
@@ -94,7 +100,8 @@ def grouped(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
     left, right = inputs[:2]
     # Two matrices are split along their shared axis; otherwise each output element takes a whole row.
     split = left.dim() == right.dim() == 2
-    return product(left.numel() * right.size(-1) if split else output.numel() * left.size(-1), left, right)
+    macs = left.numel() * right.size(-1) if split else output.numel() * left.size(-1)
+    return product(macs, left, right, Grid(left.size(0), ()) if (left.dim(), right.dim()) == (2, 3) else None)
 
 
 @operators(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..support import torch_internals
 from .registry import operators
-from .work import Work
+from .work import Packed, Work
 
 # The DeepSpeed convention's gate arithmetic for each hidden unit, by the number of gates.
 _GATE_FLOPS = {1: 1, 3: 7, 4: 10}
@@ -25,8 +25,9 @@ def _stack(x: Tensor, state: Any, units: Sequence[Sequence[Tensor]], directions:
     """``units`` has the weights and biases of each layer and direction, lowest layer first."""
     positions = x.numel() // x.size(-1) if x.size(-1) else 0
     states = tuple(state) if isinstance(state, list | tuple) else (state,)
-    work = Work(0, weights=units[0][:1], positions=positions, rows=rows)
+    work = Work(0, weights=units[0][:1], extent=positions, rows=rows)
     gradients: list[tuple[int, Sequence[Any]]] = []
+    once: list[tuple[int, Sequence[Any]]] = []
     below: tuple[Any, ...] = (x,)
     for first in range(0, len(units), directions):
         layer = units[first : first + directions]
@@ -35,8 +36,8 @@ def _stack(x: Tensor, state: Any, units: Sequence[Sequence[Tensor]], directions:
             inward, across = positions * w_ih.numel(), positions * w_hh.numel()
             start = rows * w_hh.numel()  # Each row's first position reads the initial state.
             earlier = (*below, *states, *unit)
-            gradients += [(inward, (w_ih,)), (inward, below), (across, (w_hh,))]
-            gradients += [(across - start, earlier), (start, states[:1])]
+            gradients += [(inward, (w_ih,)), (inward, below), (across, (w_hh,)), (across, earlier)]
+            once += [(-start, earlier), (start, states[:1])]
             work.macs += inward + across
             for w_hr in projection:
                 gradients += [(positions * w_hr.numel(), (w_hr,)), (positions * w_hr.numel(), earlier)]
@@ -44,7 +45,7 @@ def _stack(x: Tensor, state: Any, units: Sequence[Sequence[Tensor]], directions:
             hidden = projection[0].size(1) if projection else w_hh.size(1)
             work.extra_flops += positions * gate_flops(w_ih.size(0), hidden, any(tensor.dim() == 1 for tensor in unit))
         below = (*below, *states, *(tensor for unit in layer for tensor in unit))
-    work.gradients = gradients
+    work.gradients, work.row_gradients = gradients, once
     return work
 
 
@@ -61,7 +62,7 @@ def _dense(x: Tensor, state: Any, units: Sequence[Sequence[Tensor]], bidirection
 
 def _packed(x: Tensor, sizes: Any, state: Any, units: Sequence[Sequence[Tensor]], bidirectional: bool) -> Work:
     work = _stack(x, state, units, 1 + bidirectional, int(sizes[0]))
-    work.widths, work.packed_macs = (len(sizes),), work.macs
+    work.widths, work.extent = (len(sizes),), Packed(work.macs)
     return work
 
 
@@ -88,7 +89,7 @@ def quantised_layer(_: Any, inputs: tuple[Any, ...], output: Any) -> Work:
         work = _packed(inputs[0], inputs[1], inputs[2], units, inputs[8])
     else:
         work = _dense(inputs[0], inputs[1], units, inputs[7], inputs[8])
-    work.gradients, work.weights = (), weights[:1]
+    work.gradients, work.row_gradients, work.weights = (), (), weights[:1]
     return work
 
 

@@ -148,7 +148,7 @@ def test_a_model_that_takes_only_one_width_still_has_its_per_position_layers_cou
 def test_a_cost_that_depends_on_chance_is_unknown_and_says_why():
     class Gambles(nn.Module):
         def forward(self, x, lengths):
-            return [x @ x.mT for _ in range(random.randint(1, 9))]
+            return [x[:, 1:] @ x[:, 1:].mT for _ in range(random.randint(1, 9))]
 
     random.seed(0)
     run = profiled(Gambles(), floats(), LENGTHS)

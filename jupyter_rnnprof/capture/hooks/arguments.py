@@ -34,7 +34,7 @@ def as_accelerated(work: Work, args: Args, tensors: list[Tensor]) -> None:
     """Replace the stock kernel's cost with what the accelerated call executed."""
     plan = kernel.plan(*args)
     if plan.forward_macs is not None:
-        work.macs, work.gradients = plan.forward_macs, ((plan.backward_macs or 0, tensors),)
+        work.macs, work.gradients, work.row_gradients = plan.forward_macs, ((plan.backward_macs or 0, tensors),), ()
 
 
 def operands(inputs: Args) -> list[Tensor]:

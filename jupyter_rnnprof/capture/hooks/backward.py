@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from ...support import compiler_internals, torch_internals
 from ..naming.layers import LayerId, LayerNames
 from . import graph, unseen
-from .call_log import CallLog
+from .call_log import CallLog, Gradient
 from .functions import FunctionChecker
 from .modes import FunctionMode
 from .modules import ModuleTracker
@@ -40,7 +40,7 @@ class _Pass:
     """One call of ``backward`` or ``grad``."""
 
     undo: ExitStack = field(default_factory=ExitStack)
-    costs: list[tuple[graph.Mark, int]] = field(default_factory=list)
+    costs: list[tuple[graph.Mark, Gradient]] = field(default_factory=list)
     watched: bool = False
     completed: bool = False
 
@@ -99,7 +99,7 @@ class BackwardCounter:
         layer = layer or self._names.stand_in("autograd", "operator")
         if self.call_log is None:
             self._observer.loose_operator([], None)
-        self._observer.add_backward(self.call_log or self._stack.call_log, layer, macs, None)
+        self._observer.add_backward(self.call_log or self._stack.call_log, ((layer, None, 0), macs, 0), None)
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -125,8 +125,8 @@ class BackwardCounter:
 
     def _finish(self, backward_pass: _Pass) -> None:
         with backward_pass.undo, self._state.guard:
-            for mark, macs in backward_pass.costs if backward_pass.completed else ():
-                self._observer.add_backward(mark.call_log, mark.layer, macs, mark.payload)
+            for mark, gradient in backward_pass.costs if backward_pass.completed else ():
+                self._observer.add_backward(mark.call_log, gradient, mark.payload)
 
     def _keywords(self, func: Any, args: Args, kwargs: Kwargs, backward_pass: _Pass) -> Kwargs:
         """A watched pass runs with both modes on, so that a checkpoint is recomputed exactly as it first ran.

@@ -1,9 +1,15 @@
 """What happened during one outermost call."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ...rules.work import Extent
 from ..naming.layers import LayerId
+
+# Plain tuples, since one is made for every operator that runs.
+Operation = tuple[LayerId, Extent, int]  # With its MACs.
+Gradient = tuple[Operation, int, int]  # What backward spent on that, and the part of it that it spends once a row.
 
 
 class LookUp(NamedTuple):
@@ -25,55 +31,50 @@ class BatchClues:
     packs: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # Source, lengths, padded width.
 
 
-@dataclass(slots=True)
-class LayerShare:
-    """Calls of one layer that had the same number of positions."""
-
-    macs: int = 0
-    calls: int = 0
-    packed_macs: int | None = None
-
-
 @dataclass(eq=False, slots=True)
 class CallLog:
     """It outlives the call for as long as the autograd graph does, so it never holds a tensor."""
 
-    shares: dict[tuple[LayerId, int | None], LayerShare] = field(default_factory=dict)
+    operations: dict[Operation, int] = field(default_factory=dict)  # How often each ran, in the order of first use.
+    gradients: dict[Gradient, int] = field(default_factory=dict)  # Likewise, until they are entered in a group.
     clues: BatchClues = field(default_factory=BatchClues)
-    backward: dict[LayerId, int] = field(default_factory=dict)  # Not yet entered in a group.
-    passes: int = 0  # How many backward passes reached it.
-    last_pass: int = -1
+    passes: int = 0  # Backward passes that reached it, until they are entered likewise.
     holds_backward: bool = False  # The call ran a backward itself, so running it again would train the model.
     step: Any = None  # For a module's call, the step that it began in.
     group: Any = None  # Where it was entered, and its place among the entries there.
     entry: int = 0
     merged_into: "CallLog | None" = None
 
-    def add(self, layer: LayerId, positions: int | None, macs: int, packed_macs: int | None, calls: int = 1) -> None:
-        # Packed work is kept apart from dense work over the same number of positions.
-        key = (layer, positions if packed_macs is None else -1)
-        share = self.shares.get(key)
-        if share is None:
-            share = self.shares[key] = LayerShare()
-        share.macs += macs
-        share.calls += calls
-        if packed_macs is not None:
-            share.packed_macs = (share.packed_macs or 0) + packed_macs
+    @property
+    def current(self) -> "CallLog":
+        """The one that holds its work now."""
+        return self if self.merged_into is None else self.merged_into.current
+
+    def add(self, operation: Operation, times: int = 1) -> None:
+        self.operations[operation] = self.operations.get(operation, 0) + times
+
+    def add_gradient(self, gradient: Gradient, times: int = 1) -> None:
+        self.gradients[gradient] = self.gradients.get(gradient, 0) + times
 
     def merge(self, other: "CallLog") -> None:
-        for (layer, positions), share in other.shares.items():
-            self.add(layer, positions, share.macs, share.packed_macs, share.calls)
-        for layer, macs in other.backward.items():
-            self.backward[layer] = self.backward.get(layer, 0) + macs
-        other.shares, other.backward, other.merged_into = {}, {}, self
+        for operation, times in other.operations.items():
+            self.add(operation, times)
+        for gradient, times in other.gradients.items():
+            self.add_gradient(gradient, times)
+        other.operations, other.gradients, other.merged_into = {}, {}, self
 
     def copy(self) -> "CallLog":
-        return replace(
-            self, shares={key: replace(one) for key, one in self.shares.items()}, backward=dict(self.backward)
-        )
+        return replace(self, operations=dict(self.operations), gradients=dict(self.gradients))
 
     def forward(self) -> dict[LayerId, int]:
-        totals: dict[LayerId, int] = {}
-        for (layer, _), share in self.shares.items():
-            totals[layer] = totals.get(layer, 0) + share.macs
-        return totals
+        return _by_layer((layer, macs * times) for (layer, _, macs), times in self.operations.items())
+
+    def backward(self) -> dict[LayerId, int]:
+        return _by_layer((operation[0], macs * times) for (operation, macs, _), times in self.gradients.items())
+
+
+def _by_layer(amounts: Iterable[tuple[LayerId, int]]) -> dict[LayerId, int]:
+    totals: dict[LayerId, int] = {}
+    for layer, macs in amounts:
+        totals[layer] = totals.get(layer, 0) + macs
+    return totals

@@ -48,9 +48,9 @@ class MacCounter:
             with self._state.guard:
                 self._handle(call)
 
-    def follow(self, args: Args, output: Any) -> None:
+    def follow(self, func: Any, args: Args, output: Any) -> None:
         with self._state.guard:
-            self._observer.follow(args, output)
+            self._observer.follow(func, args, output)
 
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         self._functions.trace(func, args, kwargs, output)
@@ -153,14 +153,16 @@ class MacCounter:
         covered: bool,
         dispatched: bool = False,
     ) -> graph.Mark | None:
+        operation = (layer, work.extent, work.macs)
         if self._stack.backward_depth:
             self._observer.recomputed(layer, 0 if covered else work.macs)
         elif not covered:
-            call_log.add(layer, work.positions, work.macs, work.packed_macs)
+            for extent, macs in work.parts or [operation[1:]]:
+                call_log.add((layer, extent, macs))
             self._observer.added(layer, work)
         mark = None
         if work.gradients is not None and output is not None and torch.is_grad_enabled():
-            mark = graph.new_mark(layer, call_log, work.gradients, operands)
+            mark = graph.new_mark(operation, call_log, work, operands)
         if mark is None or dispatched:
             self.backward.remember(layer, call_log, work.macs)
         if mark is not None:

@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...rules.heavy import sounds_heavy
-from ...rules.work import Gradients
+from ...rules.work import Work
 from ...support import torch_internals
-from ..naming.layers import LayerId
-from .call_log import CallLog
+from .call_log import CallLog, Gradient, Operation
 
 
 @dataclass(eq=False, slots=True)
@@ -32,23 +31,26 @@ class Shortcut:
 class Mark(Shortcut):
     """The backward cost of one call."""
 
-    layer: LayerId
+    operation: Operation
     call_log: CallLog
     terms: list[tuple[int, tuple[int, ...]]]  # MACs, and the ids of the operands whose gradients need them.
+    row_terms: list[tuple[int, tuple[int, ...]]]  # More of them, spent once a row.
     hooked: bool  # Its saved tensors may be recomputed.
     payload: Any = None
 
-    def macs(self, needed: Any) -> int:
-        return sum(macs for macs, ids in self.terms if not needed.isdisjoint(ids))
+    def gradient(self, needed: Any) -> Gradient:
+        once = sum(macs for macs, ids in self.row_terms if not needed.isdisjoint(ids))
+        return self.operation, once + sum(macs for macs, ids in self.terms if not needed.isdisjoint(ids)), once
 
 
-def new_mark(layer: LayerId, call_log: CallLog, gradients: Gradients, operands: Iterable[Tensor]) -> Mark | None:
+def new_mark(operation: Operation, call_log: CallLog, work: Work, operands: Iterable[Tensor]) -> Mark | None:
     """None if no operand needs a gradient."""
     edges = _edges(operands)
     if not edges:
         return None
-    terms = [(macs, tuple(map(id, needs))) for macs, needs in gradients]
-    return Mark(edges, layer, call_log, terms, torch_internals.saved_tensors_hooked())
+    terms = [(macs, tuple(map(id, needs))) for macs, needs in work.gradients or ()]
+    row_terms = [(macs, tuple(map(id, needs))) for macs, needs in work.row_gradients]
+    return Mark(edges, operation, call_log, terms, row_terms, torch_internals.saved_tensors_hooked())
 
 
 def add_shortcut(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
@@ -79,7 +81,7 @@ def nodes_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
 class BackwardGraph:
     """What one backward pass will run."""
 
-    costs: list[tuple[Mark, int]]
+    costs: list[tuple[Mark, Gradient]]
     opaque: list[Any]  # Nodes with no mark that may do products: these have to be watched as they run.
 
 
@@ -114,10 +116,10 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
             for source in sources:
                 readers[id(source)].append(item)
     if targets is None:
-        return BackwardGraph([(mark, mark.macs(mark.edges.keys())) for mark in marks], opaque)
+        return BackwardGraph([(mark, mark.gradient(mark.edges.keys())) for mark in marks], opaque)
     wanted = _upstream_of(targets, readers)
-    costs = [(mark, mark.macs({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
-    return BackwardGraph([(mark, macs) for mark, macs in costs if id(mark) in wanted], opaque)
+    costs = [(mark, mark.gradient({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
+    return BackwardGraph([(mark, cost) for mark, cost in costs if id(mark) in wanted], opaque)
 
 
 def _upstream_of(targets: list[Any], readers: dict[int, list[Any]]) -> set[int]:

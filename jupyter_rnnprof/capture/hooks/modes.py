@@ -25,7 +25,7 @@ class Listener(Protocol):
 
     def before_call(self, call: OperatorCall) -> None: ...
     def after_call(self, call: OperatorCall) -> None: ...
-    def follow(self, args: Args, output: Any) -> None: ...
+    def follow(self, func: Any, args: Args, output: Any) -> None: ...
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None: ...
     def begin_function(self, name: str, inputs: Any) -> Callable[[Any], None]: ...
     def unseen(self, name: str) -> None: ...
@@ -56,7 +56,7 @@ class OperatorMode(torch_internals.DispatchMode):
             if plan.handling is Handling.LIGHT:
                 output = func(*args, **kwargs)
                 if state.following:
-                    listener.follow(args, output)
+                    listener.follow(func, args, output)
             elif plan.handling is Handling.WATCHED and plan.rule is not None:
                 try:
                     torch_internals.push_dispatch(self)
@@ -95,7 +95,7 @@ class FunctionMode(TorchFunctionMode):
         if handling is Handling.LIGHT:
             output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
             if state.following:
-                listener.follow(args, output)
+                listener.follow(func, args, output)
             if state.provenance is not None:
                 listener.trace(func, args, kwargs, output)
             return output

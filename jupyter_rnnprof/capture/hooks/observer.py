@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...rules.work import Work
 from ..naming.layers import LayerId
-from .call_log import CallLog
+from .call_log import CallLog, Gradient
 from .graph import Mark
 from .handling import CallPlan
 from .state import Args, Kwargs, ModuleCall
@@ -58,7 +58,7 @@ class Observer:
     def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
         """The rule for an operator or a class raised."""
 
-    def follow(self, args: Args, output: Any) -> None:
+    def follow(self, func: Any, args: Args, output: Any) -> None:
         """A light call ended while ``following`` was set."""
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
@@ -73,9 +73,9 @@ class Observer:
     def recomputed(self, layer: LayerId, macs: int) -> None:
         """Forward work ran again during backward."""
 
-    def add_backward(self, call_log: CallLog, layer: LayerId, macs: int, payload: Any) -> None:
+    def add_backward(self, call_log: CallLog, gradient: Gradient, payload: Any) -> None:
         """Backward reached the work in ``call_log``."""
-        call_log.backward[layer] = call_log.backward.get(layer, 0) + macs
+        call_log.add_gradient(gradient)
 
     def end_backward(self) -> None:
         """The pass ended, or failed."""

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
@@ -13,12 +12,11 @@ from ...support.frames import call_site
 from ...support.nesting import tensors_in
 from ..hooks.call_log import CallLog
 from ..naming.layers import LayerId
-from ..padding.candidates import CallContext
 from ..padding.claims import GIVEN, PaddingEvidence
-from ..padding.evidence import read
 from ..padding.given_lengths import GivenLengths
 from ..padding.lineage import Lineage
-from ..padding.model_call import ModelCall, is_time_major
+from ..padding.model_call import ModelCall
+from ..padding.reader import LengthsReader
 from . import listed_lengths
 from .ledger import Ledger
 from .options import WatchOptions
@@ -32,8 +30,7 @@ class BatchTracker:
         self._window, self._options = window, options
         self.lineage = Lineage()
         self._given = GivenLengths(options.lengths, self._note_on_given)
-        self._time_major: dict[LayerId, bool] = {}
-        self._layouts: dict[LayerId, object] = {}  # Of each model's last call whose step was not in doubt.
+        self._reader = LengthsReader(options.pad_id)
         # A scripted function's operators share its one call site, and so the batch that it packed.
         self._script_pack: tuple[object, SequenceAxis] | None = None
 
@@ -92,39 +89,12 @@ class BatchTracker:
     def _read(
         self, layer: LayerId, call: ModelCall, call_log: CallLog, batches: list[SequenceAxis | None]
     ) -> PaddingEvidence:
-        tensors = call.tensors()
-        if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
-            return PaddingEvidence()
-        if call.arrived is not None:
-            call.arrived.synchronize()
-        if layer not in self._time_major:
-            self._time_major[layer] = is_time_major(call.module)
         # If the given lengths went to an earlier layer, its strides may have changed them.
         used = any(batch is not None and batch.source == GIVEN for batch in batches[:1])
-        context = CallContext(
-            call_log.clues,
-            {positions for _, positions in call_log.shares if positions},
-            {(positions, share.calls) for (_, positions), share in call_log.shares.items() if share.calls > 1},
-            self._time_major[layer],
-            None,
-            self._options.pad_id,
-            {id(tensor): batch for tensor, batch in zip(tensors, batches, strict=True) if batch},
-            self._window.ledger.fills.get(layer, {}),
-            {torch_internals.storage_of(tensor) for tensor in tensors},
-            [tensor.numel() for tensor in tensors if not tensor.is_floating_point()],
-        )
         offers = [self._given.at(place) for place in self._places()] if self._given and not used else [None]
-        readings = [read(call.leaves, replace(context, given=given)) for given in offers]
-        if len(readings) == 1:
-            self._layouts[layer] = _layout(readings[0])
-        # Another step's lengths may fit nothing, contradict a mask, or fit only an axis that holds no positions.
-        evidence = max(readings, key=lambda one: (_layout(one) == self._layouts.get(layer), one.known, not one.notes))
+        evidence = self._reader.read(layer, call, call_log, batches, offers, self._window.ledger.fills.get(layer, {}))
         self._given.note_use(evidence.axes)
         return evidence
 
     def _note_on_given(self, sentence: str) -> None:
         self._window.ledger.notes.add(NoteKind.GIVEN_LENGTHS, sentence)
-
-
-def _layout(evidence: PaddingEvidence) -> object:
-    return [axes for _, axes in evidence.anchors], [axis.source for axis in evidence.axes]

@@ -109,7 +109,7 @@ class Ledger:
         """Enter the open call logs, but for the latest ``keep``."""
         while len(self._loose) > keep:
             batch, call_log, step = self._loose.pop(next(iter(self._loose)))
-            if call_log.shares or call_log.backward:
+            if call_log.operations or call_log.gradients:
                 group = self._group(None, (batch is not None, call_log.passes > 0))
                 group.enter(call_log, () if batch is None else (batch,), step)
 

@@ -49,6 +49,14 @@ class ModelCall:
                 self.arrived = torch.cuda.current_stream(value.device).record_event()
         return value
 
+    @property
+    def follows_arguments(self) -> bool:
+        """Whether ``see`` is to be shown the light calls that the model makes."""
+        return False
+
+    def see(self, func: Any, args: Args, output: Any) -> None:
+        """A light call inside the model has ended."""
+
     def tensors(self) -> list[Tensor]:
         values = (leaf.value for leaf in self.leaves)
         return [

@@ -1,0 +1,111 @@
+"""Opens and files each outermost call of the user's run."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rerun.sample import is_training
+from ..support import torch_internals
+from ..support.nesting import tensors_in
+from .hooks.call_log import CallLog
+from .hooks.installation import Hooks
+from .hooks.state import Args, ModuleCall
+from .ledger.batches import BatchTracker
+from .ledger.timeline import PROFILER
+from .ledger.window import StepWindow
+from .padding.model_call import ModelCall
+from .padding.packing import padded_batch
+
+
+class ModelCalls:
+    """It sets the call log that work is counted into, and says when light calls are of interest."""
+
+    def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker) -> None:
+        self._state, self._stack, self._window, self._batches = hooks.state, hooks.stack, window, batches
+        self._call: ModelCall | None = None
+
+    def begin(self, call: ModuleCall) -> None:
+        layer, first = call.layer, next(tensors_in(call.args), None)
+        # A loss or a metric begins no step.
+        if layer.device is not None or layer.lazy or self._window.steps.current is None:
+            self._window.begin_call(layer, is_training(call.module))
+            if not self._state.active:
+                return
+        ledger = self._window.ledger
+        self._state.following, self._call = False, None
+        device = layer.device
+        if first is not None and (device is None or not first.is_cpu):
+            device = first.device
+        ledger.timeline.use(device or torch.device("cpu"))
+        if layer.cell and layer.leaf:
+            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
+            return
+        ledger.timeline.begin(PROFILER)
+        try:
+            with torch_internals.unobserved():
+                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
+        finally:
+            ledger.timeline.end(PROFILER)
+        self._stack.call_log = CallLog(step=ledger.steps[-1])
+        self._state.following = self._call.follows_arguments
+
+    def end(self, call: ModuleCall, output: Any) -> None:
+        whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
+        if whole is not None and torch.is_grad_enabled():
+            self._window.steps.returned(tensors_in(output))
+        if whole is not None and (call_log.operations or call_log.gradients):
+            timeline = self._window.ledger.timeline
+            timeline.begin(PROFILER)
+            try:
+                with torch_internals.unobserved():
+                    self._batches.end_call(call.layer, whole, call_log, output)
+            finally:
+                timeline.end(PROFILER)
+        elif lineage:
+            lineage.follow(call.args[:1], output)
+        self._state.following = bool(lineage)
+
+    def enter_backward(self, reached: Iterable[CallLog], ends_pass: bool = True) -> None:
+        """A backward pass has added to these."""
+        holders: dict[CallLog, None] = {}
+        for call_log in reached:
+            if call_log.step is not None:
+                self._window.steps.reached(call_log.step)
+            holders[holder := call_log.current] = None
+            if holder is not call_log:
+                holder.merge(call_log)
+        for holder in holders:
+            holder.passes += ends_pass or not (
+                holder.passes or (holder.group and holder.group.entries[holder.entry].passes)
+            )
+            if holder.group is not None:
+                holder.group.enter_gradients(holder)
+
+    def loose_operator(self, operands: list[Tensor], output: Any) -> None:
+        self._stack.call_log = self._batches.call_log_for(operands, operator=True)
+        self.follow(None, (operands,), output)
+
+    def follow(self, func: Any, args: Args, output: Any) -> None:
+        if not args or self._stack.backward_depth:
+            return
+        if not self._stack.calls:
+            self._batches.lineage.follow(args, output)
+            self._state.following = bool(self._batches.lineage)
+        elif self._call is not None:
+            self._call.see(func, args, output)
+            self._state.following = self._call.follows_arguments
+
+    def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
+        with torch_internals.unobserved():
+            tensor, axis = padded_batch(operator, inputs, output)
+        if axis is None or axis.lengths is None:
+            return
+        if axis.packed:
+            self._window.ledger.recurrent.note_pack(output[1], axis.width)
+        if not self._stack.calls:
+            self._batches.note_padded(tensor, axis)
+            self._state.following = True
+        elif len(packs := self._stack.call_log.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
+            packs.append((str(axis.source), axis.lengths, axis.width))
