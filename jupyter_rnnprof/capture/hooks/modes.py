@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +19,11 @@ from . import fastpath
 from .handling import Handling, plan_function, plan_operator
 from .observer import OperatorCall
 from .state import Args, HookState, Kwargs
+
+# A loop's stop test ends in one of these, so they are followed even while nothing else is.
+_REDUCTIONS = frozenset(
+    getattr(home, name) for home in (torch, Tensor) for name in ("all", "any", "max", "min", "sum", "count_nonzero")
+)
 
 
 class Listener(Protocol):
@@ -94,7 +100,7 @@ class FunctionMode(TorchFunctionMode):
             return self.unwatched(func, args, kwargs)
         if handling is Handling.LIGHT:
             output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
-            if state.following:
+            if state.following or (func in _REDUCTIONS and _is_whole_count(args, output)):
                 listener.follow(func, args, output)
             if state.provenance is not None:
                 listener.trace(func, args, kwargs, output)
@@ -139,3 +145,11 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             operators.muted -= 1
+
+
+def _is_whole_count(args: Args, output: Any) -> bool:
+    """Whether a reduction made one number of flags or integers."""
+    if not (args and isinstance(args[0], Tensor) and isinstance(output, Tensor)):
+        return False
+    with torch_internals.functions_off():
+        return output.dim() == 0 and not (args[0].is_floating_point() or args[0].is_complex())

@@ -59,7 +59,7 @@ class Observer:
         """The rule for an operator or a class raised."""
 
     def follow(self, func: Any, args: Args, output: Any) -> None:
-        """A light call ended while ``following`` was set."""
+        """A light call ended while ``following`` was set, or one that reduced flags or integers to one number."""
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
         """A batch was padded, packed or unpacked."""
