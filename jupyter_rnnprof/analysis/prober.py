@@ -1,7 +1,7 @@
 """Chooses the shapes at which a model is probed, and finds out which of them it accepts."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -16,6 +16,7 @@ from .probe import ProbeCounts, observe
 
 PROBE_SECONDS = 20.0  # For one model. What is not known by then stays unknown.
 _SMALL_POSITIONS = 4096
+_USUAL_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,15 @@ class ProbeSetup:
 class Prober:
     """Probes are few rows of a few positions each, since what they show is checked against the real calls anyway."""
 
-    def __init__(self, sample: Sample, names: LayerNames, backward: bool, widest: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        names: LayerNames,
+        backward: bool,
+        widest: tuple[int, ...],
+        progress: Callable[[float], None],
+    ) -> None:
+        self._progress, self._made = progress, 0
         self.sample, self.widest = sample, widest
         self.runner = ModelRunner(sample)
         self.probes: list[ProbeCounts] = []
@@ -114,6 +123,8 @@ class Prober:
     def _observe(self, layout: Roles, shape: BatchShape) -> ProbeCounts:
         if perf_counter() > self._deadline:
             raise CannotRerun(f"probing it takes more than {PROBE_SECONDS:.0f} s")
+        self._progress(self._made / (self._made + _USUAL_PROBES))
+        self._made += 1
         small = shape.rows * max(shape.widths) <= max(_SMALL_POSITIONS, max(self.widest))
         seen = observe(self.runner, self._names, layout, shape, self._backward, small and self._may_be_opaque)
         self._may_be_opaque = seen.opaque

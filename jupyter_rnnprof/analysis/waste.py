@@ -6,6 +6,7 @@ each distinct row is run alone; failing that, the estimate from the operators' s
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -26,22 +27,28 @@ _MOST_ROWS_ALONE = 2000
 _MOST_CALLS_AGAIN = 16
 
 
-def analyse(analysis: GroupAnalysis, names: LayerNames, child: Child) -> GroupAnalysis:
-    """An estimate, with what probes add if its group has a sample. ``CannotRerun`` if they cannot be made."""
+def analyse(
+    analysis: GroupAnalysis, names: LayerNames, child: Child, progress: Callable[[float], None] | None = None
+) -> GroupAnalysis:
+    """An estimate, with what probes add if its group has a sample. ``CannotRerun`` if they cannot be made.
+
+    ``progress`` is called with the fraction done.
+    """
     group = analysis.group
     if group.sample is None or analysis.shapes is None:
         return analysis
-    found = child.run(partial(_probe, group, names))
+    found = child.run(partial(_probe, group, names), progress)
     by_name = {layer.name: layer for layer in names.layer_ids()}
     layers = {by_name[name]: figures for name, figures in found.pop("layers").items() if name in by_name}
     return replace(analysis, layers=layers, **found)
 
 
-def _probe(group: CallGroup, names: LayerNames, progress: object) -> dict[str, Any]:
+def _probe(group: CallGroup, names: LayerNames, progress: Callable[[float], None]) -> dict[str, Any]:
     """The child's part. A layer goes back by its name, as a copy of its id would be another layer."""
     analysis = estimate(group)
     assert analysis.shapes is not None
-    _GroupAnalyser(analysis, analysis.shapes, names).run()
+    _GroupAnalyser(analysis, analysis.shapes, names, progress).run()
+    progress(1.0)
     found = {
         name: getattr(analysis, name)
         for name in ("setup", "obstacle", "least_length", "position_bytes", "reference", "one_width")
@@ -61,7 +68,9 @@ def _backward_from_forward(tally: LayerTally, figures: LayerAnalysis, group: Cal
 
 
 class _GroupAnalyser:
-    def __init__(self, analysis: GroupAnalysis, shapes: Shapes, names: LayerNames) -> None:
+    def __init__(
+        self, analysis: GroupAnalysis, shapes: Shapes, names: LayerNames, progress: Callable[[float], None]
+    ) -> None:
         self.analysis, self.shapes, self.group = analysis, shapes, analysis.group
         entries = self.group.entries
         self.alone = alone_of([entry.axes for entry in entries]) or shapes.alone()
@@ -71,7 +80,7 @@ class _GroupAnalyser:
         self.known = len(self.unknown) < len(entries[0].axes)
         assert self.group.sample is not None
         widest = tuple(int(width) for width in shapes.widths.max(axis=0))
-        self.prober = Prober(self.group.sample, names, self.trained is not None, widest)
+        self.prober = Prober(self.group.sample, names, self.trained is not None, widest, progress)
         analysis.setup = self.prober.setup
         self._rows: list[tuple[ProbeCounts, int]] | None = None
 
