@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..capture.ledger.environment import describe
-from ..capture.ledger.groups import CallGroup
+from ..capture.ledger.generations import GENERATED
+from ..capture.ledger.groups import CallEntry, CallGroup
 from ..capture.ledger.ledger import Ledger
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..capture.ledger.recurrent_log import Logged
@@ -25,9 +26,11 @@ from ..results.notes import NoteKind
 from ..results.result import Result
 from ..support.formatting import listed
 from ..support.guards import OwnCode
-from .estimate import estimate
+from .decoding import decoding_of, forget_assumed_ends
+from .estimate import estimate, pool_name
 from .figures import GroupAnalysis, LayerAnalysis
 from .layers import build_layers
+from .phases import is_training, phases_of
 from .times import steps_of, timing_of
 from .unpadded import explain_unpadded
 from .waste import analyse
@@ -44,17 +47,23 @@ class RunAnalysis:
     obstacle: str | None  # Why some call could not be run again.
 
 
-def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
-    """Without a ``child`` none of the user's code runs, and what only a probe can tell is unknown."""
+def assemble(
+    ledger: Ledger, child: Child | None = None, progress: Callable[[float], None] | None = None
+) -> RunAnalysis:
+    """Without a ``child`` none of the user's code runs, and what only a probe can tell is unknown.
+
+    ``progress`` is called with the fraction done.
+    """
     groups = list(ledger.groups.values())
     explain_unpadded(groups, ledger.fills)
-    analyses = _probed(groups, ledger, child) if child else list(map(estimate, groups))
+    forget_assumed_ends(ledger)
+    analyses = _probed(groups, ledger, child, progress) if child else list(map(estimate, groups))
     training, main = _main_mode(analyses)
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)
-    batches = _batches([group for group in groups if group not in looped])
+    batches = _batches([group for group in groups if group not in looped or group.turns])
     device = next((device for device in ledger.timeline.clocks if device.type != "cpu"), torch.device("cpu"))
-    shares = _shares(main)
+    shares, steps = _shares(main), steps_of(ledger)
     result = Result(
         environment=describe(device),
         timing=timing_of(ledger),
@@ -63,7 +72,7 @@ def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
         evidence=_evidence(groups),
         batches=batches,
         picture=_picture(lead, batches),
-        steps=steps_of(ledger),
+        steps=steps,
         spans=tuple(ledger.spans),
         scaling=_scaling(main, shares, looped),
         sequence_ratios=_ratios(lead),
@@ -73,6 +82,9 @@ def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
         notes=tuple(ledger.notes),
         failure=ledger.failure,
         stopped_by=ledger.stopped_by,
+        phases=phases_of(ledger, analyses, steps),
+        decoding=decoding_of(ledger, analyses),
+        one_width=any(analysis.one_width for analysis in main),
     )
     by_key = dict(zip(ledger.groups, analyses, strict=True))
     recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
@@ -85,11 +97,17 @@ def assemble(ledger: Ledger, child: Child | None = None) -> RunAnalysis:
     return RunAnalysis(result, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
 
 
-def _probed(groups: list[CallGroup], ledger: Ledger, child: Child) -> list[GroupAnalysis]:
+def _probed(
+    groups: list[CallGroup], ledger: Ledger, child: Child, progress: Callable[[float], None] | None
+) -> list[GroupAnalysis]:
     def failed(problem: str) -> None:
         ledger.failure = ledger.failure or f"While working out the waste: {problem}"
 
-    analyses = []
+    def report(done: float) -> None:
+        if progress is not None:
+            progress((sampled.index(group) + done) / len(sampled))
+
+    analyses, sampled = [], [group for group in groups if group.sample is not None]
     lost: dict[LayerId | None, str] = {}  # A model that hung once is not waited for again.
     with one_child():
         for group in groups:
@@ -99,7 +117,7 @@ def _probed(groups: list[CallGroup], ledger: Ledger, child: Child) -> list[Group
                 try:
                     if group.model in lost:
                         raise CannotRerun(lost[group.model])
-                    analyses[-1] = analyse(estimate(group), ledger.names, child)
+                    analyses[-1] = analyse(estimate(group), ledger.names, child, report)
                 except CannotRerun as error:
                     analyses[-1] = replace(estimate(group), obstacle=str(error))
                     if isinstance(error, ChildProblem):
@@ -116,11 +134,8 @@ def _main_mode(analyses: list[GroupAnalysis]) -> tuple[bool, list[GroupAnalysis]
     """Whether most of the work was in steps with a backward, and the groups of those steps."""
     modes: dict[bool, list[GroupAnalysis]] = {False: [], True: []}
     for analysis in analyses:
-        entries = analysis.group.entries
-        trained = sum(entry.passes > 0 or entry.step.whole.backward for entry in entries[:256])
-        whole = analysis.group.model is None or analysis.group.signature[1]
-        if whole:
-            modes[2 * trained >= len(entries[:256]) and trained > 0].append(analysis)
+        if analysis.group.model is None or analysis.group.signature[1]:
+            modes[is_training(analysis.group)].append(analysis)
     training = max(modes, key=lambda mode: sum(_work(analysis.group) for analysis in modes[mode]))
     return training, modes[training]
 
@@ -128,7 +143,10 @@ def _main_mode(analyses: list[GroupAnalysis]) -> tuple[bool, list[GroupAnalysis]
 def _looped(groups: list[CallGroup]) -> set[CallGroup]:
     """Models that the user's loop calls for one position at a time. How often it would at other lengths is unknown."""
     calls = [group for group in groups if group.model is not None and group.entries[0].axes]
-    return {one for one in calls if len(one.entries) > 1 and all(entry.axes[0].width == 1 for entry in one.entries)}
+    narrow = (
+        one for one in calls if len(one.entries) > 1 and all(e.axes and e.axes[0].width == 1 for e in one.entries)
+    )
+    return {*narrow, *(group for group in groups if group.turns)}
 
 
 def _key(step: int, axis: SequenceAxis) -> tuple[int, int]:
@@ -140,9 +158,16 @@ def _batches(groups: list[CallGroup]) -> tuple[Batch, ...]:
     found: dict[tuple[int, int], Batch] = {}
     for group in sorted(groups, key=lambda group: group.model is None):
         for entry in group.entries:
-            if entry.axes and (axis := entry.axes[0]).lengths and (group.model is not None or not found):
+            axis = _prompt(entry) if group.turns else next(iter(entry.axes), None)
+            if axis and axis.lengths and axis.name != GENERATED and (group.model is not None or not found):
                 found.setdefault(_key(step := entry.step.index, axis), Batch(axis.lengths, axis.width, step, axis.side))
     return tuple(sorted(found.values(), key=lambda batch: batch.step))
+
+
+def _prompt(turn: CallEntry) -> SequenceAxis | None:
+    """Unless the loop went on from an encoder's batch."""
+    own = turn.prefill and not any(axis.computed and axis.name != turn.axes[1].name for axis in turn.axes[2:])
+    return turn.axes[1] if own and turn.axes else None
 
 
 def _shares(main: list[GroupAnalysis]) -> dict[CallGroup, Fraction]:
@@ -159,14 +184,16 @@ def _shares(main: list[GroupAnalysis]) -> dict[CallGroup, Fraction]:
 def _scaling(
     main: list[GroupAnalysis], shares: dict[CallGroup, Fraction], looped: set[CallGroup]
 ) -> tuple[Scaling, ...]:
-    parts: dict[LayerId, list[tuple[LayerAnalysis, Fraction]]] = {}
+    parts: dict[str, list[tuple[LayerAnalysis, Fraction]]] = {}
     for analysis in main:
-        for layer, figures in analysis.layers.items():
+        pooled = {layer for layers in analysis.pools for layer in layers}
+        named = {layer.name: figures for layer, figures in analysis.layers.items() if layer not in pooled}
+        for name, figures in {**named, **{pool_name(one): each for one, each in analysis.pools.items()}}.items():
             if analysis.group in looped and figures.forward != Formula():
                 figures = LayerAnalysis()
-            parts.setdefault(layer, []).append((figures, shares[analysis.group]))
+            parts.setdefault(name, []).append((figures, shares[analysis.group]))
 
-    def total(layer: LayerId, pick: Callable[[LayerAnalysis], Formula | None]) -> Formula | None:
+    def total(layer: str, pick: Callable[[LayerAnalysis], Formula | None]) -> Formula | None:
         formulas = [(pick(figures), share) for figures, share in parts[layer]]
         if any(formula is None for formula, _ in formulas):
             return None
@@ -174,7 +201,7 @@ def _scaling(
 
     found = (
         Scaling(
-            layer.name,
+            layer,
             total(layer, lambda f: f.forward),
             total(layer, lambda f: f.backward),
             total(layer, lambda f: f.kept),
@@ -214,8 +241,13 @@ def _evidence(groups: list[CallGroup]) -> tuple[Evidence, ...]:
 
 def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool) -> None:
     group = analysis.group
-    unknown = [layer.name for layer, figures in analysis.layers.items() if figures.useful is None]
-    if unknown and all(axis.lengths for axis in group.entries[0].axes or [SequenceAxis(0, 0)]):
+    pooled = {layer for layers in analysis.pools for layer in layers}
+    if pooled:
+        names = listed([pool_name(layers) for layers in analysis.pools])
+        sentence = f"The waste of the experts {names} is in the total. Each one's own depends on the router's choices."
+        ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence, about="experts")
+    unknown = [layer.name for layer, one in analysis.layers.items() if one.useful is None and layer not in pooled]
+    if unknown and all(axis.lengths for axis in group.entries[-1].axes or [SequenceAxis(0, 0)]):
         if group.model is not None and analysis.obstacle is not None:
             why = f"{group.model.name} could not be run again, because {analysis.obstacle}"
         else:

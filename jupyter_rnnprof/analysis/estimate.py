@@ -6,8 +6,9 @@ Where a layer has several readings in a call, those that fit the most calls stan
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import islice, product
 from math import prod
 
@@ -16,6 +17,7 @@ import numpy as np
 from ..capture.hooks.call_log import Operation
 from ..capture.ledger.groups import CallEntry, CallGroup
 from ..capture.naming.layers import LayerId
+from ..rerun.axes import SequenceAxis
 from ..results.formula import Formula, Term
 from ..rules.work import Grid, Packed
 from .figures import GroupAnalysis, LayerAnalysis, shapes_of
@@ -34,6 +36,10 @@ class _Runs:
     operation: Operation
     times: int
     gradients: list[tuple[int, int, int]] = field(default_factory=list)  # MACs, those once a row, and how often.
+
+    def key(self) -> tuple[object, ...]:
+        """All but the layer."""
+        return *self.operation[1:], self.times, *self.gradients
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +65,22 @@ class _LikeCalls:
             if work.operation[2] or any(macs for macs, _, _ in work.gradients):
                 self.work.setdefault(work.operation[0], []).append(work)
 
-    @property
+    @cached_property
     def has_nothing_to_waste(self) -> bool:
+        """Rows may share work that each would do alone, which is too little to matter only in a turn."""
         return bool(self.axes) and all(
-            axis.jagged or (axis.lengths == (axis.width,) and not axis.documents)
+            axis.jagged or (_is_full(axis) and (axis.rows == 1 or self._one_turn))
             for entry in self.entries
             for axis in sequences_of(entry.axes)
         )
+
+    @cached_property
+    def _only_ended_rows_waste(self) -> bool:
+        def is_so(axes: tuple[SequenceAxis, ...]) -> bool:
+            alive = axes[0].lengths if axes else None
+            return alive is not None and all(one.lengths == tuple(one.width * real for real in alive) for one in axes)
+
+        return self._one_turn and all(is_so(entry.axes) for entry in self.entries)
 
     def readings(self, works: list[_Runs]) -> list[_Reading]:
         """The likeliest first."""
@@ -96,7 +111,10 @@ class _LikeCalls:
         if isinstance(work.operation[1], Packed):
             known = self.axes and self.axes[0].lengths and any(self.axes[0].lengths)
             return [self.sizes.real_positions(0) if known else Scale(-1, Term(0), 1)]
-        return self.sizes.scales(work.operation, work.times)
+        scales, grid = self.sizes.scales(work.operation, work.times), work.operation[1]
+        if not scales and isinstance(grid, Grid) and self._only_ended_rows_waste and not grid.count % self.axes[0].rows:
+            return [Scale(0, Term(1), self.axes[0].rows)]  # Such as attention over a cache of a fixed size.
+        return scales
 
     def _routed(self, joined: _Runs, works: list[_Runs]) -> list[Scale]:
         """A loop over ever longer prefixes also has uneven sizes, but all of its rows take part in each."""
@@ -172,6 +190,10 @@ class _LikeCalls:
         return np.array([length for axis in axes for length in axis.documents or axis.lengths or ()], np.int64)
 
 
+def _is_full(axis: SequenceAxis) -> bool:
+    return axis.lengths is not None and min(axis.lengths) == axis.width and not axis.documents
+
+
 def _joined(works: list[_Runs]) -> list[_Runs]:
     """Those that spend the same on each of differing numbers of positions become one, whose ``times`` is 0."""
     alike: dict[object, list[_Runs]] = {}
@@ -190,13 +212,18 @@ def _joined(works: list[_Runs]) -> list[_Runs]:
     return found
 
 
-def estimate(group: CallGroup, one_turn: bool = False) -> GroupAnalysis:
-    """``one_turn`` says that each call is a turn of a generating loop."""
-    analysis = GroupAnalysis(group, shapes=shapes_of([entry.axes for entry in group.entries]), obstacle=group.obstacle)
-    calls = [_LikeCalls(entries, one_turn) for entries in _alike(group.entries)]
+def estimate(group: CallGroup) -> GroupAnalysis:
+    """The turns of a generating loop get no formulas, since how many there would be on other prompts is unknown."""
+    shapes = None if group.turns else shapes_of([entry.axes for entry in group.entries])
+    analysis = GroupAnalysis(group, shapes=shapes, obstacle=group.obstacle)
+    calls = [_LikeCalls(entries, group.turns) for entries in _alike(group.entries)]
     loops: dict[LayerId, frozenset[int]] = {}
+    known: dict[object, tuple[LayerAnalysis, frozenset[int]]] = {}  # The blocks of a deep model do the same.
     for layer in group.tallies:
-        analysis.layers[layer], loops[layer] = _figures((layer,), calls, analysis)
+        work = (layer.kind, layer.cell, *(tuple(map(_Runs.key, like.work.get(layer, ()))) for like in calls))
+        if work not in known:
+            known[work] = _figures((layer,), calls, analysis)
+        analysis.layers[layer], loops[layer] = replace(known[work][0]), known[work][1]
     for layers in _siblings(analysis):
         if (together := _figures(layers, calls, analysis)[0]).useful is not None:
             analysis.pools[layers] = together
@@ -285,13 +312,17 @@ def _formula(readings: set[Terms] | set[Terms | None], sequences: int) -> Formul
     return Formula(tuple((Fraction(weight), term) for (_, term), weight in ordered if weight))
 
 
+def pool_name(layers: tuple[LayerId, ...]) -> str:
+    """Their name, with a star for its last number."""
+    return re.sub(r"(?<=[._])\d+(?=\.|$)(?!.*[._]\d+(\.|$))", "*", layers[0].name)
+
+
 def _siblings(analysis: GroupAnalysis) -> Iterator[tuple[LayerId, ...]]:
     """Layers whose names differ only in their last number, where some of them are unknown."""
     families: dict[str, list[LayerId]] = {}
     for layer, tally in analysis.group.tallies.items():
-        holders = [part for part in re.finditer(r"\d+(?=\.)|\d+$", layer.name) if layer.name[part.start() - 1] in "._"]
-        if tally.forward and holders:
-            families.setdefault(layer.name[: holders[-1].start()] + layer.name[holders[-1].end() :], []).append(layer)
+        if tally.forward:
+            families.setdefault(pool_name((layer,)), []).append(layer)
     for layers in families.values():
         if len(layers) > 1 and any(analysis.layers[layer].useful is None for layer in layers):
             yield tuple(layers)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ..capture.ledger.groups import CallGroup
 from ..capture.naming.layers import LayerId
 from ..rerun.axes import SequenceAxis
+from ..results.cost import Cost, total_cost
 from ..results.formula import Formula, Shapes
 
 if TYPE_CHECKING:
@@ -43,6 +44,17 @@ class GroupAnalysis:
     # No probe can tell their useful work: it is on inner sequences, or they are experts.
     beyond_probes: set[LayerId] = field(default_factory=set)
     loops: dict[LayerId, frozenset[int]] = field(default_factory=dict)  # The sequences that each took turns over.
+
+    def total(self, backward: bool = False) -> Cost:
+        """Of all its layers."""
+        pooled = {layer for layers in self.pools for layer in layers}
+        alone = (((layer,), self.layers[layer]) for layer in self.group.tallies if layer not in pooled)
+        costs = []
+        for layers, figures in (*self.pools.items(), *alone):
+            tallies = [self.group.tallies[layer] for layer in layers]
+            macs = sum(tally.backward if backward else tally.forward for tally in tallies)
+            costs.append(Cost(macs, (figures.useful_backward if backward else figures.useful) if macs else 0))
+        return total_cost(costs)
 
 
 def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:

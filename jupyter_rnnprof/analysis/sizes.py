@@ -62,7 +62,7 @@ class CallSizes:
         if extent is None or isinstance(extent, Packed):
             return []
         if isinstance(extent, Grid):
-            found = list(self._of_grid(extent))
+            found = list(self._of_grid(extent)) or list(self._of_grouped_queries(extent))
         elif layer.kind in _TAKEN_APART and self._axes and self._axes[0].packed and extent <= self._axes[0].rows:
             return [self.real_positions(0)]
         else:
@@ -124,6 +124,13 @@ class CallSizes:
                 for choice in product(*(self._choices(rows, size) for size in sizes)):
                     term = Term(bool(fitting) + 0, tuple(sorted(factor for factors in choice for factor in factors)))
                     yield Scale(self._families[rows], term, rows**term.rows * prod(sizes))
+
+    def _of_grouped_queries(self, grid: Grid) -> Iterator[Scale]:
+        """For one new position, the heads that share their keys may stand where the positions would."""
+        if self._one_turn and len(grid.sizes) - grid.features == 2:
+            for scale in self._of_grid(grid._replace(features=grid.features + 1)):
+                if any(self._axes[factor.sequence].width > 1 for factor in scale.term.factors):
+                    yield scale
 
     def _looped(self, scale: Scale, times: int, cell: bool, loops: set[int]) -> Iterator[Scale]:
         """A cell may serve several directions or layers, and any operation may run several times a turn."""

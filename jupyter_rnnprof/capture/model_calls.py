@@ -9,6 +9,7 @@ from torch import Tensor
 from ..rerun.sample import is_training
 from ..support import torch_internals
 from ..support.nesting import tensors_in
+from .generation.finder import CallInputs, LoopFinder
 from .hooks.call_log import CallLog
 from .hooks.installation import Hooks
 from .hooks.state import Args, ModuleCall
@@ -24,51 +25,69 @@ class ModelCalls:
 
     def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker) -> None:
         self._state, self._stack, self._window, self._batches = hooks.state, hooks.stack, window, batches
+        self._loops = LoopFinder(batches.lineage)
         self._call: ModelCall | None = None
 
     def begin(self, call: ModuleCall) -> None:
-        layer, first = call.layer, next(tensors_in(call.args), None)
-        # A loss or a metric begins no step.
-        if layer.device is not None or layer.lazy or self._window.steps.current is None:
-            self._window.begin_call(layer, is_training(call.module))
+        layer, window = call.layer, self._window
+        cell = layer.cell and layer.leaf
+        keywords = {} if cell else torch_internals.call_keywords(call.frame)
+        self._state.following, self._call = False, None
+        with torch_internals.unobserved():
+            inputs = CallInputs.of(call.args, keywords)
+            if (turn := self._loops.turn_of(layer, inputs)) is not None:  # All of a generating loop is one step.
+                self._stack.call_log = turn
+                return
+        if layer.device is not None or layer.lazy or window.steps.current is None:  # A loss or a metric begins no step.
+            window.begin_call(layer, is_training(call.module))
             if not self._state.active:
                 return
-        ledger = self._window.ledger
-        self._state.following, self._call = False, None
-        device = layer.device
-        if first is not None and (device is None or not first.is_cpu):
-            device = first.device
-        ledger.timeline.use(device or torch.device("cpu"))
-        if layer.cell and layer.leaf:
-            self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
-            return
-        ledger.timeline.begin(PROFILER)
-        try:
-            with torch_internals.unobserved():
-                self._call = ModelCall.of(call.module, call.args, torch_internals.call_keywords(call.frame))
-        finally:
-            ledger.timeline.end(PROFILER)
-        self._stack.call_log = CallLog(step=ledger.steps[-1])
+        ledger, device, first = window.ledger, layer.device, next(tensors_in(call.args), None)
+        with torch_internals.unobserved():
+            if first is not None and (device is None or not first.is_cpu):
+                device = first.device
+            ledger.timeline.use(device or torch.device("cpu"))
+            if cell:
+                self._stack.call_log = self._batches.call_log_for([] if first is None else [first])
+                self._loops.begin_call(ledger, layer, inputs, self._stack.call_log)
+                return
+            ledger.timeline.begin(PROFILER)
+            try:
+                self._call = ModelCall.of(call.module, call.args, keywords)
+                self._stack.call_log = CallLog(step=ledger.steps[-1])
+                self._loops.begin_call(ledger, layer, inputs, self._stack.call_log)
+            finally:
+                ledger.timeline.end(PROFILER)
         self._state.following = self._call.follows_arguments
 
     def end(self, call: ModuleCall, output: Any) -> None:
         whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
         if whole is not None and torch.is_grad_enabled():
             self._window.steps.returned(tensors_in(output))
+        self._loops.rejoin()
         if whole is not None and (call_log.operations or call_log.gradients):
             timeline = self._window.ledger.timeline
             timeline.begin(PROFILER)
             try:
                 with torch_internals.unobserved():
-                    self._batches.end_call(call.layer, whole, call_log, output)
+                    evidence = self._batches.read(call.layer, whole, call_log)
+                    if not self._loops.file_inner(evidence, getattr(whole, "has_cache", False)):
+                        self._batches.file(call.layer, whole, call_log, evidence, output)
             finally:
                 timeline.end(PROFILER)
-        elif lineage:
-            lineage.follow(call.args[:1], output)
+        elif lineage and call.args and self._loops.loop is None:
+            lineage.follow(None, call.args[:1], output)
+        self._loops.end_call(output)
         self._state.following = bool(lineage)
+
+    def close(self) -> None:
+        """Before the ledger is."""
+        self._loops.close()
 
     def enter_backward(self, reached: Iterable[CallLog], ends_pass: bool = True) -> None:
         """A backward pass has added to these."""
+        if not self._stack.calls:
+            self._loops.close()
         holders: dict[CallLog, None] = {}
         for call_log in reached:
             if call_log.step is not None:
@@ -84,18 +103,21 @@ class ModelCalls:
                 holder.group.enter_gradients(holder)
 
     def loose_operator(self, operands: list[Tensor], output: Any) -> None:
-        self._stack.call_log = self._batches.call_log_for(operands, operator=True)
+        loop = self._loops.loop
+        self._stack.call_log = loop.call_log if loop else self._batches.call_log_for(operands, operator=True)
         self.follow(None, (operands,), output)
 
     def follow(self, func: Any, args: Args, output: Any) -> None:
         if not args or self._stack.backward_depth:
             return
         if not self._stack.calls:
-            self._batches.lineage.follow(args, output)
+            self._batches.lineage.follow(func, args, output)
+            self._loops.see(func, args, output, None)
             self._state.following = bool(self._batches.lineage)
         elif self._call is not None:
             self._call.see(func, args, output)
-            self._state.following = self._call.follows_arguments
+            self._loops.see(func, args, output, self._stack.call_log)
+            self._state.following = self._call.follows_arguments or bool(self._loops.signs.pending)
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
         with torch_internals.unobserved():

@@ -23,6 +23,7 @@ class Watcher:
         self._hooks = Hooks(self._names)
         self._window = StepWindow(self._names, options, on_full=lambda: self._stop(None, ran_to_end=False))
         self._batches = BatchTracker(self._window, options)
+        self._models = ModelCalls(self._hooks, self._window, self._batches)
         self._outside = OutsideTimer(self._hooks, self._window)
         self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
@@ -36,8 +37,7 @@ class Watcher:
         """Until ``stop``, Ctrl-C is raised only in the user's code, so that nothing of ours is left half done."""
         self._shield.put_up()
         with self._hooks.state.guard:
-            models = ModelCalls(self._hooks, self._window, self._batches)
-            self._hooks.install(Bookkeeper(self._hooks, self._window, models, self._outside))
+            self._hooks.install(Bookkeeper(self._hooks, self._window, self._models, self._outside))
             self._outside.install()
             self._window.ledger = Ledger(self._names)  # The clock leaves out the imports that installing may make.
 
@@ -80,6 +80,7 @@ class Watcher:
             self._options.on_stop()
 
     def _close(self, ran_to_end: bool) -> None:
+        self._models.close()
         self._window.close()
         ledger = self.ledger
         ledger.timeline.finish()

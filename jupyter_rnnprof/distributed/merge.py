@@ -7,10 +7,12 @@ from dataclasses import fields, replace
 from itertools import chain, zip_longest
 from typing import Any
 
-from ..results.batch import Evidence
+from ..results.batch import Evidence, summed
 from ..results.cost import total_cost
+from ..results.decoding import Decoding
 from ..results.layer import Layer
 from ..results.notes import Note, NoteKind, NoteLog
+from ..results.phase import Phase
 from ..results.ranks import Member, Origin, Ranks, name_ranks
 from ..results.result import Result
 from ..results.timing import Step, Timing
@@ -64,6 +66,9 @@ def merge(results: Sequence[Result]) -> Result:
         comparison=_first(result.comparison for result in results),
         calibration=_first(result.calibration for result in results),
         ranks=ranks,
+        phases=_phases(results),
+        decoding=_decoding([result.decoding for result in results if result.decoding]),
+        one_width=any(result.one_width for result in results),
     )
 
 
@@ -110,6 +115,35 @@ def _step(steps: Sequence[Step]) -> Step:
     names = ("start", "forward_seconds", "backward_seconds")
     means = {name: _mean([getattr(step, name) for step in steps]) for name in names}
     return replace(steps[0], macs=sum(step.macs for step in steps), **means)
+
+
+def _phases(results: Sequence[Result]) -> tuple[Phase, ...]:
+    if any(result.layers and not result.phases for result in results):
+        return ()
+    every = [phase for result in results for phase in result.phases]
+    return tuple(
+        Phase(
+            training,
+            tuple(sorted({step for phase in phases for step in phase.steps})),
+            total_cost(phase.forward for phase in phases),
+            total_cost(phase.backward for phase in phases),
+            _mean([phase.seconds for phase in phases], len(results)),
+            summed(each for phase in phases for each in phase.sequences),
+        )
+        for training in (True, False)
+        if (phases := [phase for phase in every if phase.training == training])
+    )
+
+
+def _decoding(parts: Sequence[Decoding]) -> Decoding | None:
+    if not parts:
+        return None
+    return Decoding(
+        total_cost(part.prefill for part in parts),
+        total_cost(part.decode for part in parts),
+        **{name: _sum([getattr(part, name) for part in parts]) for name in ("tokens", "finished", "finished_macs")},
+        **{name: _mean([getattr(part, name) for part in parts]) for name in ("prefill_seconds", "decode_seconds")},
+    )
 
 
 def _layer(layers: Sequence[Layer], rank_count: int) -> Layer:

@@ -39,7 +39,7 @@ class ObservedBatches:
 
 def observed_in(result: Result) -> ObservedBatches | None:
     """None when the cell revealed no lengths."""
-    batches = [batch for batch in result.batches if batch.real_positions]
+    batches = [batch for batch in result.main_batches if batch.real_positions]
     if not batches:
         return None
     every = np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int64)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from .batch import Batch, Evidence
+from .batch import Batch, Evidence, SequencePadding, share_of, summed
 from .calibration import Calibration
 from .comparison import Comparison
 from .cost import Cost, total_cost
+from .decoding import Decoding
 from .layer import Layer, Scaling
 from .notes import Note, NoteKind
+from .phase import Phase
 from .ranks import Ranks
 from .timing import Span, Step, Timing
 
@@ -50,19 +52,24 @@ class Result:
     comparison: Comparison | None = None
     calibration: Calibration | None = None
     ranks: Ranks | None = None  # Set on the profile of one rank, and on a merge of several.
+    phases: tuple[Phase, ...] = ()  # Training first. Profiles of format version 1 have none.
+    decoding: Decoding | None = None  # Set if the run generated.
+    one_width: bool = False  # The model takes batches of one width only, so they cannot be trimmed.
 
     @property
     def forward(self) -> Cost:
-        return self._total([layer.forward for layer in self.layers])
+        return self._total([layer.forward for layer in self.layers], [phase.forward for phase in self.phases])
 
     @property
     def backward(self) -> Cost:
-        return self._total([layer.backward for layer in self.layers])
+        return self._total([layer.backward for layer in self.layers], [phase.backward for phase in self.phases])
 
-    def _total(self, costs: list[Cost]) -> Cost:
-        total = total_cost(costs)
+    def _total(self, layers: list[Cost], phases: list[Cost]) -> Cost:
+        total, by_phase = total_cost(layers), total_cost(phases)
+        if total.useful_macs is None and by_phase.macs == total.macs:  # The waste of experts is known only together.
+            total = by_phase
         # With no work and no lengths, "none of it was padding" would read as a finding.
-        return total if total.macs or self.batches else Cost(0, None)
+        return total if total.macs or self.batches or self.decoding else Cost(0, None)
 
     @property
     def used_other_threads(self) -> bool:
@@ -70,7 +77,24 @@ class Result:
         return any(note.kind is NoteKind.OTHER_THREADS for note in self.notes)
 
     @property
+    def sequences(self) -> tuple[SequencePadding, ...]:
+        """Each sequence's own padding."""
+        if self.phases:
+            return summed(each for phase in self.phases for each in phase.sequences)
+        return summed(SequencePadding("input", each.real_positions, each.padded_positions) for each in self.batches)
+
+    @property
     def padding_share(self) -> float | None:
-        """The fraction of positions that are padding, in the batches whose lengths are known."""
-        padded = sum(batch.padded_positions for batch in self.batches)
-        return 1 - sum(batch.real_positions for batch in self.batches) / padded if padded else None
+        """The fraction of positions that are padding, over all sequences, in the batches whose lengths are known."""
+        return share_of(self.sequences, self.forward)
+
+    @property
+    def other_phase(self) -> Phase | None:
+        """The one that is not the main mode, as validation is in most of training."""
+        return next((phase for phase in self.phases if phase.training != self.training), None)
+
+    @property
+    def main_batches(self) -> tuple[Batch, ...]:
+        """Those that predictions and advice are about."""
+        others = set(self.other_phase.steps if self.other_phase else ())
+        return tuple(batch for batch in self.batches if batch.step not in others) or self.batches

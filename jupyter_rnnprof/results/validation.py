@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, get_args
 
-from .batch import Batch
+from .batch import Batch, SequencePadding
 from .calibration import Fit
 from .codec import Mismatch, stored_fields
 from .comparison import Comparison
@@ -41,6 +41,10 @@ def _batch(batch: Batch) -> None:
     _require(0 <= batch.width <= MAX_WIDTH, "width", f"is not from 0 to {MAX_WIDTH:,}")
     _require(min(batch.lengths) >= 0, "lengths", "holds a negative length")
     _require(max(batch.lengths) <= batch.width, "lengths", "holds a length above the batch's width")
+
+
+def _sequence(sequence: SequencePadding) -> None:
+    _require(sequence.real_positions <= sequence.padded_positions, "real_positions", "is above padded_positions")
 
 
 def _factor(factor: Factor) -> None:
@@ -101,6 +105,7 @@ _FURTHER: dict[type, Callable[[Any], None]] = {
     Member: _member,
     Ranks: _ranks,
     Result: _result,
+    SequencePadding: _sequence,
     Term: _term,
     Timing: _timing,
     Waiting: _waiting,

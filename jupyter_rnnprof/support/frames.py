@@ -19,10 +19,9 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def call_site() -> tuple[int, int]:
-    """The instruction outside this package that is running."""
-    frame = next(frame for frame in stack() if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER))
-    return id(frame.f_code), frame.f_lasti
+def call_site() -> Hashable:
+    """The expression outside this package that is running."""
+    return running_expression(next(one for one in stack() if not one.f_code.co_filename.startswith(PACKAGE_FOLDER)))
 
 
 def running_expression(frame: FrameType) -> Hashable:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
 from ...results.notes import NoteKind
+from ...rules.work import Grid
 from ...support import torch_internals
 from ...support.frames import call_site
 from ...support.nesting import tensors_in
@@ -14,7 +15,7 @@ from ..hooks.call_log import CallLog
 from ..naming.layers import LayerId
 from ..padding.claims import GIVEN, PaddingEvidence
 from ..padding.given_lengths import GivenLengths
-from ..padding.lineage import Lineage
+from ..padding.lineage import Lineage, through_strides
 from ..padding.model_call import ModelCall
 from ..padding.reader import LengthsReader
 from . import listed_lengths
@@ -34,12 +35,22 @@ class BatchTracker:
         # A scripted function's operators share its one call site, and so the batch that it packed.
         self._script_pack: tuple[object, SequenceAxis] | None = None
 
-    def end_call(self, layer: LayerId, call: ModelCall, call_log: CallLog, output: Any) -> None:
-        ledger, call.returned = self._window.ledger, output is not None
-        batches = list(map(self.lineage.of, call.tensors()))
-        batch, evidence = batches[0] if batches else None, self._read(layer, call, call_log, batches)
+    def read(self, layer: LayerId, call: ModelCall, call_log: CallLog) -> PaddingEvidence:
+        """The lengths of a call that has ended."""
+        ledger, batches = self._window.ledger, list(map(self.lineage.of, call.tensors()))
+        # If the given lengths went to an earlier layer, its strides may have changed them.
+        used = any(batch is not None and batch.source == GIVEN for batch in batches[:1])
+        offers = [self._given.at(place) for place in self._places()] if self._given and not used else [None]
+        evidence = self._reader.read(layer, call, call_log, batches, offers, ledger.fills.get(layer, {}))
+        self._given.note_use(evidence.axes)
         for sentence in evidence.notes:
             ledger.notes.add(NoteKind.EVIDENCE, sentence)
+        return evidence
+
+    def file(self, layer: LayerId, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence, output: Any) -> None:
+        ledger, call.returned = self._window.ledger, output is not None
+        batch = next(map(self.lineage.of, call.tensors()), None)
+        strides = [extent for _, extent, _ in call_log.operations if isinstance(extent, Grid) and extent.strides]
         if batch is not None and not evidence.known and not call_log.clues.shapes:
             ledger.loose(batch).merge(call_log)
         else:
@@ -47,7 +58,7 @@ class BatchTracker:
             batch = replace(evidence.axes[0], computed=True) if len(evidence.axes) == 1 and evidence.known else None
         if batch is not None:
             for tensor in tensors_in(output):
-                self.lineage.note(tensor, batch)
+                self.lineage.note(tensor, through_strides(batch, strides, tensor) if strides else batch)
 
     def call_log_for(self, tensors: list[Tensor], operator: bool = False) -> CallLog:
         """For work on these that is no call of its own: an operator outside any module, or an RNN cell."""
@@ -85,16 +96,6 @@ class BatchTracker:
         """Those in the lengths given to try for the running step."""
         places = listed_lengths.guesses(self._window.ledger.steps[-1], self._options.skip)
         return places if self._given.listed else places[:1]
-
-    def _read(
-        self, layer: LayerId, call: ModelCall, call_log: CallLog, batches: list[SequenceAxis | None]
-    ) -> PaddingEvidence:
-        # If the given lengths went to an earlier layer, its strides may have changed them.
-        used = any(batch is not None and batch.source == GIVEN for batch in batches[:1])
-        offers = [self._given.at(place) for place in self._places()] if self._given and not used else [None]
-        evidence = self._reader.read(layer, call, call_log, batches, offers, self._window.ledger.fills.get(layer, {}))
-        self._given.note_use(evidence.axes)
-        return evidence
 
     def _note_on_given(self, sentence: str) -> None:
         self._window.ledger.notes.add(NoteKind.GIVEN_LENGTHS, sentence)

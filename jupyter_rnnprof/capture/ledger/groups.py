@@ -38,6 +38,7 @@ class CallEntry:
     gradients: Gradients = ()
     passes: int = 0  # Backward passes that reached it.
     edges: frozenset[int] | None = None  # With no evidence: the ids at the rows' ends, for a pad id found later.
+    prefill: bool = False  # It led up to a generating loop's first token.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has no use for the step, which refers to the autograd graph."""
@@ -56,6 +57,7 @@ class CallGroup:
     obstacle: str | None = None  # Why there is no sample.
     numbers: dict[str, int] = field(default_factory=dict)  # The first call's whole-number arguments, by path.
     varying: set[str] = field(default_factory=set)  # Those that have been different since.
+    turns: bool = False  # Each entry is a turn of a generating loop, with all the calls that it made.
     shared: dict[Any, Any] = field(default_factory=dict)  # The entries' tuples, and their items.
 
     @cached_property
@@ -93,6 +95,13 @@ class CallGroup:
                 elif self.sample is not None and self.sample.axes[0] is entry.axes[0]:
                     self.sample.axes = axes
 
+    def change(self, place: int, **fields: Any) -> None:
+        self.entries[place] = replace(self.entries[place], **fields)
+
+    def withdraw(self, call_log: CallLog) -> None:
+        """Undo the last ``enter``."""
+        call_log.operations, call_log.group = dict(self.entries.pop().operations), None
+
     def enter(self, call_log: CallLog, axes: tuple[SequenceAxis, ...], step: StepLog) -> CallEntry:
         self.entries.append(CallEntry(axes, step, self._share(call_log.operations)))
         call_log.group, call_log.entry = self, len(self.entries) - 1
@@ -108,7 +117,7 @@ class CallGroup:
             call_log.add_gradient(gradient, times)
         gradients, passes = self._share(call_log.gradients), entry.passes + call_log.passes
         self.entries[call_log.entry] = CallEntry(
-            entry.axes, entry.step, entry.operations, gradients, passes, entry.edges
+            entry.axes, entry.step, entry.operations, gradients, passes, entry.edges, entry.prefill
         )
         call_log.gradients, call_log.passes = {}, 0
 

@@ -14,12 +14,13 @@ from ...results.notes import NoteLog
 from ...results.timing import Span
 from ...support import torch_internals
 from ...support.clocks import queued_seconds
-from ..hooks.call_log import CallLog
+from ..hooks.call_log import CallLog, Operation
 from ..naming.layers import LayerId, LayerNames
 from ..padding.claims import Axes, PaddingEvidence
 from ..padding.model_call import ModelCall
 from ..padding.tails import edge_values
 from .environment import cuda_peaks
+from .generations import Generation, Moment
 from .groups import CallGroup
 from .recurrent_log import RecurrentLog
 from .sampling import SampleKeeper
@@ -28,6 +29,7 @@ from .timeline import Timeline
 
 MOST_SPANS = 5000
 _MOST_OPEN = 8
+LooseWork = dict[CallLog, dict[Operation, int]]
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class Ledger:
         self.groups: dict[Any, CallGroup] = {}
         self.steps: list[StepLog] = []
         self.spans: list[Span] = []
+        self.generations: list[Generation] = []
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.notes, self.uncounted = NoteLog(), Counter[str]()
         allowance = Allowance()
@@ -98,6 +101,40 @@ class Ledger:
             if order is not None and order[0] >= 0 and torch_internals.has_values(leaf.value):
                 entry.edges = edge_values(leaf, order)
 
+    def file_turn(self, layer: LayerId, call_log: CallLog, axes: tuple[SequenceAxis, ...], prefill: bool) -> None:
+        """Enter one turn of a generating loop."""
+        group = self._group(layer, (("turns", prefill, torch.is_grad_enabled()), True))
+        group.turns, group.enter(call_log, axes, call_log.step).prefill = True, prefill
+
+    def file_unsampled(self, layer: LayerId, call_log: CallLog, axes: tuple[SequenceAxis, ...]) -> None:
+        """Enter a part of a call, which cannot be run again on its own."""
+        self._group(layer, (("part", len(axes), torch.is_grad_enabled()), True)).enter(call_log, axes, call_log.step)
+
+    def loose_work(self) -> LooseWork:
+        return {call_log: dict(call_log.operations) for _, call_log, _ in self._loose.values()}
+
+    def withdraw(self, call_logs: list[CallLog], before: LooseWork) -> CallLog:
+        """Take the latest calls out of the books, with the loose work since ``before``, and give them as one."""
+        whole, loose = CallLog(step=self.steps[-1]), self.loose_work()
+        for call_log in reversed(call_logs):
+            if (group := call_log.group) is not None and group.model is not None:
+                group.withdraw(call_log)
+                if not group.entries:
+                    self._samples.discard(group)
+                    del self.groups[group.model, group.signature]
+        for call_log in call_logs:
+            if call_log not in loose and call_log.group is None:
+                whole.merge(call_log)
+        for call_log, operations in loose.items():
+            call_log.operations = dict(before.get(call_log, {}))
+            for operation, times in operations.items():
+                if since := times - call_log.operations.get(operation, 0):
+                    whole.add(operation, since)
+        return whole
+
+    def moment(self) -> Moment:
+        return self.timeline.clock, self.timeline.mark()
+
     def loose(self, batch: SequenceAxis | None) -> CallLog:
         """The open call log that gathers the piecemeal work on one batch, or on no known batch."""
         if id(batch) not in self._loose:
@@ -129,7 +166,7 @@ class Ledger:
         twin = copy.copy(self)
         twin.stats = {layer: replace(stats) for layer, stats in self.stats.items()}
         twin.groups = {key: group.copy() for key, group in self.groups.items()}
-        twin.steps, twin.spans = self.steps.copy(), self.spans.copy()
+        twin.steps, twin.spans, twin.generations = self.steps.copy(), self.spans.copy(), self.generations.copy()
         twin.fills = {layer: dict(fills) for layer, fills in self.fills.items()}
         twin.notes, twin.uncounted = copy.deepcopy((self.notes, self.uncounted))
         twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}

@@ -33,6 +33,11 @@ class SampleKeeper:
             except UserCodeError as error:
                 group.obstacle = f"it could not be copied ({error})"
 
+    def discard(self, group: CallGroup) -> None:
+        if group.sample is not None:
+            self._allowance.left += group.sample.size
+            self._count, group.sample = self._count - 1, None
+
     def _sample(self, call: ModelCall, evidence: PaddingEvidence, group: CallGroup) -> Sample:
         old = group.sample
         if old is None:

@@ -1,0 +1,262 @@
+"""Finds the generating loops of a run.
+
+A loop shows itself in its second turn, when a layer is called again on tokens that came from the outputs since its last
+call. The calls since then were the first turn, and are taken back from where they were filed.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...rerun.axes import SequenceAxis
+from ...support import torch_internals
+from ...support.nesting import tensors_in
+from ..hooks.call_log import CallLog
+from ..hooks.state import Args, Kwargs
+from ..ledger.generations import GENERATED, Moment
+from ..ledger.ledger import Ledger, LooseWork
+from ..naming.layers import LayerId
+from ..padding.claims import PaddingEvidence
+from ..padding.lineage import Lineage
+from . import turn_axes
+from .feedback import Feedback, Name, Shape, first_two
+from .inner_loop import InnerLoop
+from .outer_loop import FirstTurn, OuterLoop
+from .stop_tests import ReadOut, Sign, SignReader, StopTest
+
+_MOST_REMEMBERED = 256
+_TOKEN_TYPES = (torch.int64, torch.int32)
+_MOST_READ_BACK = 4096
+
+
+@dataclass(slots=True)
+class CallInputs:
+    """The arguments of an outermost call that is about to run."""
+
+    tensors: list[Tensor]
+    tokens: dict[Name, Tensor]
+
+    @classmethod
+    def of(cls, args: Args, kwargs: Kwargs) -> "CallInputs":
+        named: list[tuple[Name, Any]] = [*enumerate(args), *kwargs.items()]
+        named += [item for _, value in named if isinstance(value, dict) for item in islice(value.items(), 64)]
+        tensors = [(name, value) for name, value in named if isinstance(value, Tensor) and not value.is_nested]
+        tokens = {name: one for name, one in tensors if one.dtype in _TOKEN_TYPES and one.dim() <= 2 and one.numel()}
+        inner = (one for _, value in named if type(value) is tuple for one in value[:8] if isinstance(one, Tensor))
+        return cls([*(tensor for _, tensor in tensors), *inner], tokens)
+
+
+@dataclass(slots=True)
+class _PastCall:
+    """It holds no tensor of the user's."""
+
+    number: int
+    layer: LayerId
+    call_log: CallLog
+    began: Moment
+    tokens: dict[Name, Shape]
+    origins: list[tuple[int, SequenceAxis | None]]  # Of each tensor, the call and the batch that it came from.
+    loose: LooseWork  # As it stood before the call.
+    evidence: list[SequenceAxis] = field(default_factory=list)
+    in_doubt: bool = False  # The evidence was in conflict.
+    has_cache: bool = False
+    signs: list[Sign] = field(default_factory=list)  # Those that followed it.
+
+
+class LoopFinder:
+    """Ask ``turn_of`` before each outermost call. Of a call that is no turn, tell ``begin_call`` and ``file_inner``."""
+
+    def __init__(self, lineage: Lineage) -> None:
+        self._lineage, self.signs = lineage, SignReader(lineage)
+        self._ledger: Ledger | None = None
+        self._past: deque[_PastCall] = deque(maxlen=_MOST_REMEMBERED)
+        self._latest: dict[LayerId, _PastCall] = {}
+        self._number = 0
+        self._read: ReadOut | None = None
+        self._inner: InnerLoop | None = None
+        self.loop: OuterLoop | None = None
+
+    def turn_of(self, layer: LayerId, inputs: CallInputs) -> CallLog | None:
+        """The log of the turn that the call belongs to, if any."""
+        self._number += 1
+        if (loop := self.loop) is None:
+            self._start(layer, inputs)
+        elif layer is loop.layer and (feedback := self._next(loop.feedback, inputs, loop.turn_call)):
+            loop.begin_turn(feedback, self._number)
+        elif layer not in loop.first.layers or (
+            layer is loop.layer and not self._next(loop.feedback, inputs, loop.first.call)
+        ):
+            self._hand_on(self.close(), loop, inputs)
+        return None if self.loop is None else self.loop.call_log
+
+    def begin_call(self, ledger: Ledger, layer: LayerId, inputs: CallInputs, call_log: CallLog) -> None:
+        if ledger is not self._ledger:
+            self._forget()
+        self._ledger, self._inner, lineage = ledger, None, self._lineage
+        tokens = {name: tuple(tensor.shape) for name, tensor in inputs.tokens.items()}
+        origins = [(lineage.call_of(tensor), lineage.of(tensor)) for tensor in inputs.tensors]
+        call = _PastCall(self._number, layer, call_log, ledger.moment(), tokens, origins, ledger.loose_work())
+        self._past.append(call)
+        self._latest[layer] = call
+
+    def rejoin(self) -> None:
+        """The running call has ended, and its log is about to be read."""
+        if self._inner is not None:
+            self._inner.rejoin()
+
+    def file_inner(self, evidence: PaddingEvidence, has_cache: bool) -> bool:
+        """Says whether the call held a loop, and so has been filed."""
+        call, inner, self._inner = self._past[-1], self._inner, None
+        call.evidence, call.in_doubt, call.has_cache = evidence.axes, bool(evidence.notes), has_cache
+        if inner is None or not inner.file(call.layer, evidence.axes):
+            return False
+        self._forget()
+        return True
+
+    def end_call(self, output: Any) -> None:
+        for tensor in tensors_in(output, depth=2):
+            self._lineage.note(tensor, call=self._number)
+        if self.loop is not None and self._ledger is not None:
+            self.loop.ended, self.loop.failed = self._ledger.moment(), output is None
+
+    def see(self, func: Any, args: Args, output: Any, inside: CallLog | None) -> None:
+        """A light call has ended. ``inside`` is the log of the model that made it, if one did."""
+        if not self._past and self.loop is None:
+            return
+        sign = self.signs.see(func, args, output, inside is not None)
+        if sign is None or self._ledger is None:
+            return
+        if inside is not None:
+            if self.loop is None and isinstance(sign, StopTest) and inside is self._past[-1].call_log:
+                self._inner = self._inner or InnerLoop(self._ledger, inside, self._past[-1].began)
+                self._inner.cut(sign)
+            return
+        if isinstance(sign, ReadOut):
+            self._read = ReadOut(_whole_numbers(sign.value), sign.call)
+            sign = ReadOut(None, sign.call)
+        signs = self._past[-1].signs if self.loop is None else self.loop.signs
+        if len(signs) < _MOST_REMEMBERED:
+            signs.append(sign)
+
+    def close(self) -> SequenceAxis | None:
+        """No later call can be a turn of the loop that is open, or of one that has only begun."""
+        loop, self.loop = self.loop, None
+        self._forget()
+        with torch_internals.unobserved():
+            return None if loop is None else loop.close()
+
+    def _forget(self) -> None:
+        self._past.clear()
+        self._latest.clear()
+
+    def _hand_on(self, generated: SequenceAxis | None, loop: OuterLoop, inputs: CallInputs) -> None:
+        """To a layer that works on all that the loop gave, as a post-net does."""
+        for tensor in inputs.tensors:
+            fits = generated and generated.rows in tensor.shape[:2] and generated.width in tensor.shape
+            if fits and tensor.is_floating_point() and self._lineage.call_of(tensor) >= loop.first.call:
+                self._lineage.note(tensor, generated)
+
+    def _start(self, layer: LayerId, inputs: CallInputs) -> None:
+        earlier, ledger = self._latest.get(layer), self._ledger
+        if earlier is None or ledger is None or earlier.number < self._past[0].number:
+            return
+        pair = self._tokens_come_back(earlier, inputs) or self._frames_come_back(earlier, inputs)
+        if pair is None:
+            return
+        turn = [call for call in self._past if call.number >= earlier.number]
+        call_log = ledger.withdraw([call.call_log for call in turn], earlier.loose)
+        ledger.file_loose()
+        leading = list(self._leading_to(turn))
+        for call in leading:
+            if (filed := call.call_log.current).group is not None:
+                filed.group.change(filed.entry, prefill=True)
+        prompt, memory = _sequences(turn, pair[0])
+        first = FirstTurn({call.layer for call in turn}, earlier.number, prompt, memory, [earlier, *leading][-1].began)
+        self.loop = OuterLoop(ledger, layer, first)
+        self.loop.begin_turn(pair[0], earlier.number, call_log)
+        self.loop.signs.extend(chain.from_iterable(call.signs for call in turn))
+        self.loop.begin_turn(pair[1], self._number)
+        self._forget()
+
+    def _leading_to(self, turn: list[_PastCall]) -> Iterator[_PastCall]:
+        """The earlier calls whose outputs the turn read, and those of the same model in its step. The latest first."""
+        wanted, root = {number for call in turn for number, _ in call.origins}, _root(turn[0].layer)
+        step = turn[0].call_log.step
+        for call in reversed(self._past):
+            related = _root(call.layer) is root and step is not None and call.call_log.step is step
+            if call.number < turn[0].number and (call.number in wanted or related):
+                wanted.update(number for number, _ in call.origins)
+                yield call
+
+    def _tokens_come_back(self, earlier: _PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
+        pairs = (
+            first_two(name, earlier.tokens[name], tuple(tensor.shape))
+            for name, tensor in inputs.tokens.items()
+            if name in earlier.tokens and self._descends(tensor, earlier.number)
+        )
+        return min(filter(None, pairs), key=lambda pair: pair[1].width, default=None)  # A mask grows beside the tokens.
+
+    def _frames_come_back(self, earlier: _PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
+        """A stateful model is also given its own outputs, so frames are generated only under a stop test."""
+        if not inputs.tensors or self._lineage.call_of(first := inputs.tensors[0]) < earlier.number:
+            return None
+        for call in reversed(self._past):
+            if call.number < earlier.number:
+                break
+            for sign in call.signs:
+                if isinstance(sign, StopTest) and sign.replay.call >= earlier.number:
+                    rows = sign.replay.rows
+                    if first.dim() >= 2 and first.numel() == rows * first.size(-1) and rows in first.shape[:2]:
+                        return Feedback(None, rows, 1), Feedback(None, rows, 1)
+        return None
+
+    def _next(self, last: Feedback, inputs: CallInputs, since: int) -> Feedback | None:
+        if last.name is None:
+            return last if inputs.tensors and self._lineage.call_of(inputs.tensors[0]) >= since else None
+        tensor = inputs.tokens.get(last.name)
+        return last.followed_by(tuple(tensor.shape)) if tensor is not None and self._descends(tensor, since) else None
+
+    def _descends(self, tokens: Tensor, since: int) -> bool:
+        """From the outputs of that call or a later one, if need be by way of Python's numbers."""
+        if self._lineage.call_of(tokens) >= since:
+            return True
+        read = self._read
+        if read is None or read.call < since or not read.value or not torch_internals.is_readable(tokens):
+            return False
+        last = (tokens.flatten()[-len(read.value) :], *((tokens[:, -1],) if tokens.dim() == 2 else ()))
+        return any(each.tolist() == read.value for each in last)
+
+
+def _whole_numbers(value: Any) -> list[int]:
+    """Those that were read into Python, if they may be tokens."""
+    items = value if isinstance(value, list) else [value]
+    items = [item[0] if isinstance(item, list) and len(item) == 1 else item for item in items[:_MOST_READ_BACK]]
+    return items if all(type(item) is int for item in items) else []
+
+
+def _root(layer: LayerId) -> LayerId:
+    return layer if layer.parent is None else _root(layer.parent)
+
+
+def _sequences(turn: list[_PastCall], first: Feedback) -> tuple[SequenceAxis, list[SequenceAxis]]:
+    """The prompt, and the other sequences that the first turn read."""
+    call, rows, width = turn[0], first.rows, first.width
+    read = [axis for each in turn for axis in each.evidence if axis.rows == rows]
+    inherited = [axis for each in turn for _, axis in each.origins if axis is not None and axis.rows == rows]
+    own = [axis for axis in call.evidence if (axis.rows, axis.width) == (rows, width) and not axis.computed]
+    prompt = min(own, key=lambda axis: axis.name != first.name, default=SequenceAxis(rows, width))
+    memory = [
+        replace(axis, computed=axis.computed or any(other.width == axis.width for other in inherited))
+        for axis in turn_axes.distinct([*(one for one in read if one.width != width), *inherited])
+        if axis.width > 1 and (axis.width, axis.lengths) != (prompt.width, prompt.lengths)
+    ]
+    if width == 1 or (prompt.lengths is None and not call.in_doubt):  # Tokens that show no padding have none.
+        prompt = replace(prompt, lengths=(width,) * rows, source=prompt.source or "the prompts, which show no padding")
+    if call.has_cache and rows > 1:  # What came before the prompt is out of sight.
+        memory.append(SequenceAxis(rows, 0, name="the cache"))
+    return replace(prompt, name=prompt.name if width > 1 and prompt.name else GENERATED), memory
