@@ -191,8 +191,10 @@ class OptionFinder:
         )
         if ratio is None or outside is None or not wall:
             return option
+        other = result.other_phase if epoch is not self._now else None  # Its batches stay as they are.
+        kept = min(wall, outside + ((other and other.seconds) or 0))
         low, gain, high = (
-            wall / (outside + (wall - outside) * ratio.value * math.exp(sign * ratio.error)) for sign in (1, 0, -1)
+            wall / (kept + (wall - kept) * ratio.value * math.exp(sign * ratio.error)) for sign in (1, 0, -1)
         )
         return replace(option, gain=gain, interval=(low, high), basis=ratio.basis)
 

@@ -13,13 +13,13 @@ from ..results.notes import NoteKind
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.formatting import aligned, percent, ratio
+from . import other_waste
 from .options import LEAST_GAIN, Option, OptionFinder, OptionKind, is_clear
 
 # Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
 _WORTH_THE_TROUBLE = 1.1
 # Fewer batches than this leave a sampler little to choose from.
 _FEW_BATCHES = 20
-_LITTLE_PADDING = 0.05
 _NO_LENGTHS = "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths)."
 _OTHER_THREADS = "Layers ran in other threads, where they are neither counted nor timed, so nothing is advised."
 _LEAVE = Option(OptionKind.LEAVE, "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
@@ -74,12 +74,16 @@ def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | Non
     reorder = instead is not None or (observed is not None and observed.distinct_batches > 1)
     finder = OptionFinder(result, now, setting, Forecast(result, observed))
     outside = sorted(finder.of_outside(), key=lambda option: -(option.gain or 0))
-    inside = _without_idle_pairs([*finder.of_variants(), *finder.of_batching(reorder)])
-    sentence, advised = _advice(result, now, outside, inside, reorder)
+    regrouped = finder.of_batching(reorder) if other_waste.can_regroup(result) else ()
+    inside = _without_idle_pairs([*finder.of_variants(), *regrouped])
+    sentence, advised = _advice(result, now, outside, inside, reorder, instead is None)
+    regroups_own = instead is None and other_waste.can_regroup(result)
     rest = [option for option in (_LEAVE, *outside, *inside) if option is not advised]
     rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
     options = (advised, *rest) if advised else tuple(rest)
-    return Verdict(sentence, options, advised, _warning(result, now), _notes(result, None if instead else observed))
+    return Verdict(
+        sentence, options, advised, _warning(result, now), _notes(result, observed if regroups_own else None)
+    )
 
 
 def _gain(option: Option) -> str:
@@ -121,11 +125,12 @@ def _is_packing(option: Option) -> bool:
 
 
 def _advice(
-    result: Result, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool
+    result: Result, now: Epoch | None, outside: list[Option], inside: list[Option], reorder: bool, as_seen: bool
 ) -> tuple[str, Option | None]:
     timing = result.timing
+    other = other_waste.explanation(result, now) if as_seen or not other_waste.can_regroup(result) else None
     if timing.outside is None:
-        known = f"{_padding(now, timed=False)} {_without_times(inside)}" if now else _NO_LENGTHS
+        known = other or (f"{_padding(now, timed=False)} {_without_times(inside)}" if now else _NO_LENGTHS)
         return f"The model could not be timed, so nothing is advised. {known}", None
     if outside and timing.outside > timing.wall / 2:
         first, share = outside[0], timing.outside / timing.wall
@@ -133,11 +138,11 @@ def _advice(
             f"{first.title} first: {percent(share)} of the cell's time is outside the model, "
             f"so no change to the model or its padding can gain more than {ratio(1 / share)}."
         )
-        return sentence if now else f"{sentence} {_NO_LENGTHS}", first
+        return sentence if now or other else f"{sentence} {_NO_LENGTHS}", first
     if best := _best([option for option in inside if not option.harmful]):
         return f"{best.title}: {_promise(best)}.", best
-    if now is None:
-        return _NO_LENGTHS, None
+    if other or now is None:
+        return other or _NO_LENGTHS, None
     packing = [option for option in inside if _is_packing(option) and option.gain]
     if (
         packing
@@ -148,7 +153,7 @@ def _advice(
         fix = max(packing, key=lambda option: option.gain or 0)
         start = "No option is clearly faster, but the outputs depend on the padding."
         return f'{start} "{fix.title}" corrects that, at {ratio(fix.gain)} the speed.', fix
-    timed, is_padded = any(option.gain for option in inside), now.padding_share > _LITTLE_PADDING
+    timed, is_padded = any(option.gain for option in inside), now.padding_share > other_waste.LITTLE_WASTE
     untimed = [option for option in inside if option.gain is None]
     if (untimed and not timed) or (is_padded and any(not option.harmful for option in untimed)):
         return f"{_padding(now, timed)} {_without_times(untimed)}", None

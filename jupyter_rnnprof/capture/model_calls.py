@@ -104,6 +104,7 @@ class ModelCalls:
 
     def loose_operator(self, operands: list[Tensor], output: Any) -> None:
         loop = self._loops.loop
+        self._loops.loose_operator(operands)
         self._stack.call_log = loop.call_log if loop else self._batches.call_log_for(operands, operator=True)
         self.follow(None, (operands,), output)
 

@@ -145,6 +145,10 @@ def count_notes(
             f"FLOPs are unknown: somewhere past {result.checked_width:,} steps, the model's cost stops following "
             "that of shorter rows. Profile a batch with longer rows."
         )
+    elif unknown and result.decoding is not None:
+        notes.append(
+            "FLOPs are unknown: how many tokens other prompts would generate cannot be told from their lengths."
+        )
     elif unknown:
         notes.append(f"FLOPs are unknown: no formula gives the cost of {listed(unknown)} on these batches.")
     elif not parts and not result.layers:
@@ -159,6 +163,8 @@ def count_notes(
         notes.append(f"FLOPs are estimated from {epoch.method}.")
     elif not work.exact:
         notes.append("FLOPs are the mean over all shuffles; one epoch differs a little.")
+    if result.one_width and epoch.policy != "fixed":
+        notes.append("This model takes one width only, so it would refuse these batches.")
     if _is_too_wide(result, epoch) and parts and not unknown:
         notes.append(f"FLOPs were checked up to {result.checked_width:,} steps, and are extrapolated past that.")
     if result.uncounted and parts and not unknown:

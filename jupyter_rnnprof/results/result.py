@@ -72,6 +72,19 @@ class Result:
         return total if total.macs or self.batches or self.decoding else Cost(0, None)
 
     @property
+    def waste_bounds(self) -> tuple[float, float] | None:
+        """The forward waste if the layers whose own is unknown waste nothing, and if all. None if all are unknown."""
+        whole, known = (
+            self.forward,
+            total_cost(layer.forward for layer in self.layers if layer.forward.waste is not None),
+        )
+        if whole.waste is not None:
+            return whole.waste, whole.waste
+        if not known.macs or known.useful_macs is None:
+            return None
+        return (known.padding_macs or 0) / whole.macs, max(0.0, 1 - known.useful_macs / whole.macs)
+
+    @property
     def used_other_threads(self) -> bool:
         """Whether layers ran where they are neither counted nor timed."""
         return any(note.kind is NoteKind.OTHER_THREADS for note in self.notes)
@@ -87,6 +100,11 @@ class Result:
     def padding_share(self) -> float | None:
         """The fraction of positions that are padding, over all sequences, in the batches whose lengths are known."""
         return share_of(self.sequences, self.forward)
+
+    @property
+    def is_jagged(self) -> bool:
+        """Whether the rows differed in length and yet had no padding, so that a batch's width means nothing."""
+        return self.padding_share == 0 and any(one.real_positions < one.padded_positions for one in self.batches)
 
     @property
     def other_phase(self) -> Phase | None:

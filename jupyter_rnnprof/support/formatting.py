@@ -91,6 +91,11 @@ def percent(value: float | None, decimals: int | None = None) -> str:
     return f"{value:.1%}" if 0 < value < 0.0995 or 0.99 < value < 1 else f"{value:,.0%}"
 
 
+def percent_range(least: float, most: float) -> str:
+    """``12–19%``, rounded outwards so that it holds all that lies between the two."""
+    return f"{math.floor(round(100 * least, 9))}–{math.ceil(round(100 * most, 9))}%"
+
+
 def is_in_digits(share: float) -> bool:
     """False for a share so near to none or all that ``percent`` gives it as a bound."""
     return not (0 < share < 0.001 or 0.999 < share < 1)

@@ -8,7 +8,7 @@ from ..results.result import Result
 from ..support import formatting
 from ..support.formatting import shortened
 from .document.blocks import Field, Figure, Findings, Table
-from .panel import comparison, findings, layer_tables, padding, ranks, timing
+from .panel import comparison, findings, layer_tables, padding, parts, ranks, timing
 
 WIDTH = 100
 _MAX_LAYERS = 25
@@ -18,7 +18,7 @@ _MAX_NAME = 40
 def summary(result: Result) -> str:
     """The verdict and the headline figures, then the evidence. No line holds a control character."""
     advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
-    parts = [
+    paragraphs = [
         _wrapped(advice.sentence),
         _figures(findings.figures(result)),
         "\n".join(
@@ -27,7 +27,8 @@ def summary(result: Result) -> str:
         ),
     ]
     if result.layers:
-        parts += [
+        paragraphs += [
+            *(f"{_table(table)}\n{_wrapped(table.caption)}" for table in parts.tables(result)),
             _table(layer_tables.costs(result, _MAX_LAYERS)),
             _wrapped(padding.evidence(result)),
             _time(result),
@@ -35,9 +36,9 @@ def summary(result: Result) -> str:
             *_advice(advice),
         ]
     if result.ranks is not None:
-        parts.append(_lines(ranks.text(result)))
-    parts.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(result).items())))
-    return "\n\n".join(filter(None, parts))
+        paragraphs.append(_lines(ranks.text(result)))
+    paragraphs.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(result).items())))
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def headline(title: str, found: Findings) -> str:

@@ -104,6 +104,11 @@ class LoopFinder:
         self._past.append(call)
         self._latest[layer] = call
 
+    def loose_operator(self, operands: list[Tensor]) -> None:
+        """What it reads counts as read by the call before it, as in attention that is written outside any layer."""
+        if self.loop is None and self._past and len(origins := self._past[-1].origins) < _MOST_REMEMBERED:
+            origins += [(self._lineage.call_of(tensor), self._lineage.of(tensor)) for tensor in operands]
+
     def rejoin(self) -> None:
         """The running call has ended, and its log is about to be read."""
         if self._inner is not None:
@@ -259,4 +264,4 @@ def _sequences(turn: list[_PastCall], first: Feedback) -> tuple[SequenceAxis, li
         prompt = replace(prompt, lengths=(width,) * rows, source=prompt.source or "the prompts, which show no padding")
     if call.has_cache and rows > 1:  # What came before the prompt is out of sight.
         memory.append(SequenceAxis(rows, 0, name="the cache"))
-    return replace(prompt, name=prompt.name if width > 1 and prompt.name else GENERATED), memory
+    return replace(prompt, name=(prompt.name or "prompts") if width > 1 else GENERATED), memory

@@ -6,7 +6,7 @@ from ...results.result import Result
 from ...results.timing import NO_CLOCK
 from ...support import formatting
 from ..document.blocks import Figure, Text
-from .comparison import headline
+from . import comparison, parts
 
 NO_MODEL = "No PyTorch model ran here, so there is nothing to count."
 _NO_MODEL_HINT = (
@@ -24,7 +24,8 @@ def figures(result: Result) -> list[Figure]:
         _work(result, "Forward", result.forward, steps),
         _backward(result),
         _waste(result),
-        headline(result),
+        parts.headline(result),
+        comparison.headline(result),
         _time(result),
     ]
     return [figure for figure in shown if figure is not None]
@@ -67,19 +68,14 @@ def _waste(result: Result) -> Figure:
         return Figure(
             label, formatting.percent(forward.waste), "counted", f"of {scope} FLOPs" + (padded and f", {padded}")
         )
-    working = [layer.forward for layer in result.layers if layer.forward.macs]
-    known = [cost.padding_macs for cost in working if cost.padding_macs is not None]
-    if not working:
+    if not forward.macs:
         return Figure(label, formatting.UNKNOWN, "unknown", "no FLOPs were counted")
-    if not known:
+    if (bounds := result.waste_bounds) is None:
         reason = f"{padded} are padding, at an unknown cost" if padded else "nothing revealed the rows' lengths"
         return Figure(label, formatting.UNKNOWN, "unknown", reason)
-    coverage = f"known for only {len(known):,} of {len(working):,} layers"
-    if not sum(known):
-        return Figure(label, formatting.UNKNOWN, "unknown", f"{coverage}, which waste none")
-    least = sum(known) / forward.macs
-    value = "≥ " * formatting.is_in_digits(least) + formatting.percent(least)
-    return Figure(label, value, "counted", f"of forward FLOPs; {coverage}")
+    working = [layer.forward for layer in result.layers if layer.forward.macs]
+    coverage = f"known for only {sum(cost.waste is not None for cost in working):,} of {len(working):,} layers"
+    return Figure(label, formatting.percent_range(*bounds), "counted", f"of forward FLOPs; {coverage}")
 
 
 def _time(result: Result) -> Figure:

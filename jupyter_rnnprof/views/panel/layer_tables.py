@@ -36,20 +36,22 @@ def costs(result: Result, limit: int | None = None) -> Table:
         (Column("Forward", "number", "counted"), lambda layer: _split(layer.forward, most)),
         (
             Column("Waste", "number", "counted", "The share of the forward FLOPs that went on padding."),
-            lambda layer: _waste(layer.forward),
+            lambda layer: waste_field(layer.forward),
         ),
     ]
     if any(layer.packed for layer in layers):
         help = "The forward FLOPs that the padded batches would have added, had the layer not been packed."
         specs.append((Column("Saved", "number", "counted", help), _saved))
     if result.backward.macs:
-        specs.append((Column("Backward", "number", "counted"), lambda layer: _flops(layer.backward.macs)))
+        specs.append((Column("Backward", "number", "counted"), lambda layer: flops_field(layer.backward.macs)))
     if any(layer.recomputed_macs for layer in layers):
         help = "Forward work done again during backward, for a checkpoint. It is not part of Backward."
-        specs.append((Column("Recomputed", "number", "counted", help), lambda layer: _flops(layer.recomputed_macs)))
+        specs.append(
+            (Column("Recomputed", "number", "counted", help), lambda layer: flops_field(layer.recomputed_macs))
+        )
     specs.append((Column("Forward time", "number", "measured", "In all calls."), _seconds))
     table = _table(specs, layers, "Layers", "Each row is without the layers inside it, so the rows add up.")
-    whole = replace(merged("Total", result.layers), seconds=result.timing.forward)
+    whole = replace(merged("Total", result.layers), forward=result.forward, seconds=result.timing.forward)
     return replace(table, total=[replace(field(whole), bars=()) for _, field in specs])
 
 
@@ -61,7 +63,7 @@ def shapes(result: Result) -> Table:
         (Column("Output", "code", help="Of the first call."), lambda layer: _shape(layer.output_shape)),
         (Column("In symbols", "code", help="The output's shape."), lambda layer: Field(layer.shape or _NONE.text)),
         (Column("MACs per batch", "code", help="Forward. A MAC is two FLOPs."), _formula),
-        (Column("With inner layers", "number", "counted", "Forward."), lambda layer: _flops(layer.total_macs)),
+        (Column("With inner layers", "number", "counted", "Forward."), lambda layer: flops_field(layer.total_macs)),
     ]
     return _table(specs, result.layers, "Shapes and formulas", _SYMBOLS)
 
@@ -102,7 +104,7 @@ def _parameters(layer: Layer) -> Field:
     return Field(formatting.compact(layer.parameters), layer.parameters, help=formatting.count(layer.parameters))
 
 
-def _flops(macs: int | None) -> Field:
+def flops_field(macs: int | None) -> Field:
     if macs is None:
         return Field(formatting.UNKNOWN)
     return (
@@ -114,10 +116,10 @@ def _flops(macs: int | None) -> Field:
 
 def _split(cost: Cost, most: int) -> Field:
     parts = zip(split(cost), PARTS.values(), strict=True)
-    return replace(_flops(cost.macs), bars=[Bar(round(macs / most, 3), color) for macs, color in parts if macs])
+    return replace(flops_field(cost.macs), bars=[Bar(round(macs / most, 3), color) for macs, color in parts if macs])
 
 
-def _waste(cost: Cost) -> Field:
+def waste_field(cost: Cost) -> Field:
     if not cost.macs:
         return _NONE
     wasted = "" if cost.waste is None else formatting.macs_as_flops(cost.padding_macs)
@@ -125,7 +127,7 @@ def _waste(cost: Cost) -> Field:
 
 
 def _saved(layer: Layer) -> Field:
-    return _flops(layer.saved_macs) if layer.packed else _NONE
+    return flops_field(layer.saved_macs) if layer.packed else _NONE
 
 
 def _seconds(layer: Layer) -> Field:

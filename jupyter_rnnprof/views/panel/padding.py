@@ -19,17 +19,15 @@ _BARE = {"showticklabels": False, "showgrid": False, "zeroline": False}
 
 def picture(result: Result) -> Block:
     """The batch whose padding is nearest to the run's, with a bar for each row; or how to reveal the lengths."""
-    overall = result.padding_share
-    if overall is None:
+    if not (batches := _padded_batches(result)):
         return Stack([Text(TITLE, "heading"), Text(evidence(result), "note")])
-    batch = min(
-        (each for each in result.batches if each.padded_positions), key=lambda each: abs(_share(each) - overall)
-    )
+    overall = _share(*batches)
+    batch = min(batches, key=lambda each: abs(_share(each) - overall))
     lengths = np.sort(batch.lengths)[::-1]
     share = formatting.percent(_share(batch))
     caption = f"{formatting.plural(len(lengths), 'row')} of width {batch.width:,}: {share} padding."
-    if len(result.batches) > 1:
-        caption = f"The most typical of {len(result.batches):,} batches has {caption}"
+    if len(batches) > 1:
+        caption = f"The most typical of {len(batches):,} batches has {caption}"
     rows = "Rows, by length"
     if len(lengths) > _MAX_ROWS:
         lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]
@@ -80,7 +78,8 @@ def evidence_table(result: Result) -> Table:
 
 def spread(result: Result) -> Chart | None:
     """How many batches had each share of padding, if there were several."""
-    shares = [_share(batch) for batch in result.batches if batch.padded_positions]
+    batches = _padded_batches(result)
+    shares = [_share(batch) for batch in batches]
     if len(shares) < 2:
         return None
     counts, edges = np.histogram(shares, bins=25, range=(0, 1))
@@ -94,10 +93,14 @@ def spread(result: Result) -> Chart | None:
     }
     caption = (
         f"The {len(shares):,} batches range from {formatting.percent(min(shares))} to "
-        f"{formatting.percent(max(shares))} padding, and together have {formatting.percent(result.padding_share)}."
+        f"{formatting.percent(max(shares))} padding, and together have {formatting.percent(_share(*batches))}."
     )
     return Chart("Padding from batch to batch", {"data": data, "layout": layout}, caption, "counted", height=200)
 
 
-def _share(batch: Batch) -> float:
-    return 1 - batch.real_positions / batch.padded_positions
+def _padded_batches(result: Result) -> list[Batch]:
+    return [] if result.is_jagged else [batch for batch in result.main_batches if batch.padded_positions]
+
+
+def _share(*batches: Batch) -> float:
+    return 1 - sum(batch.real_positions for batch in batches) / sum(batch.padded_positions for batch in batches)

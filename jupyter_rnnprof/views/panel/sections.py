@@ -12,7 +12,7 @@ from .. import option_table as verdict_view
 from ..document.blocks import Block, Document, Explorer, Findings, Row, Section, Text
 from ..document.grid import store
 from ..what_if.explorer import Measure, explore
-from . import comparison, findings, layer_chart, layer_tables, padding, ranks, timing
+from . import comparison, findings, layer_chart, layer_tables, padding, parts, ranks, timing
 
 _GRID_SECONDS = 0.5
 
@@ -56,6 +56,7 @@ def _overview(result: Result) -> list[Block]:
         return []
     return [
         Row([layer_chart.chart(result), padding.picture(result)]),
+        *parts.tables(result),
         _row([comparison.chart(result) if comparison.applies(result) else None, timing.chart(result)]),
         layer_tables.costs(result),
     ]

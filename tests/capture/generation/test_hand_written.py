@@ -90,7 +90,9 @@ def with_a_set(step, memory):
 
 
 @pytest.mark.parametrize("whole_module", [True, False])
-@pytest.mark.parametrize(("loop", "turns"), [(with_all, 7), (with_a_count, 7), (with_flags_alone, MOST), (with_pythons_all, 7)])
+@pytest.mark.parametrize(
+    ("loop", "turns"), [(with_all, 7), (with_a_count, 7), (with_flags_alone, MOST), (with_pythons_all, 7)]
+)
 def test_a_row_is_useful_until_its_own_end(loop, turns, whole_module):
     encoder, decoder = Encoder(), Decoder()
     with torch.no_grad(), rp.profile(rerun=False) as run:
@@ -177,7 +179,8 @@ def test_a_state_that_is_carried_over_is_no_generation():
         for _ in range(4):
             output, state = model(torch.randn(3, 1, H), state)
             assert not output.isnan().any()
-    assert run._result.decoding is None and len(run._result.steps) == 4
+    assert run._result.decoding is None
+    assert len(run._result.steps) == 4
 
 
 def test_a_loop_that_trains_on_its_own_tokens_has_no_known_ends():
@@ -189,4 +192,5 @@ def test_a_loop_that_trains_on_its_own_tokens_has_no_known_ends():
             scores, state = decoder(token, state, memory)
             token, loss = scores.argmax(1), loss + nn.functional.cross_entropy(scores, target, ignore_index=0)
         loss.backward()
-    assert run.forward.useful_macs is None and any("target ends" in note for note in run.notes)
+    assert run.forward.useful_macs is None
+    assert any("target ends" in note for note in run.notes)

@@ -9,8 +9,8 @@ from tests import oracle
 from tests.profiling import ids
 
 PROMPTS, EOS, WORDS = (9, 4, 6), 1, 40
-TOKENS = dict(vocab_size=WORDS, pad_token_id=0, eos_token_id=EOS, bos_token_id=2)
-DECODER = dict(hidden_size=16, intermediate_size=24, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2)
+TOKENS = {"vocab_size": WORDS, "pad_token_id": 0, "eos_token_id": EOS, "bos_token_id": 2}
+DECODER = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS)),
     "eager llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS, attn_implementation="eager")),
@@ -48,11 +48,11 @@ def batch_and_truth(model, ends, **options):
     ("name", "options"),
     [
         *((name, {}) for name in MODELS),
-        ("gpt2", dict(use_cache=False)),
-        ("t5", dict(use_cache=False)),
-        ("gpt2", dict(do_sample=True, num_return_sequences=2)),
-        ("gpt2", dict(num_beams=2)),
-        ("t5", dict(num_beams=3, early_stopping=True)),
+        ("gpt2", {"use_cache": False}),
+        ("t5", {"use_cache": False}),
+        ("gpt2", {"do_sample": True, "num_return_sequences": 2}),
+        ("gpt2", {"num_beams": 2}),
+        ("t5", {"num_beams": 3, "early_stopping": True}),
     ],
     ids=str,
 )
@@ -65,7 +65,8 @@ def test_useful_work_is_that_of_each_prompt_alone(name, options):
     assert run.forward.useful_macs == useful < run.forward.macs
     assert decoding.prefill.macs + decoding.decode.macs == run.forward.macs
     assert decoding.prefill.useful_macs + decoding.decode.useful_macs == useful
-    assert len(run._result.steps) == 1 and not run.notes
+    assert len(run._result.steps) == 1
+    assert not run.notes
     if "num_beams" not in options:
         copies = options.get("num_return_sequences", 1)
         assert (decoding.tokens, decoding.finished) == (copies * sum(ends), copies * (3 * 7 - sum(ends)))
@@ -89,7 +90,7 @@ def test_each_call_of_generate_is_a_step_and_changes_nothing():
 
 
 def test_a_cache_of_fixed_size_is_exact_only_for_prompts_of_one_length():
-    model, ends, options = MODELS["llama"]().eval(), (2, 7, 5), dict(cache_implementation="static")
+    model, ends, options = MODELS["llama"]().eval(), (2, 7, 5), {"cache_implementation": "static"}
     prompts = ids((5, 5, 5), 5)
     rows = [(row[None], [end]) for row, end in zip(prompts, ends, strict=True)]
     useful = oracle.count_alone(model, lambda row: generate(model, *row, **options), rows).forward.total()

@@ -44,10 +44,10 @@ def test_unknown_lengths_are_never_shown_as_no_waste():
     assert "--lengths" in padding.picture(result).blocks[-1].text
 
 
-@pytest.mark.parametrize(("useful", "shown"), [(250, ("≥ 25%", "counted")), (1000, ("unknown", "unknown"))])
-def test_waste_that_is_known_for_some_layers_is_a_lower_bound(useful, shown):
+@pytest.mark.parametrize(("useful", "shown"), [(250, "25–92%"), (1000, "0–67%"), (1600, "0–47%")])
+def test_waste_that_is_known_for_some_layers_is_a_range(useful, shown):
     result = tagger(layers=(layer("a", 1000, useful), layer("b", 2000, None)))
-    assert headline(result)["Padding waste"] == shown
+    assert headline(result)["Padding waste"] == (shown, "counted")
     assert "only 1 of 2 layers" in findings.figures(result)[2].detail
 
 

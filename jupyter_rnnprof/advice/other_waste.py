@@ -1,0 +1,66 @@
+"""The answer for a run whose waste no trimming or regrouping of its batches can be shown to remove."""
+
+from ..lengths.batching import Epoch
+from ..results.decoding import Decoding
+from ..results.result import Result
+from ..support.formatting import listed, percent
+
+LITTLE_WASTE = 0.05
+
+
+def mostly_generates(result: Result) -> bool:
+    decoding = result.decoding
+    if decoding is None:
+        return False
+    return 2 * (decoding.prefill.macs + decoding.decode.macs) > result.forward.macs + result.backward.macs
+
+
+def can_regroup(result: Result) -> bool:
+    return not (result.one_width or result.is_jagged or mostly_generates(result))
+
+
+def explanation(result: Result, now: Epoch | None) -> str | None:
+    """None if the options for regrouping have the answer."""
+    waste = result.forward.waste
+    if result.one_width and now is not None and now.padding_share > LITTLE_WASTE:
+        cost = f"{percent(waste)} of the FLOPs" if waste is not None else f"{percent(now.padding_share)} of the input"
+        return (
+            f"Padding is {cost}. The model takes only rows {int(now.widths.max()):,} wide, so sorting and trimming "
+            f"cannot help, and the mean row fills {percent(1 - now.padding_share)} of that. "
+            "Join short rows end to end, where the task allows it."
+        )
+    if result.decoding is not None and mostly_generates(result):
+        return _of_generation(result, result.decoding)
+    if result.is_jagged:
+        return "There is no padding: the rows lie end to end."
+    if now is None or now.padding_share or waste is None or waste <= LITTLE_WASTE:
+        return None
+    if padded := [each.name for each in result.sequences if each.padding_share]:
+        return f"Padding in {listed(padded)} is {percent(waste)} of the FLOPs. Group the rows by that length."
+    return (
+        f"There is no padding, but each sequence alone would cost {percent(waste)} less, as when attention runs "
+        "across documents that share a row. A kernel that takes their boundaries skips that work."
+    )
+
+
+def _of_generation(result: Result, decoding: Decoding) -> str:
+    whole, ended = result.forward, decoding.finished_macs
+    if whole.padding_macs is None or ended is None:
+        return "The waste of this generation is not known in full, for the reason below."
+    if not whole.padding_macs:
+        return "This generation wastes nothing: no prompt is padded, and no row ends before the others."
+    ended = min(ended, whole.padding_macs)
+    prompts = whole.padding_macs - ended
+    causes = [
+        f"{percent(macs / whole.macs)} {cause}"
+        for macs, cause in sorted([(prompts, "on padded prompts"), (ended, "on rows that had ended")], reverse=True)
+        if macs
+    ]
+    start = f"Of its FLOPs, this generation spent {' and '.join(causes)}."
+    if whole.padding_macs <= LITTLE_WASTE * whole.macs:
+        return f"{start} That leaves little to gain."
+    if prompts >= ended:
+        return f"{start} Sort the prompts by length before batching them."
+    return (
+        f"{start} Batch prompts whose answers are alike in length, or replace rows as they end (continuous batching)."
+    )
