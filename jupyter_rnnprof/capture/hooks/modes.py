@@ -101,7 +101,7 @@ class FunctionMode(TorchFunctionMode):
         if handling is Handling.LIGHT:
             output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
             if state.following or (func in _REDUCTIONS and _is_whole_count(args, output)):
-                listener.follow(func, args, output)
+                listener.follow(func, _with_keywords(args, kwargs), output)
             if state.provenance is not None:
                 listener.trace(func, args, kwargs, output)
             return output
@@ -145,6 +145,10 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             operators.muted -= 1
+
+
+def _with_keywords(args: Args, kwargs: Kwargs | None) -> Args:
+    return (*args, *(value for value in kwargs.values() if isinstance(value, Tensor))) if kwargs else args
 
 
 def _is_whole_count(args: Args, output: Any) -> bool:

@@ -10,7 +10,13 @@ from tests.profiling import ids
 
 PROMPTS, EOS, WORDS = (9, 4, 6), 1, 40
 TOKENS = {"vocab_size": WORDS, "pad_token_id": 0, "eos_token_id": EOS, "bos_token_id": 2}
-DECODER = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+DECODER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+}
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS)),
     "eager llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS, attn_implementation="eager")),
