@@ -71,7 +71,7 @@ class ModelCalls:
             try:
                 with torch_internals.unobserved():
                     evidence = self._batches.read(call.layer, whole, call_log)
-                    if not self._loops.file_inner(evidence, getattr(whole, "has_cache", False)):
+                    if not self._loops.file_inner(evidence, whole.has_cache):
                         self._batches.file(call.layer, whole, call_log, evidence, output)
             finally:
                 timeline.end(PROFILER)

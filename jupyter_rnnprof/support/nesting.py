@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -86,17 +86,23 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
         yield value
     elif isinstance(value, PackedSequence):
         yield value.data
-    elif depth < 4 and not isinstance(value, _OPAQUE):
-        if isinstance(value, tuple | list):
-            items: Any = value
-        else:
-            items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-        if len(items) <= 64 * MOST_ITEMS:
-            for item in items:
-                if isinstance(item, Tensor):
-                    yield item
-                elif not isinstance(item, int):
-                    yield from tensors_in(item, depth + 1)
+    elif depth < 4:
+        for item in parts_of(value):
+            if isinstance(item, Tensor):
+                yield item
+            elif not isinstance(item, int):
+                yield from tensors_in(item, depth + 1)
+
+
+def parts_of(value: Any) -> Iterable[Any]:
+    """What a container or a plain object holds, one level down."""
+    if isinstance(value, tuple | list):
+        items: Any = value
+    elif isinstance(value, _OPAQUE):
+        return ()
+    else:
+        items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return items if len(items) <= 64 * MOST_ITEMS else ()
 
 
 def first_shape(value: Any) -> tuple[int, ...] | None:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from ...rerun.axes import SequenceAxis
+import torch
+
+from ...rerun.axes import Rows, SequenceAxis
 from ...support import torch_internals
 from ..hooks.call_log import BatchClues
 from .arguments import pad_id_claim
 from .claims import Axes, Claim, Leaf, Strength
+from .history import ModelHistory, StrideHistory
 from .runs import array_of, can_read
 from .tails import tail_claim
 
@@ -20,7 +23,9 @@ class CallContext:
     clues: BatchClues
     positions: set[int]  # How many positions the layers inside worked on.
     repeats: set[tuple[int | None, int]]  # For layers that were called more than once: their positions, and how often.
-    time_major: bool = False  # What the model's layers say, for when the sizes cannot.
+    history: ModelHistory
+    strides: StrideHistory
+    has_cache: bool = False
     given: tuple[int, ...] | None = None
     pad_id: int | None = None
     inherited: dict[int, SequenceAxis] = field(default_factory=dict)  # By the id of the leaf's tensor.
@@ -85,6 +90,11 @@ class CandidateBatch:
         looped = any(size == rows and calls % width == 0 for size, calls in self.context.repeats)
         return (rows in clues.rows or looped) + (rows * width in positions or looped)
 
+    def is_sequence(self, axes: Axes) -> bool:
+        """Whether layers worked on each of these positions. Attention made of plain products shows only that."""
+        batch_first = axes == (0, 1) and len(self.shape) == 3 and self.shape[1] > 1
+        return self.support(axes) >= 2 or (batch_first and self.shape[0] * self.shape[1] in self.context.positions)
+
     def orders(self, rows: int | None = None, width: int | None = None, longest: int = 0) -> list[Axes]:
         """The batch and time axes that fit, likeliest first."""
         shape, last = self.shape, len(self.shape) - 1
@@ -94,7 +104,7 @@ class CandidateBatch:
             if rows in (None, shape[batch]) and width in (None, shape[time]) and shape[time] >= longest
             if batch < 2 or rows is not None
         ]
-        usual = (1, 0) if self.context.time_major else (0, 1)
+        usual = (1, 0) if self.context.history.time_major else (0, 1)
 
         def rank(axes: Axes) -> tuple[int, ...]:
             features_last = last not in axes or last == 1
@@ -142,11 +152,29 @@ class CandidateBatch:
                 source = f"padding_idx={self.pad_index}"
                 yield pad_id_claim(self.leaf, orders, self.pad_index, Strength.PADDING_IDX, source)
         origin = context.inherited.get(id(self.leaf.value))
-        if origin is not None and origin.lengths and (fitting := self.orders(origin.rows, origin.width)):
-            # A last axis that happens to be as long as the rows is a state's features, unless an operator says not.
-            features = self.floating and len(self.shape) - 1 in fitting[0]
-            if not features or self.support(fitting[0]) == 3:
-                yield Claim(Strength.INHERITED, str(origin.source), origin.lengths, origin.width, origin.side)
+        if origin is not None and origin.lengths and (claim := self._inherited(origin)):
+            yield claim
+
+    def _inherited(self, origin: SequenceAxis) -> Claim | None:
+        for width, lengths in self.context.strides.widths_of(origin).items():
+            lengths = lengths if self.orders(len(lengths), width) else self._for_each_beam(lengths, width)
+            if lengths and (fitting := self.orders(len(lengths), width)):
+                # A last axis that happens to be as long as the rows is a state's features, unless an operator says not.
+                features = self.floating and len(self.shape) - 1 in fitting[0]
+                if not features or self.support(fitting[0]) == 3:
+                    source = str(origin.source)
+                    return Claim(Strength.INHERITED, source, lengths, width, origin.side, computed=origin.computed)
+        return None
+
+    def _for_each_beam(self, lengths: Rows, width: int) -> Rows:
+        """The lengths if the rows were repeated, one by one or all together; else none."""
+        times, tensor = self.shape[0] // len(lengths), self.leaf.value
+        if times < 2 or self.shape[:2] != (times * len(lengths), width) or not self.readable:
+            return ()
+        middle = tensor.detach()[:, width // 2]
+        if torch.equal(middle[::times], middle[1::times]):
+            return tuple(length for length in lengths for _ in range(times))
+        return lengths * times if torch.equal(middle[: len(lengths)], middle[-len(lengths) :]) else ()
 
     def axes_for(self, claim: Claim) -> Axes | None:
         """Where the claim's rows and positions lie in this tensor."""

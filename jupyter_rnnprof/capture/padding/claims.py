@@ -36,14 +36,14 @@ _SYNONYMS = {"source": "src", "target": "tgt", "targets": "tgt", "trg": "tgt", "
 
 
 @lru_cache(maxsize=1024)
-def _words(path: str) -> frozenset[str]:
+def words_of(path: str) -> frozenset[str]:
     found = re.findall(r"[a-z]+\d*", path.rpartition(".")[2].lower())
     return frozenset(_SYNONYMS.get(word, word) for word in found)
 
 
 @lru_cache(maxsize=1024)
 def _length_words(path: str) -> frozenset[str]:
-    return frozenset(filter(_LENGTH_WORDS.match, _words(path)))
+    return frozenset(filter(_LENGTH_WORDS.match, words_of(path)))
 
 
 class Strength(IntEnum):
@@ -64,6 +64,8 @@ class Leaf:
     value: Any
     version: int = 0
     host: Any = None  # For a small tensor on CUDA, a copy on its way to the CPU.
+    in_cache: bool = False  # With no value, it stands for the whole of a cache that holds earlier positions.
+    array: Any = None  # Its values, once they have been read.
 
     @property
     def name(self) -> str:
@@ -71,7 +73,7 @@ class Leaf:
 
     @property
     def words(self) -> frozenset[str]:
-        return _words(self.path)
+        return words_of(self.path)
 
     @property
     def stem(self) -> frozenset[str]:
@@ -88,7 +90,9 @@ class Leaf:
 
     @property
     def sounds_like_state(self) -> bool:
-        return bool(self.words & _STATE_WORDS) and self.name != "hidden_states"
+        """A Transformer's "hidden states" have one for each position."""
+        words = self.words
+        return bool(words & _STATE_WORDS) and not (words >= {"hidden", "states"} or self.name == "last_hidden_state")
 
 
 @dataclass(eq=False, slots=True)
@@ -104,6 +108,7 @@ class Claim:
     axes: Axes | None = None
     fill: Any = None  # The value that ``leaf`` holds at padding.
     certain: bool = True  # Else it might be something other than lengths, and needs support.
+    computed: bool = False  # It came with the tensor, out of an earlier layer.
 
     def agrees(self, other: "Claim") -> bool:
         if (

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ...rerun.axes import SequenceAxis
 from ...support import torch_internals
 from ...support.nesting import is_integers
-from . import arguments, nested
+from . import arguments, nested, positions, prompts
 from .candidates import CallContext, CandidateBatch
 from .claims import GIVEN, UNBATCHED, Axes, Claim, Leaf, PaddingEvidence, Strength, lengths_of
 from .runs import can_read
@@ -27,6 +27,8 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
     vectors: list[Leaf] = []
     for leaf in leaves:
         value = leaf.value
+        if leaf.in_cache:
+            continue
         if isinstance(value, PackedSequence):
             _add_packed(evidence, leaf, context)
         elif _is_vector(leaf, context):
@@ -48,8 +50,11 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
         return flat
     # A model's input comes before its labels, whatever their order in a dict.
     candidates.sort(key=lambda candidate: not candidate.feeds_model)
+    numbering = [one for one in candidates[1:] if positions.numbers_positions(one)]
+    candidates = [one for one in candidates if one not in numbering]
     for candidate in candidates:
-        candidate.claims += candidate.own_claims()
+        start = prompts.start_claim(candidate, candidates)
+        candidate.claims += [start] if start else candidate.own_claims()
 
     found = [claim for readings in masks if (claim := _place(readings, candidates, evidence))]
     found += [claim for leaf in vectors if (claim := _place(_vector_readings(leaf, candidates), candidates, evidence))]
@@ -59,6 +64,8 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
     found += [claim for one in stated if (claim := _place([one], candidates, evidence))]
     for candidate in candidates:
         _settle(candidate, evidence, found)
+    for candidate in numbering:
+        _follow(candidate, evidence)
     if not evidence.known and context.clues.packs and not evidence.notes:
         # The model pads or packs its input itself, as from a list of rows.
         source, lengths, width = context.clues.packs[0]
@@ -66,6 +73,8 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
     if not evidence.axes:
         _add_unbatched(evidence, leaves, context)
     _drop_finished_rows(evidence)
+    for index, (leaf, _) in enumerate(evidence.anchors):
+        evidence.axes[index] = replace(evidence.axes[index], name=leaf.path)
     if evidence.known:
         evidence.notes += nested.inner_padding(candidates, evidence)
     return evidence
@@ -189,9 +198,8 @@ def _settle(candidate: CandidateBatch, evidence: PaddingEvidence, placed: list[C
     if side is None and top.strength is not Strength.PACKING and min(top.lengths) < width:
         tail = candidate.tail(axes)
         side = tail.side if tail is not None and tail.agrees(top) else None
-    axis = SequenceAxis(
-        rows, width, ordered.lengths, top.source, side or "right", from_tail=top.strength is Strength.TAIL
-    )
+    from_tail, computed = top.strength is Strength.TAIL, any(claim.computed for claim in claims)
+    axis = SequenceAxis(rows, width, ordered.lengths, top.source, side or "right", False, from_tail, computed)
     rival = next((claim for claim in claims if claim not in agreeing and _contradicts(claim, width)), None)
     if rival is not None:
         decisive = top.strength >= Strength.PACKING or rival.strength < Strength.ARGUMENT
@@ -252,14 +260,21 @@ def _index_of(axis: SequenceAxis, evidence: PaddingEvidence) -> int | None:
     return next((index for index, equal in enumerate(same) if equal), None)
 
 
-def _settle_unexplained(candidate: CandidateBatch, evidence: PaddingEvidence) -> None:
-    """A tensor with no evidence shares an earlier sequence of its size, or else is one of unknown lengths."""
+def _follow(candidate: CandidateBatch, evidence: PaddingEvidence) -> bool:
+    """Let the tensor share the first sequence of its size, if there is one."""
     for index, axis in enumerate(evidence.axes):
         fitting = candidate.orders(axis.rows, axis.width)
         anchor: Axes | None = evidence.anchors[index][1]
         if fitting and not axis.packed:
             evidence.followers.append((candidate.leaf, anchor if anchor in fitting else fitting[0], index))
-            return
+            return True
+    return False
+
+
+def _settle_unexplained(candidate: CandidateBatch, evidence: PaddingEvidence) -> None:
+    """A tensor with no evidence shares an earlier sequence of its size, or else is one of unknown lengths."""
+    if _follow(candidate, evidence):
+        return
     if not evidence.axes:
         orders = candidate.orders()
         if not (candidate.feeds_model or candidate.support(orders[0]) == 3 or not candidate.floating):
@@ -267,7 +282,7 @@ def _settle_unexplained(candidate: CandidateBatch, evidence: PaddingEvidence) ->
     else:
         orders = candidate.orders(evidence.axes[0].rows) if candidate.feeds_model else []
         # An initial state has its rows on axis 1, and its other axes are no sequence's.
-        orders = [axes for axes in orders if not candidate.floating or candidate.support(axes) >= 2]
+        orders = [axes for axes in orders if not candidate.floating or candidate.is_sequence(axes)]
     if orders:
         evidence.axes.append(SequenceAxis(candidate.shape[orders[0][0]], candidate.shape[orders[0][1]]))
         evidence.anchors.append((candidate.leaf, orders[0]))

@@ -12,6 +12,7 @@ from ...support import torch_internals
 from ...support.nesting import rebuild
 from ..hooks.arguments import parameter_names
 from ..hooks.state import Args, Kwargs
+from .caches import cache_tensor, is_filled
 from .claims import Leaf, PaddingEvidence
 
 _MOST_COPIED_BYTES = 1 << 22
@@ -29,14 +30,27 @@ class ModelCall:
     leaves: list[Leaf] = field(default_factory=list)
     arrived: Any = None  # A CUDA event after the copies in ``Leaf.host``.
     returned: bool = False  # It ran to its end.
+    has_cache: bool = False  # It was given one that holds earlier positions. ``arguments`` has None in its place.
 
     @classmethod
     def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "ModelCall":
         names = parameter_names(module)
         named = {names[index] if index < len(names) else f"args[{index}]": arg for index, arg in enumerate(args)}
         call = cls(module, {}, len(args), GradModes.now(), is_training(module))
-        call.arguments = rebuild({**named, **kwargs}, call._add_leaf)
+        for name, value in (named | kwargs).items():
+            call.arguments[name] = None if value is None else call._add_argument(name, value)
         return call
+
+    def _add_argument(self, name: str, value: Any) -> Any:
+        cached = None if isinstance(value, int) else cache_tensor(name, value, first=not self.leaves)
+        if cached is not None and is_filled(cached):
+            self.has_cache = True
+            self.leaves.append(Leaf(name, None, in_cache=True))
+            return None
+        first, copy = len(self.leaves), rebuild({name: value}, self._add_leaf)[name]
+        for leaf in self.leaves[first:] if cached is not None else ():
+            leaf.in_cache = True
+        return copy
 
     def _add_leaf(self, path: str, value: Any) -> Any:
         leaf = Leaf(path, value)

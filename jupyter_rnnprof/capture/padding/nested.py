@@ -1,5 +1,7 @@
 """Ids with three axes, padded along the last: an example's choices, a document's sentences, or a word's characters."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def flattened(candidates: list[CandidateBatch], leaves: list[Leaf]) -> PaddingEv
     for candidate in filter(_is_nested, candidates):
         (outer, inner, width), shapes = candidate.shape, candidate.context.clues.shapes
         if inner > 1 and (outer * inner, width) in shapes and not shapes & {(outer, inner), (inner, outer)}:
-            return PaddingEvidence([_inner_axis(candidate, leaves)])
+            return PaddingEvidence([replace(_inner_axis(candidate, leaves), name=candidate.leaf.path)])
     return None
 
 

@@ -1,5 +1,6 @@
 """Reads the lengths of each outermost call, with what the user gave and what earlier calls have shown."""
 
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +15,15 @@ from ..naming.layers import LayerId
 from .candidates import CallContext
 from .claims import Axes, PaddingEvidence
 from .evidence import read
+from .history import ModelHistory, StrideHistory
 from .model_call import ModelCall, is_time_major
 
 
 class LengthsReader:
     def __init__(self, pad_id: int | None) -> None:
         self._pad_id = pad_id
-        self._time_major: dict[LayerId, bool] = {}
-        self._layouts: dict[LayerId, object] = {}  # Of each model's last call whose step was not in doubt.
+        self._histories: dict[LayerId, ModelHistory] = {}
+        self._strides = StrideHistory()
 
     def read(
         self,
@@ -41,8 +43,10 @@ class LengthsReader:
             return PaddingEvidence()
         if call.arrived is not None:
             call.arrived.synchronize()
-        if layer not in self._time_major:
-            self._time_major[layer] = is_time_major(call.module)
+        if layer not in self._histories:
+            self._histories[layer] = ModelHistory(is_time_major(call.module))
+        history = self._histories[layer]
+        strides = [one for _, extent, _ in call_log.operations if isinstance(extent, Grid) for one in extent.strides]
         calls: Counter[tuple[LayerId, int | None]] = Counter()
         for (inner, extent, _), times in call_log.operations.items():
             calls[inner, _positions(extent)] += times
@@ -50,7 +54,9 @@ class LengthsReader:
             call_log.clues,
             {positions for _, positions in calls if positions},
             {(positions, times) for (_, positions), times in calls.items() if times > 1},
-            self._time_major[layer],
+            history,
+            self._strides,
+            call.has_cache,
             None,
             self._pad_id,
             {id(tensor): batch for tensor, batch in zip(tensors, origins, strict=True) if batch},
@@ -60,9 +66,13 @@ class LengthsReader:
         )
         readings = [read(call.leaves, replace(context, given=given)) for given in offers]
         if len(readings) == 1:
-            self._layouts[layer] = _layout(readings[0])
+            history.layout = _layout(readings[0])
         # Another step's lengths may fit nothing, contradict a mask, or fit only an axis that holds no positions.
-        return max(readings, key=lambda one: (_layout(one) == self._layouts.get(layer), one.known, not one.notes))
+        evidence = max(readings, key=lambda one: (_layout(one) == history.layout, one.known, not one.notes))
+        history.tensors = [weakref.ref(tensor) for tensor in tensors]
+        if strides and evidence.known:
+            self._strides.note(evidence.axes[0], strides)
+        return evidence
 
 
 def _positions(extent: Extent) -> int | None:

@@ -24,6 +24,8 @@ def layouts(leaves: list[Leaf], evidence: PaddingEvidence, varying: Collection[s
     ``varying`` has the paths of the numbers that have differed between calls. It may raise ``CannotRerun``.
     """
     for leaf in leaves:
+        if leaf.in_cache and leaf.value is None:
+            raise CannotRerun(f"it continues from the cache `{leaf.path}`, which is not kept")
         if isinstance(leaf.value, Tensor) and torch_internals.has_own_operators(leaf.value):
             raise CannotRerun(f"`{leaf.path}` is a {type(leaf.value).__name__}, which cannot be made at other lengths")
     choices = [_roles(leaf, evidence, varying) for leaf in leaves]

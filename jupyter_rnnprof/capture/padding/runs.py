@@ -13,6 +13,7 @@ from ...support import torch_internals
 from .claims import Leaf
 
 Booleans = NDArray[np.bool_]
+Counts = NDArray[np.int64]
 
 
 _NUMBERS = {
@@ -35,13 +36,16 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def array_of(leaf: Leaf) -> NDArray[Any]:
-    tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    if leaf.array is None:
+        tensor: Tensor = leaf.value if leaf.host is None else leaf.host
+        leaf.array = (tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    array: NDArray[Any] = leaf.array
+    return array
 
 
-def trailing(flags: Booleans) -> NDArray[np.int64]:
+def trailing(flags: Booleans) -> Counts:
     """For each row, how many of its last entries are set."""
-    runs: NDArray[np.int64] = np.where(flags.all(axis=1), flags.shape[1], flags[:, ::-1].argmin(axis=1))
+    runs: Counts = np.where(flags.all(axis=1), flags.shape[1], flags[:, ::-1].argmin(axis=1))
     return runs
 
 

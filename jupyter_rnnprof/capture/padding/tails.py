@@ -1,78 +1,163 @@
-"""The weakest evidence: rows that end, or begin, in a run of one constant value."""
+"""The weakest evidence: rows that end, or begin, in a run of one constant value that chance does not explain."""
 
+from math import lgamma, log
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...results.batch import Side
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Booleans, can_read, one_sided, trailing
+from .runs import Booleans, Counts, array_of, can_read, trailing
 
 _IGNORE_INDEX = -100  # What torch's losses take for no label.
+_LONG = 8  # Positions. A shorter run of a row's own constant, or of one sample, may be a pause in the signal.
+_UNLIKELY = log(1e-3)
+_LEAST_REPEATS = 0.05  # How often a token is taken to follow itself, however rarely the batch shows it.
+_SIDES: tuple[Side, ...] = ("right", "left")
+
+Tail = tuple[Counts, Any, bool]  # Each row's padded positions, their value, and whether it stands nowhere else.
 
 
 def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
     """None unless a constant stands at one end of some rows in a way that real data would not."""
-    tensor: Tensor = (leaf.value if leaf.host is None else leaf.host).detach()
-    positions = tensor.movedim(axes, (0, 1))
-    if positions.size(1) < 2:
+    tensor: Tensor = leaf.value if leaf.host is None else leaf.host
+    width = tensor.size(axes[1])
+    if width < 2:
         return None
-    claims = []
-    sides: tuple[tuple[Side, int], ...] = (("right", -1), ("left", 0))
-    for side, end in sides:
-        for value in _candidates(positions, end):
-            is_pad = _same(positions, value).cpu().numpy()
-            runs = trailing(is_pad if side == "right" else is_pad[:, ::-1])
-            if _convincing(is_pad, runs, value):
-                lengths = tuple((positions.size(1) - runs).tolist())
-                fill = value.flatten()[0].item()
-                source = f"a constant tail in `{leaf.path}`"
-                clean = bool(is_pad.sum() == runs.sum())
-                claims.append(Claim(Strength.TAIL, source, lengths, positions.size(1), side, leaf, axes, fill, clean))
-    # Constant runs at both ends, or two constants, are a picture's border or silence.
-    return claims[0] if len(claims) == 1 else None
+    if tensor.dim() == 2 and not tensor.is_floating_point():
+        ids = array_of(leaf).T if axes[0] else array_of(leaf)
+        found = [(side, tail) for side in _SIDES for tail in _id_tails(_towards(ids, side))]
+    else:
+        found = _vector_tails(tensor.detach().movedim(axes, (0, 1)))
+    if len(found) != 1:  # Constant runs at both ends, or two constants, are a picture's border or silence.
+        return None
+    side, (runs, fill, clean) = found[0]
+    lengths = tuple((width - runs).tolist())
+    return Claim(Strength.TAIL, f"a constant tail in `{leaf.path}`", lengths, width, side, leaf, axes, fill, clean)
 
 
-def _same(positions: Tensor, value: Tensor) -> Tensor:
+def _towards(table: Any, side: Side) -> Any:
+    """With that side's end last."""
+    return table if side == "right" else table[:, ::-1]
+
+
+def _id_tails(ids: Any) -> list[Tail]:
+    found = _tails_at_end(ids)
+    if not found and ids.shape[1] > 3 and (ids[:, -1] == ids[0, -1]).all() and (ids[:, -2] != ids[0, -1]).all():
+        return _tails_at_end(ids[:, :-1])  # An end token was put after the padding.
+    return found
+
+
+def _tails_at_end(ids: Any) -> list[Tail]:
+    last = ids[:, -1]
+    values = last[(last == ids[:, -2]) | (last == _IGNORE_INDEX)]
+    found = []
+    for value in list(dict.fromkeys(values.tolist()))[:8]:
+        is_pad = _without_start(ids == value)
+        runs = trailing(is_pad)
+        outside, conventional = int(is_pad.sum() - runs.sum()), value in (0, _IGNORE_INDEX)
+        if runs.max() == ids.shape[1] or outside > (0 if value == _IGNORE_INDEX else runs.sum() // 8):
+            continue
+        if (conventional and not outside) or (_repeats_mean_padding(ids, runs) and _is_unlikely(is_pad, runs)):
+            # One position that all rows share is their end token, with which they are also padded.
+            found.append((runs - int(runs.min() == 1 and not conventional), value, not outside))
+    return found
+
+
+def _repeats_mean_padding(ids: Any, runs: Counts) -> bool:
+    """Many rows may end in the same token, so only its repeats count."""
+    pairs = np.arange(1, ids.shape[1]) < (ids.shape[1] - runs)[:, None]
+    rate = max(_LEAST_REPEATS, ((ids[:, 1:] == ids[:, :-1]) & pairs).sum() / max(1, pairs.sum()))
+    rows, total = int(np.count_nonzero(runs)), int(runs.sum())
+    return _log_ways(total - 1, rows - 1) + (total - rows) * log(rate) < _UNLIKELY
+
+
+def _is_unlikely(is_pad: Booleans, runs: Counts) -> bool:
+    """Whether the value is too rare among the other positions, and too brief there, to have made these runs."""
+    body = is_pad & (np.arange(is_pad.shape[1]) < (is_pad.shape[1] - runs)[:, None])
+    if not (count := int(body.sum())):
+        return True
+    rows, total = int(np.count_nonzero(runs)), int(runs.sum())
+    share = count / (is_pad.size - total)
+    stays = max(share, (body[:, 1:] & body[:, :-1]).sum() / count)
+    return _log_ways(len(runs), rows) + rows * log(share) + (total - rows) * log(stays) < _UNLIKELY
+
+
+def _log_ways(among: int, chosen: int) -> float:
+    return lgamma(among + 1) - lgamma(chosen + 1) - lgamma(among - chosen + 1)
+
+
+def _without_start(is_pad: Booleans) -> Booleans:
+    """The pad value may also open every row, as a start token or a decoder's first frame."""
+    if is_pad[:, 0].all() and not is_pad[:, 1].all():
+        is_pad[:, 0] = False
+    return is_pad
+
+
+def _vector_tails(positions: Tensor) -> list[tuple[Side, Tail]]:
+    found: list[tuple[Side, Tail]] = []
+    for side, ends in zip(_SIDES, ([-1, -2], [0, 1]), strict=True):
+        edges = positions[:, ends].reshape(len(positions), 2, -1).cpu().double().nan_to_num(3e4).numpy()
+        edge, repeats = edges[:, 0], (edges[:, 0] == edges[:, 1]).all(axis=1)
+        flat = (edge == edge[:, :1]).all(axis=1) if edge.shape[1] > 1 else np.isin(edge[:, 0], (0, _IGNORE_INDEX))
+        rows = list({edge[row].tobytes(): row for row in np.flatnonzero(flat | repeats).tolist()}.values())
+        own = _own_tails(positions, side, flat) if len(rows) > 1 and repeats.any() else None
+        tails = [own] if own else [_shared_tail(positions, positions[row, ends[0]], side) for row in rows[:4]]
+        found += [(side, tail) for tail in tails if tail is not None]
+    return found
+
+
+def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
+    is_pad = _without_start(_towards(_same(positions, value), side))
+    runs, numbers = trailing(is_pad), value.flatten()
+    if runs.max() == is_pad.shape[1] or runs.max() == runs.min() == 1:
+        return None  # A row of nothing else, or one position that all rows share.
+    outside = int(is_pad.sum() - runs.sum())
+    uniform = bool(((numbers == numbers[0]) | numbers.isnan()).all())
+    if uniform and (len(numbers) > 1 or runs.max() >= _LONG):
+        # One number throughout also occurs among real positions: a silent sample, an unknown word's empty vector.
+        stands = outside <= max(runs.sum() // 2, is_pad.size // 100) and _is_unlikely(is_pad, runs)
+    else:
+        stands = not outside and (uniform or (runs.max() >= 2 and _is_continuous(positions, runs, side)))
+    return (runs, numbers[0].item(), not outside) if stands else None
+
+
+def _own_tails(positions: Tensor, side: Side, flat: Booleans) -> Tail | None:
+    """Each row has a constant of its own when it was scaled, or floored, after it was padded."""
+    ends = positions[:, -1:] if side == "right" else positions[:, :1]
+    is_pad = _towards(_same(positions, ends), side)
+    runs = trailing(is_pad)
+    runs = np.where((runs > 1) | (flat & (positions[0, 0].numel() > 1)), runs, 0)
+    is_pad &= (runs > 0)[:, None]
+    if not positions.is_floating_point() or not _LONG <= runs.max() < is_pad.shape[1]:
+        return None
+    if not _is_unlikely(is_pad, runs) or not _is_continuous(positions, runs, side):
+        return None
+    return runs, ends[int(runs.argmax())].flatten()[0].item(), True
+
+
+def _is_continuous(positions: Tensor, runs: Counts, side: Side) -> bool:
+    """Whether the other positions repeat too rarely to explain the runs, as steps or one-hot vectors would."""
+    same = _towards(_same(positions[:, 1:], positions[:, :-1]), side)
+    pairs = np.arange(1, positions.size(1)) < (positions.size(1) - runs)[:, None]
+    repeats = int((same & pairs).sum())
+    if not repeats:
+        return True
+    rows, total = int(np.count_nonzero(runs)), int(runs.sum())
+    rate = repeats / pairs.sum()
+    stays = max(rate, (same[:, 1:] & same[:, :-1] & pairs[:, 1:]).sum() / repeats)
+    chance = _log_ways(len(runs), rows) + _log_ways(total - 1, rows - 1) + (total - rows) * log(stays)
+    return rate < 0.5 and chance < _UNLIKELY
+
+
+def _same(positions: Tensor, value: Tensor) -> Booleans:
     """For each row and position, whether it holds ``value``."""
     same = positions == value
     if value.is_floating_point() and value.isnan().any():
         same |= positions.isnan() & value.isnan()
-    return same.reshape(*positions.shape[:2], -1).all(dim=2)
-
-
-def _candidates(positions: Tensor, end: int) -> list[Tensor]:
-    """The distinct values at that end which repeat in their row, or are one number throughout."""
-    rows = len(positions)
-    edge, inner = (positions[:, index].reshape(rows, -1) for index in (end, -2 if end else 1))
-    if edge.is_floating_point():
-        edge, inner = edge.nan_to_num(3e4), inner.nan_to_num(3e4)
-    flat = (edge == edge[:, :1]).all(dim=1) if edge.size(1) > 1 else (edge[:, 0] == 0) | (edge[:, 0] == _IGNORE_INDEX)
-    found: list[int] = []
-    for row in (flat | (edge == inner).all(dim=1)).nonzero().flatten().tolist():
-        if not any(torch.equal(edge[row], edge[other]) for other in found):
-            found.append(row)
-            if len(found) == 4:
-                break
-    return [positions[row, end] for row in found]
-
-
-def _convincing(is_pad: Booleans, runs: Any, value: Tensor) -> bool:
-    if runs.max() == is_pad.shape[1]:
-        return False  # A row of nothing else.
-    flat = value.flatten()
-    if value.is_floating_point():
-        uniform = bool(((flat == flat[0]) | flat.isnan()).all())
-        # One number throughout also occurs among real positions: a silent sample, an unknown word's empty vector.
-        if uniform and (len(flat) > 1 or runs.max() >= 8):
-            return bool(is_pad.sum() - runs.sum() <= max(runs.sum() // 2, is_pad.size // 100))
-        return one_sided(is_pad) is not None and (runs.max() >= 2 or uniform)
-    if int(flat[0]) == _IGNORE_INDEX:
-        return one_sided(is_pad) is not None
-    # Among token ids a repeat is common, so the id must stand nowhere else, and often enough not to be chance.
-    return one_sided(is_pad) is not None and runs.max() >= 2 and runs.sum() >= (2 if int(flat[0]) == 0 else 3)
+    table: Booleans = same.reshape(*positions.shape[:2], -1).all(dim=2).cpu().numpy()
+    return table
 
 
 def edge_values(leaf: Leaf, axes: Axes) -> frozenset[int] | None:
