@@ -27,17 +27,22 @@ if TYPE_CHECKING:
 FilePath = str | os.PathLike[str]
 
 
-def profile(*, lengths: Any = None, pad_id: int | None = None, rerun: bool = True) -> "Profile":
+def profile(
+    *, lengths: Any = None, pad_id: int | None = None, skip: int = 0, steps: int | None = None, rerun: bool = True
+) -> "Profile":
     """Watch whatever models run inside a ``with`` block, without changing them.
 
     Two options are for padding that nothing else reveals. ``lengths`` is one batch's lengths, a list of those with
     one for each step, or a function that gives the current batch's. ``pad_id`` is the token id of padding.
 
+    ``skip`` leaves out that many warm-up steps, and ``steps`` stops the watching after that many more. The block runs
+    to its end either way.
+
     Waste and predictions come from calling the model again in a child process, unless ``rerun=False``.
     """
     from .session import Session
 
-    return Profile(Session(lengths=lengths, pad_id=pad_id, rerun=rerun))
+    return Profile(Session(lengths=lengths, pad_id=pad_id, skip=skip, steps=steps, rerun=rerun))
 
 
 def load(path: FilePath) -> "Profile":
@@ -54,7 +59,7 @@ class _SavedRun:
     """Stands in for the session of a profile that was loaded, which has no model to measure."""
 
     stopped = True
-    one_child = nullcontext
+    one_wait = nullcontext
 
     def __init__(self, result: Result) -> None:
         self._saved = result
@@ -178,16 +183,17 @@ class Profile:
         ``batching`` is "fixed", "random", "sorted", "bucketed" or "token-budget", whose budget is ``max_tokens``.
         ``way`` runs the recurrent layers "packed", "dense" or "accelerated". The first call times the model briefly.
         """
-        given = what_if.lengths_for(self._result, lengths)
-        ask = partial(what_if.what_if, lengths=given, batch_size=batch_size, batching=batching, max_length=max_length)
-        if self._result.calibration is None:
-            ask(self._result, max_tokens=max_tokens, way=way)  # Bad arguments fail before the wait.
-            self._session.calibrate()
-        return ask(self._result, max_tokens=max_tokens, way=way)
+        ask = partial(what_if.what_if, batch_size=batch_size, batching=batching, max_length=max_length)
+        with self._session.one_wait():
+            given = what_if.lengths_for(self._result, lengths)
+            if self._result.calibration is None:
+                ask(self._result, given, max_tokens=max_tokens, way=way)  # Bad arguments fail before the timing.
+                self._session.calibrate()
+        return ask(self._result, given, max_tokens=max_tokens, way=way)
 
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
-        with self._session.one_child():
+        with self._session.one_wait():
             if self._result.comparison is None and any(layer.recurrent for layer in self.layers):
                 self.compare()
             self._session.calibrate()

@@ -3,10 +3,10 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from .analysis.assemble import RunAnalysis, assemble
 from .benchmark.budget import Progress, checked_budget
@@ -31,15 +31,27 @@ from .results.result import Result
 from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
+from .support.progress import ProgressBar
 
 if TYPE_CHECKING:
     from .recording.recorder import Recorder
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 class _Cancelled(BaseException):
     """Carries what the user's progress function raised past the guards around the timing."""
+
+
+def _in_one_wait(method: Callable[Concatenate["Session", _P], _T]) -> Callable[Concatenate["Session", _P], _T]:
+    @wraps(method)
+    def waiting(session: "Session", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with session.one_wait():
+            return method(session, *args, **kwargs)
+
+    return waiting
 
 
 class Session:
@@ -55,6 +67,7 @@ class Session:
         self._ranks: Ranks | None = None
         self._unsynced: list[StepLog] = []
         self._calibrated = False
+        self._bar: ProgressBar | None = None
 
     @property
     def stopped(self) -> bool:
@@ -117,19 +130,20 @@ class Session:
     def to_save(self, *, probe: bool = True) -> Result:
         """The result, or without ``probe`` a snapshot, with this process's place in a distributed job."""
         unsynced = [step.index for step in self._unsynced if step.joined_to is None and step.index >= 0]
-        return replace(self.result() if probe else self.snapshot(), ranks=self._ranks and self._ranks.ended(unsynced))
+        with nullcontext() if probe else self._stage("adding up the counts"):
+            result = self.result() if probe else self.snapshot()
+        return replace(result, ranks=self._ranks and self._ranks.ended(unsynced))
 
-    def measurements(self) -> list[tuple[str, Callable[[float, Progress], object]]]:
-        """The timed re-runs that this run still lacks: each one's label, and a function of a budget and a progress."""
+    @_in_one_wait
+    def measure(self, budget: float) -> None:
+        """Make the timed re-runs that this run still lacks, each within the budget."""
         result = self.result()
-        found: list[tuple[str, Callable[[float, Progress], object]]] = []
         if self._rerun and result.comparison is None and any(layer.recurrent for layer in result.layers):
-            found.append(("timing packed against dense", self.compare))
-        if result.layers and not self._calibrated:
-            found.append(("timing the model at other lengths", self.calibrate))
-        return found
+            self.compare(budget)
+        if result.layers:
+            self.calibrate(budget)
 
-    @one_child()
+    @_in_one_wait
     def compare(self, budget: float = 3.0, progress: Progress = None) -> Comparison:
         """Time the recurrent layers in each variant."""
         layers, budget = self._analysis.recurrent, checked_budget(budget)
@@ -152,7 +166,7 @@ class Session:
         self._result = replace(self.result(), comparison=comparison)
         return comparison
 
-    @one_child()
+    @_in_one_wait
     def calibrate(self, budget: float = 3.0, progress: Progress = None) -> None:
         """Try the formulas on longer rows, and time the whole model. Only the first call does anything."""
         if self._calibrated:
@@ -177,16 +191,32 @@ class Session:
         """What the Measure button calls; None if the model cannot be run again."""
         return None if self._analysis.model is None else self._measure
 
-    @staticmethod
-    def one_child() -> AbstractContextManager[None]:
-        """A block whose re-runs share one child process, even one that is too costly to keep afterwards."""
-        return one_child()
+    @contextmanager
+    def one_wait(self) -> Iterator[ProgressBar]:
+        """A block whose re-runs share one progress bar, and one child process even if that is too costly to keep."""
+        outer = self._bar
+        try:
+            self._bar = bar = outer or ProgressBar()
+            with one_child():
+                yield bar
+        finally:
+            self._bar = outer
+
+    @contextmanager
+    def _stage(self, label: str, progress: Progress = None) -> Iterator[Progress]:
+        """A caller's own ``progress`` takes the bar's place. Of a job's ranks, only the first shows one."""
+        if progress is not None or (self._ranks and self._ranks.origin and self._ranks.origin.rank):
+            yield progress
+        else:
+            with self.one_wait() as bar, bar.stage(label) as report:
+                yield report
 
     @cached_property
     def _analysis(self) -> RunAnalysis:
         if self._watcher is None or not self._watcher.stopped:
             raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
-        return assemble(self._watcher.ledger, self._child)
+        with self._stage("working out the waste"):
+            return assemble(self._watcher.ledger, self._child)
 
     @cached_property
     def _child(self) -> Child:
@@ -243,8 +273,8 @@ class Session:
         def report(done: float) -> None:
             try:
                 with user_code():
-                    if progress is not None:
-                        progress(done)
+                    if shown is not None:
+                        shown(done)
             except UserCodeError as error:
                 raise _Cancelled(error.__cause__) from None
 
@@ -252,7 +282,7 @@ class Session:
             self._note(NoteKind.OWN_FAILURE, f"The profiler failed while timing {what}: {problem}")
 
         try:
-            with OwnCode(failed):
+            with OwnCode(failed), self._stage(f"timing {what}", progress) as shown:
                 yield report
         except _Cancelled as cancelled:
             raise cancelled.args[0] from None

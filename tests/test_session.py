@@ -102,7 +102,7 @@ def test_a_model_that_refuses_a_probe_is_no_failure_of_ours():
         def forward(self, x):
             if x.shape[:2] != (ROWS, WIDTH):
                 raise KeyError("only this shape")
-            return super().forward(x @ x.mT @ x)
+            return super().forward(x), super().forward(x[:, 2:7])
 
     run = profiled(Picky(6, 3), floats())
     assert run.forward.useful_macs is None
@@ -132,3 +132,21 @@ def test_an_error_that_cannot_even_be_printed_is_still_the_users():
     run = profiled(Dense(), floats(fill=None), options={"lengths": lengths})
     assert [note.kind for note in run._result.notes] == [NoteKind.GIVEN_LENGTHS]
     assert "Unprintable" in run.notes[0]
+
+
+@pytest.mark.parametrize(("skip", "steps", "watched"), [(2, None, [3, 4, 5]), (0, 2, [1, 2]), (1, 3, [2, 3, 4])])
+def test_skip_and_steps_watch_a_part_of_a_loop_that_runs_to_its_end(skip, steps, watched):
+    model = nn.Linear(3, 5)
+    with rp.profile(skip=skip, steps=steps) as run:
+        for rows in range(1, 6):
+            model(torch.ones(rows, 3)).sum().backward()
+    assert run.forward.macs == run.backward.macs == sum(watched) * 3 * 5
+    assert model.bias.grad.tolist() == [1 + 2 + 3 + 4 + 5] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("skip", -1), ("skip", None), ("skip", "2"), ("steps", 0), ("steps", 2.0), ("steps", True)]
+)
+def test_a_bad_number_of_steps_is_refused_before_anything_runs(name, value):
+    with pytest.raises(InputError, match=f"{name}={value!r} is not a number of steps"):
+        rp.profile(**{name: value})

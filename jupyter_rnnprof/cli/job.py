@@ -70,7 +70,7 @@ class Job:
                 self._tell("torch was first imported in another thread, so nothing was watched. Import it at the top.")
             self._unwatched_seconds = time.time() - self._started
             self._start()
-        with nullcontext() if self._session is None else self._session.one_child():
+        with nullcontext() if self._session is None else self._session.one_wait():
             with self._termination.deferred():
                 self._stop(error)
             if self._session is None:
@@ -165,8 +165,7 @@ class Job:
             _join_threads()
             with self._reported("timing the model"), self._script.unshadowed():
                 try:
-                    for _, measure in session.measurements():
-                        measure(self._args.budget, None)
+                    session.measure(self._args.budget)
                 finally:
                     with self._termination.deferred():
                         self._save(self._completed(session))

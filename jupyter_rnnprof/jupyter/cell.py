@@ -15,7 +15,6 @@ from ..support.formatting import printable
 from ..support.guards import OwnCode, UserCodeError, user_code
 from ..support.tracebacks import hide_profiler
 from . import flags
-from .progress import ProgressBar
 
 
 class ProfiledCell:
@@ -39,9 +38,8 @@ class ProfiledCell:
             self._recorder = None if given.record is None else recorder_for(given, given.record, shell.user_ns)
         except InputError as error:
             flags.refuse(f"argument --record: {error}")
-        self._session = Session(
-            self._recorder, lengths=self._lengths, pad_id=pad_id, rerun=given.rerun, namespace=shell.user_ns
-        )
+        options = {"lengths": self._lengths, "pad_id": pad_id, "skip": given.skip, "steps": given.steps}
+        self._session = Session(self._recorder, rerun=given.rerun, namespace=shell.user_ns, **options)
 
     def __enter__(self) -> None:
         ProfiledCell._latest = None
@@ -50,7 +48,7 @@ class ProfiledCell:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            with self._session.one_child():
+            with self._session.one_wait():
                 self._finish(error)
         finally:
             self._session.release_large_models()
@@ -91,10 +89,7 @@ class ProfiledCell:
 
     def _measure(self) -> None:
         with _reported("measuring the model"):
-            stages = self._session.measurements()
-            with ProgressBar(self._shell) as bar:
-                for index, (label, measure) in enumerate(stages):
-                    measure(self._flags.budget, bar.stage(f"rnnprof: {label}", index, len(stages)))
+            self._session.measure(self._flags.budget)
 
     def _show(self, run: Profile) -> None:
         formatter = self._shell.display_formatter

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 
 from ..recording.flags import add_recording_flags, check_recording_flags
 from ..support.errors import InputError
-from ..support.flag_types import expression, positive
+from ..support.flag_types import expression, positive, whole_number
 
 # Unlike a shell's words, these keep inner quotes and backslashes: `batch["len"]`, `C:\runs`.
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
@@ -72,6 +72,8 @@ def _parser() -> _MagicParser:
         action=_JoinWords,
         help="the token id that fills the padding: a number, or an expression evaluated before the cell runs",
     )
+    add("--skip", metavar="N", type=whole_number(0), default=0, help="warm-up steps to leave out")
+    add("--steps", metavar="N", type=whole_number(1), help="stop watching after this many steps; the cell runs on")
     parser.add_argument(
         "--no-compare", dest="compare", action="store_false", help="skip all timed re-runs after the cell"
     )

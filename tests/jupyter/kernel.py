@@ -12,6 +12,7 @@ from jupyter_client.manager import KernelManager
 from jupyter_rnnprof.views.document.stored import MIME_TYPE
 
 TIMEOUT = 180
+BLANK = {"text/plain": ""}
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Reply:
     results: list = field(default_factory=list)
     result_data: dict = field(default_factory=dict)  # The last result, in all its types.
     displays: list = field(default_factory=list)  # As they stand after any updates.
+    blanks: int = 0  # Displays that ended empty, as a progress bar does. They are not among the others.
     updates: list = field(default_factory=list)
     errors: list = field(default_factory=list)
     traceback: str = ""
@@ -56,11 +58,17 @@ class Kernel:
             elif kind == "error":
                 reply.errors.append(content["ename"])
                 reply.traceback += re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-            if interrupt_on and kind in ("stream", "display_data") and interrupt_on in str(content):
+            if (
+                interrupt_on
+                and kind in ("stream", "display_data", "update_display_data")
+                and interrupt_on in str(content)
+            ):
                 interrupt_on = None
                 self._manager.interrupt_kernel()
 
         done = self._client.execute_interactive(code, output_hook=keep, timeout=TIMEOUT, stop_on_error=False)
+        reply.blanks = reply.displays.count(BLANK)
+        reply.displays = [data for data in reply.displays if data != BLANK]
         reply.status = done["content"]["status"]
         return reply
 

@@ -40,6 +40,8 @@ def test_a_pad_id_may_be_negative():
         ("--lengths", "expected at least one argument"),
         ("--lengths a b", "not a Python expression"),
         ("--lengths 'open", "not a Python expression"),
+        ("--skip -1", "whole number of 0 or more"),
+        ("--steps 0", "whole number above 0"),
         ("--budget 0", "above 0"),
         ("--budget nan", "above 0"),
         ("--budget inf", "above 0"),

@@ -14,8 +14,8 @@ import asyncio, time, torch
 from torch import nn
 from unittest import mock
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.jupyter import progress
-progress._INTERVAL = 0
+from jupyter_rnnprof.support import progress
+progress._DELAY, progress._INTERVAL = 0, 0.001
 model, x = nn.Linear(3, 5), torch.randn(4, 6, 3)
 rnn = nn.GRU(3, 8, batch_first=True)
 packed = nn.utils.rnn.pack_padded_sequence(x, [6, 4, 2, 1], batch_first=True)
@@ -182,7 +182,20 @@ def test_by_default_it_measures_under_a_bar_that_ends_blank(kernel):
     assert kernel.value("sorted(run._result.comparison.seconds)[-2:]") == "['dense', 'packed']"
     assert kernel.value("run._result.calibration is None") == "False"
     assert "<progress" in reply.updates[0]["text/html"]
-    assert reply.displays == [{"text/plain": ""}, *reply.panels]
+    assert (reply.blanks, reply.displays) == (1, reply.panels)
+
+
+def test_a_figure_that_is_read_later_shows_its_wait_in_that_cell(kernel):
+    assert kernel.run("with rp.profile() as run:\n    rnn(x * (torch.arange(6) < 4)[:, None])").blanks == 0
+    reply = kernel.run("run.forward.useful_macs")
+    assert "working out the waste" in reply.updates[0]["text/html"]
+    assert (reply.blanks, reply.displays, reply.stdout, reply.stderr) == (1, [], "", "")
+
+
+def test_skip_and_steps_watch_a_part_of_a_cell_that_runs_to_its_end(kernel):
+    reply = kernel.run("%%rnnprof -o run --skip 1 --steps 2 --no-compare\nfor n in 1, 2, 3, 4:\n    model(x[:n])\nn")
+    assert (reply.results, reply.stderr, len(reply.panels)) == (["4"], "", 1)
+    assert kernel.value("run.forward.macs") == str((2 + 3) * 6 * 3 * 5)
 
 
 def test_no_compare_times_nothing(kernel):
@@ -192,10 +205,10 @@ def test_no_compare_times_nothing(kernel):
 
 def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
     kernel.run("wide = nn.GRU(3, 512, num_layers=4, batch_first=True)")
-    reply = kernel.run("%%rnnprof -o run --budget 100\nwide(packed)[0].data.sum().backward()", interrupt_on="<progress")
+    reply = kernel.run("%%rnnprof -o run --budget 100\nwide(packed)[0].data.sum().backward()", interrupt_on="against")
     assert reply.errors == ["KeyboardInterrupt"]
     assert "interrupted" in reply.stderr
-    assert reply.displays == [{"text/plain": ""}, *reply.panels]
+    assert (reply.blanks, reply.displays) == (1, reply.panels)
     assert kernel.value("run.forward.macs") == str(13 * 3 * 512 * (3 + 512 + 3 * 1024))
 
 
@@ -298,13 +311,13 @@ noisy = Noisy(3, 3)
 """
 
 
-@pytest.mark.parametrize(("flag", "useful"), [("--budget 0.1", 9 * 13 + 3 * 57), ("--no-rerun", None)])
-def test_a_rerun_shows_nothing_in_the_notebook(kernel, flag, useful):
+@pytest.mark.parametrize("flag", ["--budget 0.1", "--no-rerun"])
+def test_a_rerun_shows_nothing_in_the_notebook(kernel, flag):
     kernel.run(NOISY)
     reply = kernel.run(f"%%rnnprof -o run {flag}\nnoisy(x, torch.tensor([6, 4, 2, 1]));")
     assert (reply.status, reply.stdout, reply.stderr) == ("ok", "printed\n", "logged\n")
     assert sum("displayed" in data["text/plain"] for data in reply.displays) == 1
-    assert kernel.value("run.forward.useful_macs, label.value") == f"({useful}, 'x')"
+    assert kernel.value("run.forward.useful_macs, label.value") == f"({9 * 13 + 3 * 57}, 'x')"
 
 
 @pytest.mark.parametrize("flag", ["", "-o run"])

@@ -54,7 +54,7 @@ def test_one_child_does_every_rerun_with_the_users_settings(forks, tmp_path, mon
     calls = []
     with rp.profile() as run:
         Scores(lambda: calls.append(1), log)(floats()).sum().backward()
-    with run._session.one_child():
+    with run._session.one_wait():
         assert (run.forward.useful_macs, run.backward.useful_macs is None) == (USEFUL, False)
         assert {"packed", "dense"} <= set(run.compare(budget=1).seconds)
         probed = (tmp_path / "log").stat().st_size

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,9 @@ class WatchOptions:
     on_stop: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "skip", _count("skip", self.skip, 0, "0 leaves out none"))
+        if self.steps is not None:
+            object.__setattr__(self, "steps", _count("steps", self.steps, 1, "None watches them all"))
         if self.pad_id is not None:
             try:
                 object.__setattr__(self, "pad_id", operator.index(self.pad_id))
@@ -30,3 +34,10 @@ class WatchOptions:
                 raise InputError(f"pad_id={self.pad_id!r} is not a token id. Pass a whole number.") from None
         if self.lengths is not None and not callable(self.lengths):
             object.__setattr__(self, "lengths", as_batches(self.lengths))
+
+
+def _count(name: str, value: Any, least: int, default: str) -> int:
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (count := operator.index(value)) >= least:
+            return count
+    raise InputError(f"{name}={value!r} is not a number of steps. Pass a whole number of {least} or more; {default}.")
