@@ -12,10 +12,12 @@ from .diff import changes
 from .distributed.folder import read_profile
 from .predict import what_if
 from .results import storage
-from .results.batch import Evidence
+from .results.batch import Evidence, SequencePadding
 from .results.comparison import Comparison
 from .results.cost import Cost
+from .results.decoding import Decoding
 from .results.layer import Layer
+from .results.phase import Phase
 from .results.result import Result
 from .results.timing import Timing
 from .support.errors import InputError
@@ -141,8 +143,23 @@ class Profile:
 
     @property
     def padding_share(self) -> float | None:
-        """The fraction of positions that are padding, in the batches whose lengths are known."""
+        """The fraction of positions that are padding, over all sequences, in the batches whose lengths are known."""
         return self._result.padding_share
+
+    @property
+    def sequences(self) -> tuple[SequencePadding, ...]:
+        """The ``.name`` and ``.padding_share`` of each sequence that the models were given, as source and target."""
+        return self._result.sequences
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        """Training and validation apart: ``.training``, ``.forward``, ``.backward`` and ``.padding_share`` of each."""
+        return self._result.phases
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """``.prefill``, ``.decode``, ``.tokens`` and ``.finished``; None unless the run generated."""
+        return self._result.decoding
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -215,8 +215,8 @@ class Session:
     def _analysis(self) -> RunAnalysis:
         if self._watcher is None or not self._watcher.stopped:
             raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
-        with self._stage("working out the waste"):
-            return assemble(self._watcher.ledger, self._child)
+        with self._stage("working out the waste") as progress:
+            return assemble(self._watcher.ledger, self._child, progress)
 
     @cached_property
     def _child(self) -> Child:

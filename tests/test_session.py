@@ -150,3 +150,17 @@ def test_skip_and_steps_watch_a_part_of_a_loop_that_runs_to_its_end(skip, steps,
 def test_a_bad_number_of_steps_is_refused_before_anything_runs(name, value):
     with pytest.raises(InputError, match=f"{name}={value!r} is not a number of steps"):
         rp.profile(**{name: value})
+
+
+def test_training_and_validation_and_each_sequence_can_be_read_apart():
+    model = Dense()
+    with rp.profile() as run:
+        model(floats((5, 2), 5)).sum().backward()
+        with torch.no_grad():
+            model(floats((8, 2, 4), 8))
+    assert [(phase.training, phase.forward.macs, phase.padding_share) for phase in run.phases] == [
+        (True, 10 * LSTM_MACS, pytest.approx(3 / 10)),
+        (False, 24 * LSTM_MACS, pytest.approx(10 / 24)),
+    ]
+    assert [one.padding_share for one in run.sequences] == [pytest.approx(13 / 34)]
+    assert run.decoding is None
