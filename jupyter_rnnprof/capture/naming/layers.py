@@ -1,8 +1,9 @@
 """Which layer a module or a weight is."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ...rules.recurrent import gate_flops
 from ...support import torch_internals
 from ...support.torch_internals import unwrapped
-from .variables import models_in_scope
+from .variables import ModelsInScope
 
 _HOLDERS = ("ParameterList", "ParameterDict")
 _TABLES = ("Embedding", "EmbeddingBag")
@@ -59,10 +60,11 @@ class LayerNames:
         # Such as nn.ReLU()(x), a new object at every call.
         if trivial and self._taken.get(fallback, (True,))[0] is None:
             return self._taken[fallback][1]
-        if not self._adopt(lambda part: part is module):
+        scope = ModelsInScope(self.namespace, self._home)
+        if not self._adopt(scope, lambda part: part is module, but=module):
             if trivial:
                 return self.stand_in(fallback, kind, caller)
-            self._add(module, fallback, caller)
+            self._add(module, fallback, caller, set(), _part_names(scope))
         layer_id = self.known(module)
         assert layer_id is not None
         return layer_id
@@ -99,7 +101,7 @@ class LayerNames:
                 return _common([self.owner((part,), current, look_up) for part in weight])
             key = _key(weight)
             if key not in self._weights and current is None and _may_be_weight(weight):
-                self._adopt(lambda part, key=key: any(_key(own) == key for own in _own_weights(part)))
+                self._adopt(ModelsInScope(self.namespace, self._home), partial(_holds, key))
                 self._weights.setdefault(key, (_pin(weight), []))
             # A product that reads an embedding's table is a tied head, not the embedding.
             owners = [one for one in self._weights.get(key, (None, ()))[1] if look_up or one.kind not in _TABLES]
@@ -108,23 +110,25 @@ class LayerNames:
                 return current if current in owners else owners[0]
         return None
 
-    def _adopt(self, wanted: Any) -> bool:
-        """Name the largest model in scope that has a wanted part."""
-        best: tuple[int, str, nn.Module] | None = None
-        seen = set()
-        for name, model in models_in_scope(self.namespace, self._home):
-            if id(model) not in seen and hasattr(model, "_modules"):
-                seen.add(id(model))
-                parts = list(unwrapped(model).modules())
-                if (best is None or len(parts) > best[0]) and any(wanted(part) for part in parts):
-                    best = (len(parts), name, model)
-        if best is not None:
-            self._add(best[2], best[1], None, again=set())
-        return best is not None
+    def _adopt(self, scope: ModelsInScope, wanted: Callable[[nn.Module], bool], but: nn.Module | None = None) -> bool:
+        """Name the largest model in scope that has a wanted part. ``but`` is passed over unless the user names it."""
+        models: dict[int, tuple[str | None, nn.Module]] = {}
+        for name, model in (*scope.named, *((None, model) for model in scope.all)):
+            if hasattr(model, "_modules") and (name is not None or unwrapped(model) is not but):
+                models.setdefault(id(model), (name, unwrapped(model)))
+        holders = [(name, model) for name, model in models.values() if any(map(wanted, model.modules()))]
+        if holders:
+            name, model = max(holders, key=lambda holder: sum(1 for _ in holder[1].modules()))
+            self._add(model, name or _kind(model), None, set(), {} if name else _part_names(scope))
+        return bool(holders)
 
-    def _add(self, module: nn.Module, name: str, parent: LayerId | None, again: set[int] | None = None) -> LayerId:
+    def _add(
+        self, module: nn.Module, name: str, parent: LayerId | None, again: set[int], part_names: Mapping[int, str]
+    ) -> LayerId:
         """``again`` collects the modules visited, so that a known model is searched once for parts added since."""
-        module, again = unwrapped(module), set() if again is None else again
+        module = unwrapped(module)
+        if id(module) in part_names:
+            name, part_names = part_names[id(module)], {}
         layer_id = self.known(module)
         if layer_id is None:
             layer_id = self._claim(name, module, parent)
@@ -133,7 +137,7 @@ class LayerNames:
         if id(module) not in again:
             again.add(id(module))
             for key, child in _children(module):
-                inner = self._add(child, f"{layer_id.name}.{key}", layer_id, again)
+                inner = self._add(child, f"{layer_id.name}.{key}", layer_id, again, part_names)
                 layer_id.leaf, layer_id.device = False, layer_id.device or inner.device
         return layer_id
 
@@ -172,6 +176,15 @@ class LayerNames:
                 owners = self._weights.setdefault(key, (_pin(weight), []))[1]
                 if layer_id not in owners:
                     owners.append(layer_id)
+
+
+def _part_names(scope: ModelsInScope) -> dict[int, str]:
+    """In a model that no variable holds, as a library's wrapper, the parts that the user has names for keep them."""
+    return {id(unwrapped(part)): name for name, part in reversed(scope.named_outside) if hasattr(part, "_modules")}
+
+
+def _holds(key: Any, module: nn.Module) -> bool:
+    return any(_key(weight) == key for weight in _own_weights(module))
 
 
 def _kind(module: nn.Module) -> str:

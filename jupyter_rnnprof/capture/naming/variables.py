@@ -1,8 +1,11 @@
 """Finds the variables that hold models, so that layers get the names their user knows."""
 
-from collections.abc import Iterator, Mapping
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -10,27 +13,59 @@ from torch import nn
 
 from ...support.frames import PACKAGE_FOLDER, frame_variables, stack
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), PACKAGE_FOLDER)
+_NEVER_READ = (str(Path(torch.__file__).parent), PACKAGE_FOLDER)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MOST_ITEMS = 64
 
+Named = list[tuple[str, nn.Module]]
 
-def models_in_scope(namespace: Mapping[str, Any] | None, home: int | None) -> list[tuple[str, nn.Module]]:
-    """Every module that a running frame can name, best name first. ``home`` is the id of the frame to prefer."""
-    frames = [frame for frame in stack() if not frame.f_code.co_filename.startswith(_NOT_THE_USERS)]
-    frames.sort(key=lambda frame: id(frame) != home)
-    scopes = [namespace or {}, *(frame_variables(frame) for frame in frames)]
-    scopes += {id(frame.f_globals): frame.f_globals for frame in frames}.values()
+
+class ModelsInScope:
+    """The modules that the running frames hold. ``home`` is the id of the frame whose names are preferred.
+
+    Only the user's code gives names. A library's variables just show what larger model a module is part of.
+    """
+
+    def __init__(self, namespace: Mapping[str, Any] | None, home: int | None) -> None:
+        frames = [frame for frame in stack() if not frame.f_code.co_filename.startswith(_NEVER_READ)]
+        frames.reverse()
+        variables = {frame: frame_variables(frame) for frame in frames}
+        # An installed package is the user's if it is the program that was started, or has the `with` block in it.
+        own = {_package(getattr(sys.modules.get("__main__"), "__dict__", {}))}
+        own.update(_package(frame.f_globals) for frame in frames if id(frame) == home)
+        users = [frame for frame in reversed(frames) if not _is_installed(frame) or _package(frame.f_globals) in own]
+        users.sort(key=lambda frame: id(frame) != home)
+        module_scopes = {id(frame.f_globals): frame.f_globals for frame in users}.values()
+        outside = set(takewhile(lambda frame: not _is_module(variables[frame].get("self")), frames))
+
+        # Best name first.
+        self.named = _named([namespace or {}, *(variables[frame] for frame in users), *module_scopes])
+        # Without the locals of a module's own methods, such as the `layer` of a loop over its layers.
+        self.named_outside = _named(
+            [namespace or {}, *(variables[frame] for frame in users if frame in outside), *module_scopes]
+        )
+        self.all = [value for frame in frames for value in variables[frame].values() if _is_module(value)]
+
+
+def _package(module_scope: Mapping[str, Any]) -> str:
+    return str(module_scope.get("__package__") or module_scope.get("__name__")).partition(".")[0]
+
+
+def _is_installed(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
+
+
+def _named(scopes: Iterable[Mapping[str, Any]]) -> Named:
     variables = [
         (name, value)
-        for scope in scopes
+        for scope in {id(scope): scope for scope in scopes}.values()
         for name, value in list(scope.items())
         # IPython keeps earlier results in _, _5 and Out, and pytest its temporaries in @ names.
         if isinstance(name, str) and name[:1].isalpha() and name != "Out"
     ]
     direct = [(name, value) for name, value in variables if _is_module(value) and name != "self"]
-    held = [pair for name, value in variables if not _is_module(value) for pair in _held_by(name, value)]
-    methods = [(type(value).__name__, value) for name, value in variables if _is_module(value) and name == "self"]
-    return direct + held + methods
+    return direct + [pair for name, value in variables if not _is_module(value) for pair in _held_by(name, value)]
 
 
 def _is_module(value: Any) -> bool:
@@ -39,6 +74,7 @@ def _is_module(value: Any) -> bool:
 
 
 def _held_by(name: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
+    """``self`` is no name, so its attributes are looked into as variables are: ``self.pipe`` gives ``pipe.model``."""
     cls = type(value)
     items: Any
     if cls in (list, tuple):
@@ -50,7 +86,11 @@ def _held_by(name: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
             fields = list(object.__getattribute__(value, "__dict__").items())
         except (AttributeError, TypeError):
             return
-        items = ((key if name == "self" else f"{name}.{key}", item) for key, item in fields if _is_module(item))
+        if name == "self":
+            others = [(key, item) for key, item in fields if key != "self" and not _is_module(item)]
+            items = [*fields, *(pair for key, item in others for pair in _held_by(key, item))]
+        else:
+            items = ((f"{name}.{key}", item) for key, item in fields if _is_module(item))
     else:
         return
     yield from ((path, item) for path, item in items if _is_module(item))
