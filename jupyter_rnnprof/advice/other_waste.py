@@ -1,9 +1,10 @@
 """The answer for a run whose waste no trimming or regrouping of its batches can be shown to remove."""
 
 from ..lengths.batching import Epoch
+from ..results.cost import total_cost
 from ..results.decoding import Decoding
 from ..results.result import Result
-from ..support.formatting import listed, percent
+from ..support.formatting import listed, percent, percent_range
 
 LITTLE_WASTE = 0.05
 
@@ -23,14 +24,15 @@ def explanation(result: Result, now: Epoch | None) -> str | None:
     """None if the options for regrouping have the answer."""
     waste = result.forward.waste
     if result.one_width and now is not None and now.padding_share > LITTLE_WASTE:
-        cost = f"{percent(waste)} of the FLOPs" if waste is not None else f"{percent(now.padding_share)} of the input"
+        bounds = result.waste_bounds
+        cost = f"{percent_range(*bounds)} of the FLOPs" if bounds else f"{percent(now.padding_share)} of the input"
         return (
             f"Padding is {cost}. The model takes only rows {int(now.widths.max()):,} wide, so sorting and trimming "
             f"cannot help, and the mean row fills {percent(1 - now.padding_share)} of that. "
             "Join short rows end to end, where the task allows it."
         )
     if result.decoding is not None and mostly_generates(result):
-        return _of_generation(result, result.decoding)
+        return _of_generation(result.decoding)
     if result.is_jagged:
         return "There is no padding: the rows lie end to end."
     if now is None or now.padding_share or waste is None or waste <= LITTLE_WASTE:
@@ -43,8 +45,8 @@ def explanation(result: Result, now: Epoch | None) -> str | None:
     )
 
 
-def _of_generation(result: Result, decoding: Decoding) -> str:
-    whole, ended = result.forward, decoding.finished_macs
+def _of_generation(decoding: Decoding) -> str:
+    whole, ended = total_cost([decoding.prefill, decoding.decode]), decoding.finished_macs
     if whole.padding_macs is None or ended is None:
         return "The waste of this generation is not known in full, for the reason below."
     if not whole.padding_macs:

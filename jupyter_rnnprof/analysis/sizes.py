@@ -109,7 +109,7 @@ class CallSizes:
             for factors in self._choices(rows, positions // rows) if positions % rows == 0 else ():
                 matched.update(factor.sequence for factor in factors)
                 yield Scale(family, Term(1, factors), positions)
-        for sequence in range(len(self._axes)):
+        for sequence in () if matched and self._one_turn else range(len(self._axes)):
             if sequence not in matched and (real := self.real_positions(sequence)).size == positions:
                 yield real
 

@@ -93,6 +93,8 @@ def percent(value: float | None, decimals: int | None = None) -> str:
 
 def percent_range(least: float, most: float) -> str:
     """``12–19%``, rounded outwards so that it holds all that lies between the two."""
+    if least == most:
+        return percent(least)
     return f"{math.floor(round(100 * least, 9))}–{math.ceil(round(100 * most, 9))}%"
 
 

@@ -98,7 +98,7 @@ def test_a_row_is_useful_until_its_own_end(loop, turns, whole_module):
     with torch.no_grad(), rp.profile(rerun=False) as run:
         for _ in range(2):
             loop(decoder if whole_module else decoder.forward, encoder(ids(SOURCES, 6)))
-    decoding = run._result.decoding
+    decoding = run.decoding
     assert run.forward.useful_macs == 2 * (ENCODING + DECODING)
     assert (decoding.tokens, decoding.finished) == (2 * sum(ENDS), 2 * (3 * turns - sum(ENDS)))
     assert decoding.finished_macs == decoding.finished * (GRU + H * WORDS + 2 * H * 6)
@@ -121,14 +121,14 @@ def test_a_loop_inside_the_model_is_cut_at_its_stop_test(loop):
     with torch.no_grad(), rp.profile() as run:
         model(ids(SOURCES, 6))
     assert run.forward.useful_macs == ENCODING + DECODING
-    assert (run._result.decoding.tokens, run._result.decoding.finished) == (sum(ENDS), 3 * 7 - sum(ENDS))
+    assert (run.decoding.tokens, run._result.decoding.finished) == (sum(ENDS), 3 * 7 - sum(ENDS))
 
 
 def test_ends_that_are_kept_in_python_are_unknown():
     encoder, decoder = Encoder(), Decoder()
     with torch.no_grad(), rp.profile() as run:
         with_a_set(decoder, encoder(ids(SOURCES, 6)))
-    assert (run.forward.useful_macs, run._result.decoding.tokens) == (None, None)
+    assert (run.forward.useful_macs, run.decoding.tokens) == (None, None)
     assert any("decides in Python" in note for note in run.notes)
 
 
@@ -140,7 +140,7 @@ def test_one_row_whose_token_goes_through_python_is_generation():
         while token != EOS:
             scores, state = decoder(token, state, memory)
             token, turn = torch.tensor([choose(scores, turn, (5,)).item()]), turn + 1
-    assert (run.forward.waste, run._result.decoding.tokens, run._result.decoding.finished) == (0, 5, 0)
+    assert (run.forward.waste, run.decoding.tokens, run._result.decoding.finished) == (0, 5, 0)
 
 
 def test_a_loop_that_crops_its_growing_prefix():
@@ -159,7 +159,7 @@ def test_a_loop_that_crops_its_growing_prefix():
             tokens = torch.cat([tokens, model(tokens[:, -9:])[:, 3:].argmax(1, keepdim=True) + 3], 1)
     sizes = [min(source + turn, 9) for source in SOURCES for turn in range(7)]
     assert run.forward.useful_macs == sum(size * H * WORDS + 2 * H * size**2 for size in sizes)
-    assert run._result.decoding.tokens == 21
+    assert run.decoding.tokens == 21
 
 
 def test_frames_are_generated_under_a_stop_test_and_a_later_layer_gets_their_lengths():
@@ -179,7 +179,7 @@ def test_a_state_that_is_carried_over_is_no_generation():
         for _ in range(4):
             output, state = model(torch.randn(3, 1, H), state)
             assert not output.isnan().any()
-    assert run._result.decoding is None
+    assert run.decoding is None
     assert len(run._result.steps) == 4
 
 

@@ -67,7 +67,7 @@ def test_useful_work_is_that_of_each_prompt_alone(name, options):
     prompts, useful = batch_and_truth(model, ends, **options)
     with rp.profile(rerun=False) as run:
         generate(model, prompts, ends, **options)
-    decoding = run._result.decoding
+    decoding = run.decoding
     assert run.forward.useful_macs == useful < run.forward.macs
     assert decoding.prefill.macs + decoding.decode.macs == run.forward.macs
     assert decoding.prefill.useful_macs + decoding.decode.useful_macs == useful
@@ -88,11 +88,11 @@ def test_each_call_of_generate_is_a_step_and_changes_nothing():
     bare = sample()
     with rp.profile() as run:
         assert sample() == bare
-    decoding = run._result.decoding
+    decoding = run.decoding
     assert len(run._result.steps) == 3
     assert (decoding.tokens, decoding.finished) == (9 + 14 + 8, 0 + 10 + 7)
     assert decoding.tokens_per_second == decoding.tokens / (decoding.prefill_seconds + decoding.decode_seconds)
-    assert [(one.real_positions, one.padded_positions) for one in run._result.sequences] == [(57, 81), (22, 39)]
+    assert [(one.real_positions, one.padded_positions) for one in run.sequences] == [(57, 81), (22, 39)]
 
 
 def test_a_cache_of_fixed_size_is_exact_only_for_prompts_of_one_length():
@@ -119,4 +119,4 @@ def test_generate_inside_a_module_is_cut_into_turns():
     prompts, useful = batch_and_truth(chat.model, ends)
     with rp.profile() as run:
         chat(prompts, prompts != 0)
-    assert (run.forward.useful_macs, run._result.decoding.tokens) == (useful, sum(ends))
+    assert (run.forward.useful_macs, run.decoding.tokens) == (useful, sum(ends))

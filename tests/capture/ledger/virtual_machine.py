@@ -60,14 +60,14 @@ class VirtualMachine:
 
     def bookkeeping(self, seconds, reads=None):
         """After each call of a model, the profiler reads the batch from a device, and then works for so long."""
-        end_call = batches.BatchTracker.end_call
+        read = batches.BatchTracker.read
 
         def slowed(*args):
             self.drain(reads or CPU)
             self.work(seconds)
-            end_call(*args)
+            return read(*args)
 
-        self._monkeypatch.setattr(batches.BatchTracker, "end_call", slowed)
+        self._monkeypatch.setattr(batches.BatchTracker, "read", slowed)
 
     def loader(self, count, seconds=0, device=GPU):
         def collate(_):
