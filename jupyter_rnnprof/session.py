@@ -222,7 +222,7 @@ class Session:
     def _child(self) -> Child:
         assert self._watcher is not None
         ledger = self._watcher.ledger
-        slowest = max((span.seconds for span in ledger.spans), default=0.0)
+        slowest = max((span.seconds for span in ledger.timeline.spans()), default=0.0)
         return (Child if self._rerun else NoChild)(
             ledger.names, partial(kept_for_reruns, ledger), ledger.timeline.clocks, slowest
         )

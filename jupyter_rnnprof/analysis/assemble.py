@@ -73,7 +73,7 @@ def assemble(
         batches=batches,
         picture=_picture(lead, batches),
         steps=steps,
-        spans=tuple(ledger.spans),
+        spans=ledger.timeline.spans(),
         scaling=_scaling(main, shares, looped),
         sequence_ratios=_ratios(lead),
         checked_width=None if lead is None or lead.shapes is None else int(lead.shapes.widths[:, 0].max()),

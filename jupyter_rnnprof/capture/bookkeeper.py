@@ -17,7 +17,7 @@ from .hooks.handling import RECURRENT, Handling
 from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
 from .hooks.state import Args, ModuleCall
-from .ledger.timeline import BACKWARD
+from .ledger.timeline import BACKWARD, MOST_SPANS
 from .ledger.window import StepWindow
 from .model_calls import ModelCalls
 from .naming.layers import LayerId
@@ -44,23 +44,27 @@ class Bookkeeper(Observer):
         if not self._stack.calls:
             self._outside.pause()
             self._models.begin(call)
-        if self._state.active:
-            ledger = self._window.ledger
-            stats = ledger.stats_of(call.layer)
-            if not stats.hooked:
+            if not self._state.active:
+                return
+        ledger, layer = self._window.ledger, call.layer
+        stats = ledger.stats.get(layer) or ledger.stats_of(layer)
+        if not stats.hooked:
+            with torch_internals.functions_off():
                 stats.hooked, stats.input_shape = True, first_shape(call.args)
-            stats.calls += 1
-            call.began = perf_counter()
-            ledger.timeline.switch(call.layer)
+        stats.calls += 1
+        call.began = ledger.timeline.hand_over(layer)
 
     def end_layer(self, call: ModuleCall, output: Any) -> None:
-        ledger = self._window.ledger
-        ledger.timeline.switch(self._stack.layer)
-        ledger.span(call.layer.name, call.began)
-        stats = ledger.stats_of(call.layer)
+        ledger, layer, calls = self._window.ledger, call.layer, self._stack.calls
+        timeline = ledger.timeline
+        now = timeline.hand_over(calls[-1].layer if calls else None)
+        if len(timeline.calls) < MOST_SPANS:
+            timeline.calls.append((layer.name, call.began, now))
+        stats = ledger.stats.get(layer) or ledger.stats_of(layer)
         if stats.calls == 1:
-            stats.output_shape = first_shape(output)
-        if not self._stack.calls:
+            with torch_internals.functions_off():
+                stats.output_shape = first_shape(output)
+        if not calls:
             self._models.end(call, output)
 
     def begin_operator(self, call: OperatorCall) -> None:
@@ -85,6 +89,12 @@ class Bookkeeper(Observer):
         ledger = self._window.ledger
         ledger.stats_of(layer).extra_flops += work.extra_flops
         ledger.steps[-1].macs += work.macs
+
+    def added_linear(self, macs: int) -> None:
+        self._window.ledger.steps[-1].macs += macs
+
+    def knows_device(self, device: torch.device) -> bool:
+        return device in self._window.ledger.timeline.clocks
 
     def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         ledger, call_log = self._window.ledger, self._stack.call_log
@@ -142,7 +152,8 @@ class Bookkeeper(Observer):
     def add_backward(self, call_log: CallLog, gradient: Gradient, payload: Any) -> None:
         if payload is not None:
             payload.backward = True
-        self._window.ledger.stats_of(gradient[0][0])
+        if gradient[0][0] not in self._window.ledger.stats:
+            self._window.ledger.stats_of(gradient[0][0])
         self._reached[call_log] = None
         call_log.add_gradient(gradient)
         if not self._stack.backward_depth:  # No call from Python began this pass, so none will end it.
@@ -151,7 +162,8 @@ class Bookkeeper(Observer):
     def end_backward(self) -> None:
         ledger, (before, began) = self._window.ledger, self._backward
         ledger.timeline.switch(before)
-        ledger.span(BACKWARD, began)
+        if len(ledger.timeline.calls) < MOST_SPANS:
+            ledger.timeline.calls.append((BACKWARD, began, perf_counter()))
         reached, self._reached = self._reached, {}
         self._models.enter_backward(reached)
         self._window.steps.end_backward()

@@ -31,7 +31,7 @@ class ModelCalls:
     def begin(self, call: ModuleCall) -> None:
         layer, window = call.layer, self._window
         cell = layer.cell and layer.leaf
-        keywords = {} if cell else torch_internals.call_keywords(call.frame)
+        keywords = {} if cell else call.keywords()
         self._state.following, self._call = False, None
         with torch_internals.unobserved():
             inputs = CallInputs.of(call.args, keywords)

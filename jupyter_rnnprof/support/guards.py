@@ -44,8 +44,12 @@ class OwnCode:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception):
             return False
+        self.caught(error)
+        return True
+
+    def caught(self, error: Exception) -> None:
+        """For the ``except`` of code that runs so often that a ``with`` block would slow it."""
         problem = str(error) if isinstance(error, ProfilerError | InputError) else one_line(error)
         self._report(problem)
         if os.environ.get(STRICT) and not isinstance(error, InputError):
             raise ProfilerError(problem) from error
-        return True

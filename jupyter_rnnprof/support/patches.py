@@ -37,3 +37,18 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
                     delattr(owner, name)
                 else:
                     setattr(owner, name, patch.original)
+
+
+@contextmanager
+def unpatched(owner: Any, name: str) -> Iterator[None]:
+    """Do without the stand-in for a while, if there is one for an attribute of the owner's own."""
+    patch = _PATCHES.get((owner, name))
+    if patch is None or vars(owner).get(name) is not patch.stand_in:
+        yield
+        return
+    try:
+        setattr(owner, name, patch.original)
+        yield
+    finally:
+        if patch.users and vars(owner).get(name) is patch.original:
+            setattr(owner, name, patch.stand_in)

@@ -5,7 +5,7 @@ Those of the compiler are in ``compiler_internals``.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -26,12 +26,19 @@ Uninitialized: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 Operator: Any = torch._ops.OpOverloadPacket
 Overload: Any = torch._ops.OpOverload
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+LeafNode: Any = _C._functions.AccumulateGrad
 # Raised through an operator once a checkpoint has recomputed the last tensor that it needs.
 RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
 # It takes the top function mode off its stack, in Python, for as long as that mode handles a call.
 LIFTS_MODE = torch.overrides.handle_torch_function.__code__
 # Every ``Function.apply`` looks here next, even one that was bound to a name long ago.
 FUNCTION_ENTRY = torch.autograd.function._SingleLevelFunction, "apply"
+# Every call of a module looks here, unless ``Module.compile`` has bound it. It runs the hooks in these tables.
+MODULE_CALL = nn.Module, "_call_impl"
+STOCK_MODULE_CALL = getattr(*MODULE_CALL)
+GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
+    getattr(_module, f"_global_{kind}_hooks") for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
 
 functions_off: Callable[[], Any] = _C.DisableTorchFunction
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -42,7 +49,10 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 push_dispatch: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 push_function: Callable[[Any], None] = _C._push_on_torch_function_stack
 pop_dispatch: Callable[[], Any] = partial(_C._pop_torch_dispatch_stack, None)
-_dispatch_depth, _dispatch_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at
+dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
+dispatch_at: Callable[[int], Any] = _C._get_dispatch_stack_at
+function_depth: Callable[[], int] = _C._len_torch_function_stack
+_is_jit_tracing, _infra_mode = _C._is_tracing, _C._get_dispatch_mode
 
 
 class DispatchMode(TorchDispatchMode):
@@ -55,7 +65,7 @@ class DispatchMode(TorchDispatchMode):
 
 def tracing() -> bool:
     """Whether calls are being recorded into a graph, by ``jit.trace``, ``export`` or ``make_fx``."""
-    return bool(_C._get_tracing_state() or _C._get_dispatch_mode(_PROXY) or torch.compiler._is_compiling_flag)
+    return _is_jit_tracing() or _infra_mode(_PROXY) is not None or torch.compiler._is_compiling_flag
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -98,12 +108,17 @@ def row_shapes(tensor: Any) -> list[tuple[int, ...]] | None:
 
 
 def is_top_dispatch(mode: object) -> bool:
-    depth = _dispatch_depth()
-    return depth > 0 and _dispatch_at(depth - 1) is mode
+    depth = dispatch_depth()
+    return depth > 0 and dispatch_at(depth - 1) is mode
 
 
 def dispatch_modes() -> list[Any]:
-    return [_dispatch_at(index) for index in range(_dispatch_depth())]
+    return [dispatch_at(index) for index in range(dispatch_depth())]
+
+
+def in_selective_recomputation() -> bool:
+    """Whether a selective checkpoint is answering some operators from what it saved, without running them."""
+    return any(isinstance(mode, _checkpoint._CachedTorchDispatchMode) for mode in dispatch_modes())
 
 
 def function_modes() -> list[Any]:
@@ -131,7 +146,7 @@ def drop_stale_dispatch_keys() -> None:
 
     torch would otherwise look for a mode at the next operator, and fail an assertion.
     """
-    if not _dispatch_depth():
+    if not dispatch_depth():
         for key in (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot):
             _C._dispatch_tls_set_dispatch_key_included(key, False)
 
@@ -147,7 +162,7 @@ class unobserved:
 
     def __enter__(self) -> None:
         self._modes = []
-        while _dispatch_depth():
+        while dispatch_depth():
             self._modes.append(pop_dispatch())
         self._functions = functions_off()
         self._functions.__enter__()
@@ -190,7 +205,7 @@ def drop_global_hooks() -> None:
 def thread_state() -> tuple[object, ...]:
     """What torch keeps for each thread, as far as it changes what an operator does."""
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-    modes = _dispatch_depth(), _C._len_torch_function_stack(), _C._is_torch_function_enabled()
+    modes = dispatch_depth(), _C._len_torch_function_stack(), _C._is_torch_function_enabled()
     gradients = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), saved_tensors_hooked(), current_node()
     return *map(repr, keys), modes, gradients, tracing(), in_functorch(), _C._autograd._profiler_enabled()
 
@@ -264,6 +279,7 @@ def operator_name(operator: Any) -> str:
     return str(operator._qualified_op_name).replace("::", ".")
 
 
+@cache
 def argument_names(operator: Any) -> list[list[str]]:
     """The positional parameters of each of the operator's overloads."""
     schemas = (getattr(operator, overload)._schema for overload in operator.overloads())

@@ -35,7 +35,7 @@ def _as_in_a_terminal():
 def global_state():
     owners = (torch._dynamo.eval_frame, torch.inference_mode, torch.cuda.CUDAGraph, torch_internals.FUNCTION_ENTRY[0])
     return (
-        [dict(vars(owner)) for owner in owners],
+        [dict(vars(owner)) for owner in (*owners, nn.Module)],
         (module_hooks._has_any_global_hook, module_hooks._has_any_global_hook(), torch.overrides.has_torch_function),
         (len(optimizer_hooks._global_optimizer_pre_hooks), len(optimizer_hooks._global_optimizer_post_hooks)),
         (torch_internals.function_modes(), torch_internals.dispatch_modes(), torch._C._is_torch_function_enabled()),
@@ -86,7 +86,7 @@ def test_an_interrupt_in_any_function_leaves_nothing_behind_and_whole_counts():
 
 
 def test_one_that_was_held_back_ends_a_wait_in_the_users_code(monkeypatch):
-    monkeypatch.setattr(Bookkeeper, "added", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Bookkeeper, "added_linear", lambda *_: signal.raise_signal(signal.SIGINT))
     layer, reached = nn.Linear(FEATURES, FEATURES), []
     with rp.profile() as run:
         try:
@@ -126,7 +126,7 @@ def test_a_handler_set_in_the_block_is_called_once_and_shielded_too(monkeypatch)
         heard.append(before)
         before(*arguments)
 
-    monkeypatch.setattr(Bookkeeper, "added", lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(0.02)))
+    monkeypatch.setattr(Bookkeeper, "added_linear", lambda *_: (signal.raise_signal(signal.SIGINT), time.sleep(0.02)))
     layer, heard, run = nn.Linear(FEATURES, FEATURES), [], rp.profile()
     with suppress(KeyboardInterrupt), run:
         before = signal.signal(signal.SIGINT, handler)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...rules import catalog
 from ...rules.catalog import COSTS
@@ -25,18 +25,19 @@ from .modules import ModuleTracker
 from .observer import Observer, OperatorCall
 from .state import Args, CallStack, HookState, Kwargs, ModuleCall
 
+_PLAIN, _STRIDED = (nn.Parameter, Tensor, type(None)), torch.strided
+
 
 class MacCounter:
     """The listener of both modes."""
 
     def __init__(self, state: HookState, stack: CallStack, names: LayerNames, observer: Observer) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
-        self.modules = ModuleTracker(state, stack, names, observer)
+        self.modules = ModuleTracker(state, stack, names, observer, self.flush, self.count_module)
         self.mode = FunctionMode(state, self, OperatorMode(state, self))
         self._functions = FunctionChecker(state, self.unseen)
         self.backward = BackwardCounter(state, stack, names, observer, self.modules, self.mode, self._functions)
         self._rule_guards: dict[str, OwnCode] = {}  # For the built-in rules, by the operator's name.
-        self._unattached: tuple[graph.Mark, Any] | None = None
 
     def before_call(self, call: OperatorCall) -> None:
         if not self._stack.backward_depth:
@@ -48,9 +49,42 @@ class MacCounter:
             with self._state.guard:
                 self._handle(call)
 
+    def is_plain_linear(self, args: Args) -> bool:
+        """Whether the call is of dense tensors and is plainly the running layer's, so that ``count_linear`` will do."""
+        stack = self._stack
+        if not stack.calls or stack.backward_depth or self._observer.stock_only or len(args) < 2:
+            return False
+        call, x, weight = stack.calls[-1], args[0], args[1]
+        return (
+            call.layer.leaf
+            and not call.covered
+            and call.rule is None
+            and type(x) is Tensor
+            and type(weight) in _PLAIN
+            and type(args[-1]) in _PLAIN
+            and x.layout is weight.layout is _STRIDED
+            and (x.is_cpu or self._observer.knows_device(x.device))
+            and torch_internals.current_node() is None
+        )
+
+    def count_linear(self, args: Args, output: Tensor) -> None:
+        """What ``after_call`` comes to for such a call. Most of a Transformer's counted calls are."""
+        try:
+            layer, call_log, features = self._stack.calls[-1].layer, self._stack.call_log, args[1].shape[-1]
+            macs = output.numel() * features
+            operation = (layer, args[0].numel() // features if features else None, macs)
+            call_log.operations[operation] = call_log.operations.get(operation, 0) + 1
+            self._observer.added_linear(macs)
+            if not graph.mark_linear(operation, call_log, args, output, self.backward.key):
+                self.backward.remember(layer, call_log, macs)
+        except Exception as error:  # noqa: BLE001 (the guard's)
+            self._state.guard.caught(error)
+
     def follow(self, func: Any, args: Args, output: Any) -> None:
-        with self._state.guard:
+        try:
             self._observer.follow(func, args, output)
+        except Exception as error:  # noqa: BLE001 (the guard's)
+            self._state.guard.caught(error)
 
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         self._functions.trace(func, args, kwargs, output)
@@ -65,9 +99,10 @@ class MacCounter:
                 self._observer.uncounted(name)
 
     def flush(self) -> None:
-        if self._unattached is not None:
-            (mark, output), self._unattached = self._unattached, None
-            with self._state.guard:
+        state = self._state
+        if state.unattached is not None:
+            (mark, output), state.unattached = state.unattached, None
+            with state.guard, torch_internals.functions_off():
                 graph.attach(mark, (output,) if isinstance(output, Tensor) else tensors_in(output), self.backward.key)
 
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -76,7 +111,11 @@ class MacCounter:
 
     def count_module(self, call: ModuleCall, rule: Rule, output: Any) -> None:
         """Count a returning layer by its class's rule."""
-        inputs = arguments.positional(call.module, call.args, torch_internals.call_keywords(call.frame))
+        if self._stack.backward_depth and torch_internals.in_selective_recomputation():
+            if not call.covered:  # The rule cannot tell which of the layer's products were saved.
+                self._observer.uncounted(f"{call.layer.kind} recomputed in part")
+            return
+        inputs = arguments.positional(call.module, call.args, call.keywords())
         operands = [*tensors_in(inputs), *call.module.parameters()]
         work = self._ask(rule, call.layer.kind, (call.module, inputs, output), operands, call.covered)
         if work is not None:
@@ -166,7 +205,7 @@ class MacCounter:
         if mark is None or dispatched:
             self.backward.remember(layer, call_log, work.macs)
         if mark is not None:
-            self._unattached = (mark, output)
+            self._state.unattached = (mark, output)
             if not dispatched:  # Below autograd an output has no node yet, so its mark waits for the next event.
                 self.flush()
         return mark

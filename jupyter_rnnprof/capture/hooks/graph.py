@@ -6,68 +6,126 @@ so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly a
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...rules.heavy import sounds_heavy
-from ...rules.work import Work
+from ...rules.work import Gradients, Work
 from ...support import torch_internals
 from .call_log import CallLog, Gradient, Operation
+
+# MACs, and the places of the operands whose gradients need them.
+Terms = Sequence[tuple[int, Sequence[int]]]
+
+_LEAF = torch_internals.LeafNode
+_MARKED: set[type] = set()  # Asking any other kind of node for its metadata would only make it a dict.
 
 
 @dataclass(eq=False, slots=True)
 class Shortcut:
     """One call whose nodes a walk need not look at."""
 
-    edges: dict[int, Any]  # By id, the operands that need gradients: each one's node, or the tensor if it is a leaf.
+    edges: Sequence[Any]  # Each operand's node, the tensor if it is a leaf, or None if it needs no gradient.
+    nodes: Sequence[Any]  # The nodes among them.
 
 
 @dataclass(eq=False, slots=True)
 class Mark(Shortcut):
     """The backward cost of one call."""
 
-    operation: Operation
+    whole: Gradient  # If every operand that can have a gradient gets one.
     call_log: CallLog
-    terms: list[tuple[int, tuple[int, ...]]]  # MACs, and the ids of the operands whose gradients need them.
-    row_terms: list[tuple[int, tuple[int, ...]]]  # More of them, spent once a row.
+    terms: Terms
+    row_terms: Terms  # More of them, spent once a row.
     hooked: bool  # Its saved tensors may be recomputed.
     payload: Any = None
 
-    def gradient(self, needed: Any) -> Gradient:
-        once = sum(macs for macs, ids in self.row_terms if not needed.isdisjoint(ids))
-        return self.operation, once + sum(macs for macs, ids in self.terms if not needed.isdisjoint(ids)), once
+    def gradient(self, needed: set[int]) -> Gradient:
+        return _gradient(self.whole[0], self.terms, self.row_terms, needed)
+
+
+def _gradient(operation: Operation, terms: Terms, row_terms: Terms, needed: set[int]) -> Gradient:
+    total = once = 0
+    for macs, places in terms:
+        if not needed.isdisjoint(places):
+            total += macs
+    for macs, places in row_terms:
+        if not needed.isdisjoint(places):
+            once += macs
+    return operation, total + once, once
 
 
 def new_mark(operation: Operation, call_log: CallLog, work: Work, operands: Iterable[Tensor]) -> Mark | None:
     """None if no operand needs a gradient."""
-    edges = _edges(operands)
+    places, edges, nodes = _edges(operands)
     if not edges:
         return None
-    terms = [(macs, tuple(map(id, needs))) for macs, needs in work.gradients or ()]
-    row_terms = [(macs, tuple(map(id, needs))) for macs, needs in work.row_gradients]
-    return Mark(edges, operation, call_log, terms, row_terms, torch_internals.saved_tensors_hooked())
+    terms, row_terms = _by_place(work.gradients or (), places), _by_place(work.row_gradients, places)
+    whole = _gradient(operation, terms, row_terms, set(places.values()))
+    return Mark(edges, nodes, whole, call_log, terms, row_terms, torch_internals.saved_tensors_hooked())
+
+
+def mark_linear(operation: Operation, call_log: CallLog, operands: Sequence[Any], output: Tensor, key: object) -> bool:
+    """What ``new_mark`` and ``attach`` come to for an input, a weight and a bias. False if none needs a gradient."""
+    base = output._base
+    node: Any = (output if base is None else base).grad_fn
+    if node is None:
+        return False
+    edges: list[Any] = []
+    nodes = []
+    for tensor in operands:
+        if tensor is None or not tensor.requires_grad:
+            edges.append(None)
+        elif (source := tensor.grad_fn) is None:
+            edges.append(tensor)
+        else:
+            edges.append(source)
+            nodes.append(source)
+    macs = operation[2]
+    whole = (operation, macs * ((edges[0] is not None) + (edges[1] is not None)), 0)
+    terms = ((macs, (0,)), (macs, (1,)))
+    node.metadata[key] = Mark(edges, nodes, whole, call_log, terms, (), torch_internals.saved_tensors_hooked())
+    _MARKED.add(type(node))
+    return True
 
 
 def add_shortcut(operands: Iterable[Tensor], outputs: Iterable[Tensor], key: object) -> None:
     """For a call that does no product, but whose in-place copies would each have to be watched."""
-    if edges := _edges(operands):
-        attach(Shortcut(edges), outputs, key)
+    _, edges, nodes = _edges(operands)
+    if edges:
+        attach(Shortcut(edges, nodes), outputs, key)
 
 
-def _edges(operands: Iterable[Tensor]) -> dict[int, Any]:
-    return {id(tensor): tensor.grad_fn or tensor for tensor in operands if tensor.requires_grad}
+def _edges(operands: Iterable[Tensor]) -> tuple[dict[int, int], list[Any], list[Any]]:
+    """Of those that need gradients: the place of each by its id, their edges, and the nodes among those."""
+    places: dict[int, int] = {}
+    edges: list[Any] = []
+    nodes = []
+    for tensor in operands:
+        if tensor.requires_grad:
+            places[id(tensor)], node = len(edges), tensor.grad_fn
+            edges.append(tensor if node is None else node)
+            if node is not None:
+                nodes.append(node)
+    return places, edges, nodes
+
+
+def _by_place(gradients: Gradients, places: dict[int, int]) -> Terms:
+    """A tensor that needs no gradient has the place -1."""
+    return [(macs, tuple(map(places.get, map(id, needs), repeat(-1)))) for macs, needs in gradients]
 
 
 def attach(mark: Shortcut, outputs: Iterable[Tensor], key: object) -> None:
-    operands = set(map(id, mark.edges.values()))
     for node in nodes_of(outputs):
-        if id(node) not in operands:
+        if node not in mark.nodes:
             node.metadata[key] = mark
+            _MARKED.add(type(node))
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
@@ -87,39 +145,51 @@ class BackwardGraph:
 
 def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> BackwardGraph:
     """``roots`` and ``targets`` are nodes or leaf tensors; without targets, every leaf gets a gradient."""
-    marks: list[Mark] = []
+    shortcuts: dict[Shortcut, None] = {}
     opaque: list[Any] = []
-    readers: dict[int, list[Any]] = defaultdict(list)
-    seen: dict[int, Any] = {}
-    todo = list(roots)
+    todo = list(dict.fromkeys(root for root in roots if root is not None and not isinstance(root, Tensor)))
+    seen = set(todo)
     while todo:
-        item = todo.pop()
-        if id(item) in seen:
+        node = todo.pop()
+        cls: type = type(node)
+        if cls in _MARKED and (shortcut := node.metadata.get(key)) is not None:
+            shortcuts[shortcut] = None
+            for source in shortcut.nodes:
+                if source not in seen:
+                    seen.add(source)
+                    todo.append(source)
             continue
-        seen[id(item)] = item
-        if isinstance(item, Tensor):
-            continue
-        if isinstance(item, Shortcut):
-            if isinstance(item, Mark):
-                marks.append(item)
-            sources = list(item.edges.values())
-        elif (shortcut := item.metadata.get(key)) is not None:
-            sources = [shortcut]
-        elif hasattr(item, "variable") and not isinstance(item, BackwardCFunction):
-            sources = [item.variable]
-        else:
-            sources = [node for node, _ in item.next_functions if node is not None]
-            if _is_opaque(item.__class__):
-                opaque.append(item)
-        todo += sources
-        if targets is not None:
-            for source in sources:
-                readers[id(source)].append(item)
+        if _is_opaque(cls):
+            opaque.append(node)
+        for source, _ in node.next_functions:
+            if source not in seen and source is not None:
+                seen.add(source)
+                if type(source) is not _LEAF:
+                    todo.append(source)
+    marks = [shortcut for shortcut in shortcuts if isinstance(shortcut, Mark)]
     if targets is None:
-        return BackwardGraph([(mark, mark.gradient(mark.edges.keys())) for mark in marks], opaque)
-    wanted = _upstream_of(targets, readers)
-    costs = [(mark, mark.gradient({i for i, edge in mark.edges.items() if id(edge) in wanted})) for mark in marks]
-    return BackwardGraph([(mark, cost) for mark, cost in costs if id(mark) in wanted], opaque)
+        return BackwardGraph([(mark, mark.whole) for mark in marks], opaque)
+    wanted = _upstream_of(targets, _readers(seen, shortcuts, key))
+    needs = [(mark, {place for place, edge in enumerate(mark.edges) if id(edge) in wanted}) for mark in marks]
+    return BackwardGraph([(mark, mark.gradient(needed)) for mark, needed in needs if id(mark) in wanted], opaque)
+
+
+def _readers(nodes: Iterable[Any], shortcuts: Iterable[Shortcut], key: object) -> dict[int, list[Any]]:
+    """By the id of a node, a shortcut or a leaf tensor, those that pass gradients to it."""
+    readers: dict[int, list[Any]] = defaultdict(list)
+    for node in nodes:
+        if type(node) is _LEAF:
+            sources = [node.variable]
+        elif type(node) in _MARKED and key in node.metadata:
+            sources = [node.metadata[key]]
+        else:
+            sources = [source for source, _ in node.next_functions if source is not None]
+        for source in sources:
+            readers[id(source)].append(node)
+    for shortcut in shortcuts:
+        for edge in shortcut.edges:
+            readers[id(edge)].append(shortcut)
+    return readers
 
 
 def _upstream_of(targets: list[Any], readers: dict[int, list[Any]]) -> set[int]:
@@ -140,6 +210,8 @@ def vertex(end: Any) -> Any:
 
 @cache
 def _is_opaque(cls: type) -> bool:
+    if cls is _LEAF:
+        return False
     match = re.fullmatch(r"(\w+?)Backward(Backward)?\d+", cls.__name__)
     if match is None or issubclass(cls, BackwardCFunction):
         return True  # A custom function, a TorchScript graph, or an in-place operator on a view.

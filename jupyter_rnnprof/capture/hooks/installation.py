@@ -1,16 +1,12 @@
 """Puts the hooks and modes in place, and takes every one of them away again."""
 
 import os
-import sys
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...support import torch_internals
 from ...support.patches import patched
@@ -18,8 +14,9 @@ from ..naming.layers import LayerNames
 from . import fastpath
 from .compiled import compiled_code_runs_eagerly
 from .counter import MacCounter
+from .module_hooks import ModuleHooks, stand_in_lifted
 from .observer import Observer
-from .state import Args, CallStack, HookState
+from .state import CallStack, HookState
 from .unseen import unseen_work_reported
 
 _RUNNING: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
@@ -43,10 +40,8 @@ class Hooks:
         cleanup.enter_context(unseen_work_reported())
         cleanup.enter_context(patched(torch.inference_mode, "__exit__", _dropping_stale_keys))
         cleanup.callback(fastpath.restore)
-        self._handles = (
-            cleanup.enter_context(register_module_forward_pre_hook(self._before_module)),
-            cleanup.enter_context(register_module_forward_hook(self._after_module, always_call=True)),
-        )
+        self._modules = ModuleHooks(self.state, self.stack, self.counter.modules, observer)
+        self._modules.install(cleanup)
         self.push_modes()
         _RUNNING.add(self)
         self.state.active = True
@@ -89,27 +84,12 @@ class Hooks:
             return nullcontext()
         if state.provenance is not None:
             state.provenance.complete = False
-        return torch_internals.taken_away(self._modes, self._handles)
+        return self._taken_away()
 
-    def _before_module(self, module: nn.Module, args: Args) -> None:
-        # The hooks are global, so a higher-order operator in another thread compiles them with the modules in it.
-        if not is_dynamo_compiling() and self.state.active and not torch_internals.tracing():
-            with self.state.guard, torch_internals.functions_off():
-                if self.stack.is_ours():
-                    self.counter.modules.enter(module, args, sys._getframe(1))
-                elif isinstance(module, torch.jit.ScriptModule) or module._parameters or not list(module.children()):
-                    weightless = not torch_internals.may_have_weights(module)
-                    self._observer.uncounted(f"{type(module).__name__} in another thread", weightless)
-
-    def _after_module(self, module: nn.Module, args: Args, output: Any) -> None:
-        if not is_dynamo_compiling() and self.state.active and self.stack.is_ours():
-            with self.state.guard, torch_internals.functions_off():
-                counter = self.counter
-                counter.flush()
-                if call := counter.modules.returning(module):
-                    if call.rule is not None and output is not None:
-                        counter.count_module(call, call.rule, output)
-                    counter.modules.leave(output)
+    @contextmanager
+    def _taken_away(self) -> Iterator[None]:
+        with stand_in_lifted(), torch_internals.taken_away(self._modes, self._modules.handles):
+            yield
 
 
 def _dropping_stale_keys(leave: Callable[..., None]) -> Callable[..., None]:

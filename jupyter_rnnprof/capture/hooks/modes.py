@@ -13,13 +13,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...rules import products
 from ...rules.catalog import COSTS
 from ...support import torch_internals
+from ...support.torch_internals import dispatch_at, dispatch_depth, function_depth, pop_dispatch, push_dispatch
 from . import fastpath
 from .handling import Handling, plan_function, plan_operator
 from .observer import OperatorCall
 from .state import Args, HookState, Kwargs
 
+# Looking up a member of an enum takes as long as a call.
+_METADATA, _LIGHT, _LINEAR = Handling.METADATA, Handling.LIGHT, torch.nn.functional.linear
+_COUNTED = (Handling.CLAIMED, Handling.ACCELERATED)
 # A loop's stop test ends in one of these, so they are followed even while nothing else is.
 _REDUCTIONS = frozenset(
     getattr(home, name) for home in (torch, Tensor) for name in ("all", "any", "max", "min", "sum", "count_nonzero")
@@ -31,6 +36,8 @@ class Listener(Protocol):
 
     def before_call(self, call: OperatorCall) -> None: ...
     def after_call(self, call: OperatorCall) -> None: ...
+    def is_plain_linear(self, args: Args) -> bool: ...
+    def count_linear(self, args: Args, output: Tensor) -> None: ...
     def follow(self, func: Any, args: Args, output: Any) -> None: ...
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None: ...
     def begin_function(self, name: str, inputs: Any) -> Callable[[Any], None]: ...
@@ -65,7 +72,7 @@ class OperatorMode(torch_internals.DispatchMode):
                     listener.follow(func, args, output)
             elif plan.handling is Handling.WATCHED and plan.rule is not None:
                 try:
-                    torch_internals.push_dispatch(self)
+                    push_dispatch(self)
                     output = plan.rule(*args, **kwargs)
                 finally:
                     torch_internals.remove_mode(self)
@@ -87,11 +94,38 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         __tracebackhide__ = True
-        state, listener, kwargs = self.state, self.listener, kwargs or {}
         plan = COSTS.derived.get(func) or plan_function(func)
         handling = plan.handling
-        if handling is Handling.METADATA:
-            return func(*args, **kwargs)
+        if handling is _METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        state, operators = self.state, self.operators
+        alone = dispatch_depth() == 1 and dispatch_at(0) is operators
+        # Nearly every call takes one of these two short ways. The long one would come to the same.
+        if alone and state.active and state.inspect is None and state.provenance is None:
+            if handling is _LIGHT:
+                try:
+                    pop_dispatch()
+                    output = func(*args, **kwargs) if kwargs else func(*args)
+                finally:
+                    push_dispatch(operators)
+                if state.following or (func in _REDUCTIONS and _is_whole_count(args, output)):
+                    self.listener.follow(func, _with_keywords(args, kwargs), output)
+                return output
+            if (
+                func is _LINEAR
+                and plan.rule is products.linear
+                and not (kwargs or state.unattached or function_depth())
+                and not (torch_internals.tracing() or torch_internals.in_functorch())
+                and self.listener.is_plain_linear(args)
+            ):
+                try:
+                    pop_dispatch()
+                    output = func(*args)
+                finally:
+                    push_dispatch(operators)
+                self.listener.count_linear(args, output)
+                return output
+        listener, kwargs = self.listener, kwargs or {}
         if handling is Handling.DIM:
             fastpath.prepare(sys._getframe(1))
             return func(*args, **kwargs)
@@ -118,6 +152,11 @@ class FunctionMode(TorchFunctionMode):
             output = func(*args, **kwargs)
             listener.flush()
             return output
+        # So they have under a selective checkpoint, which keeps back those whose results it saved.
+        if not alone and plan.handling in _COUNTED and torch_internals.in_selective_recomputation():
+            output = func(*args, **kwargs)
+            listener.flush()
+            return output
         if state.inspect is not None and handling is Handling.EMBEDDING:
             return func(*args, **kwargs)  # With max_norm, it writes to the table.
         listener.before_call(call := OperatorCall(plan, args, kwargs, False))
@@ -136,10 +175,10 @@ class FunctionMode(TorchFunctionMode):
         operators = self.operators
         if torch_internals.is_top_dispatch(operators):
             try:
-                torch_internals.pop_dispatch()
+                pop_dispatch()
                 return func(*args, **kwargs)
             finally:
-                torch_internals.push_dispatch(operators)
+                push_dispatch(operators)
         operators.muted += 1  # A mode of the user's lies on top of ours.
         try:
             return func(*args, **kwargs)

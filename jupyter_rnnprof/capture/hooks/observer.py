@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...rules.work import Work
@@ -45,6 +46,13 @@ class Observer:
 
     def added(self, layer: LayerId, work: Work) -> None:
         """Forward work went into the call log."""
+
+    def added_linear(self, macs: int) -> None:
+        """In place of ``begin_operator``, ``added`` and ``counted``, for a plain ``linear`` of the running layer's."""
+
+    def knows_device(self, device: torch.device) -> bool:
+        """Whether ``added_linear`` will do for a call there. It does for the CPU, unless ``stock_only`` is set."""
+        return False
 
     def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         """A forward operator was found to belong to ``layer``, which need not be the one that is running."""

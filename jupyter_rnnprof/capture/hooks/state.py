@@ -27,6 +27,7 @@ class HookState:
         self.following = False  # Whether light calls are of interest.
         self.inspect: Callable[[Any, Args, Kwargs], None] | None = None  # Is shown each operator that no call claimed.
         self.provenance: Provenance | None = None  # Set while a user's autograd.Function runs.
+        self.unattached: tuple[Any, Any] | None = None  # A mark, and the output that has no node for it yet.
         self.failure: str | None = None
         self.guard = OwnCode(self._fail)
 
@@ -40,11 +41,15 @@ class ModuleCall:
 
     module: nn.Module
     layer: LayerId
-    frame: FrameType
+    frame: FrameType | None  # That which ran the pre-hooks, if a hook announced the call. If not, it has ``kwargs``.
     args: Args
+    kwargs: Kwargs | None
     rule: Rule | None
     covered: bool  # A layer around it has a rule, which covers all that runs inside.
     began: float = 0.0
+
+    def keywords(self) -> Kwargs:
+        return (self.kwargs or {}) if self.frame is None else torch_internals.call_keywords(self.frame)
 
 
 class CallStack:
@@ -55,7 +60,7 @@ class CallStack:
         self.call_log = CallLog()  # Where work is counted now.
         self.backward_depth = 0
         self.backward_floor = 0  # How many modules were running when the outermost backward pass began.
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
 
     @property
     def layer(self) -> LayerId | None:
@@ -67,6 +72,6 @@ class CallStack:
 
     def is_ours(self) -> bool:
         """Whether the caller is in this run. On CUDA, a checkpoint is recomputed on the autograd engine's thread."""
-        return threading.get_ident() == self._thread or (
+        return threading.get_ident() == self.thread or (
             self.backward_depth > 0 and torch_internals.current_node() is not None
         )

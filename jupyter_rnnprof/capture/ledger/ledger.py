@@ -11,7 +11,6 @@ import torch
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
 from ...results.notes import NoteLog
-from ...results.timing import Span
 from ...support import torch_internals
 from ...support.clocks import queued_seconds
 from ..hooks.call_log import CallLog, Operation
@@ -27,7 +26,6 @@ from .sampling import SampleKeeper
 from .steps import StepLog
 from .timeline import Timeline
 
-MOST_SPANS = 5000
 _MOST_OPEN = 8
 LooseWork = dict[CallLog, dict[Operation, int]]
 
@@ -56,7 +54,6 @@ class Ledger:
         self.stats: dict[LayerId, LayerStats] = {}
         self.groups: dict[Any, CallGroup] = {}
         self.steps: list[StepLog] = []
-        self.spans: list[Span] = []
         self.generations: list[Generation] = []
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.notes, self.uncounted = NoteLog(), Counter[str]()
@@ -78,10 +75,6 @@ class Ledger:
         if stats is None:
             stats = self.stats[layer] = LayerStats()
         return stats
-
-    def span(self, name: str, began: float) -> None:
-        if len(self.spans) < MOST_SPANS:
-            self.spans.append(Span(name, max(0.0, began - self.began), perf_counter() - began))
 
     def begin_step(self, step: StepLog) -> None:
         self.steps.append(step)
@@ -166,7 +159,7 @@ class Ledger:
         twin = copy.copy(self)
         twin.stats = {layer: replace(stats) for layer, stats in self.stats.items()}
         twin.groups = {key: group.copy() for key, group in self.groups.items()}
-        twin.steps, twin.spans, twin.generations = self.steps.copy(), self.spans.copy(), self.generations.copy()
+        twin.steps, twin.generations = self.steps.copy(), self.generations.copy()
         twin.fills = {layer: dict(fills) for layer, fills in self.fills.items()}
         twin.notes, twin.uncounted = copy.deepcopy((self.notes, self.uncounted))
         twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...results.notes import Note, NoteKind
-from ...results.timing import NO_CLOCK
+from ...results.timing import NO_CLOCK, Span
 from ...support import formatting
 from ...support.clocks import Clock, HostClock, accelerator_may_be_busy, clock_for
 from .steps import StepLog
@@ -20,6 +20,7 @@ from .steps import StepLog
 BACKWARD = "backward"
 # The activities outside the model that can be told apart. An optimiser's step is one of the two in the middle.
 ACTIVITIES = LOADING, OPTIMIZER, FUSABLE, PROFILER = "loading", "optimizer", "fusable", "profiler"
+MOST_SPANS = 5000
 _MOST_PENDING = 512
 _NOTABLE_SHARE = 0.1  # Of the run's time.
 
@@ -58,6 +59,7 @@ class Timeline:
         self.whole = True  # Whether every stretch could be timed.
         self.other_threads = False  # Whether layers ran in any.
         self.steps: dict[StepLog | None, list[float]] = {}  # Forward and backward seconds.
+        self.calls: list[tuple[str, float, float]] = []  # The first of them: name, start and end on the host.
         self.step: StepLog | None = None
         self.clock: Clock | None = HostClock()
         self.clocks: dict[torch.device, Clock | None] = {}
@@ -105,6 +107,28 @@ class Timeline:
         self._owner, self._since = owner, now
         return before
 
+    def hand_over(self, owner: Any) -> float:
+        """As ``switch``, but it returns the host's time, and is quick between two layers on the host's clock."""
+        now, before, since, step = perf_counter(), self._owner, self._since, self.step
+        total, pair = self.totals.get(before), self.steps.get(step)
+        if total is None or pair is None or type(self.clock) is not HostClock:
+            self.switch(owner)
+            return now
+        seconds = now - since
+        if step is total.step:
+            total.latest += seconds
+        else:
+            total.squares += total.latest * total.latest
+            total.step, total.latest = step, seconds
+            total.steps += 1
+        total.seconds += seconds
+        pair[before is BACKWARD] += seconds
+        self._owner, self._since = owner, now
+        return now
+
+    def spans(self) -> tuple[Span, ...]:
+        return tuple(Span(name, max(0.0, start - self.began), end - start) for name, start, end in self.calls)
+
     def begin(self, activity: str) -> None:
         """Activities do not nest: one inside another is part of that."""
         if self._owner not in ACTIVITIES:
@@ -148,6 +172,7 @@ class Timeline:
         twin.steps = {step: pair.copy() for step, pair in self.steps.items()}
         twin.activities, twin.on_host = self.activities.copy(), self.on_host.copy()
         twin.untimed, twin.clocks, twin._pending = self.untimed.copy(), self.clocks.copy(), self._pending.copy()
+        twin.calls = self.calls.copy()
         if self._finished:
             return twin
         twin.switch(None)

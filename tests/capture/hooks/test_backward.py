@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.support import torch_internals
@@ -142,6 +142,21 @@ def test_a_checkpoints_recomputation_is_shown_apart(reentrant):
     assert run.backward.macs == recurrent_backward(PADDED) + 2 * PADDED * HEAD_MACS
     assert run.backward.useful_macs == recurrent_backward(POSITIONS) + 2 * POSITIONS * HEAD_MACS
     assert rnn.activation_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("saved", "again"),
+    [((), (1, 1)), (("addmm",), (0, 1)), (("mm",), (1, 0)), (("addmm", "mm"), (0, 0))],
+)
+def test_a_selective_checkpoint_recomputes_only_what_it_did_not_save(saved, again):
+    model = nn.Sequential(nn.Linear(FEATURES, HIDDEN), nn.GELU(), nn.Linear(HIDDEN, CLASSES, bias=False), nn.Tanh())
+    x, operators = torch.randn(ROWS, FEATURES), [getattr(torch.ops.aten, name).default for name in saved]
+    with rp.profile() as run:
+        contexts = create_selective_checkpoint_contexts(operators)
+        checkpoint(model, x, use_reentrant=False, context_fn=lambda: contexts).sum().backward()
+    layers, first, second = by_name(run), ROWS * FEATURES * HIDDEN, ROWS * HEAD_MACS
+    assert [layers[name].recomputed_macs for name in ("model.0", "model.2")] == [again[0] * first, again[1] * second]
+    assert (run.forward.macs, run.backward.macs) == (first + second, first + 2 * second)
 
 
 def test_functional_transforms_count_every_row():
