@@ -6,6 +6,7 @@ with random weights, and downloads nothing. No job tells the profiler anything, 
 
 import importlib.metadata
 import importlib.util
+import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -44,14 +45,14 @@ class Job:
     code: Callable[[], Any]  # What the user would profile. It can be run any number of times.
     batches: int
     truth: Callable[[], Truth]
-    variable: str | None  # The user's name for the model, if they have one.
+    variable: str  # The user's name for the model, or for the object that holds it.
     row_cost: Callable[[int], oracle.Count] | None = None  # Of one row of any length, to check predictions.
 
     def run(self) -> Any:
         return seeded(self.code)
 
 
-JOBS: dict[str, Callable[[bool], Job]] = {}
+JOBS: dict[str, Callable[..., Job]] = {}
 
 
 def job(name: str, **options: Any) -> Callable[[Callable[..., Job]], Callable[..., Job]]:
@@ -158,7 +159,7 @@ def sentiment_pipeline(tiny: bool) -> Job:
     def code() -> Any:
         return classify(list(SENTENCES), batch_size=8)
 
-    return Job(code, 3, partial(truth_of, model, code, classify, SENTENCES), None, cost_by_length(model, model))
+    return Job(code, 3, partial(truth_of, model, code, classify, SENTENCES), "classify", cost_by_length(model, model))
 
 
 @job("sentence-transformers")
@@ -315,7 +316,9 @@ def tiny_whisper() -> tuple[Any, Any]:
         begin_suppress_tokens=None,
         init_std=0.5,
     )
-    return hf.WhisperForConditionalGeneration(config).eval(), hf.WhisperFeatureExtractor(chunk_length=8)
+    whisper = hf.WhisperForConditionalGeneration(config).eval()
+    whisper.generation_config.eos_token_id = 3  # With these weights, one row draws it early.
+    return whisper, hf.WhisperFeatureExtractor(chunk_length=8)
 
 
 @job("whisper")
@@ -326,23 +329,22 @@ def transcription(tiny: bool) -> Job:
         whisper = hf.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
         extractor = hf.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny")
         options, prompt = {"max_new_tokens": 12, "language": "en", "task": "transcribe"}, 4
-    batches = [[clip(3), clip(7.51)], [clip(5.2), clip(1.77)]]
-
-    def features_of(clips: list[Any]) -> Tensor:
-        return extractor(clips, sampling_rate=RATE, return_tensors="pt").input_features
+    # The extractor's own product is no layer of the model and has no cost "alone", so it runs before the profile.
+    clips = [clip(seconds) for seconds in (3, 7.51, 5.2, 1.77)]
+    batches = extractor(clips, sampling_rate=RATE, return_tensors="pt").input_features.split(2)
 
     def code() -> list[Tensor]:
-        return [whisper.generate(features_of(clips), **options) for clips in batches]
+        return [whisper.generate(features, **options) for features in batches]
 
     def generated(**inputs: Any) -> list[list[int]]:
         output = whisper.generate(**inputs, **options, return_dict_in_generate=True)
         return until_end(output.sequences[:, prompt:], [whisper.generation_config.eos_token_id])
 
     @torch.no_grad()
-    def alone(row: tuple[Tensor, list[int]]) -> None:
+    def alone(row: tuple[Any, Tensor, list[int]]) -> None:
         # The encoder refuses any other width, so its layers are called here. They hear less, so the tokens are forced.
-        (features, tokens), encoder = row, whisper.get_encoder()
-        real = int((features != features[:, -1:]).any(0).nonzero().max()) + 1
+        (sound, features, tokens), encoder = row, whisper.get_encoder()
+        real = math.ceil((len(sound) + extractor.n_fft // 2) / extractor.hop_length)  # Frames that hear any of it.
         x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(features[None, :, :real])))).mT
         x = x + encoder.embed_positions.weight[: x.size(1)]
         for layer in encoder.layers:
@@ -351,9 +353,8 @@ def transcription(tiny: bool) -> Job:
         assert generated(encoder_outputs=heard, logits_processor=forcing(tokens)) == [tokens]
 
     def truth() -> Truth:
-        features = list(map(features_of, batches))
-        drawn = [generated(input_features=batch) for batch in features]
-        rows = zip(torch.cat(features), (row for batch in drawn for row in batch), strict=True)
+        drawn = [generated(input_features=features) for features in batches]
+        rows = zip(clips, torch.cat(batches), (row for batch in drawn for row in batch), strict=True)
         return replace(truth_of(whisper, code, alone, rows), decoding=decoding_of(drawn))
 
     return Job(code, len(batches), truth, "whisper")
