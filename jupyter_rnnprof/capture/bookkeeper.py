@@ -89,6 +89,8 @@ class Bookkeeper(Observer):
         ledger = self._window.ledger
         ledger.stats_of(layer).extra_flops += work.extra_flops
         ledger.steps[-1].macs += work.macs
+        if work.caveat:
+            ledger.notes.add(NoteKind.COUNTING, work.caveat)
 
     def added_linear(self, macs: int) -> None:
         self._window.ledger.steps[-1].macs += macs

@@ -19,6 +19,7 @@ class NoteKind(StrEnum):
     RERUN = auto()  # The child process failed, or could not be given the model.
     USERS_RULE = auto()  # It raised.
     OWN_FAILURE = auto()  # A bug of the profiler's, which cost one figure.
+    COUNTING = auto()  # A kernel may do less than is counted.
     TIMING = auto()  # What the times include or leave out.
     UNTIMED = auto()  # Why the model's times are unknown.
     OTHER_THREADS = auto()  # Layers ran there, so the counts are partial and the model's times unknown.

@@ -1,5 +1,6 @@
 """Fused attention. A masked or causal product counts in full, like any product with zeros."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -7,8 +8,14 @@ import torch
 from torch import Tensor
 
 from ..support import torch_internals
-from .registry import operators
+from .registry import COSTS, late_operators, operators
 from .work import Extent, Grid, Work
+
+FLEX = torch.ops.higher_order.flex_attention
+_SKIPS_BLOCKS = (
+    "flex_attention counts in full, like all masked attention. Once compiled it skips the blocks that its mask leaves "
+    "empty, so its kernel may do less work, and less on padding, than is shown."
+)
 
 
 def _work(query: Tensor, key: Tensor, value: Tensor, scores: int) -> Work:
@@ -38,11 +45,27 @@ def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work | N
     work.extent = Grid(query.size(0) if query.dim() > 2 else 1, (query.size(-2), key.size(-2)))
     if query.dim() == 4:
         work.rows, work.widths = query.size(0), (query.size(2), key.size(2))
-    # An additive mask that is learnt needs the scores' gradient too.
-    mask = inputs[3] if len(inputs) > 3 and isinstance(inputs[3], Tensor) else None
-    if mask is not None and work.gradients:
-        work.gradients = [(macs, (*needs, mask) if len(needs) == 2 else needs) for macs, needs in work.gradients]
+    return _with_biases(work, [mask for mask in inputs[3:4] if isinstance(mask, Tensor)])
+
+
+def _with_biases(work: Work, biases: Sequence[Tensor]) -> Work:
+    """What is added to the scores, if it is learnt, needs their gradient too."""
+    if biases and work.gradients:
+        work.gradients = [(macs, (*needs, *biases) if len(needs) == 2 else needs) for macs, needs in work.gradients]
     return work
+
+
+def flex(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work | None:
+    work = scaled_dot_product(operator, inputs[:3], output)
+    if work is None:
+        return None
+    # A block mask lists the blocks of each row of blocks.
+    if any(isinstance(part, Tensor) and part.dim() == 4 and prod(part.shape[2:]) > 1 for part in inputs[4] or ()):
+        work.caveat = _SKIPS_BLOCKS
+    return _with_biases(work, inputs[7] if len(inputs) > 7 else ())
+
+
+COSTS.rules[FLEX] = flex
 
 
 @operators("_flash_attention_forward _efficient_attention_forward _cudnn_attention_forward")
@@ -54,6 +77,19 @@ def fused_kernel(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work | 
     if query_offsets is None:
         time = 2 if "cudnn" in operator.__name__ else 1
         return _work(query, key, value, prod(query.shape[:-1]) * key.size(time))
+    return _end_to_end(query, key, value, query_offsets, key_offsets)
+
+
+@late_operators("_varlen_attn _varlen_attn_out", "torch_attn")
+def variable_length(operator: Any, inputs: tuple[Any, ...], output: Any) -> Work | None:
+    """The offsets of a cache give its capacity, not what is read of it."""
+    query, key, value, query_offsets, key_offsets, *options = inputs[operator.__name__.endswith("_out") :]
+    if key_offsets is None or any(isinstance(option, Tensor) for option in options):
+        return None
+    return _end_to_end(query, key, value, query_offsets, key_offsets)
+
+
+def _end_to_end(query: Tensor, key: Tensor, value: Tensor, query_offsets: Tensor, key_offsets: Tensor) -> Work | None:
     if not (torch_internals.is_readable(query_offsets) and torch_internals.is_readable(key_offsets)):
         return None
     pairs = int(torch.dot(query_offsets.diff().cpu().long(), key_offsets.diff().cpu().long()))

@@ -4,7 +4,7 @@ import operator as _operator
 from typing import Any
 
 from ..support import torch_internals
-from . import attention, convolution, products, recurrent  # noqa: F401 (importing them registers their rules)
+from . import attention, convolution, losses, products, recurrent  # noqa: F401 (importing them registers their rules)
 from .registry import COSTS, Rule, is_built_in, register_rule
 from .work import Work
 

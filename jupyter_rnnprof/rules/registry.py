@@ -21,6 +21,12 @@ class RuleTable:
     def __init__(self) -> None:
         self.rules: dict[Any, Rule] = {}
         self.derived: dict[Any, Any] = {}  # A cache for whatever is worked out from the rules; any change empties it.
+        self.late: dict[str, Rule] = {}  # By name, for operators that torch defines only once they are imported.
+
+    def for_operator(self, operator: Any) -> Rule | None:
+        if operator not in self.rules and (rule := self.late.get(torch_internals.operator_name(operator))):
+            self.rules[operator] = rule
+        return self.rules.get(operator)
 
     def for_class(self, cls: type) -> Rule | None:
         """The rule of the class, or of its nearest base class that has one."""
@@ -67,6 +73,16 @@ def operators(names: str, namespace: str = "aten") -> Callable[[RuleT], RuleT]:
     space = getattr(torch.ops, namespace)
     found = tuple(getattr(space, name) for name in names.split() if hasattr(space, name))
     return register_rule(found) if found else lambda rule: rule
+
+
+def late_operators(names: str, namespace: str) -> Callable[[RuleT], RuleT]:
+    """Likewise for operators that do not exist yet, and whose module is slow to import."""
+
+    def register(rule: RuleT) -> RuleT:
+        COSTS.late.update({f"{namespace}.{name}": rule for name in names.split()})
+        return rule
+
+    return register
 
 
 def is_built_in(rule: Rule) -> bool:

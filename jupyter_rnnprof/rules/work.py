@@ -52,6 +52,7 @@ class Work:
     widths: tuple[int, ...] = ()
     row_gradients: Gradients = ()  # More of them, spent once a row whatever its length. They may be negative.
     parts: Sequence[tuple[Extent, int]] = ()  # In place of ``extent``, for a fused kernel: they add up to ``macs``.
+    caveat: str | None = None  # A sentence for the user, where the kernel may do less than is counted.
 
 
 def product(macs: int, left: Any, right: Any, extent: Extent = None) -> Work:

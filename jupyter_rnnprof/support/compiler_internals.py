@@ -48,6 +48,7 @@ class CompiledCall:
     required: bool  # torch compiles it for its own ends, and it is wrong or fails if it runs eagerly.
     torchs_own: bool  # It is nothing but one of torch's higher-order operators, or the making of a mask for one.
     operator: str | None  # That operator.
+    attention: tuple[Any, ...] | None = None  # For flex_attention, the first five arguments of its operator.
 
     @classmethod
     def of(cls, frame: FrameType) -> "CompiledCall":
@@ -55,13 +56,29 @@ class CompiledCall:
         if variables["self"].export:
             return cls(True, False, None)
         function = inspect.unwrap(variables["fn"])
+        args, kwargs = variables["args"], variables["kwargs"]
         while isinstance(function, partial):
+            args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
             function = function.func
         home, name = str(getattr(function, "__module__", "")), str(getattr(function, "__name__", ""))
         required = frame.f_back is not None and frame.f_back.f_globals.get("__name__", "").startswith(_HIGHER_ORDER)
         if not home.startswith(_HIGHER_ORDER):
             return cls(required, False, name if required else None)
-        return cls(required, True, None if name.endswith("_mask") else home.rpartition(".")[2])
+        operator = None if name.endswith("_mask") else home.rpartition(".")[2]
+        countable = name in ("flex_attention", "_flex_attention_hop_wrapper") and "result" in frame.f_code.co_varnames
+        return cls(required, True, operator, _attention_inputs(args, kwargs) if countable else None)
+
+
+def _attention_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    given = {**dict(zip(("query", "key", "value", "score_mod", "block_mask"), args, strict=False)), **kwargs}
+    mask = given.get("block_mask")
+    blocks = mask if isinstance(mask, tuple) else (getattr(mask, "kv_indices", None),)
+    return given.get("query"), given.get("key"), given.get("value"), None, blocks
+
+
+def result_of(frame: FrameType) -> Any:
+    """What a compiled call that is ending will return; None if it failed."""
+    return frame_variables(frame).get("result")
 
 
 def recomputations() -> Iterator[tuple[Any, str]]:

@@ -63,7 +63,8 @@ def is_look_up(operator: Any) -> bool:
 
 def ran_before_saving(operator: Any) -> bool:
     """Whether the operator saves its results for backward, so that a checkpoint stops it only after its work."""
-    return operator in RECURRENT or name_of(operator).endswith(("_cell", "scaled_dot_product_attention"))
+    endings = ("_cell", "scaled_dot_product_attention", "flex_attention", "_batch_chunked", "_varlen_attn")
+    return operator in RECURRENT or name_of(operator).endswith(endings)
 
 
 def note_clues(clues: BatchClues, operator: Any, inputs: Args, work: Work) -> None:

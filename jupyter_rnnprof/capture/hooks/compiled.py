@@ -18,6 +18,8 @@ import torch
 from ...support import compiler_internals, frames, torch_internals
 from ...support.compiler_internals import CompiledCall
 from ...support.patches import patched
+from .flex import FlexCall
+from .modes import Listener
 
 
 class CompileListener(Protocol):
@@ -26,6 +28,7 @@ class CompileListener(Protocol):
     @property
     def is_probe(self) -> bool: ...
     def ran_eagerly(self) -> None: ...
+    def counter_here(self) -> Listener | None: ...
     def stepped_aside(self, operator: str | None) -> AbstractContextManager[object]: ...
 
 
@@ -79,7 +82,13 @@ def _step_aside_if_needed(frame: FrameType) -> None:
     # Compiling a fused kernel anew for each shape would take a re-run far too long.
     rerunning = any(listener is None or listener.is_probe for listener in _LISTENERS)
     if (call.required or (call.torchs_own and not rerunning)) and not compiler_internals.is_forced_eager():
-        _step_aside(_COMPILING.until_end_of(frame), call.operator)
+        ending = _COMPILING.until_end_of(frame)
+        for listener in filter(None, _LISTENERS.copy()):
+            counter = None if call.attention is None else listener.counter_here()
+            flex = counter and call.attention and FlexCall(counter, frame, call.attention)
+            ending.enter_context(listener.stepped_aside(None if flex else call.operator))
+            if flex:
+                ending.callback(flex.end)
     elif not _COMPILING.recomputing and compiler_internals.is_recomputing():  # Its forward came before the watching.
         _step_aside(_COMPILING.until_end_of(frame), "compiled code")
 
@@ -103,6 +112,9 @@ class _EagerRecomputation:
             _COMPILING.recomputing = depth
 
     def ran_eagerly(self) -> None:
+        pass
+
+    def counter_here(self) -> None:
         pass
 
     def stepped_aside(self, operator: str | None) -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...rules import catalog, heavy
+from ...rules import catalog, heavy, losses
 from ...rules.catalog import COSTS
 from ...rules.registry import Rule, is_built_in
 from ...speedup.kernel import packed_rnn
@@ -64,13 +64,18 @@ def _plan_function(func: Any) -> CallPlan:
     if name in _METADATA:
         return CallPlan(Handling.METADATA)
     if isinstance(func, torch_internals.HigherOrderOperator):
-        return CallPlan(Handling.UNCOUNTED, func)
+        return CallPlan(Handling.CLAIMED if func in COSTS.rules else Handling.UNCOUNTED, func, COSTS.rules.get(func))
+    if (fused := losses.FUNCTIONS.get(func)) is not None:
+        return CallPlan(Handling.CLAIMED, fused, COSTS.rules[fused])
     operator = torch_internals.operator_of(func)
     if operator in PADDING:
         return CallPlan(Handling.PADDING, operator)
     if name.startswith("_record_function_"):
         return CallPlan(Handling.RANGE)
-    rule, customised = COSTS.rules.get(operator), catalog.users_changed_torch_operators()
+    rule, customised = (
+        None if operator is None else COSTS.for_operator(operator),
+        catalog.users_changed_torch_operators(),
+    )
     # An in-place call is counted below autograd, before its operand's history is replaced.
     if rule and not name.endswith("_") and not (customised and is_built_in(rule) and operator not in RECURRENT):
         return CallPlan(Handling.CLAIMED, operator, rule)
@@ -92,8 +97,8 @@ def _plan_operator(overload: Any) -> CallPlan:
     operator = torch_internals.operator_of(overload)
     if operator is None:
         return CallPlan(Handling.UNCOUNTED, overload)
-    if operator in COSTS.rules:
-        return CallPlan(Handling.CLAIMED, operator, COSTS.rules[operator])
+    if rule := COSTS.for_operator(operator):
+        return CallPlan(Handling.CLAIMED, operator, rule)
     if operator in PADDING:
         return CallPlan(Handling.PADDING, operator)
     if not heavy.may_be_heavy(torch_internals.operator_name(operator)):

@@ -75,6 +75,13 @@ class Hooks:
             with self.state.guard:
                 self._observer.ran_eagerly()
 
+    def counter_here(self) -> MacCounter | None:
+        """None where a call's shapes are not those of work that this run does."""
+        counting = self.state.active and self.stack.is_ours()
+        return (
+            self.counter if counting and not torch_internals.tracing() and not torch_internals.in_functorch() else None
+        )
+
     def stepped_aside(self, operator: str | None) -> AbstractContextManager[object]:
         """A block that runs as if nothing were watching. ``operator`` is what to list its work as, if it does any."""
         state, ours = self.state, self.stack.is_ours()

@@ -10,6 +10,7 @@ import torch
 
 from ...support import torch_internals
 from ...support.patches import patched
+from . import flex
 from .modes import Listener, OperatorMode
 
 # What their functions run is seen, or has a rule, or is listed under its own name.
@@ -42,7 +43,9 @@ def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     ends: list[Callable[[Any], None]] = []
     output = None
     try:
-        if not is_trusted(cls):
+        if is_trusted(cls):
+            flex.function_applied(args)
+        else:
             _begin_function(cls, (args, kwargs), ends)
         output = torch_internals.apply_function(cls)(*args, **kwargs)
         return output

@@ -100,14 +100,15 @@ def assert_identical(got, expected):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_a_higher_order_operator_keeps_its_gradients_and_is_listed(name):
+def test_a_higher_order_operator_keeps_its_gradients_and_is_counted_or_listed(name):
     model, x = Around(OPERATORS[name]), torch.randn(ROWS, WIDTH, SIZE)
     expected = train(model, model, x)
     for call in (model, torch.compile(model, backend="eager", fullgraph=True)):
         got, result = watched(lambda call=call: train(model, call, x))
         assert_identical(got, expected)
-        assert result.uncounted == {name: 1, f"{name} backward": 1}
-        assert (result.forward.macs, result.backward.macs) == (LINEAR, 2 * LINEAR)
+        mixing = ROWS * WIDTH * WIDTH * SIZE if name == "flex_attention" else 0
+        assert result.uncounted == ({} if mixing else {name: 1, f"{name} backward": 1})
+        assert (result.forward.macs, result.backward.macs) == (LINEAR + 2 * mixing, 2 * LINEAR + mixing)
 
 
 def test_a_checkpoint_around_one_counts_no_traced_work():
@@ -128,7 +129,7 @@ def test_flex_attention_that_is_compiled_alone_stays_compiled():
     model, x = Around(lambda model, x: attend(model, x, fused)), torch.randn(ROWS, WIDTH, SIZE)
     got, result = watched(lambda: train(model, model, x))
     assert_identical(got, train(model, model, x))
-    assert (backend.graphs, backend.calls, result.uncounted["flex_attention"]) == (1, 2, 1)
+    assert (backend.graphs, backend.calls, result.uncounted) == (1, 2, {})
     assert not any("eagerly" in note.text for note in result.notes)
 
 
