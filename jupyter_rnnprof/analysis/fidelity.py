@@ -33,12 +33,10 @@ class ReferenceProbe:
 
 def reference_probe(prober: Prober, group: CallGroup, whole: ProbeCounts | None) -> ReferenceProbe | None:
     """None if the probes are not faithful. ``whole`` is that of the sampled call's own batch, if the model took it."""
-    least = min(prober.probes, key=lambda seen: seen.shape.rows * sum(seen.shape.widths), default=None)
-    if least is None:
-        return None
+    least = prober.smallest[0]
     totals = [_total(least)]
-    for _ in range(_TRIES):
-        if (again := prober.again(least.shape)) is None:
+    for attempt in range(_TRIES):
+        if (again := prober.again(least.shape) if attempt else prober.repeated(least)) is None:
             return None
         totals.append(_total(again))
         # Chance gives less work as often as more, and state that builds up gives only more.

@@ -11,7 +11,7 @@ from ..results.formula import Formula, Shapes
 
 if TYPE_CHECKING:
     from .fidelity import ReferenceProbe
-    from .prober import ProbeSetup
+    from .setups import ProbeSetup
 
 
 @dataclass

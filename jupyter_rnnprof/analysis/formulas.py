@@ -1,6 +1,6 @@
 """Finds the exact formula behind a layer's probes, or that there is none."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import combinations, product
 
@@ -19,6 +19,7 @@ TermBasis = Callable[[Sequence[Stride]], list[Term]]
 
 SPARE_PROBES = 3  # Beyond the unknowns. A wrong formula would have to meet each of them by chance.
 _PLAIN: Stride = (0, 1)
+_MOST_STRIDES = 12  # For each sequence.
 
 
 def _sizes(axis: SequenceAxis) -> tuple[Size, ...]:
@@ -28,32 +29,54 @@ def _sizes(axis: SequenceAxis) -> tuple[Size, ...]:
 class Fitter:
     """Fits in exact arithmetic, so a formula either meets every probe or is not given."""
 
-    def __init__(self, prober: Prober) -> None:
+    def __init__(self, prober: Prober, known: Sequence[Factor]) -> None:
+        """``known`` are the widths that the operators were seen to have."""
         self._prober = prober
         self._axes = prober.sample.axes
         self._strides: list[list[Stride]] = [[_PLAIN] for _ in self._axes]
         self._solved: dict[tuple[object, ...], Formula | None] = {}
-        prober.gather(len(self._cost_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
+        for factor in known:
+            strides = self._strides[factor.sequence]
+            if (factor.offset, factor.stride) not in strides and len(strides) < _MOST_STRIDES:
+                strides.append((factor.offset, factor.stride))
 
     def cost(self, quantity: Quantity) -> Formula | None:
+        self._prober.gather(len(self._cost_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
         return self._fit(quantity, self._cost_terms) or self._mixed(quantity)
 
     def size(self, quantity: Quantity) -> Formula | None:
         """For one axis of a layer's output."""
-        return self._fit(quantity, self._size_terms)
-
-    def approximate(self, quantity: Quantity, like: Formula | None) -> Formula | None:
-        """For memory, which allocators round: least squares over the terms that the layer's cost has."""
-        exact = self._solve(self._cost_terms([_PLAIN] * len(self._axes)), self._data(quantity))
-        if exact is not None:
-            return exact
-        each_position = Term(1, (Factor("L" if self._axes[0].packed else "T"),))
-        terms = list(
-            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else [each_position]), Term(0)])
-        )
         data = self._data(quantity)
-        if len(data) <= len(terms):
+        if (key := ("size", tuple(data))) not in self._solved:
+            self._solved[key] = self._one_term(data)
+        if self._solved[key] is None:
+            self._prober.gather(len(self._size_terms([_PLAIN] * len(self._axes))) + SPARE_PROBES)
+        return self._solved[key] or self._fit(quantity, self._size_terms)
+
+    def _one_term(self, data: list[tuple[ProbeCounts, int]]) -> Formula | None:
+        """A multiple of one term, which takes few probes to tell."""
+        if len(data) <= SPARE_PROBES:
             return None
+        bases = (self._size_terms(strides) for strides in product(*self._strides))
+        first, size = max(data, key=lambda pair: pair[1])
+        for term in dict.fromkeys(term for basis in bases for term in basis):
+            if first.sum(term) and all(value * first.sum(term) == size * seen.sum(term) for seen, value in data):
+                return Formula(((Fraction(size, first.sum(term)), term),) if size else ())
+        return None
+
+    def approximate(self, quantity: Quantity, like: Formula | None, widths: Iterable[Factor]) -> Formula | None:
+        """For memory, which allocators round: least squares over the terms of the layer's cost, or its ``widths``."""
+        plain = [Factor("L" if self._axes[0].packed else "T")]
+        by_position = [Term(1, (factor,)) for factor in sorted(widths) or plain]
+        terms = list(
+            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else by_position), Term(0)])
+        )
+        if (exact := self._solve(terms, self._data(quantity))) is not None:
+            return exact
+        every_term = self._cost_terms([_PLAIN] * len(self._axes))
+        self._prober.gather(len(every_term) + SPARE_PROBES)
+        if (exact := self._solve(every_term, data := self._data(quantity))) is not None or len(data) <= len(terms):
+            return exact
         matrix = np.array([[seen.table.sum(term) for term in terms] for seen, _ in data], dtype=np.float64)
         values = np.array([value for _, value in data], dtype=np.float64)
         scale = 1 / np.sqrt(np.maximum(values, 1))
@@ -116,8 +139,8 @@ class Fitter:
         return None
 
     def _repeats(self, quantity: Quantity) -> bool:
-        first = self._prober.probes[:1]
-        return all((again := self._prober.again(seen.shape)) and quantity(again) == quantity(seen) for seen in first)
+        again = self._prober.repeated(first := self._prober.smallest[0])
+        return again is not None and quantity(again) == quantity(first)
 
     def _solve(self, terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | None:
         key = (tuple(terms), tuple(data))
@@ -134,7 +157,7 @@ class Fitter:
         if top == 0 or top - 1 not in weights or (top == 2 and len(formula.terms) < 2):
             return formula
         guess = weights[top - 1] / (top * weights[top])
-        for sequence in {factor.sequence for factor in formula.factors}:
+        for sequence in sorted({factor.sequence for factor in formula.factors}):
             offset, stride = strides[sequence]
             shifts = [int(guess)] if guess.denominator == 1 else []
             for shift in dict.fromkeys([*shifts, *(range(-3, 4) if stride > 1 or 0 in weights else ())]):
@@ -150,14 +173,15 @@ class Fitter:
             jumps = list(self._jumps(quantity, sequence))
             if len(jumps) == 2:
                 stride = jumps[1] - jumps[0]
-                if (found := (-jumps[0] % stride, stride)) not in known and len(known) < 12:
+                if (found := (-jumps[0] % stride, stride)) not in known and len(known) < 2 * _MOST_STRIDES:
                     known.append(found)
 
     def _jumps(self, quantity: Quantity, sequence: int) -> Iterator[int]:
         prober = self._prober
 
         def value(length: int) -> int | None:
-            seen = prober.alone((*prober.setup.shortest[:sequence], length, *prober.setup.shortest[sequence + 1 :]))
+            least = prober.setup.shortest
+            seen = prober.if_allowed(prober.alone((*least[:sequence], length, *least[sequence + 1 :])))
             return None if seen is None else quantity(seen)
 
         low, most = prober.setup.shortest[sequence] + 1, prober.widest[sequence]

@@ -1,5 +1,6 @@
 """Counts one re-run."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,19 +8,23 @@ import torch
 from torch import Tensor
 
 from ..capture.hooks import graph
-from ..capture.hooks.call_log import BatchClues
+from ..capture.hooks.call_log import BatchClues, Gradient, Operation
 from ..capture.hooks.installation import Hooks
 from ..capture.hooks.observer import Observer
 from ..capture.hooks.state import ModuleCall
 from ..capture.naming.layers import LayerId, LayerNames
-from ..rerun.axes import Roles
 from ..rerun.errors import CannotRerun
+from ..rerun.hollow import hollow_products
 from ..rerun.runner import ModelRunner, guard, roots_of
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Shapes, Term
 from ..support import torch_internals
 from ..support.guards import ProfilerError, UserCodeError
 from ..support.nesting import first_shape
+from .setups import ProbeSetup
+
+_MACS_A_CALL = 4_000_000  # They take about as long as watching one call does.
+_HOLLOW_MACS_A_CALL = 5 * _MACS_A_CALL  # What remains is the work between the products.
 
 
 @dataclass(eq=False)
@@ -33,6 +38,9 @@ class ProbeCounts:
     outputs: dict[LayerId, tuple[int, ...] | None]
     clues: BatchClues
     opaque: bool  # Its backward can be counted only by running it.
+    operations: dict[Operation, int]
+    gradients: dict[Gradient, int]
+    effort: int  # What it took, in calls: a measure of time that no clock has a part in.
     table: Shapes = field(init=False)
     _sums: dict[Term, int] = field(init=False, default_factory=dict)
 
@@ -68,24 +76,33 @@ class _Probe(Observer):
 
 
 def observe(
-    runner: ModelRunner, names: LayerNames, layout: Roles, shape: BatchShape, backward: bool, keep: bool
+    runner: ModelRunner,
+    names: LayerNames,
+    setup: ProbeSetup,
+    shape: BatchShape,
+    backward: bool = False,
+    keep: bool = False,
 ) -> ProbeCounts:
     """It may raise ``UserCodeError``. Activations are measured and dropped, unless to ``keep`` for backward."""
-    runner.reset()
-    arguments, hooks = arguments_at(runner.sample, layout, shape), Hooks(names)
+    runner.reset(setup.muted)
+    arguments, hooks = arguments_at(runner.sample, setup.layout, shape), Hooks(names)
     probe, call_log = _Probe(hooks, runner, backward and keep), hooks.stack.call_log
     hooks.state.inspect = guard
     try:
         hooks.install(probe)
-        with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
-            output = runner.forward(arguments)
-        counted = backward and _count_backward(hooks, probe, runner, roots_of(output), keep)
+        with hollow_products() if setup.hollow else nullcontext():
+            with torch.autograd.graph.saved_tensors_hooks(probe.save, lambda tensor: tensor):
+                output = runner.forward(arguments)
+            counted = backward and _count_backward(hooks, probe, runner, roots_of(output), keep)
         costs = call_log.backward() if counted else None
     finally:
         hooks.uninstall()
     if hooks.state.failure is not None:
         raise ProfilerError(hooks.state.failure)
-    return ProbeCounts(shape, call_log.forward(), costs, probe.kept_bytes, probe.outputs, call_log.clues, probe.opaque)
+    forward, calls = call_log.forward(), 20 + len(probe.outputs) + sum(call_log.operations.values())
+    effort = calls + sum(forward.values()) // (_HOLLOW_MACS_A_CALL if setup.hollow else _MACS_A_CALL)
+    found = probe.kept_bytes, probe.outputs, call_log.clues, probe.opaque, call_log.operations, call_log.gradients
+    return ProbeCounts(shape, forward, costs, *found, effort)
 
 
 def _count_backward(hooks: Hooks, probe: _Probe, runner: ModelRunner, roots: list[Tensor], may_run: bool) -> bool:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -22,12 +21,12 @@ from ..support.guards import UserCodeError
 from .fidelity import ReferenceProbe
 from .figures import GroupAnalysis
 from .probe import observe
-from .prober import ProbeSetup
+from .setups import ProbeSetup
 
 Prepare = Callable[[Sequence[int], int], Callable[[], object]]
 _LEAST_COVERED = 0.95
 _FURTHEST_WIDTH = 2048
-_REACH_SECONDS = 0.5
+_REACH_EFFORT = 5000
 
 
 @dataclass
@@ -97,18 +96,19 @@ class WholeModel:
         A model may cut its input to a context size, or pad it to whole chunks, which short rows do not show.
         """
         runners = self._rehearsed()
-        width, deadline, took = self.longest, perf_counter() + _REACH_SECONDS, 0.0
-        while width < _FURTHEST_WIDTH and (began := perf_counter()) + 2 * took < deadline:
-            wider = 2 * width + 1
+        width, left, took = self.longest, _REACH_EFFORT, 0
+        while width < _FURTHEST_WIDTH and 2 * took < left:
+            wider, took = 2 * width + 1, 0
             for stage, runner in zip(self._stages, runners, strict=True):
                 shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
                 try:
-                    seen = observe(runner, self._names, stage.setup.layout, shape, False, False)
+                    seen = observe(runner, self._names, stage.setup, shape)
                 except UserCodeError:
                     return width, False
+                took += seen.effort
                 if any(one.total(seen.table) != seen.forward.get(layer, 0) for layer, one in stage.formulas.items()):
                     return width, True
-            width, took = wider, perf_counter() - began
+            width, left = wider, left - took
         return width, False
 
     @contextmanager
@@ -132,9 +132,9 @@ class WholeModel:
         """A watched run shows that the model still does its work, and that it talks to no other rank."""
         layout, shape = stage.setup.layout, stage.reference.shape
         try:
-            stage.reference.check(partial(observe, runner, self._names, layout, shape, False, False))
+            stage.reference.check(partial(observe, runner, self._names, stage.setup, shape))
             if backward:
-                runner.reset()
+                runner.reset(stage.setup.muted)
                 with compiled_code_runs_eagerly():
                     if roots := roots_of(runner.forward(arguments_at(stage.sample, layout, shape))):
                         runner.rehearse_backward(roots)
@@ -150,9 +150,9 @@ class WholeModel:
         for index, (stage, runner) in enumerate(zip(self._stages, runners, strict=True)):
             shape = self._shape(stage, sorted(lengths, reverse=True), width)
             if self.device.type != "cpu" and (index, shape) not in checked:  # Only a watched run checks its indices.
-                observe(runner, self._names, stage.setup.layout, shape, False, False)
+                observe(runner, self._names, stage.setup, shape)
                 checked.add((index, shape))
-            runner.reset()
+            runner.reset(stage.setup.muted)
             runs += [(stage, runner, shape)] * stage.repeats
         made = [arguments_at(stage.sample, stage.setup.layout, shape) for stage, _, shape in runs]
 

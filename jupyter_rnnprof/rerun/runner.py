@@ -13,6 +13,7 @@ from ..support.nesting import rebuild, tensors_in
 from . import serving
 from .errors import CannotRerun
 from .indices import check_indices
+from .muting import Muted, mute
 from .sample import Sample
 
 
@@ -23,11 +24,11 @@ class ModelRunner:
         assert serving.in_child(), "The user's code is never called again in the user's process."
         self.sample = sample
         self._storages: dict[int, StorageWeakRef] = {}
-        self.reset()
 
-    def reset(self) -> None:
+    def reset(self, muted: Muted) -> None:
         serving.still_alive()
         self.model = self.sample.model.private_copy()
+        mute(self.model, muted)
         self._weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._storages = {key: storage for key, storage in self._storages.items() if not storage.expired()}
         self._own = {torch_internals.storage_of(one) for one in (*self.model.parameters(), *self.model.buffers())}

@@ -348,6 +348,22 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [vars(module)[name] for name in names if name in vars(module)]
 
 
+@contextmanager
+def cpu_kernels_replaced(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """In the block, these functions are the CPU's kernels of the aten operators that they are listed under."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name, kernel in kernels.items():
+            with suppress(RuntimeError):  # The user has replaced it already.
+                library.impl(name, kernel, "CPU")
+        yield
+
+
+def real_convolution(x: Tensor, *settings: Any) -> Tensor:
+    """``aten.convolution``, whatever has replaced its kernel."""
+    result: Tensor = torch.ops.aten._convolution(x, *settings, False, False, True, True)
+    return result
+
+
 def uncompile(module: nn.Module) -> None:
     """Undo ``module.compile()`` on a copy, whose compiled function would still call the original."""
     vars(module).pop("_compiled_call_impl", None)

@@ -73,8 +73,7 @@ def counts(run):
 
 @pytest.fixture
 def checked(monkeypatch):
-    """Gives a run's result once its formulas have been tried past 101 steps, however slow the machine is."""
-    monkeypatch.setattr(whole_model, "_REACH_SECONDS", float("inf"))
+    """Gives a run's result once its formulas have been tried past 101 steps."""
     monkeypatch.setattr(whole_model, "_FURTHEST_WIDTH", 101)
     return lambda run: run._session.calibrate(budget=0.01) or run._result
 

@@ -345,7 +345,7 @@ def test_on_an_accelerator_a_bad_index_is_stopped_before_the_kernel(look_up, tmp
     monkeypatch.setattr(
         runner.ModelRunner,
         "reset",
-        lambda self: reset(self) or torch._C._len_torch_dispatch_stack() or Kernels().__enter__(),
+        lambda *args: reset(*args) or torch._C._len_torch_dispatch_stack() or Kernels().__enter__(),
     )
     for on_accelerator in (True, False):
         monkeypatch.setattr(runner, "on_accelerator", lambda tensor, answer=on_accelerator: answer)

@@ -45,10 +45,11 @@ def test_state_in_a_helper_object_does_not_build_up(holder):
     assert by_name(run)["model"].activation_bytes == 2 * ROWS * WIDTH * HIDDEN * 4
 
 
-def test_state_that_builds_up_in_a_global_makes_the_figures_unknown():
+def test_state_that_builds_up_in_a_global_makes_time_and_memory_unknown():
     run = remembered(Remembering(), MEMORY)
-    assert (run.forward.useful_macs, run.what_if().seconds, by_name(run)["model"].activation_bytes) == (None,) * 3
-    assert "other work" in run.notes[0]
+    assert (run.what_if().seconds, by_name(run)["model"].activation_bytes) == (None, None)
+    assert run.forward.useful_macs == USEFUL
+    assert "other work" in run._result.calibration.notes[0]
 
 
 def test_a_model_that_does_other_work_in_the_child_is_not_timed():
