@@ -215,7 +215,9 @@ class Confirmation:
             for (operation, macs, once_a_row), times in entry.gradients:
                 if operation[0] in part and macs:
                     spent[operation] += macs * times
-                    ratios.update([None] if once_a_row else [])
+                    # The first turn of a loop, and the first position of a recurrent layer, cost less than the rest.
+                    even = not once_a_row and operation[2] * times == ran.get(operation)
+                    ratios.update([] if even or operation not in ran else [None])
             if spent.keys() <= ran.keys():
                 ratios.update(Fraction(spent[operation], macs) for operation, macs in ran.items())
             else:  # It was counted as it ran. The gradient of a product is a product of the same size.

@@ -8,7 +8,7 @@ from functools import cached_property
 from ..capture.naming.layers import LayerNames
 from ..rerun import memory
 from ..rerun.axes import SequenceAxis
-from ..rerun.errors import CannotRerun
+from ..rerun.errors import CannotRerun, ChildProblem
 from ..rerun.runner import ModelRunner
 from ..rerun.sample import Sample
 from ..rerun.synthesis import BatchShape
@@ -142,7 +142,7 @@ class Prober:
         except UserCodeError as error:
             # That is no refusal, and nothing may be concluded from it. But no count rests on the sample's own batch.
             if memory.ran_out(error) and shape != self._own_batch:
-                raise CannotRerun("it ran out of memory") from None
+                raise ChildProblem(f"it ran out of memory ({error})") from None
             self.allowance -= min((seen.effort for seen in self.probes), default=0)
             return error
         self._may_be_opaque = seen.opaque

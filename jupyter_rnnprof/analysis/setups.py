@@ -24,6 +24,7 @@ class ProbeSetup:
     shortest: tuple[int, ...]  # Lengths at which it runs, for each sequence.
     one_wide: bool = False  # Its first sequence must stay one position wide, like that of a decoder in a loop.
     pinned: tuple[int, ...] = ()  # The sequences that it refuses to take narrower than they were in the sample.
+    refusal: str = ""  # What it raised then.
     muted: Muted = ()
     hollow: bool = False  # Probes skip the arithmetic of its products.
 
@@ -76,7 +77,7 @@ class SetupSearch:
             free = replace(free, muted=own.muted)
             if own.muted and (found := self._first_accepted(self._setups(free, usual=True))):
                 return found
-            free = replace(free, pinned=self._pinned(free))
+            free = replace(free, pinned=self._pinned(free), refusal=self._problem)
         if found := self._first_accepted(self._setups(free)):
             return found
         raise CannotRerun(f"it fails at other lengths ({self._problem})")

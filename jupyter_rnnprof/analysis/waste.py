@@ -67,7 +67,7 @@ def _probe(analysis: GroupAnalysis, names: LayerNames, progress: Callable[[float
         _add_activations(analysis, prober, fitter, whole, confirmation.knows)
     if pinned := prober.setup.pinned:
         assert analysis.shapes is not None
-        analysis.reference, analysis.obstacle = None, "it takes no narrower batch"
+        analysis.reference, analysis.obstacle = None, f"it takes no narrower batch ({prober.setup.refusal})"
         analysis.one_width = any(len(set(analysis.shapes.widths[:, sequence])) == 1 for sequence in pinned)
     progress(1.0)
     return {

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 from torch import nn
 
 from jupyter_rnnprof.rerun import child
@@ -30,7 +31,7 @@ class Scores(nn.Module):
         if self.in_child is not None and os.getpid() != self.home:
             self.in_child(x)
         states = self.rnn(x)[0]
-        return states @ states.mT
+        return torch.cat([states @ states[:, :1].mT, states @ states[:, 1:].mT], -1)  # One size is no width.
 
 
 def never_fork(monkeypatch):
