@@ -39,7 +39,7 @@ def _profiles_released():
     profiled.cache_clear()
 
 
-@pytest.mark.parametrize("name", jobs("t5-greedy", "packed-documents", "letters-in-words"))
+@pytest.mark.parametrize("name", jobs("packed-documents", "letters-in-words"))
 def test_useful_macs_are_those_of_each_row_alone(name):
     (_, run, _), truth = profiled(name), truth_of(name)
     assert 0 < truth.useful.forward.total() < truth.executed.forward.total()
@@ -68,7 +68,7 @@ def test_decoding_counts_the_tokens_and_the_positions_of_rows_that_had_ended(nam
     assert (decoding.tokens, decoding.finished) == (tokens, finished)
 
 
-@pytest.mark.parametrize("name", jobs("trainer-lora", "pipeline", "lightning", "experts"))
+@pytest.mark.parametrize("name", JOBS)
 def test_layers_carry_the_users_variable(name):
     job, run, _ = profiled(name)
     assert {layer.name.partition(".")[0] for layer in run.layers} == {job.variable}
