@@ -110,6 +110,8 @@ class Bookkeeper(Observer):
                 ledger.timeline.untimed.add(layer)
             else:
                 ledger.timeline.switch(ledger.timeline.switch(layer, call.start))
+        if call.dispatched and not work.extra_flops and not self._stack.covered:
+            ledger.stats_of(layer).extra_flops += ledger.names.frozen_gate_flops(work, self._stack.layer)
         if call.dispatched and layer.scripted:
             ledger.notes.add(NoteKind.TIMING, _SCRIPTED)
         if work.widths:

@@ -331,6 +331,14 @@ def packed_weights(module: nn.Module) -> list[Any]:
     return [value for value in values if type(value) is _C.ScriptObject]
 
 
+def frozen_nodes(module: torch.jit.ScriptModule, kinds: Iterable[str]) -> list[Any]:
+    """The nodes of these kinds in the methods of a frozen module, which unlike any other has no ``training``."""
+    if module._c.hasattr("training"):
+        return []
+    graphs = [module._c._get_method(name).graph for name in module._c._method_names()]
+    return [node for graph in graphs for kind in kinds for node in graph.findAllNodes(kind)]
+
+
 def may_have_weights(module: nn.Module) -> bool:
     """Of its own. A ``DataParallel`` replica holds them as plain tensors, and a quantised layer as opaque objects."""
     hidden = isinstance(module, torch.jit.ScriptModule) or vars(module).get("_is_replica") or packed_weights(module)

@@ -19,13 +19,14 @@ from . import arguments, graph
 from .backward import BackwardCounter
 from .call_log import CallLog
 from .functions import FunctionChecker
-from .handling import Handling
+from .handling import CallPlan, Handling
 from .modes import FunctionMode, OperatorMode
 from .modules import ModuleTracker
 from .observer import Observer, OperatorCall
 from .state import Args, CallStack, HookState, Kwargs, ModuleCall
 
 _PLAIN, _STRIDED = (nn.Parameter, Tensor, type(None)), torch.strided
+_LEFT_OUT = CallPlan(Handling.LIGHT)
 
 
 class MacCounter:
@@ -42,10 +43,13 @@ class MacCounter:
     def before_call(self, call: OperatorCall) -> None:
         if not self._stack.backward_depth:
             with self._state.guard:
-                self._observer.begin_operator(call)
+                if not self._stack.calls and call.plan.handling is not Handling.RANGE and self._stack.is_building():
+                    call.plan = _LEFT_OUT
+                else:
+                    self._observer.begin_operator(call)
 
     def after_call(self, call: OperatorCall) -> None:
-        if self._state.active:
+        if self._state.active and call.plan is not _LEFT_OUT:
             with self._state.guard:
                 self._handle(call)
 
@@ -95,7 +99,7 @@ class MacCounter:
     def unseen(self, name: str) -> None:
         """List work that has no count, unless a rule or a mark covers it."""
         with self._state.guard:
-            if not self._stack.covered and self.backward.phase() is not None:
+            if not self._stack.covered and self.backward.phase() is not None and not self._stack.is_building():
                 self._observer.uncounted(name)
 
     def flush(self) -> None:
@@ -107,6 +111,8 @@ class MacCounter:
 
     def run_backward(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
+        if self._stack.is_building():
+            return self.mode.unwatched(func, args, kwargs)
         return self.backward.run(func, args, kwargs)
 
     def count_module(self, call: ModuleCall, rule: Rule, output: Any) -> None:

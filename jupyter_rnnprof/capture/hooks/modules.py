@@ -43,6 +43,8 @@ class ModuleTracker:
         try:
             if calls and calls[-1].frame is not None:
                 self.drop_dead(inspect.currentframe())
+            if not calls and stack.is_building():
+                return
             layer = self._names.known(module) or self._meet(module)
             if layer is None:
                 return

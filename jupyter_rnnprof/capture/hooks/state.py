@@ -13,6 +13,7 @@ from ...support import torch_internals
 from ...support.guards import OwnCode
 from ..naming.layers import LayerId
 from .call_log import CallLog
+from .construction import Construction
 from .provenance import Provenance
 
 Args = tuple[Any, ...]
@@ -58,6 +59,7 @@ class CallStack:
     def __init__(self) -> None:
         self.calls: list[ModuleCall] = []
         self.call_log = CallLog()  # Where work is counted now.
+        self._construction = Construction()
         self.backward_depth = 0
         self.backward_floor = 0  # How many modules were running when the outermost backward pass began.
         self.thread = threading.get_ident()
@@ -69,6 +71,10 @@ class CallStack:
     @property
     def covered(self) -> bool:
         return bool(self.calls) and (self.calls[-1].covered or self.calls[-1].rule is not None)
+
+    def is_building(self) -> bool:
+        """Whether a model is being built, outside any call. Nothing that runs for that is counted."""
+        return not self.calls and not self.backward_depth and self._construction.is_running()
 
     def is_ours(self) -> bool:
         """Whether the caller is in this run. On CUDA, a checkpoint is recomputed on the autograd engine's thread."""

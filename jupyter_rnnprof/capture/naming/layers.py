@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...rules.recurrent import gate_flops
+from ...rules.work import Work
 from ...support import torch_internals
 from ...support.torch_internals import unwrapped
+from . import frozen
 from .variables import ModelsInScope
 
 _HOLDERS = ("ParameterList", "ParameterDict")
@@ -44,6 +46,8 @@ class LayerNames:
         self._taken: dict[str, tuple[weakref.ref[nn.Module] | None, LayerId]] = {}
         # A weak reference to each storage keeps its address from being used for another.
         self._weights: dict[Any, tuple[Any, list[LayerId]]] = {}
+        self._frozen: dict[Any, tuple[Any, int, int]] = {}  # Likewise, with a position's MACs and DeepSpeed extras.
+        self._sought_frozen = False
 
     def known(self, module: nn.Module) -> LayerId | None:
         entry = self._modules.get(id(module))
@@ -110,6 +114,20 @@ class LayerNames:
                 return current if current in owners else owners[0]
         return None
 
+    def frozen_gate_flops(self, work: Work, current: LayerId | None) -> int:
+        """What the DeepSpeed convention adds to a product, if it is the recurrent one of a frozen layer."""
+        if current is None and not self._sought_frozen:  # No hook announces a method that is called directly.
+            self._sought_frozen = True
+            for _, model in ModelsInScope(self.namespace, self._home).named:
+                for part in model.modules() if hasattr(model, "_modules") else ():
+                    self._index_frozen(part)
+        found = self._frozen.get(_key(work.weights[0])) if self._frozen and work.weights else None
+        return 0 if found is None else work.macs // found[1] * found[2]
+
+    def _index_frozen(self, module: nn.Module) -> None:
+        for weight, flops in frozen.recurrent_weights(module) if isinstance(module, torch.jit.ScriptModule) else ():
+            self._frozen[_key(weight)] = (_pin(weight), weight.numel(), flops)
+
     def _adopt(self, scope: ModelsInScope, wanted: Callable[[nn.Module], bool], but: nn.Module | None = None) -> bool:
         """Name the largest model in scope that has a wanted part. ``but`` is passed over unless the user names it."""
         models: dict[int, tuple[str | None, nn.Module]] = {}
@@ -168,6 +186,7 @@ class LayerNames:
         layer_id.device = tensors[0].device if tensors else None
         layer_id.gates = _gates(own) if layer_id.scripted else None
         self._index_weights(module, layer_id)
+        self._index_frozen(module)
 
     def _index_weights(self, module: nn.Module, layer_id: LayerId) -> None:
         for weight in _own_weights(module):
