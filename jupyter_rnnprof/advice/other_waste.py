@@ -50,19 +50,19 @@ def _of_generation(decoding: Decoding) -> str:
     if whole.padding_macs is None or ended is None:
         return "The waste of this generation is not known in full, for the reason below."
     if not whole.padding_macs:
-        return "This generation wastes nothing: no prompt is padded, and no row ends before the others."
+        return "This generation wastes nothing: no input is padded, and no row ends before the others."
     ended = min(ended, whole.padding_macs)
     prompts = whole.padding_macs - ended
     causes = [
         f"{percent(macs / whole.macs)} {cause}"
-        for macs, cause in sorted([(prompts, "on padded prompts"), (ended, "on rows that had ended")], reverse=True)
+        for macs, cause in sorted([(prompts, "on padded inputs"), (ended, "on rows that had ended")], reverse=True)
         if macs
     ]
     start = f"Of its FLOPs, this generation spent {' and '.join(causes)}."
     if whole.padding_macs <= LITTLE_WASTE * whole.macs:
         return f"{start} That leaves little to gain."
     if prompts >= ended:
-        return f"{start} Sort the prompts by length before batching them."
+        return f"{start} Sort the inputs by length before batching them."
     return (
         f"{start} Batch prompts whose answers are alike in length, or replace rows as they end (continuous batching)."
     )
