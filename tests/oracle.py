@@ -35,6 +35,8 @@ def primitive_macs(name, args, result):
     if name in FIRST_FACTOR:
         left, right = args[FIRST_FACTOR[name] :][:2]
         return left.numel() * (right.size(-1) if right.dim() > 1 else 1)
+    if name == "_grouped_mm":  # Each row of the left meets one of the right's matrices, or part of its only one.
+        return args[0].numel() * args[1].size(-1)
     if name in ("convolution", "_convolution"):
         source, kernel, transposed = args[0], args[1], args[6]
         return (source if transposed else result).numel() * kernel[0].numel()

@@ -16,6 +16,10 @@ _TRAINED = (
     "{} was trained on tokens that it chose itself, and only the loss knows where each row's target ends. "
     "Pass the target to the module that holds the loop, and the waste is counted."
 )
+_DRAFTS = (
+    "A model checked several drafted tokens at a time, as in speculative decoding. Nothing shows which it kept, so "
+    "there are no figures for prefill, decoding or tokens a second."
+)
 
 
 def forget_assumed_ends(ledger: Ledger) -> None:
@@ -30,6 +34,9 @@ def forget_assumed_ends(ledger: Ledger) -> None:
 
 def decoding_of(ledger: Ledger, analyses: list[GroupAnalysis]) -> Decoding | None:
     if not (loops := ledger.generations):
+        return None
+    if ledger.checks_drafts:
+        ledger.notes.add(NoteKind.EVIDENCE, _DRAFTS)
         return None
     later = [analysis for analysis in analyses if analysis.group.turns and not analysis.group.entries[0].prefill]
     known = all(entry.axes and entry.axes[0].lengths for analysis in later for entry in analysis.group.entries)

@@ -5,12 +5,13 @@ Where a layer has several readings in a call, those that fit the most calls stan
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import islice, product
 from math import prod
+from os.path import commonprefix
 
 import numpy as np
 
@@ -87,7 +88,7 @@ class _LikeCalls:
         ran = [work for work in works if work.times]
         scales = [self._scales(work) for work in ran]
         if not all(scales):
-            ran = _joined(ran)
+            ran = _joined(ran, self._scales)
             scales = [self._scales(work) if work.times else self._routed(work, works) for work in ran]
         found = list(islice(product(*scales), _MOST_READINGS + 1))
         if len(found) > _MOST_READINGS:
@@ -122,8 +123,9 @@ class _LikeCalls:
         assert isinstance(positions, int)
         counts = sorted(extent for work in works if isinstance(extent := work.operation[1], int))
         even = all(count % rows == 0 for count in counts) if rows > 1 else len(set(np.diff(counts))) == 1
-        scales = [] if even and len(counts) > 2 and not self._one_turn else self.sizes.routed(positions)
-        return [scale for scale in scales if positions <= _MOST_EXPERTS_A_POSITION * scale.size]
+        experts = commonprefix([work.operation[0].name for work in works])  # noqa: RUF071 - of names, not paths
+        scales = [] if even and len(counts) > 2 and not self._one_turn else self.sizes.routed(positions, experts)
+        return [scale for scale in scales if max(counts[-1], positions / _MOST_EXPERTS_A_POSITION) <= scale.size]
 
     def _reading(self, works: list[_Runs], scales: Iterable[Scale], opaque: int) -> _Reading:
         forward: dict[tuple[int, Term], Weight] = {}
@@ -194,7 +196,7 @@ def _is_full(axis: SequenceAxis) -> bool:
     return axis.lengths is not None and min(axis.lengths) == axis.width and not axis.documents
 
 
-def _joined(works: list[_Runs]) -> list[_Runs]:
+def _joined(works: list[_Runs], fits: Callable[[_Runs], object]) -> list[_Runs]:
     """Those that spend the same on each of differing numbers of positions become one, whose ``times`` is 0."""
     alike: dict[object, list[_Runs]] = {}
     for work in works:
@@ -202,7 +204,7 @@ def _joined(works: list[_Runs]) -> list[_Runs]:
         alike.setdefault(Fraction(macs, extent) if isinstance(extent, int) else id(work), []).append(work)
     found = []
     for parts in alike.values():
-        if len(parts) == 1:
+        if len(parts) == 1 and (parts[0].times == 1 or not isinstance(parts[0].operation[1], int) or fits(parts[0])):
             found += parts
             continue
         positions = sum(extent * part.times for part in parts if isinstance(extent := part.operation[1], int))

@@ -5,7 +5,7 @@ length in that place. A size may equal several widths, so every reading is given
 """
 
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import combinations, product, takewhile
 from math import prod
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class CallSizes:
     """``one_turn`` says that the call is one turn of a loop, and so holds no loop over positions."""
 
     def __init__(self, operations: Operations, axes: tuple[SequenceAxis, ...], one_turn: bool) -> None:
-        self._axes, self._one_turn = sequences_of(axes), one_turn
+        self._operations, self._axes, self._one_turn = operations, sequences_of(axes), one_turn
         self._families: dict[int, int] = {}  # By their rows.
         self._factors: dict[tuple[int, int], list[Factor]] = {}  # By the rows and the width that they give.
         for sequence, axis in enumerate(self._axes):
@@ -61,7 +61,9 @@ class CallSizes:
         layer, extent, _ = operation
         if extent is None or isinstance(extent, Packed):
             return []
-        if isinstance(extent, Grid):
+        if isinstance(extent, Grid) and not extent.sizes:
+            found = self.routed(extent.count, layer.name)
+        elif isinstance(extent, Grid):
             found = list(self._of_grid(extent)) or list(self._of_grouped_queries(extent))
         elif layer.kind in _TAKEN_APART and self._axes and self._axes[0].packed and extent <= self._axes[0].rows:
             return [self.real_positions(0)]
@@ -69,9 +71,7 @@ class CallSizes:
             found = list(self._of_positions(extent))
         if layer.cell or any(times % turns == 0 for turns in self._loops):
             found = [looped for scale in found for looped in self._looped(scale, times, layer.cell, self._loops)]
-        elif (
-            times > 2 and not self._one_turn
-        ):  # It is a shared layer or a loop over positions, and nothing tells which.
+        elif times > 2 and not self._one_turn:  # A shared layer or a loop over positions, and nothing tells which.
             found += [looped for scale in found for looped in self._looped(scale, times, False, {times})]
         return list(dict.fromkeys(found))
 
@@ -79,8 +79,13 @@ class CallSizes:
         axis = self._axes[sequence]
         return Scale(self._families[axis.rows], Term(1, (Factor("L", sequence),)), sum(axis.lengths or ()))
 
-    def routed(self, positions: int) -> list[Scale]:
-        """For work that every position had the same number of shares in, as a router gives it to experts."""
+    def routed(self, positions: int, experts: str) -> list[Scale]:
+        """For work that every position had the same number of shares in, by layers whose names start so.
+
+        The operator before theirs is the router, which shows whose positions they were.
+        """
+        earlier = takewhile(lambda pair: not pair[0][0].name.startswith(experts), self._operations)
+        router = [None, *(extent for (_, extent, macs), _ in earlier if macs)][-1]
         found = [
             Scale(self._families[rows], Term(1, (factor,)), rows * width)
             for (rows, width), factors in self._factors.items()
@@ -88,6 +93,7 @@ class CallSizes:
             if factor.size == "T" and width and positions % (rows * width) == 0
         ]
         real = (self.real_positions(sequence) for sequence in range(len(self._axes)))
+        found = [scale for scale in found if scale.size == router] or found
         return found or [scale for scale in real if scale.size and positions % scale.size == 0]
 
     def _learn(self, rows: int, width: int, factor: Factor) -> None:
@@ -109,14 +115,11 @@ class CallSizes:
             for factors in self._choices(rows, positions // rows) if positions % rows == 0 else ():
                 matched.update(factor.sequence for factor in factors)
                 yield Scale(family, Term(1, factors), positions)
-        for sequence in () if matched and self._one_turn else range(len(self._axes)):
+        for sequence in () if self._one_turn else range(len(self._axes)):
             if sequence not in matched and (real := self.real_positions(sequence)).size == positions:
                 yield real
 
     def _of_grid(self, grid: Grid) -> Iterator[Scale]:
-        if not grid.sizes:
-            yield from self.routed(grid.count)
-            return
         fitting = [rows for rows in self._families if grid.count % rows == 0]
         # The words of a batch are a multiple of its rows too. With a count of 1, the rows share the work.
         for rows in [max(fitting)] if fitting else list(self._families) * (grid.count == 1):

@@ -33,8 +33,9 @@ def first_two(name: Name, before: Shape, now: Shape) -> tuple[Feedback, Feedback
         if second[1] in (1, first[1] + 1)
     ]
     same_rows = (pair for pair in pairs if pair[0].rows == pair[1].rows)
-    # A beam search may start from one row.
-    return next(same_rows, None) or next((pair for pair in pairs if len(before) == len(now) == 2), None)
+    # A beam search may start from one row, and a loop may drop the rows that end.
+    other_rows = (pair for pair in pairs if len(before) == len(now) == 2 and (pair[0].time_axis or pair[0].rows == 1))
+    return next(same_rows, None) or next(other_rows, None)
 
 
 def _readings(shape: Shape, time_axis: int, rows: int = 0) -> list[tuple[int, int]]:

@@ -21,6 +21,7 @@ from ..hooks.state import Args, Kwargs
 from ..ledger.generations import GENERATED, Moment
 from ..ledger.ledger import Ledger, LooseWork
 from ..naming.layers import LayerId
+from ..padding.caches import cache_tensor, is_filled
 from ..padding.claims import PaddingEvidence
 from ..padding.lineage import Lineage
 from . import turn_axes
@@ -40,6 +41,7 @@ class CallInputs:
 
     tensors: list[Tensor]
     tokens: dict[Name, Tensor]
+    named: list[tuple[Name, Any]]
 
     @classmethod
     def of(cls, args: Args, kwargs: Kwargs) -> "CallInputs":
@@ -48,7 +50,11 @@ class CallInputs:
         tensors = [(name, value) for name, value in named if isinstance(value, Tensor) and not value.is_nested]
         tokens = {name: one for name, one in tensors if one.dtype in _TOKEN_TYPES and one.dim() <= 2 and one.numel()}
         inner = (one for _, value in named if type(value) is tuple for one in value[:8] if isinstance(one, Tensor))
-        return cls([*(tensor for _, tensor in tensors), *inner], tokens)
+        return cls([*(tensor for _, tensor in tensors), *inner], tokens, named)
+
+    def has_cache(self) -> bool:
+        cached = (cache_tensor(str(name), value, first=name == 0) for name, value in self.named if value is not None)
+        return any(tensor is not None and is_filled(tensor) for tensor in cached)
 
 
 @dataclass(slots=True)
@@ -60,6 +66,7 @@ class _PastCall:
     call_log: CallLog
     began: Moment
     tokens: dict[Name, Shape]
+    embedded: Shape | None  # The rows and width of its first tensor of vectors.
     origins: list[tuple[int, SequenceAxis | None]]  # Of each tensor, the call and the batch that it came from.
     loose: LooseWork  # As it stood before the call.
     evidence: list[SequenceAxis] = field(default_factory=list)
@@ -77,6 +84,7 @@ class LoopFinder:
         self._past: deque[_PastCall] = deque(maxlen=_MOST_REMEMBERED)
         self._latest: dict[LayerId, _PastCall] = {}
         self._number = 0
+        self._given_drafts = False  # The running call goes on from a cache with several tokens that a model chose.
         self._read: ReadOut | None = None
         self._inner: InnerLoop | None = None
         self.loop: OuterLoop | None = None
@@ -84,6 +92,8 @@ class LoopFinder:
     def turn_of(self, layer: LayerId, inputs: CallInputs) -> CallLog | None:
         """The log of the turn that the call belongs to, if any."""
         self._number += 1
+        several = (one for one in inputs.tokens.values() if one.dim() == 2 and one.size(1) > 1)
+        self._given_drafts = any(self._descends(one, 0) for one in several) and inputs.has_cache()
         if (loop := self.loop) is None:
             self._start(layer, inputs)
         elif layer is loop.layer and (feedback := self._next(loop.feedback, inputs, loop.turn_call)):
@@ -100,7 +110,8 @@ class LoopFinder:
         self._ledger, self._inner, lineage = ledger, None, self._lineage
         tokens = {name: tuple(tensor.shape) for name, tensor in inputs.tokens.items()}
         origins = [(lineage.call_of(tensor), lineage.of(tensor)) for tensor in inputs.tensors]
-        call = _PastCall(self._number, layer, call_log, ledger.moment(), tokens, origins, ledger.loose_work())
+        embedded = next((one.shape[:2] for one in inputs.tensors if one.dim() == 3 and one.is_floating_point()), None)
+        call = _PastCall(self._number, layer, call_log, ledger.moment(), tokens, embedded, origins, ledger.loose_work())
         self._past.append(call)
         self._latest[layer] = call
 
@@ -124,8 +135,11 @@ class LoopFinder:
         return True
 
     def end_call(self, output: Any) -> None:
-        for tensor in tensors_in(output, depth=2):
+        outputs = list(tensors_in(output, depth=2))
+        for tensor in outputs:
             self._lineage.note(tensor, call=self._number)
+        if self._given_drafts and self._ledger is not None and outputs and _scores_several(outputs[0]):
+            self._ledger.checks_drafts = True
         if self.loop is not None and self._ledger is not None:
             self.loop.ended, self.loop.failed = self._ledger.moment(), output is None
 
@@ -189,20 +203,23 @@ class LoopFinder:
         self._forget()
 
     def _leading_to(self, turn: list[_PastCall]) -> Iterator[_PastCall]:
-        """The earlier calls whose outputs the turn read, and those of the same model in its step. The latest first."""
+        """The earlier calls whose outputs or cache the turn read, and its model's in its step. The latest first."""
         wanted, root = {number for call in turn for number, _ in call.origins}, _root(turn[0].layer)
-        step = turn[0].call_log.step
+        step, cached = turn[0].call_log.step, turn[0].has_cache
         for call in reversed(self._past):
             related = _root(call.layer) is root and step is not None and call.call_log.step is step
-            if call.number < turn[0].number and (call.number in wanted or related):
+            filled = cached and call.layer is turn[0].layer
+            if call.number < turn[0].number and (call.number in wanted or related or filled):
+                cached = call.has_cache if filled else cached
                 wanted.update(number for number, _ in call.origins)
                 yield call
 
     def _tokens_come_back(self, earlier: _PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
         pairs = (
-            first_two(name, earlier.tokens[name], tuple(tensor.shape))
+            first_two(name, before, tuple(tensor.shape))
             for name, tensor in inputs.tokens.items()
-            if name in earlier.tokens and self._descends(tensor, earlier.number)
+            if (before := earlier.tokens.get(name, earlier.embedded)) is not None
+            and self._descends(tensor, earlier.number)
         )
         return min(filter(None, pairs), key=lambda pair: pair[1].width, default=None)  # A mask grows beside the tokens.
 
@@ -244,6 +261,11 @@ def _whole_numbers(value: Any) -> list[int]:
     return items if all(type(item) is int for item in items) else []
 
 
+def _scores_several(output: Tensor) -> bool:
+    with torch_internals.functions_off():
+        return output.dim() == 3 and not output.is_nested and output.size(1) > 1
+
+
 def _root(layer: LayerId) -> LayerId:
     return layer if layer.parent is None else _root(layer.parent)
 
@@ -253,7 +275,8 @@ def _sequences(turn: list[_PastCall], first: Feedback) -> tuple[SequenceAxis, li
     call, rows, width = turn[0], first.rows, first.width
     read = [axis for each in turn for axis in each.evidence if axis.rows == rows]
     inherited = [axis for each in turn for _, axis in each.origins if axis is not None and axis.rows == rows]
-    own = [axis for axis in call.evidence if (axis.rows, axis.width) == (rows, width) and not axis.computed]
+    embedded = first.name is not None and first.name not in call.tokens
+    own = [one for one in call.evidence if (one.rows, one.width) == (rows, width) and (embedded or not one.computed)]
     prompt = min(own, key=lambda axis: axis.name != first.name, default=SequenceAxis(rows, width))
     memory = [
         replace(axis, computed=axis.computed or any(other.width == axis.width for other in inherited))

@@ -79,14 +79,12 @@ class OuterLoop:
         if ends.source is None:
             self._ledger.notes.add(NoteKind.EVIDENCE, _UNSEEN_ENDS.format(self.layer.name))
         prompt, memory = self.first.prompt, self.first.memory
-        keys = (
-            [] if memory else turn_axes.windows([_operations(one) for one in turns[-2:]], prompt.width + len(turns) - 1)
-        )
+        keys = [] if memory else turn_axes.windows(list(map(_operations, turns)), prompt.width + len(turns) - 1)
         fed = []
         for number, turn in enumerate(turns):
             count, width = turn.feedback.rows, turn.feedback.width
             own = RowEnds((len(turns),) * count, ends.source) if regrouped or count != rows else ends
-            fed.append(turn_axes.fed(own, number, count))
+            fed.append(replace(turn_axes.fed(own, number, count), computed=not number and width > 1))
             others = [turn_axes.context(prompt, number, width if width > 1 else None), *memory]
             others += [replace(turn_axes.context(prompt, number, size), computed=True) for size in keys]
             turn.call_log.group.change(turn.call_log.entry, axes=turn_axes.axes_of(fed[-1], others, not number))

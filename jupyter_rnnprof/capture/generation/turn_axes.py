@@ -33,7 +33,7 @@ def context(prompt: SequenceAxis, turn: int, most: int | None = None) -> Sequenc
 def axes_of(new: SequenceAxis, others: Iterable[SequenceAxis], counted: bool = False) -> tuple[SequenceAxis, ...]:
     """Only in the first turn are the positions of the others ``counted``, and then in place of the new ones."""
     axes = [_alive(axis, new) if counted else replace(_alive(axis, new), computed=True) for axis in others]
-    return replace(new, computed=any(not axis.computed for axis in axes[:1])), *axes
+    return replace(new, computed=new.computed or any(not axis.computed for axis in axes[:1])), *axes
 
 
 def _alive(axis: SequenceAxis, new: SequenceAxis) -> SequenceAxis:
@@ -55,8 +55,18 @@ def distinct(axes: Iterable[SequenceAxis]) -> list[SequenceAxis]:
     return [axis for axis in found.values() if axis.lengths or axis.width not in known]
 
 
-def windows(last_turns: Sequence[Operations], width: int) -> list[int]:
-    """The sizes at which an attention kernel's keys stopped growing, while the context went on to ``width``."""
-    grids = [[extent for (_, extent, _), _ in turn if isinstance(extent, Grid)] for turn in last_turns]
-    keys = [{grid.sizes[1] for grid in turn if len(grid.sizes) == 2 and not grid.features} for turn in grids]
+def windows(turns: Sequence[Operations], width: int) -> list[int]:
+    """The sizes at which attention's keys stopped growing, while the context went on to ``width``.
+
+    A product does not tell its keys from its features, but the first turn had the same features.
+    """
+    first, *last = (
+        [extent for (_, extent, _), _ in turn if isinstance(extent, Grid) and not extent.strides]
+        for turn in (turns[0], *turns[-2:])
+    )
+    features = {size for grid in first for size in grid.sizes}
+    keys = [
+        {size for grid in turn for size in (set(grid.sizes) - features if grid.features else grid.sizes[1:2])}
+        for turn in last
+    ]
     return sorted(size for size in set.intersection(*keys) if 1 < size < width)

@@ -55,6 +55,7 @@ class Ledger:
         self.groups: dict[Any, CallGroup] = {}
         self.steps: list[StepLog] = []
         self.generations: list[Generation] = []
+        self.checks_drafts = False  # As speculative decoding does, so that turns do not count tokens.
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.notes, self.uncounted = NoteLog(), Counter[str]()
         allowance = Allowance()

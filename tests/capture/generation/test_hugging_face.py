@@ -17,14 +17,21 @@ DECODER = {
     "num_key_value_heads": 2,
     "num_hidden_layers": 2,
 }
+T5 = {"d_model": 16, "d_kv": 5, "d_ff": 24, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+SWITCH = {"num_experts": 3, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_decoder_layers": 2}
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS)),
     "eager llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER, **TOKENS, attn_implementation="eager")),
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=16, n_head=2, n_layer=1, **TOKENS)),
     "sliding window": lambda: hf.MistralForCausalLM(hf.MistralConfig(**DECODER, **TOKENS, sliding_window=11)),
-    "t5": lambda: hf.T5ForConditionalGeneration(
-        hf.T5Config(d_model=16, d_kv=5, d_ff=24, num_layers=1, num_heads=2, decoder_start_token_id=0, **TOKENS)
+    "eager sliding window": lambda: hf.Gemma2ForCausalLM(
+        hf.Gemma2Config(**DECODER, **TOKENS, head_dim=4, sliding_window=7, attn_implementation="eager")
     ),
+    "grouped experts": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, **TOKENS, num_local_experts=4)),
+    "expert modules": lambda: hf.SwitchTransformersForConditionalGeneration(
+        hf.SwitchTransformersConfig(**T5 | {"num_layers": 2}, **TOKENS, **SWITCH)
+    ),
+    "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5, **TOKENS)),
 }
 
 
@@ -72,7 +79,7 @@ def test_useful_work_is_that_of_each_prompt_alone(name, options):
     assert decoding.prefill.macs + decoding.decode.macs == run.forward.macs
     assert decoding.prefill.useful_macs + decoding.decode.useful_macs == useful
     assert len(run._result.steps) == 1
-    assert not run.notes
+    assert all("experts" in note for note in run.notes)
     if "num_beams" not in options:
         copies = options.get("num_return_sequences", 1)
         assert (decoding.tokens, decoding.finished) == (copies * sum(ends), copies * (3 * 7 - sum(ends)))
@@ -104,6 +111,44 @@ def test_a_cache_of_fixed_size_is_exact_only_for_prompts_of_one_length():
         with rp.profile(rerun=False) as run:
             generate(model, batch, ends, **options)
         assert run.forward.useful_macs == expected
+
+
+def test_layers_that_work_on_more_positions_than_there_are_are_not_experts():
+    model = hf.RwkvForCausalLM(hf.RwkvConfig(hidden_size=16, num_hidden_layers=2, **TOKENS)).eval()
+    prompts, useful = batch_and_truth(model, (2, 7, 5))  # A batch's state is broadcast over its rows once more.
+    with rp.profile(rerun=False) as run:
+        generate(model, prompts, (2, 7, 5))
+    assert run.forward.useful_macs in (None, useful)
+
+
+def test_prompts_may_be_given_as_embeddings():
+    model, prompts = MODELS["llama"]().eval(), ids(PROMPTS, left=True)
+
+    def from_embeddings(batch):
+        embedded = model.model.embed_tokens(batch)
+        model.generate(inputs_embeds=embedded, attention_mask=(batch != 0).long(), min_new_tokens=4, max_new_tokens=4)
+
+    useful = oracle.count_alone(model, from_embeddings, [row[row != 0][None] for row in prompts]).forward.total()
+    with rp.profile(rerun=False) as run:
+        from_embeddings(prompts)
+    assert (run.forward.useful_macs, run.decoding.tokens) == (useful, 12)
+    assert run.padding_share == pytest.approx(8 / (27 + 9))
+
+
+def test_a_prefill_in_chunks_is_all_prefill():
+    with rp.profile(rerun=False) as run:
+        generate(MODELS["llama"]().eval(), ids(PROMPTS, left=True), (2, 3, 3), prefill_chunk_size=4)
+    assert run.decoding.prefill.macs + run.decoding.decode.macs == run.forward.macs
+
+
+@pytest.mark.parametrize("drafts", ["assistant_model", "prompt_lookup_num_tokens"])
+def test_tokens_are_unknown_where_drafts_are_checked_several_at_a_time(drafts):
+    model, prompt = MODELS["llama"]().eval(), torch.tensor([[5, 6, 7] * 3])
+    options = {drafts: MODELS["gpt2"]().eval() if drafts == "assistant_model" else 3}
+    with rp.profile(rerun=False) as run:
+        model.generate(prompt, max_new_tokens=30, suppress_tokens=[*range(5), *range(7, WORDS)], **options)
+    assert run.decoding is None
+    assert run.forward.waste == 0
 
 
 def test_generate_inside_a_module_is_cut_into_turns():
