@@ -61,6 +61,8 @@ class LayerNames:
         kind = _kind(module)
         fallback = f"{caller.name}.{kind}" if caller else kind
         trivial = not module._modules and not module._parameters
+        if trivial and caller is not None and caller.kind == kind and self._taken[caller.name][0] is None:
+            fallback = caller.name  # Wrappers of one class around each other, as stacked decorators make.
         # Such as nn.ReLU()(x), a new object at every call.
         if trivial and self._taken.get(fallback, (True,))[0] is None:
             return self._taken[fallback][1]

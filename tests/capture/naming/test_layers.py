@@ -92,3 +92,13 @@ def test_a_cell_with_no_model_has_no_layers_and_no_waste():
     with rp.profile() as run:
         torch.ones(3).sum()
     assert (run.layers, run.forward.macs, run.forward.useful_macs) == ((), 0, None)
+
+
+def test_nameless_wrappers_around_each_other_are_one_layer():
+    class Call(nn.Module):
+        def forward(self, x, depth):
+            return Call()(x, depth - 1) if depth else x @ x.T
+
+    with rp.profile(rerun=False) as run:
+        Call()(torch.ones(2, 3), 3)
+    assert [(layer.name, layer.total_macs) for layer in run.layers] == [("Call", 2 * 3 * 2)]
