@@ -310,7 +310,9 @@ def _formula(readings: set[Terms] | set[Terms | None], sequences: int) -> Formul
     for (sequence, term), weight in terms:
         if sequence or weight % 1 or any(factor.sequence >= sequences for factor in term.factors):
             return None
-    ordered = sorted(terms, key=lambda pair: (not pair[0][1].factors, len(pair[0][1].factors), pair[0][1].factors))
+    ordered = sorted(
+        terms, key=lambda pair: (not pair[0][1].factors, len(pair[0][1].factors), pair[0][1].factors, -pair[0][1].rows)
+    )
     return Formula(tuple((Fraction(weight), term) for (_, term), weight in ordered if weight))
 
 

@@ -65,6 +65,7 @@ class CallSizes:
             found = self.routed(extent.count, layer.name)
         elif isinstance(extent, Grid):
             found = list(self._of_grid(extent)) or list(self._of_grouped_queries(extent))
+            found += [once for scale in found for once in self._once_a_row(scale, times)]
         elif layer.kind in _TAKEN_APART and self._axes and self._axes[0].packed and extent <= self._axes[0].rows:
             return [self.real_positions(0)]
         else:
@@ -134,6 +135,11 @@ class CallSizes:
             for scale in self._of_grid(grid._replace(features=grid.features + 1)):
                 if any(self._axes[factor.sequence].width > 1 for factor in scale.term.factors):
                     yield scale
+
+    def _once_a_row(self, scale: Scale, times: int) -> Iterator[Scale]:
+        """Work with no axis for the rows is shared by them, unless a loop gave each row its turn."""
+        if not scale.term.rows and (rows := self._axes[scale.sequence].rows) > 1 and times % rows == 0:
+            yield Scale(scale.sequence, Term(1, scale.term.factors), scale.size * rows)
 
     def _looped(self, scale: Scale, times: int, cell: bool, loops: set[int]) -> Iterator[Scale]:
         """A cell may serve several directions or layers, and any operation may run several times a turn."""

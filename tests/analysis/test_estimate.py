@@ -1,0 +1,79 @@
+"""Useful MACs from operators' sizes alone, with no probe: right or unknown."""
+
+import pytest
+import torch
+from torch import nn
+
+import jupyter_rnnprof as rp
+from tests import oracle
+from tests.cases.counts import CASES
+from tests.profiling import FEATURES, LENGTHS, floats, is_real
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_no_closed_form_is_contradicted_and_most_are_found():
+    found = {}
+    for case in CASES:
+        if case.useful_macs is not None:
+            model, args = case.build()
+            with rp.profile(rerun=False) as run:
+                model(*args)
+            assert run.forward.useful_macs in (None, case.useful_macs), case.name
+            found[case.name] = run.forward.useful_macs is not None
+    assert sum(found.values()) >= len(found) - 2, found
+
+
+class Layers(nn.Module):
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+        self.mix = nn.Linear(FEATURES, FEATURES)
+        self.down = nn.Conv1d(FEATURES, FEATURES, 3, stride=2, padding=1)
+        self.cell = nn.GRUCell(FEATURES, FEATURES)
+        self.attend = nn.MultiheadAttention(FEATURES, 2, batch_first=True)
+        self.experts = nn.ModuleList(nn.Linear(FEATURES, FEATURES) for _ in range(3))
+        self.router = nn.Linear(FEATURES, 3)
+
+    def forward(self, x, mask):
+        return self.work(self, self.mix(x), mask)
+
+
+def cell_loop(model, x, _):
+    state = None
+    for position in x.unbind(1):
+        state = model.cell(position, state)
+    return state
+
+
+def routed(model, x, _):
+    x = x.flatten(0, 1)
+    choices = model.router(x).argmax(1)
+    return torch.cat([expert(x[choices == number]) for number, expert in enumerate(model.experts)])
+
+
+WORK = {
+    "strides": (True, lambda model, x, _: model.mix(model.down(x.mT).mT)),
+    "attention": (True, lambda model, x, mask: model.attend(x, x, x, key_padding_mask=~mask)[0]),
+    "a pooled head": (True, lambda model, x, _: model.router(x.mean(1))),
+    "real positions only": (True, lambda model, x, mask: model.router(x[mask])),
+    "a cell loop": (True, cell_loop),
+    "experts": (True, routed),
+    "a loop over rows": (False, lambda _, x, __: torch.stack([row @ row.T for row in x])),
+}
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_useful_work_is_that_of_each_row_alone(name):
+    known, work = WORK[name]
+    model, x = Layers(work), floats()
+
+    def train(batch):
+        model(*batch).sum().backward()
+
+    rows = [(row[None, :n], is_real((n,), n)) for row, n in zip(x, LENGTHS, strict=True)]
+    alone = oracle.count_alone(model, train, rows)
+    with rp.profile(rerun=False) as run:
+        train((x, is_real()))
+    truth = alone.forward.total(), alone.backward.total()
+    assert (run.forward.useful_macs, run.backward.useful_macs) == (truth if known else (None, None))
