@@ -32,7 +32,7 @@ from .figures import GroupAnalysis, LayerAnalysis
 from .layers import build_layers
 from .phases import is_training, phases_of
 from .times import steps_of, timing_of
-from .unpadded import explain_unpadded
+from .unpadded import explain_unpadded, note_unknown_lengths
 from .waste import analyse
 from .whole_model import WholeModel
 
@@ -58,6 +58,7 @@ def assemble(
     explain_unpadded(groups, ledger.fills)
     forget_assumed_ends(ledger)
     analyses = _probed(groups, ledger, child, progress) if child else list(map(estimate, groups))
+    note_unknown_lengths(ledger, analyses)
     training, main = _main_mode(analyses)
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)

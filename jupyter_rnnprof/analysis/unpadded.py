@@ -1,32 +1,55 @@
-"""Tells batches that had no padding from those whose padding nothing revealed."""
+"""Tells batches that had no padding from those whose padding nothing revealed, and says what those need."""
 
+from collections import Counter
 from dataclasses import replace
 
 from ..capture.ledger.groups import CallGroup
+from ..capture.ledger.ledger import Ledger
 from ..capture.naming.layers import LayerId
 from ..capture.padding.claims import Axes
 from ..rerun.axes import SequenceAxis
+from ..results.notes import NoteKind
+from ..support.formatting import plural
+from .figures import GroupAnalysis
 
 
 def explain_unpadded(groups: list[CallGroup], fills: dict[LayerId, dict[str, tuple[int, Axes]]]) -> None:
-    """Where a constant tail showed the padding of some batches, like batches with no such tail had no padding."""
+    """Where a constant tail showed an argument's padding in some batches, those with no such tail had none."""
+    padded = {(one.model, axis.name): axis for one in groups for axis in one.entries[0].axes if axis.from_tail}
     for group in groups:
-        if group.model is None or group.sample is None or any(entry.edges is None for entry in group.entries):
+        if group.model is None or group.sample is None:
             continue
-        siblings = (other for other in groups if other.model is group.model and other is not group)
-        like = next(
-            (
-                s.entries[0].axes[0]
-                for s in siblings
-                if s.signature[0] == group.signature[0] and s.entries[0].axes[0].from_tail
-            ),
-            None,
-        )
-        pad_ids = {fill for fill, _ in fills.get(group.model, {}).values()}
-        if like is not None and not any(pad_ids & (entry.edges or set()) for entry in group.entries):
-            group.entries = [replace(entry, axes=(_full(entry.axes[0], like),)) for entry in group.entries]
-            group.sample.axes = (_full(group.sample.axes[0], like),)
+        for index, axis in enumerate(group.entries[0].axes):
+            like = padded.get((group.model, axis.name))
+            if axis.lengths is not None or like is None:
+                continue
+            pad_id = fills.get(group.model, {}).get(axis.name, (None,))[0]
+            edges = [entry.axes[index].edges for entry in group.entries]
+            if all(each is not None and pad_id not in each for each in edges):
+                group.entries = [replace(entry, axes=_filled(entry.axes, index, like)) for entry in group.entries]
+                group.sample.axes = _filled(group.sample.axes, index, like)
 
 
-def _full(axis: SequenceAxis, like: SequenceAxis) -> SequenceAxis:
-    return replace(axis, lengths=(axis.width,) * axis.rows, source=like.source, side=like.side)
+def _filled(axes: tuple[SequenceAxis, ...], index: int, like: SequenceAxis) -> tuple[SequenceAxis, ...]:
+    axis = axes[index]
+    full = replace(axis, lengths=(axis.width,) * axis.rows, source=like.source, side=like.side)
+    return *axes[:index], full, *axes[index + 1 :]
+
+
+def note_unknown_lengths(ledger: Ledger, analyses: list[GroupAnalysis]) -> None:
+    """For each argument whose lengths the waste needs and nothing revealed: why, and what to pass."""
+    if any(note.kind is NoteKind.GIVEN_LENGTHS for note in ledger.notes):
+        return  # That one says why those that were passed did not serve.
+    calls: Counter[tuple[str, str]] = Counter()
+    causes: dict[tuple[str, str], SequenceAxis] = {}
+    for analysis in analyses:
+        if (model := analysis.group.model) is not None and analysis.total().useful_macs is None:
+            for axis in (axis for entry in analysis.group.entries for axis in entry.axes):
+                if axis.lengths is None and axis.doubt:
+                    calls[key := (model.name, axis.name)] += 1
+                    causes.setdefault(key, axis)
+    for (model_name, name), axis in causes.items():
+        hint = "lengths=, or pad_id= for its ids" if axis.edges else "lengths="
+        count = plural(calls[model_name, name], "call")
+        sentence = f"The lengths of `{name}` are unknown in {count} of {model_name}: {axis.doubt}. Pass {hint}."
+        ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)

@@ -298,4 +298,5 @@ def test_a_model_of_fake_tensors_is_counted():
         model, x = nn.Linear(FEATURES, 3), torch.empty(ROWS, WIDTH, FEATURES)
         with rp.profile() as run:
             model(x)
-    assert (run.forward.macs, run.notes) == (ROWS * WIDTH * FEATURES * 3, ())
+    (note,) = run.notes
+    assert (run.forward.macs, "its values cannot be read" in note) == (ROWS * WIDTH * FEATURES * 3, True)

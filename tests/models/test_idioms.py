@@ -180,20 +180,6 @@ def test_the_choices_of_an_example_are_rows_of_their_own(by_mask):
     assert run.forward.useful_macs == POSITIONS * (LSTM_MACS + HEAD_MACS)
 
 
-class Speller(Tagger):
-    def __init__(self):
-        super().__init__()
-        self.words = nn.GRU(CLASSES, HIDDEN, batch_first=True)
-
-    def forward(self, characters):
-        return self.words(super().forward(characters.flatten(0, 1))[:, -1].view(*characters.shape[:2], -1))
-
-
-def test_padding_inside_words_is_said_to_be_left_out():
-    (note,) = profiled(Speller(), ids().view(2, 2, WIDTH)).notes
-    assert "`characters` is also padded along its last axis" in note
-
-
 @pytest.mark.parametrize("name", ["target", "weights"])
 def test_fractions_that_are_named_as_something_else_are_not_lengths(name):
     run = profiled(Dense(), torch.randn(4, 10, FEATURES), **{name: torch.tensor([1.0, 0.2, 0.6, 0.4])})

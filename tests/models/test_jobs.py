@@ -14,10 +14,6 @@ FRAMEWORKS = ("trainer-lora", "pipeline", "sentence-transformers", "lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning")
 
 
-def jobs(*missed):
-    return [pytest.param(name, marks=[pytest.mark.xfail(strict=True)] * (name in missed)) for name in JOBS]
-
-
 @cache
 def profiled(name):
     """The job, its profile, and what its code returned while it was watched."""
@@ -39,7 +35,7 @@ def _profiles_released():
     profiled.cache_clear()
 
 
-@pytest.mark.parametrize("name", jobs("packed-documents", "letters-in-words"))
+@pytest.mark.parametrize("name", JOBS)
 def test_useful_macs_are_those_of_each_row_alone(name):
     (_, run, _), truth = profiled(name), truth_of(name)
     assert 0 < truth.useful.forward.total() < truth.executed.forward.total()

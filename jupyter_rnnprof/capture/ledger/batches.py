@@ -43,8 +43,8 @@ class BatchTracker:
         offers = [self._given.at(place) for place in self._places()] if self._given and not used else [None]
         evidence = self._reader.read(layer, call, call_log, batches, offers, ledger.fills.get(layer, {}))
         self._given.note_use(evidence.axes)
-        for sentence in evidence.notes:
-            ledger.notes.add(NoteKind.EVIDENCE, sentence)
+        for sources, sentence in evidence.notes.items():
+            ledger.notes.add(NoteKind.EVIDENCE, sentence, about=sources)
         return evidence
 
     def file(self, layer: LayerId, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence, output: Any) -> None:

@@ -37,7 +37,6 @@ class CallEntry:
     operations: Operations = ()
     gradients: Gradients = ()
     passes: int = 0  # Backward passes that reached it.
-    edges: frozenset[int] | None = None  # With no evidence: the ids at the rows' ends, for a pad id found later.
     prefill: bool = False  # It led up to a generating loop's first token.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +116,7 @@ class CallGroup:
             call_log.add_gradient(gradient, times)
         gradients, passes = self._share(call_log.gradients), entry.passes + call_log.passes
         self.entries[call_log.entry] = CallEntry(
-            entry.axes, entry.step, entry.operations, gradients, passes, entry.edges, entry.prefill
+            entry.axes, entry.step, entry.operations, gradients, passes, entry.prefill
         )
         call_log.gradients, call_log.passes = {}, 0
 

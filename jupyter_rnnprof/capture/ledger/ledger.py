@@ -11,13 +11,11 @@ import torch
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
 from ...results.notes import NoteLog
-from ...support import torch_internals
 from ...support.clocks import queued_seconds
 from ..hooks.call_log import CallLog, Operation
 from ..naming.layers import LayerId, LayerNames
 from ..padding.claims import Axes, PaddingEvidence
 from ..padding.model_call import ModelCall
-from ..padding.tails import edge_values
 from .environment import cuda_peaks
 from .generations import Generation, Moment
 from .groups import CallGroup
@@ -86,14 +84,10 @@ class Ledger:
         axes = tuple(evidence.axes)
         group = self._group(layer, (call.signature(evidence), call.returned, tuple(a.lengths is None for a in axes)))
         self._samples.offer(group, call, call_log, evidence)
-        entry = group.enter(call_log, axes, call_log.step)
-        for claim, _ in evidence.claims:
-            if axes[0].from_tail and claim.leaf is not None and claim.axes and isinstance(claim.fill, int):
+        group.enter(call_log, axes, call_log.step)
+        for claim, index in evidence.claims:
+            if axes[index].from_tail and claim.leaf is not None and claim.axes and isinstance(claim.fill, int):
                 self.fills.setdefault(layer, {})[claim.leaf.path] = (claim.fill, claim.axes)
-        if len(axes) == 1 and not evidence.known and not evidence.notes:
-            leaf, order = evidence.anchors[0]
-            if order is not None and order[0] >= 0 and torch_internals.has_values(leaf.value):
-                entry.edges = edge_values(leaf, order)
 
     def file_turn(self, layer: LayerId, call_log: CallLog, axes: tuple[SequenceAxis, ...], prefill: bool) -> None:
         """Enter one turn of a generating loop."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Booleans, array_of, one_sided, outer_runs
+from .runs import Booleans, array_of, inner_runs, one_sided, outer_runs
 
 _NOT_MASKS = {
     "type",
@@ -24,6 +24,8 @@ _NOT_MASKS = {
     "y",
     "tgt",
 }
+# These mark a part of each row for another purpose, so they are padding masks only if the data says so.
+_PARTS = {"action", "answer", "assistant", "completion", "global", "mlm", "prefix", "prompt", "response", "special"}
 _NOT_LENGTHS = {"tgt", "w", "weight", "weights", "score", "scores", "rating", "ratings", "reward", "rewards", "probs"}
 _TRUE_IS_PADDING = {"padding", "pad", "padded", "ignore"}
 _TRUE_IS_REAL = {"attention", "valid", "real", "keep", "non", "nonpad", "not"}
@@ -31,8 +33,12 @@ _TRUE_IS_REAL = {"attention", "valid", "real", "keep", "non", "nonpad", "not"}
 
 def looks_like_mask(leaf: Leaf) -> bool:
     """By its type and name alone."""
-    words = leaf.words
-    return leaf.value.dtype == torch.bool or any("mask" in word for word in words) or words >= {"is", "pad"}
+    return leaf.value.dtype == torch.bool or leaf.sounds_like_mask
+
+
+def names_padding(leaf: Leaf) -> bool:
+    """Whether a mask's name leaves no doubt of what it is for."""
+    return bool(leaf.words & {"attention", "padding", "pad"}) and "global" not in leaf.words
 
 
 def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
@@ -54,11 +60,20 @@ def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
     table = flags.reshape(shape[first], shape[second])
     if _is_causal(table) and not words & _TRUE_IS_PADDING and leaf.name != "attention_mask":
         return []
-    return [
-        claim
-        for axes, rows in (((first, second), table), ((second, first), table.T))
-        for claim in _polarities(leaf, rows, axes, additive, named)
-    ]
+    claims = list(_polarities(leaf, table, (first, second), additive, named))
+    claims += _polarities(leaf, table.T, (second, first), additive, named)
+    if names_padding(leaf) and table.shape[0] != table.shape[1] and not any(claim.certain for claim in claims):
+        claims += _with_gaps(leaf, table, (first, second), additive)
+    return claims
+
+
+def _with_gaps(leaf: Leaf, table: Booleans, axes: Axes, additive: bool) -> list[Claim]:
+    """As when a prompt is padded on the left, and its answer on the right."""
+    set_is_real = additive or bool(leaf.words & _TRUE_IS_REAL)
+    lengths = tuple((table == set_is_real).sum(axis=1).tolist())
+    fill = -1e9 if additive else int(not set_is_real)
+    claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], "right", leaf, axes, fill)
+    return [claim] if min(lengths) > 0 else []
 
 
 def _two_valued(values: Any, named: bool) -> tuple[Booleans, bool] | None:
@@ -107,11 +122,23 @@ def _polarities(leaf: Leaf, table: Booleans, axes: Axes, additive: bool, named: 
     found.sort(key=lambda pair: pair[0], reverse=True)
     for index, (score, claim) in enumerate(found):
         claim.certain = index == 0 and (len(found) == 1 or score > found[1][0]) and (named or score[0])
+        claim.certain = claim.certain and _is_meant_as_mask(leaf, claim)
         yield claim
 
 
+def _is_meant_as_mask(leaf: Leaf, claim: Claim) -> bool:
+    """A flag, such as the end of an episode, may also be set at one end of each row."""
+    if names_padding(leaf):
+        return True
+    lengths, width = claim.lengths, claim.width or 0
+    one_position = len(lengths) > 1 and set(lengths) in ({1}, {width - 1}, {0, width}) and width > 1
+    if leaf.words & _PARTS or one_position:
+        return False
+    return leaf.sounds_like_mask or leaf.used or (leaf.is_nameless and min(lengths) > 0 and max(lengths) == width)
+
+
 def lengths_claim(leaf: Leaf) -> Claim | None:
-    """A vector of whole numbers, which may turn out to be labels."""
+    """A vector of whole numbers, which may turn out to be labels or a covariate."""
     values = array_of(leaf) if isinstance(leaf.value, Tensor) else np.asarray(leaf.value)
     values = values.reshape(-1)
     if values.dtype.kind not in "iuf" or not (values.min() >= 0 and values.max() > 0):
@@ -122,7 +149,7 @@ def lengths_claim(leaf: Leaf) -> Claim | None:
         return None
     lengths = tuple(values.astype(np.int64).tolist())
     source = f"the argument `{leaf.path}`"
-    return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.sounds_like_lengths)
+    return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.named_as_lengths or leaf.used)
 
 
 def _is_named_otherwise(leaf: Leaf) -> bool:
@@ -140,14 +167,16 @@ def fractions_of(leaf: Leaf) -> Any:
 def fraction_claim(leaf: Leaf, fractions: Any, width: int) -> Claim:
     positions = fractions * width
     whole = bool(np.abs(positions - positions.round()).max() < 0.01) and fractions.min() < 1 == fractions.max()
+    whole = whole and (leaf.is_nameless or leaf.sounds_like_lengths)
     lengths = tuple(positions.round().astype(np.int64).tolist())
     source = f"the fractions in `{leaf.path}`"
-    return Claim(Strength.ARGUMENT, source, lengths, width, leaf=leaf, certain=leaf.sounds_like_lengths or whole)
+    return Claim(Strength.ARGUMENT, source, lengths, width, leaf=leaf, certain=leaf.named_as_lengths or whole)
 
 
 def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength, source: str) -> Claim:
     """``orders`` are the possible ways in which the first two axes are batch and time, likeliest first."""
-    is_pad = array_of(leaf) == pad_id
+    ids = array_of(leaf)
+    is_pad = ids == pad_id
     if is_pad.ndim > 2:
         is_pad = is_pad.reshape(*is_pad.shape[:2], -1).all(axis=2)
     tables = [is_pad.T if batch else is_pad for batch, _ in orders]
@@ -155,7 +184,10 @@ def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength
         clean = one_sided(table)
         if clean is None or min(clean[0]) == 0:
             continue
-        if clean[1] == "right" or (axes == orders[0] and (clean == outer_runs(table) or strength is Strength.GIVEN)):
+        if clean[1] == "right" or (axes == orders[0] and (clean == outer_runs(table) or strength is Strength.PAD_ID)):
             return Claim(strength, source, clean[0], table.shape[1], clean[1], leaf, axes, pad_id)
     lengths, side = outer_runs(tables[0])
+    if ids.ndim == 2:
+        rows = ids.T if orders[0][0] else ids
+        lengths = tuple((lengths - inner_runs(tables[0], (rows == rows[0]).all(axis=0))).tolist())
     return Claim(strength, source, lengths, tables[0].shape[1], side, leaf, orders[0], pad_id)

@@ -7,13 +7,15 @@ from itertools import permutations
 import torch
 
 from ...rerun.axes import Rows, SequenceAxis
+from ...results.batch import Side
 from ...support import torch_internals
 from ..hooks.call_log import BatchClues
 from .arguments import pad_id_claim
 from .claims import Axes, Claim, Leaf, Strength
 from .history import ModelHistory, StrideHistory
 from .runs import array_of, can_read
-from .tails import tail_claim
+from .tails import ends_at, tail_claim
+from .uses import ArgumentUses
 
 
 @dataclass(slots=True)
@@ -23,8 +25,10 @@ class CallContext:
     clues: BatchClues
     positions: set[int]  # How many positions the layers inside worked on.
     repeats: set[tuple[int | None, int]]  # For layers that were called more than once: their positions, and how often.
+    squares: set[int]  # The widths at which each position met every other, as under dense attention.
     history: ModelHistory
     strides: StrideHistory
+    uses: ArgumentUses | None = None
     has_cache: bool = False
     given: tuple[int, ...] | None = None
     pad_id: int | None = None
@@ -32,6 +36,7 @@ class CallContext:
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
     storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
     sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
+    given_is_taken: bool = False  # Another call has shown that the given lengths are its own.
 
 
 class CandidateBatch:
@@ -43,6 +48,7 @@ class CandidateBatch:
         self.floating: bool = leaf.value.is_floating_point() or leaf.value.is_complex()
         self.readable = can_read(leaf.value) and torch_internals.version_of(leaf.value) == leaf.version
         self.claims: list[Claim] = []
+        self.doubt = ""  # Why an argument that fits it was not taken for its lengths.
         self._tails: dict[Axes, Claim | None] = {}
         self.pad_index = self._embedding()
 
@@ -54,7 +60,7 @@ class CandidateBatch:
         seen = self.context.clues.embeddings
         indices = [one.pad_index for one in seen if one.storage == storage]
         if not indices and not self.leaf.sounds_like_labels:  # It was copied on its way there.
-            indices = [one.pad_index for one in seen if one.size == size]
+            indices = [one.pad_index for one in seen if one.size == size and one.storage not in self.context.storages]
         elif not indices and self.readable:
             # A decoder reads its labels shifted by a position, with its own padding in place of theirs.
             copies = [one.words for one in seen if one.size == size and one.storage not in self.context.storages]
@@ -144,16 +150,31 @@ class CandidateBatch:
     def own_claims(self) -> Iterator[Claim]:
         """From a pad id, and from where the tensor came from."""
         context = self.context
-        if self.readable and not self.floating:
-            orders = [axes for axes in self.best_orders() if set(axes) == {0, 1}] or [(0, 1)]
-            if context.pad_id is not None and (self.pad_index is not None or not context.clues.embeddings):
-                yield pad_id_claim(self.leaf, orders, context.pad_id, Strength.GIVEN, f"the pad id {context.pad_id}")
-            elif self.pad_index is not None and self.pad_index >= 0:
-                source = f"padding_idx={self.pad_index}"
-                yield pad_id_claim(self.leaf, orders, self.pad_index, Strength.PADDING_IDX, source)
+        hinted = self.by_pad_id()
+        if hinted is not None and hinted.shows_padding:
+            yield hinted
+        elif self.readable and self.pad_index is not None and self.pad_index >= 0:
+            yield self._padded_with(self.pad_index, Strength.PADDING_IDX, f"padding_idx={self.pad_index}")
         origin = context.inherited.get(id(self.leaf.value))
         if origin is not None and origin.lengths and (claim := self._inherited(origin)):
             yield claim
+
+    def by_pad_id(self) -> Claim | None:
+        """The reading by the user's pad id, if that can be this tensor's."""
+        pad_id, embeddings = self.context.pad_id, self.context.clues.embeddings
+        if pad_id is None or self.floating or not self.readable or (self.pad_index is None and embeddings):
+            return None
+        claim = self._padded_with(pad_id, Strength.PAD_ID, f"the pad id {pad_id}")
+        if self.pad_index is not None and self.pad_index not in (-1, pad_id) and claim.shows_padding:
+            # With two vocabularies, the pad id of one may be a start or an end token in the other.
+            own = self._padded_with(self.pad_index, Strength.PADDING_IDX, "")
+            if sum(own.lengths) < sum(claim.lengths) or set(claim.lengths) == {(claim.width or 0) - 1}:
+                return None
+        return claim
+
+    def _padded_with(self, pad_id: int, strength: Strength, source: str) -> Claim:
+        orders = [axes for axes in self.best_orders() if set(axes) == {0, 1}] or [(0, 1)]
+        return pad_id_claim(self.leaf, orders, pad_id, strength, source)
 
     def _inherited(self, origin: SequenceAxis) -> Claim | None:
         for width, lengths in self.context.strides.widths_of(origin).items():
@@ -191,8 +212,13 @@ class CandidateBatch:
 
     def confirms(self, claim: Claim) -> bool:
         """Whether the tensor's own values, or its history, show the same lengths."""
-        if any(own is not claim and own.agrees(claim) for own in self.claims):
+        shown = (own for own in self.claims if own is not claim and own.strength < Strength.ARGUMENT)
+        if any(own.agrees(claim) for own in shown):
             return True
         axes = self.axes_for(claim)
-        tail = self.tail(axes) if axes else None
-        return tail is not None and tail.agrees(claim)
+        if axes is None or not self.readable:
+            return False
+        if (tail := self.tail(axes)) is not None:
+            return tail.agrees(claim)
+        sides: tuple[Side, ...] = (claim.side,) if claim.side else ("right", "left")
+        return any(ends_at(self.leaf, axes, claim.lengths, side) for side in sides)

@@ -16,6 +16,8 @@ GIVEN = "the lengths given"
 UNBATCHED = -1  # As a batch axis.
 
 _LENGTH_WORDS = re.compile(r"^([a-z]*(len|length)s?|sizes?|frames|durations?|nframes)$")
+_PLAIN_LENGTH_WORDS = re.compile(r"^([a-z]*(lens|lengths?)|([a-z]|seq|src|tgt|text|wav)?len)$")  # Not "pollen".
+_MASK_WORDS = re.compile(r"mask|^(non)?pad(s|ded|ding|dings)?$|^(valid|real)$")
 _LABEL_WORDS = {
     "y",
     "ys",
@@ -46,14 +48,20 @@ def _length_words(path: str) -> frozenset[str]:
     return frozenset(filter(_LENGTH_WORDS.match, words_of(path)))
 
 
+@lru_cache(maxsize=1024)
+def _has_word(path: str, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.search, words_of(path)))
+
+
 class Strength(IntEnum):
     TAIL = 1
     PADDING_IDX = 2
-    INHERITED = 3
-    ARGUMENT = 4
-    MASK = 5
-    PACKING = 6
-    GIVEN = 7
+    PAD_ID = 3  # The user's. It may also be the end token, which a mask or lengths would count as real.
+    INHERITED = 4
+    ARGUMENT = 5
+    MASK = 6
+    PACKING = 7
+    GIVEN = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +74,7 @@ class Leaf:
     host: Any = None  # For a small tensor on CUDA, a copy on its way to the CPU.
     in_cache: bool = False  # With no value, it stands for the whole of a cache that holds earlier positions.
     array: Any = None  # Its values, once they have been read.
+    used: bool = False  # The model was seen to use it as lengths, or as a padding mask.
 
     @property
     def name(self) -> str:
@@ -83,6 +92,24 @@ class Leaf:
     @property
     def sounds_like_lengths(self) -> bool:
         return bool(_length_words(self.path))
+
+    @property
+    def named_as_lengths(self) -> bool:
+        """Sizes and durations only sound like them, and may be features."""
+        return _has_word(self.path, _PLAIN_LENGTH_WORDS)
+
+    @property
+    def sounds_like_mask(self) -> bool:
+        return _has_word(self.path, _MASK_WORDS)
+
+    @property
+    def names_documents(self) -> bool:
+        words = self.words
+        return bool(words & {"doc", "document", "seq", "sequence"} and words & {"id", "ids", "idx", "index"})
+
+    @property
+    def is_nameless(self) -> bool:
+        return self.path.endswith("]") or len(self.name) <= 2
 
     @property
     def sounds_like_labels(self) -> bool:
@@ -110,6 +137,10 @@ class Claim:
     certain: bool = True  # Else it might be something other than lengths, and needs support.
     computed: bool = False  # It came with the tensor, out of an earlier layer.
 
+    @property
+    def shows_padding(self) -> bool:
+        return min(self.lengths) < (self.width or max(self.lengths))
+
     def agrees(self, other: "Claim") -> bool:
         if (
             self.leaf is not None
@@ -130,7 +161,7 @@ class PaddingEvidence:
     )  # For each axis, the leaf that it was read on.
     claims: list[tuple[Claim, int]] = field(default_factory=list)  # Those that were accepted, each with its axis.
     followers: list[tuple[Leaf, Axes, int]] = field(default_factory=list)  # Other leaves that share an axis.
-    notes: list[str] = field(default_factory=list)
+    notes: dict[tuple[str, str], str] = field(default_factory=dict)  # By the two sources that disagree.
 
     @property
     def known(self) -> bool:

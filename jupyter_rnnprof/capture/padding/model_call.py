@@ -14,6 +14,7 @@ from ..hooks.arguments import parameter_names
 from ..hooks.state import Args, Kwargs
 from .caches import cache_tensor, is_filled
 from .claims import Leaf, PaddingEvidence
+from .uses import ArgumentUses, is_in_doubt
 
 _MOST_COPIED_BYTES = 1 << 22
 
@@ -31,6 +32,7 @@ class ModelCall:
     arrived: Any = None  # A CUDA event after the copies in ``Leaf.host``.
     returned: bool = False  # It ran to its end.
     has_cache: bool = False  # It was given one that holds earlier positions. ``arguments`` has None in its place.
+    uses: ArgumentUses | None = None  # If an argument's name leaves open what it is.
 
     @classmethod
     def of(cls, module: nn.Module, args: Args, kwargs: Kwargs) -> "ModelCall":
@@ -39,6 +41,8 @@ class ModelCall:
         call = cls(module, {}, len(args), GradModes.now(), is_training(module))
         for name, value in (named | kwargs).items():
             call.arguments[name] = None if value is None else call._add_argument(name, value)
+        if doubtful := list(filter(is_in_doubt, call.leaves[1:])):
+            call.uses = ArgumentUses(doubtful)
         return call
 
     def _add_argument(self, name: str, value: Any) -> Any:
@@ -66,10 +70,12 @@ class ModelCall:
     @property
     def follows_arguments(self) -> bool:
         """Whether ``see`` is to be shown the light calls that the model makes."""
-        return False
+        return self.uses is not None and bool(self.uses.open)
 
     def see(self, func: Any, args: Args, output: Any) -> None:
         """A light call inside the model has ended."""
+        if self.uses is not None and self.uses.open:
+            self.uses.see(func, args, output)
 
     def tensors(self) -> list[Tensor]:
         values = (leaf.value for leaf in self.leaves)

@@ -23,10 +23,12 @@ def layouts(leaves: list[Leaf], evidence: PaddingEvidence, varying: Collection[s
 
     ``varying`` has the paths of the numbers that have differed between calls. It may raise ``CannotRerun``.
     """
+    if any(axis.jagged for axis in evidence.axes):
+        raise CannotRerun("its rows lie end to end, and cannot be made at other lengths")
     for leaf in leaves:
         if leaf.in_cache and leaf.value is None:
             raise CannotRerun(f"it continues from the cache `{leaf.path}`, which is not kept")
-        if isinstance(leaf.value, Tensor) and torch_internals.has_own_operators(leaf.value):
+        if isinstance(leaf.value, Tensor) and (leaf.value.is_nested or torch_internals.has_own_operators(leaf.value)):
             raise CannotRerun(f"`{leaf.path}` is a {type(leaf.value).__name__}, which cannot be made at other lengths")
     choices = [_roles(leaf, evidence, varying) for leaf in leaves]
     picks = islice(product(*(range(len(roles)) for roles in choices)), 50 * _MOST_LAYOUTS)
@@ -54,7 +56,7 @@ def _roles(leaf: Leaf, evidence: PaddingEvidence, varying: Collection[str]) -> l
         return [ArgumentRole()] if value <= 1 else [*sizes, ArgumentRole()] if follows else [ArgumentRole(), *sizes]
     if is_integers(value) or isinstance(value, np.ndarray):
         return [ArgumentRole(0 if np.shape(value)[:1] == (axes[0].rows,) else None)]
-    if not isinstance(value, Tensor) or value.is_nested:
+    if not isinstance(value, Tensor):
         return [ArgumentRole()]
     fill = claim.fill if claim is not None else None
     placed += [(order, index) for follower, order, index in evidence.followers if follower is leaf]

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...rerun.axes import Rows
+from ...rerun.axes import Rows, SequenceAxis
 from ...results.batch import Side
 from ...support import torch_internals
 from .claims import Leaf
@@ -57,6 +57,30 @@ def one_sided(is_pad: Booleans) -> tuple[Rows, Side] | None:
         if (trailing(flags) == counts).all():
             return tuple((is_pad.shape[1] - counts).tolist()), side
     return None
+
+
+def real_positions(axis: SequenceAxis) -> Booleans:
+    """For each row and position, whether it is real. All are if the lengths are unknown."""
+    real: Booleans = np.arange(axis.width) < np.array(axis.lengths or (axis.width,) * axis.rows)[:, None]
+    return real[:, ::-1] if axis.side == "left" else real
+
+
+def inner_runs(is_pad: Booleans, shared: Booleans) -> Counts:
+    """Each row's padding before a later part, such as an end token or an answer, or after an earlier one.
+
+    Such runs end, or begin, at one position in all rows. ``shared`` says where all rows hold the same token.
+    """
+    inside = is_pad & np.logical_or.accumulate(~is_pad, axis=1) & np.logical_or.accumulate(~is_pad[:, ::-1], 1)[:, ::-1]
+    best, places = np.zeros(len(is_pad), np.int64), np.arange(is_pad.shape[1])
+    for flags, same in ((inside, shared), (inside[:, ::-1], shared[::-1])) if inside.any() else ():
+        so_far = places - np.maximum.accumulate(np.where(flags, -1, places), axis=1)
+        ending = so_far[:, :-1] * ~flags[:, 1:]
+        runs = ending[:, place := int(ending.sum(axis=0).argmax())]
+        at_edge = place + 2 == len(places) and same[-1] and len(runs) > 1
+        clear = runs.max() > 2 or (runs.max() > 1 and np.count_nonzero(runs) > 1) or (at_edge and runs.min() == 0)
+        if clear and 2 * runs.sum() > inside.sum() and runs.sum() > best.sum():
+            best = runs
+    return best
 
 
 def outer_runs(is_pad: Booleans) -> tuple[Rows, Side]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ...rerun.axes import Rows
 from ...results.batch import Side
 from .claims import Axes, Claim, Leaf, Strength
-from .runs import Booleans, Counts, array_of, can_read, trailing
+from .runs import Booleans, Counts, array_of, trailing
 
 _IGNORE_INDEX = -100  # What torch's losses take for no label.
 _LONG = 8  # Positions. A shorter run of a row's own constant, or of one sample, may be a pause in the signal.
@@ -30,11 +31,24 @@ def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
         found = [(side, tail) for side in _SIDES for tail in _id_tails(_towards(ids, side))]
     else:
         found = _vector_tails(tensor.detach().movedim(axes, (0, 1)))
+        if [side for side, _ in found] == list(_SIDES) and found[0][1][0].sum() > _LONG * found[1][1][0].sum():
+            found = found[:1]  # Some clips open with a moment of silence.
     if len(found) != 1:  # Constant runs at both ends, or two constants, are a picture's border or silence.
         return None
     side, (runs, fill, clean) = found[0]
     lengths = tuple((width - runs).tolist())
     return Claim(Strength.TAIL, f"a constant tail in `{leaf.path}`", lengths, width, side, leaf, axes, fill, clean)
+
+
+def ends_at(leaf: Leaf, axes: Axes, lengths: Rows, side: Side) -> bool:
+    """Whether one value stands at just the positions that these lengths call padding, however few those are."""
+    positions = (leaf.value if leaf.host is None else leaf.host).detach().movedim(axes, (0, 1))
+    expected = np.arange(positions.size(1)) >= np.array(lengths)[:, None]
+    if not expected.any():
+        return False
+    value = positions[int(np.argmin(lengths)), -1 if side == "right" else 0]
+    found = _without_start(_towards(_same(positions, value), side))
+    return bool((found == expected).all()) and (expected.sum() > 1 or not value.any())
 
 
 def _towards(table: Any, side: Side) -> Any:
@@ -98,9 +112,7 @@ def _without_start(is_pad: Booleans) -> Booleans:
 def _vector_tails(positions: Tensor) -> list[tuple[Side, Tail]]:
     found: list[tuple[Side, Tail]] = []
     for side, ends in zip(_SIDES, ([-1, -2], [0, 1]), strict=True):
-        edges = positions[:, ends].reshape(len(positions), 2, -1).cpu().double().nan_to_num(3e4).numpy()
-        edge, repeats = edges[:, 0], (edges[:, 0] == edges[:, 1]).all(axis=1)
-        flat = (edge == edge[:, :1]).all(axis=1) if edge.shape[1] > 1 else np.isin(edge[:, 0], (0, _IGNORE_INDEX))
+        edge, flat, repeats = _edges(positions, ends)
         rows = list({edge[row].tobytes(): row for row in np.flatnonzero(flat | repeats).tolist()}.values())
         own = _own_tails(positions, side, flat) if len(rows) > 1 and repeats.any() else None
         tails = [own] if own else [_shared_tail(positions, positions[row, ends[0]], side) for row in rows[:4]]
@@ -108,11 +120,19 @@ def _vector_tails(positions: Tensor) -> list[tuple[Side, Tail]]:
     return found
 
 
+def _edges(positions: Tensor, ends: list[int]) -> tuple[Any, Booleans, Booleans]:
+    """Each row's outermost position, whether that is one number throughout, and whether the next repeats it."""
+    edges = positions[:, ends].reshape(len(positions), 2, -1).cpu().double().nan_to_num(3e4).numpy()
+    edge = edges[:, 0]
+    flat = (edge == edge[:, :1]).all(axis=1) if edge.shape[1] > 1 else np.isin(edge[:, 0], (0, _IGNORE_INDEX))
+    return edge, flat, (edge == edges[:, 1]).all(axis=1)
+
+
 def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
     is_pad = _without_start(_towards(_same(positions, value), side))
     runs, numbers = trailing(is_pad), value.flatten()
-    if runs.max() == is_pad.shape[1] or runs.max() == runs.min() == 1:
-        return None  # A row of nothing else, or one position that all rows share.
+    if runs.max() == runs.min() == 1 or not ((runs > 0) & (runs < is_pad.shape[1])).any():
+        return None  # One position that all rows share, or only rows of nothing else.
     outside = int(is_pad.sum() - runs.sum())
     uniform = bool(((numbers == numbers[0]) | numbers.isnan()).all())
     if uniform and (len(numbers) > 1 or runs.max() >= _LONG):
@@ -161,11 +181,14 @@ def _same(positions: Tensor, value: Tensor) -> Booleans:
 
 
 def edge_values(leaf: Leaf, axes: Axes) -> frozenset[int] | None:
-    """The ids at either end of the rows. If the pad id is none of them, nothing was padded."""
+    """The ids at either end of the rows. If the pad id is none of them, nothing was padded. None if that is unclear."""
     tensor = leaf.value if leaf.host is None else leaf.host
-    if not can_read(tensor):
-        return None
     if tensor.is_floating_point():
-        return frozenset()
+        if tensor.size(axes[1]) < 2:
+            return frozenset()
+        positions = tensor.detach().movedim(axes, (0, 1))
+        _, flat, repeats = _edges(positions, [-1, -2])
+        _, flat_starts, repeated_starts = _edges(positions, [0, 1])
+        return None if (flat | repeats | (flat_starts & repeated_starts)).any() else frozenset()
     ends = tensor.movedim(axes, (0, 1))[:, [0, -1]]
     return frozenset(np.unique(ends.cpu().numpy()).tolist())

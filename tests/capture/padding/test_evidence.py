@@ -94,7 +94,7 @@ def test_zero_initial_states_are_not_padding():
     ids=["tensor", "list", "array", "fractions", "floats"],
 )
 def test_lengths_in_any_form(lengths):
-    assert profiled(Dense(), floats(fill=None), lengths).forward.useful_macs == USEFUL
+    assert profiled(Dense(), floats(), lengths).forward.useful_macs == USEFUL
     assert profiled(Dense(), floats(fill=None), lengths=lengths).forward.useful_macs == USEFUL
 
 
@@ -134,8 +134,7 @@ def test_a_causal_mask_and_token_types_are_not_padding_masks():
 def test_conflicting_evidence_is_reported_not_guessed():
     run = profiled(Dense(), floats(fill=None), lengths=torch.tensor(LENGTHS), mask=is_real((9, 9, 1, 1)))
     assert run.forward.useful_macs is None
-    assert "`mask`" in run.notes[0]
-    assert "`lengths`" in run.notes[0]
+    assert "the mask `mask` (9, 9, 1, 1) and the argument `lengths` (9, 4, 7, 2) disagree" in run.notes[0]
 
 
 @dataclass(frozen=True, slots=True)

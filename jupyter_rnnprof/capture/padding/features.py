@@ -1,0 +1,64 @@
+"""Tables that say something about each of a sequence's positions, and so are no sequence of their own."""
+
+import numpy as np
+
+from .candidates import CandidateBatch
+from .claims import Claim
+from .runs import array_of, trailing
+
+_FEW_VALUES = 2  # The largest id of a flag or a token type.
+_OFTEN = 0.1  # Of a row's real positions. An unknown word that shares the pad id is rarer.
+
+
+def _numbers_positions(candidate: CandidateBatch) -> bool:
+    """By its name. "pos" may as well be parts of speech, or a positive example, so that must also count up."""
+    words = candidate.leaf.words
+    if candidate.floating or not words & {"position", "positions", "pos"}:
+        return False
+    if "pos" not in words:
+        return True
+    if not candidate.readable or len(candidate.shape) != 2:
+        return False
+    values = array_of(candidate.leaf)
+    return any(((np.diff(table) == 1) | (table[:, 1:] <= 1)).all() for table in (values, values.T))
+
+
+def _numbers_documents(candidate: CandidateBatch) -> bool:
+    """Under such a name it may as well hold a document's tokens, which do not count up."""
+    if not (candidate.leaf.names_documents and candidate.readable and len(candidate.shape) == 2):
+        return False
+    ids = array_of(candidate.leaf)
+    return bool(((np.diff(ids) <= 1) & ((np.diff(ids) >= 0) | (ids[:, 1:] <= 0))).all())
+
+
+def features_among(candidates: list[CandidateBatch]) -> list[CandidateBatch]:
+    """Positions, and the flags, token types and tags that stand beside an input of their own size."""
+    found = [one for one in candidates[1:] if _numbers_positions(one) or _numbers_documents(one)]
+    inputs = [one for one in candidates if one.feeds_model and one not in found]
+    paired = [one for one in inputs if any(other is not one and other.shape[:2] == one.shape for other in inputs)]
+    tags = [one for one in paired if _holds_tags(one)]
+    return found + [one for one in tags if any(other.shape[:2] == one.shape and other not in tags for other in inputs)]
+
+
+def _holds_tags(candidate: CandidateBatch) -> bool:
+    """Whether it has so few values, or the pad id so often among them, that a run at a row's end means nothing."""
+    if not candidate.readable or min(candidate.shape) < 1 or max(candidate.shape) < 2 or candidate.floating:
+        return False
+    ids = array_of(candidate.leaf).T if candidate.orders()[0][0] else array_of(candidate.leaf)
+    if ids.shape[1] < 2 or ids.max() <= _FEW_VALUES:
+        return ids.shape[1] > 1 and not candidate.leaf.stem & {"decoder", "tgt"}
+    declared = candidate.pad_index if candidate.pad_index not in (None, -1) else candidate.context.pad_id
+    is_pad = ids == (declared or 0)
+    outside = int(np.minimum(trailing(is_pad) + trailing(is_pad[:, ::-1]), ids.shape[1]).sum())
+    return bool(is_pad.sum() - outside > max(1, _OFTEN * (ids.size - outside)))
+
+
+def is_covariate(candidate: CandidateBatch, tail: Claim, candidates: list[CandidateBatch]) -> bool:
+    """Whether a larger input over the same positions goes on where this one's constant tail begins."""
+    size, (batch, time) = candidate.leaf.value.numel(), tail.axes or (0, 1)
+    for other in candidates:
+        if other.floating and other.feeds_model and other.leaf.value.numel() > size and not other.claims:
+            alike = len(other.shape) > max(batch, time) and other.shape[batch] == len(tail.lengths)
+            if alike and other.shape[time] == tail.width and other.tail((batch, time)) is None:
+                return True
+    return False

@@ -1,0 +1,179 @@
+"""What looks like padding and is not, and padding that is easy to miss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import jupyter_rnnprof as rp
+from tests.profiling import (
+    FEATURES,
+    HEAD_MACS,
+    LENGTHS,
+    LSTM_MACS,
+    POSITIONS,
+    ROWS,
+    WIDTH,
+    WORDS,
+    Dense,
+    Tagger,
+    floats,
+    ids,
+    is_real,
+    profiled,
+)
+
+TAGGER_MACS = LSTM_MACS + HEAD_MACS
+ROW_NUMBERS, PLACES = torch.arange(ROWS), torch.arange(WIDTH)
+
+
+def counted(model, *args, options=(), **kwargs):
+    return profiled(model, *args, options={"rerun": False, **dict(options)}, **kwargs)
+
+
+class Uses(Dense):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+
+    def forward(self, x, extra):
+        return self.use(self.rnn(x)[0], extra)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda out, n: out * PLACES.lt(n[:, None])[..., None],
+        lambda out, n: out[ROW_NUMBERS, n - 1],
+        lambda out, n: out.gather(1, (n - 1).view(-1, 1, 1).expand(-1, 1, out.size(2))),
+        lambda out, n: out.sum(1) / n.float().unsqueeze(1),
+        lambda out, n: [out[:, t] * (t < n)[:, None] for t in range(WIDTH)],
+        lambda out, n: [out[row, :length] for row, length in enumerate(n)],
+        lambda out, n: [out[row, :length] for row, length in enumerate(n.tolist())],
+        lambda out, n: [out[row, length - 1] for row, length in enumerate(n.tolist())],
+    ],
+)
+def test_numbers_that_the_model_uses_as_lengths_are_lengths(use):
+    run = counted(Uses(use), floats(fill=None), torch.tensor(LENGTHS))
+    assert run.forward.useful_macs == POSITIONS * LSTM_MACS
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda out, day: out,
+        lambda out, day: out * torch.rand(WIDTH)[day - 1, None, None],
+        lambda out, day: out * (day >= 6)[:, None, None],
+        lambda out, day: out * (torch.rand(ROWS, WIDTH) < day[:, None] / WIDTH)[..., None],
+        lambda out, day: out[ROW_NUMBERS, day % WIDTH],
+    ],
+)
+def test_a_covariate_that_fits_the_width_is_not_lengths(use):
+    run = counted(Uses(use), floats(fill=None), torch.tensor(LENGTHS))
+    assert run.padding_share is None
+    assert "`extra` would fit" in run.notes[0]
+    assert "Pass lengths=" in run.notes[0]
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        {"dones": (PLACES == WIDTH - 1).repeat(ROWS, 1)},
+        {"masks": (PLACES < WIDTH - 1).repeat(ROWS, 1).float()},
+        {"on_sale": is_real((9, 1, 3, 3))},
+        {"completion_mask": is_real((5, 1, 3, 2), left=True)},
+        {"pollen": torch.tensor([3, 1, 4, 1])},
+        {"discount": floats((3, 2, 3, 1), features=2)},
+    ],
+    ids=lambda side: next(iter(side)),
+)
+def test_flags_and_covariates_neither_are_padding_nor_hide_it(side):
+    assert counted(Dense(), floats(fill=None), **side).padding_share is None
+    if "discount" not in side:
+        assert counted(Dense(), floats(), **side).forward.useful_macs == POSITIONS * LSTM_MACS
+
+
+def test_a_flag_that_hides_positions_from_a_softmax_is_a_mask():
+    model = Uses(lambda out, extra: out[..., 0].masked_fill(~extra, -torch.inf).softmax(1))
+    assert counted(model, floats(fill=None), is_real()).forward.useful_macs == POSITIONS * LSTM_MACS
+
+
+def test_another_sequences_lengths_do_not_replace_the_tail():
+    run = counted(Dense(), floats(), target_lengths=torch.tensor([3, 1, 2, 1]))
+    assert run.forward.useful_macs == POSITIONS * LSTM_MACS
+
+
+def test_lengths_that_the_data_goes_on_past_are_shown_beside_it():
+    run = counted(Dense(), floats(), lengths=torch.tensor([3, 1, 2, 1]))
+    assert run.forward.useful_macs is None
+    assert "`lengths` (3, 1, 2, 1) and a constant tail in `x` (9, 4, 7, 2) disagree" in run.notes[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_id": 0}])
+@pytest.mark.parametrize(
+    ("whole", "added"),
+    [
+        (lambda tokens: F.pad(tokens, (0, 1), value=1), 1),
+        (lambda tokens: F.pad(tokens.flip(1), (1, 0), value=1), 1),
+        (lambda tokens: torch.cat([tokens, torch.randint(3, WORDS, (ROWS, 3))], 1), 3),
+    ],
+    ids=["end token", "start token", "answer"],
+)
+def test_tokens_beyond_the_padding_do_not_hide_it(whole, added, options):
+    run = counted(Tagger(), whole(ids()), options=options)
+    assert run.forward.useful_macs == (POSITIONS + added * ROWS) * TAGGER_MACS
+
+
+def test_a_mask_may_have_padding_at_both_ends():
+    mask = torch.cat([is_real(left=True), is_real()], 1)
+    run = counted(Dense(), floats(width=2 * WIDTH, fill=None), attention_mask=mask)
+    assert run.forward.useful_macs == 2 * POSITIONS * LSTM_MACS
+
+
+@pytest.mark.parametrize("letters", [2, 4, 20])
+def test_chance_repeats_in_a_small_alphabet_are_not_padding(letters):
+    model = Tagger(None)
+    with rp.profile(rerun=False) as run:
+        for _ in range(30):
+            model(torch.randint(letters, (8, 30)))
+    assert [one.source for one in run.evidence] == [None]
+
+
+def test_a_long_tail_is_padding_in_a_single_row():
+    assert counted(Dense(), floats((12,), 40, fill=-1.5)).forward.useful_macs == 12 * LSTM_MACS
+
+
+def test_each_row_may_have_a_constant_of_its_own():
+    x = floats((40, 12, 25), 40)
+    x = (x - x.mean((1, 2), keepdim=True)) / x.std((1, 2), keepdim=True)
+    assert counted(Dense(), x).forward.useful_macs == 77 * LSTM_MACS
+
+
+class Tagged(Tagger):
+    def __init__(self, padding_idx):
+        super().__init__()
+        self.tags = nn.Embedding(WORDS, FEATURES, padding_idx=padding_idx)
+
+    def forward(self, extra, tokens):
+        return self.head(self.rnn(self.embed(tokens) + self.tags(extra))[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_id": 0}])
+@pytest.mark.parametrize("padding_idx", [None, 0])
+@pytest.mark.parametrize(
+    "extra", [lambda: ids() * 0, lambda: is_real((4, 2, 3, 1)).long(), lambda: ids() * (PLACES % 3 == 0)]
+)
+def test_types_and_tags_share_the_lengths_of_their_tokens(extra, padding_idx, options):
+    assert counted(Tagged(padding_idx), extra(), ids(), options=options).forward.useful_macs == POSITIONS * TAGGER_MACS
+
+
+def test_an_unpadded_batch_of_a_second_sequence_is_told_by_the_others():
+    class Pair(Dense):
+        def forward(self, src, tgt):
+            return self.rnn(tgt, self.rnn(src)[1])[0]
+
+    model = Pair()
+    with rp.profile(rerun=False) as run:
+        for targets in ((5, 5, 5, 5), (5, 2, 3, 1)):
+            model(floats(), floats(targets, 5))
+    assert run.forward.useful_macs == (2 * POSITIONS + 31) * LSTM_MACS
