@@ -1,6 +1,6 @@
 """What watching costs: each loop bare and under each tool, interleaved, as ratios. Also how the cost grows.
 
-python benchmarks/overhead.py [--rounds 41] [--cpu-time]
+python benchmarks/overhead.py [--rounds 41] [--cpu-time] [--only WORDS] [--no-peers]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.flop_counter import FlopCounterMode
@@ -28,6 +29,7 @@ PEERS_EVERY = 14  # Rounds. The other tools take many times longer.
 TOOLS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "bare": nullcontext,
     "rnnprof": rp.profile,
+    "skipped": lambda: rp.profile(skip=1_000_000),
     "FlopCounterMode": lambda: FlopCounterMode(display=False),
     "torch.profiler": lambda: torch.profiler.profile(with_flops=True),
 }
@@ -86,7 +88,7 @@ def trainer(call: Callable[..., Tensor], model: nn.Module, data: list[Batch]) ->
     return loop
 
 
-def inference(model: nn.Module, data: list[Batch]) -> Callable[[], None]:
+def inference(model: Callable[..., Tensor], data: list[Batch]) -> Callable[[], None]:
     @torch.no_grad()
     def loop() -> None:
         for ids, lengths, _ in data:
@@ -95,13 +97,56 @@ def inference(model: nn.Module, data: list[Batch]) -> Callable[[], None]:
     return loop
 
 
-def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float]) -> list[str]:
+def narrow_bert() -> nn.Module:
+    """It has as many calls as BERT-base and next to no arithmetic, so its time is the host's, as on a fast GPU."""
+    sizes = {"hidden_size": 8, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 12}
+    return transformers.BertForTokenClassification(transformers.BertConfig(vocab_size=WORDS, num_labels=TAGS, **sizes))
+
+
+def two_short_rows(data: list[Batch]) -> list[Batch]:
+    return [(ids[:2, :16].clone(), lengths[:2].clamp(max=16), tags[:2, :16].clone()) for ids, lengths, tags in data]
+
+
+def tagging(bert: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda ids, _: bert(input_ids=ids, attention_mask=(ids != 0).long()).logits
+
+
+def generation(width: int, data: list[Batch]) -> Callable[[], None]:
+    """Sixteen tokens after left-padded prompts, from a GPT-2 of six layers."""
+    config = transformers.GPT2Config(vocab_size=WORDS, n_embd=width, n_layer=6, n_head=2, bos_token_id=1, eos_token_id=1)
+    model, prompts = transformers.GPT2LMHeadModel(config).eval(), [ids.flip(1) for ids, _, _ in data]
+
+    def loop() -> None:
+        for ids in prompts:
+            model.generate(ids, attention_mask=(ids != 0).long(), min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
+
+    return loop
+
+
+def loops() -> dict[str, Callable[[], None]]:
+    data, dense, packed, cells, bert = batches(12), Tagger(False), Tagger(True), CellLoop(), narrow_bert()
+    small = two_short_rows(data)
+    return {
+        "BiLSTM tagger, dense, training": trainer(dense, dense, data),
+        "BiLSTM tagger, packed, training": trainer(packed, packed, data),
+        "`LSTMCell` loop, training": trainer(cells, cells, data),
+        "The same, with no model around the layers": trainer(cells.forward, cells, data),
+        "BERT of width 8, training": trainer(tagging(bert), bert, small),
+        "BiLSTM tagger, dense, inference": inference(dense, data),
+        "`LSTMCell` loop, inference": inference(cells, data),
+        "BERT of width 8, inference": inference(tagging(narrow_bert().eval()), small),
+        "`generate()`, GPT-2 of width 8": generation(8, small[:3]),
+        "`generate()`, GPT-2 of width 256": generation(256, small[:3]),
+    }
+
+
+def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], peers: bool) -> list[str]:
     """The median over rounds of each tool's time over that round's bare time, entering and leaving included."""
     found: dict[str, list[float]] = {name: [] for name in TOOLS if name != "bare"}
     with rp.profile():
         loop()
     for turn in range(rounds):
-        names = list(TOOLS) if turn % PEERS_EVERY == PEERS_EVERY // 2 else ["bare", "rnnprof"]
+        names = list(TOOLS)[: None if peers and turn % PEERS_EVERY == PEERS_EVERY // 2 else -2]
         seconds = {}
         for name in random.Random(turn).sample(names, len(names)):
             gc.collect()
@@ -114,19 +159,11 @@ def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float]) ->
     return [f"{statistics.median(each):.2f}×" if each else "" for each in found.values()]
 
 
-def overhead(rounds: int, clock: Callable[[], float]) -> None:
-    data, dense, packed, cells = batches(12), Tagger(False), Tagger(True), CellLoop()
-    loops = {
-        "BiLSTM tagger, dense, training": trainer(dense, dense, data),
-        "BiLSTM tagger, packed, training": trainer(packed, packed, data),
-        "`LSTMCell` loop, training": trainer(cells, cells, data),
-        "The same, with no model around the layers": trainer(cells.forward, cells, data),
-        "BiLSTM tagger, dense, inference": inference(dense, data),
-        "`LSTMCell` loop, inference": inference(cells, data),
-    }
-    print("| Loop | rnnprof | `FlopCounterMode` | `torch.profiler` |\n|---|---|---|---|")
-    for name, loop in loops.items():
-        print(f"| {name} | {' | '.join(ratios(loop, rounds, clock))} |", flush=True)
+def overhead(rounds: int, clock: Callable[[], float], only: str, peers: bool) -> None:
+    print("| Loop | rnnprof | In skipped steps | `FlopCounterMode` | `torch.profiler` |\n|---|---|---|---|---|")
+    for name, loop in loops().items():
+        if only in name:
+            print(f"| {name} | {' | '.join(ratios(loop, rounds, clock, peers))} |", flush=True)
 
 
 def growth(clock: Callable[[], float]) -> None:
@@ -163,11 +200,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine; use one thread")
+    parser.add_argument("--only", default="", help="just the loops with these words in their names")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other tools")
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    overhead(args.rounds, clock)
-    growth(clock)
+    overhead(args.rounds, clock, args.only, not args.no_peers)
+    if not args.only:
+        growth(clock)
 
 
 if __name__ == "__main__":
