@@ -113,7 +113,9 @@ def tagging(bert: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
 
 def generation(width: int, data: list[Batch]) -> Callable[[], None]:
     """Sixteen tokens after left-padded prompts, from a GPT-2 of six layers."""
-    config = transformers.GPT2Config(vocab_size=WORDS, n_embd=width, n_layer=6, n_head=2, bos_token_id=1, eos_token_id=1)
+    config = transformers.GPT2Config(
+        vocab_size=WORDS, n_embd=width, n_layer=6, n_head=2, bos_token_id=1, eos_token_id=1
+    )
     model, prompts = transformers.GPT2LMHeadModel(config).eval(), [ids.flip(1) for ids, _, _ in data]
 
     def loop() -> None:

@@ -35,7 +35,7 @@ class Bookkeeper(Observer):
     """The observer of the user's own run."""
 
     def __init__(self, hooks: Hooks, window: StepWindow, models: ModelCalls, outside: OutsideTimer) -> None:
-        self._state, self._stack = hooks.state, hooks.stack
+        self._hooks, self._state, self._stack = hooks, hooks.state, hooks.stack
         self._window, self._models, self._outside = window, models, outside
         self._reached: dict[CallLog, None] = {}  # By the backward pass that is running.
         self._backward: tuple[Any, float] = (None, 0.0)  # Whose time it interrupted, and when.
@@ -46,6 +46,9 @@ class Bookkeeper(Observer):
             self._models.begin(call)
             if not self._state.active:
                 return
+            self._hooks.familiar.keep_for(self._window.ledger.timeline)
+            if self._window.is_warming_up:
+                self._hooks.rest()
         ledger, layer = self._window.ledger, call.layer
         stats = ledger.stats.get(layer) or ledger.stats_of(layer)
         if not stats.hooked:
@@ -56,15 +59,15 @@ class Bookkeeper(Observer):
 
     def end_layer(self, call: ModuleCall, output: Any) -> None:
         ledger, layer, calls = self._window.ledger, call.layer, self._stack.calls
-        timeline = ledger.timeline
-        now = timeline.hand_over(calls[-1].layer if calls else None)
-        if len(timeline.calls) < MOST_SPANS:
-            timeline.calls.append((layer.name, call.began, now))
+        ledger.timeline.hand_over(calls[-1].layer if calls else None, layer, call.began)
         stats = ledger.stats.get(layer) or ledger.stats_of(layer)
         if stats.calls == 1:
             with torch_internals.functions_off():
                 stats.output_shape = first_shape(output)
-        if not calls:
+        if calls:
+            self._hooks.familiar.add(call, stats, ledger.timeline.hand_over)
+        else:
+            self._hooks.wake()
             self._models.end(call, output)
 
     def begin_operator(self, call: OperatorCall) -> None:
@@ -141,6 +144,13 @@ class Bookkeeper(Observer):
     def range_changed(self, args: Args, output: Any) -> None:
         if not self._stack.calls:
             self._outside.range_changed(args, output)
+
+    def can_ignore_backward(self) -> bool:
+        steps = self._window.steps
+        return self._window.is_warming_up and steps.is_alone and not (steps.current and steps.current.macs)
+
+    def reached_unwatched(self, call_log: CallLog) -> None:
+        self._reached[call_log] = None
 
     def begin_backward(self, roots: list[Tensor]) -> None:
         if self._window.steps.current is None:

@@ -21,7 +21,7 @@ class Watcher:
     def __init__(self, options: WatchOptions, home: int | None = None) -> None:
         self._options, self._names = options, LayerNames(options.namespace, home)
         self._hooks = Hooks(self._names)
-        self._window = StepWindow(self._names, options, on_full=lambda: self._stop(None, ran_to_end=False))
+        self._window = StepWindow(self._names, options, on_full=self._stop_early)
         self._batches = BatchTracker(self._window, options)
         self._models = ModelCalls(self._hooks, self._window, self._batches)
         self._outside = OutsideTimer(self._hooks, self._window)
@@ -54,6 +54,12 @@ class Watcher:
             self._stop(error, ran_to_end=True)
         finally:
             self._shield.take_down()
+
+    def _stop_early(self) -> None:
+        in_mode = not self._hooks.has_function_mode()
+        self._stop(None, ran_to_end=False)
+        if in_mode:
+            self._hooks.uninstall_soon()
 
     def _stop(self, error: BaseException | None, ran_to_end: bool) -> None:
         hooks, counting = self._hooks, self._hooks.state.active

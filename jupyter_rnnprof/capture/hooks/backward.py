@@ -22,6 +22,7 @@ from .modules import ModuleTracker
 from .observer import Observer
 from .provenance import Provenance
 from .state import Args, CallStack, HookState, Kwargs
+from .unwatched import UnwatchedCalls
 
 Phase = Literal["forward", "recompute", "backward"]
 
@@ -60,7 +61,7 @@ class BackwardCounter:
     ) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
         self._modules, self._mode, self._functions = modules, mode, functions
-        self.key = object()
+        self.key, self.unwatched = object(), UnwatchedCalls()
         self._node: Any = None  # The opaque node that is running, and where it came from.
         self._origin: _ForwardWork | None = None
         self._passed_over: Any = None  # The last node whose own work was listed, and is not to be counted.
@@ -82,6 +83,11 @@ class BackwardCounter:
         if len(stack.calls) > stack.backward_floor or (torch.is_grad_enabled() and not self._builds_graph):
             return "recompute"
         return "backward" if self._node is not None and torch_internals.current_node() is self._node else None
+
+    def repeats_unwatched(self) -> bool:
+        """Whether a checkpoint is recomputing what first ran unwatched, and so must get the same kernels again."""
+        node = torch_internals.current_node() if self.unwatched else None
+        return node is not None and self.unwatched.maker_of(node) is not None
 
     def remember(self, layer: LayerId, call_log: CallLog, macs: int) -> None:
         number = torch_internals.next_node_number()
@@ -162,9 +168,16 @@ class BackwardCounter:
             self._builds_graph = bool(kwargs.get("create_graph"))
             stack.call_log.holds_backward |= bool(stack.calls)
         with torch_internals.functions_off():
-            reach = graph.walk(map(graph.vertex, roots), self.key, targets or None)
+            ignored = not stack.backward_depth and self._observer.can_ignore_backward()
+            reach = graph.walk(() if ignored else map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
-                self._watch(node, undo)
+                if self.unwatched and (maker := self.unwatched.maker_of(node)) is not None:
+                    self._observer.reached_unwatched(maker)
+                else:
+                    self._watch(node, undo)
+            if ignored and not self._state.resting:
+                undo.callback(setattr, self._state, "resting", False)
+                self._state.resting = True
             if not stack.backward_depth:
                 self._observer.begin_backward([root for root in roots if isinstance(root, Tensor)])
         stack.backward_depth += 1

@@ -84,6 +84,9 @@ class MacCounter:
         except Exception as error:  # noqa: BLE001 (the guard's)
             self._state.guard.caught(error)
 
+    def repeats_unwatched(self) -> bool:
+        return self.backward.repeats_unwatched()
+
     def follow(self, func: Any, args: Args, output: Any) -> None:
         try:
             self._observer.follow(func, args, output)

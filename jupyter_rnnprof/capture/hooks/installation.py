@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from ...support import torch_internals
 from ...support.patches import patched
@@ -14,6 +16,7 @@ from ..naming.layers import LayerNames
 from . import fastpath
 from .compiled import compiled_code_runs_eagerly
 from .counter import MacCounter
+from .familiar import FamiliarLayers
 from .module_hooks import ModuleHooks, stand_in_lifted
 from .observer import Observer
 from .state import CallStack, HookState
@@ -27,7 +30,10 @@ class Hooks:
 
     def __init__(self, names: LayerNames) -> None:
         self.state, self.stack, self.cleanup = HookState(), CallStack(), ExitStack()
+        self.familiar = FamiliarLayers()
         self._names = names
+        self._rested_from: int | None = None  # The number of the first autograd node that it can have made.
+        self._straggler: RemovableHandle | None = None
         self._modes: tuple[Any, ...] = ()
 
     def install(self, observer: Observer) -> None:
@@ -40,7 +46,7 @@ class Hooks:
         cleanup.enter_context(unseen_work_reported())
         cleanup.enter_context(patched(torch.inference_mode, "__exit__", _dropping_stale_keys))
         cleanup.callback(fastpath.restore)
-        self._modules = ModuleHooks(self.state, self.stack, self.counter.modules, observer)
+        self._modules = ModuleHooks(self.state, self.stack, self.counter.modules, observer, self.familiar)
         self._modules.install(cleanup)
         self.push_modes()
         _RUNNING.add(self)
@@ -53,6 +59,19 @@ class Hooks:
         for mode in self._modes[::-1]:
             torch_internals.remove_mode(mode)
         self.cleanup.close()
+        self.familiar.calls.clear()
+        if self._straggler is not None:
+            self._straggler.remove()
+            self._straggler = None
+
+    def uninstall_soon(self) -> None:
+        """After ``uninstall`` from inside a mode, which torch then puts back: again at the next call of a module."""
+
+        def remove(module: Any, args: Any) -> None:
+            if not torch.compiler.is_dynamo_compiling() and self.stack.is_ours():
+                self.uninstall()
+
+        self._straggler = register_module_forward_pre_hook(remove)
 
     def lift_modes(self) -> bool:
         """Take both modes off until ``push_modes``, unless others lie on top of them; and say whether it did."""
@@ -62,9 +81,26 @@ class Hooks:
             on_top and torch_internals.is_top_dispatch(operators) and all(map(torch_internals.remove_mode, self._modes))
         )
 
+    def has_function_mode(self) -> bool:
+        """Not while that mode is handling a call."""
+        return self._modes[1] in torch_internals.function_modes()
+
     def push_modes(self) -> None:
         torch_internals.push_dispatch(self._modes[0])
         torch_internals.push_function(self._modes[1])
+
+    def rest(self) -> None:
+        """Watch nothing inside the outermost call that is beginning, if that is safe. ``wake`` follows at its end."""
+        # A checkpoint around the call may hold watched work too, and all of it would be recomputed under the modes.
+        if not torch_internals.saved_tensors_hooked() and self.lift_modes():
+            self.state.resting, self._rested_from = True, torch_internals.next_node_number()
+
+    def wake(self) -> None:
+        if self._rested_from is not None:
+            first, self._rested_from, self.state.resting = self._rested_from, None, False
+            if self.state.active:
+                self.push_modes()
+                self.counter.backward.unwatched.add(first, self.stack.call_log)
 
     @property
     def is_probe(self) -> bool:

@@ -2,6 +2,7 @@
 
 Global hooks see any call, in its place among the user's own hooks. But they put torch on a slow path, and nothing
 fires after an interrupt. So a module that would run no hook but ours is called by a stand-in for ``Module._call_impl``.
+That does the little that a familiar layer needs by itself, and nothing inside a call that is not watched.
 """
 
 import functools
@@ -19,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...support import torch_internals
 from ...support.patches import patched, unpatched
+from .familiar import FamiliarLayers
 from .modules import ModuleTracker
 from .observer import Observer
 from .state import Args, CallStack, HookState
@@ -27,8 +29,11 @@ from .state import Args, CallStack, HookState
 class ModuleHooks:
     """``handles`` are those of the global hooks. While they are taken away, the stand-in does nothing either."""
 
-    def __init__(self, state: HookState, stack: CallStack, tracker: ModuleTracker, observer: Observer) -> None:
+    def __init__(
+        self, state: HookState, stack: CallStack, tracker: ModuleTracker, observer: Observer, familiar: FamiliarLayers
+    ) -> None:
         self._state, self._stack, self._tracker, self._observer = state, stack, tracker, observer
+        self._familiar = familiar
         self.handles: tuple[RemovableHandle, ...] = ()
 
     def install(self, cleanup: ExitStack) -> None:
@@ -57,8 +62,8 @@ class ModuleHooks:
     def _calling(self, original: Callable[..., Any]) -> Callable[..., Any]:
         if original is not torch_internals.STOCK_MODULE_CALL:
             return original  # Someone else's stands there, and has to run.
-        state, thread, ours = self._state, self._stack.thread, self.handles[0].id
-        enter, leave, tracing = self._tracker.enter, self._tracker.leave, torch_internals.tracing
+        state, stack, ours, familiar = self._state, self._stack, self.handles[0].id, self._familiar.calls
+        thread, calls, tracker, tracing = stack.thread, stack.calls, self._tracker, torch_internals.tracing
         before, after, before_backward, after_backward = torch_internals.GLOBAL_HOOKS
 
         def stand_in(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,13 +82,42 @@ class ModuleHooks:
                 or tracing()
             ):
                 return original(module, *args, **kwargs)
-            output = None
+            caller = calls[-1] if calls else None
+            if state.resting and (caller is None or caller.frame is None):
+                return module.forward(*args, **kwargs)
+            call = familiar.get(id(module))
+            if (
+                call is None
+                or caller is None
+                or not caller.plain
+                or stack.backward_depth
+                or type(module) is not call.cls
+            ):
+                output = None
+                try:
+                    tracker.enter(module, args, kwargs, None)
+                    output = module.forward(*args, **kwargs)
+                    return output
+                finally:
+                    tracker.leave(kwargs, output)
+            depth, began = len(calls), None
             try:
-                enter(module, args, kwargs, None)
-                output = module.forward(*args, **kwargs)
-                return output
+                try:
+                    call.count.calls += 1
+                    calls.append(call)
+                    began = call.began = call.hand_over(call.layer, None, 0.0)
+                except Exception as error:  # noqa: BLE001 (the guard's)
+                    state.guard.caught(error)
+                return module.forward(*args, **kwargs)
             finally:
-                leave(kwargs, output)
+                del calls[depth:]
+                try:
+                    if state.unattached is not None:
+                        tracker.flush()
+                    if state.active and began is not None:
+                        call.hand_over(caller.layer, call.layer, began)
+                except Exception as error:  # noqa: BLE001 (the guard's)
+                    state.guard.caught(error)
 
         return stand_in
 

@@ -34,7 +34,7 @@ class ModuleTracker:
         count: Callable[[ModuleCall, Rule, Any], None],
     ) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
-        self._flush, self._count, self._probing = flush, count, observer.stock_only
+        self.flush, self._count, self._probing = flush, count, observer.stock_only
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs | None, frame: FrameType | None) -> None:
         """A hook is not given ``kwargs``, and gives the ``frame`` that runs it instead."""
@@ -51,7 +51,7 @@ class ModuleTracker:
             cls = type(module)
             rule = COSTS.derived[cls] if cls in COSTS.derived else class_rule(cls)
             covered = calls[-1].covered or calls[-1].rule is not None if calls else False
-            call = ModuleCall(module, layer, frame, args, kwargs, rule, covered)
+            call = ModuleCall(module, layer, frame, args, kwargs, rule, covered, not (frame or rule or covered))
             if stack.backward_depth:
                 pass
             elif calls and not self._probing:
@@ -72,7 +72,7 @@ class ModuleTracker:
             return
         try:
             if state.unattached is not None:
-                self._flush()
+                self.flush()
             if calls[-1].kwargs is not kwargs:
                 if not any(call.kwargs is kwargs for call in calls):
                     return

@@ -75,6 +75,13 @@ class Observer:
     def range_changed(self, args: Args, output: Any) -> None:
         """A named range opened or closed."""
 
+    def can_ignore_backward(self) -> bool:
+        """Whether it is no matter what the pass that is about to run reaches."""
+        return False
+
+    def reached_unwatched(self, call_log: CallLog) -> None:
+        """Backward is to reach the work of a call that ran unwatched."""
+
     def begin_backward(self, roots: list[Tensor]) -> None:
         """An outermost backward pass is about to run."""
 

@@ -25,6 +25,7 @@ class HookState:
 
     def __init__(self) -> None:
         self.active = False
+        self.resting = False  # What runs now is in a skipped step, and the modes are off.
         self.following = False  # Whether light calls are of interest.
         self.inspect: Callable[[Any, Args, Kwargs], None] | None = None  # Is shown each operator that no call claimed.
         self.provenance: Provenance | None = None  # Set while a user's autograd.Function runs.
@@ -47,6 +48,7 @@ class ModuleCall:
     kwargs: Kwargs | None
     rule: Rule | None
     covered: bool  # A layer around it has a rule, which covers all that runs inside.
+    plain: bool  # No rule covers it and no hook announced it, so what runs inside may take the short ways.
     began: float = 0.0
 
     def keywords(self) -> Kwargs:

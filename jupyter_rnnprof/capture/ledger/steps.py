@@ -73,6 +73,11 @@ class StepCounter:
     def current(self) -> StepLog | None:
         return self._steps[-1] if self._steps else None
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is no earlier step that a backward could join the current one to."""
+        return len(self._steps) == 1
+
     def begin(self, model: LayerId | None, training: bool = False) -> StepLog | None:
         """The new step, if this outermost call begins one. ``model`` is None for an operator."""
         last, steps, grad = self.current, self._steps, torch.is_grad_enabled()

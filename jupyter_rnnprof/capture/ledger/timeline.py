@@ -107,23 +107,25 @@ class Timeline:
         self._owner, self._since = owner, now
         return before
 
-    def hand_over(self, owner: Any) -> float:
-        """As ``switch``, but it returns the host's time, and is quick between two layers on the host's clock."""
-        now, before, since, step = perf_counter(), self._owner, self._since, self.step
-        total, pair = self.totals.get(before), self.steps.get(step)
-        if total is None or pair is None or type(self.clock) is not HostClock:
-            self.switch(owner)
-            return now
-        seconds = now - since
-        if step is total.step:
+    def hand_over(self, owner: Any, ended: Any = None, began: float = 0.0) -> float:
+        """As ``switch``, but it returns the host's time, and is quick between two layers on the host's clock.
+
+        A call that ends here gives its layer as ``ended``, and the host's time at its start.
+        """
+        now, step, total = perf_counter(), self.step, self.totals.get(self._owner)
+        if total is not None and total.step is step and type(self.clock) is HostClock:
+            seconds = now - self._since
             total.latest += seconds
+            total.seconds += seconds
+            self.steps[step][self._owner is BACKWARD] += seconds
+            self._owner, self._since = owner, now
+        elif total is not None and type(self.clock) is HostClock:
+            self._add(self._owner, now - self._since, step)
+            self._owner, self._since = owner, now
         else:
-            total.squares += total.latest * total.latest
-            total.step, total.latest = step, seconds
-            total.steps += 1
-        total.seconds += seconds
-        pair[before is BACKWARD] += seconds
-        self._owner, self._since = owner, now
+            self.switch(owner)
+        if ended is not None and len(self.calls) < MOST_SPANS:
+            self.calls.append((ended.name, began, now))
         return now
 
     def spans(self) -> tuple[Span, ...]:

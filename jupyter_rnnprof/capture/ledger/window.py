@@ -39,7 +39,7 @@ class StepWindow:
 
     def snapshot(self) -> Ledger:
         """A closed copy of what has been kept so far."""
-        ledger = Ledger(self.ledger.names) if self._is_warming_up() else self._kept().copy()
+        ledger = Ledger(self.ledger.names) if self.is_warming_up else self._kept().copy()
         ledger.file_loose()
         ledger.stop_clock()
         return ledger
@@ -52,7 +52,7 @@ class StepWindow:
     def close(self) -> None:
         """Make ``ledger`` the one with the steps asked for."""
         self.ledger, self._at_limit = self._kept(), None
-        if self._is_warming_up():
+        if self.is_warming_up:
             self.ledger = Ledger(self.ledger.names)
             self.ledger.stop_clock()
             words = f"The run ended within its {self._options.skip} warm-up steps, so nothing was counted."
@@ -64,5 +64,7 @@ class StepWindow:
     def _is_past(self, index: int) -> bool:
         return self._options.steps is not None and index >= self._options.steps
 
-    def _is_warming_up(self) -> bool:
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the current step is one to skip. If so it stays one, as joining only lowers an index."""
         return self._options.skip > 0 and (self.steps.current is None or self.steps.current.index < 0)
