@@ -27,8 +27,8 @@ def explanation(result: Result, now: Epoch | None) -> str | None:
         bounds = result.waste_bounds
         cost = f"{percent_range(*bounds)} of the FLOPs" if bounds else f"{percent(now.padding_share)} of the input"
         return (
-            f"Padding is {cost}. The model takes only rows {int(now.widths.max()):,} wide, so sorting and trimming "
-            f"cannot help, and the mean row fills {percent(1 - now.padding_share)} of that. "
+            f"Padding is {cost}. The mean row fills {percent(1 - now.padding_share)} of the {int(now.widths.max()):,} "
+            "positions that this model always takes, so sorting and trimming cannot help. "
             "Join short rows end to end, where the task allows it."
         )
     if result.decoding is not None and mostly_generates(result):

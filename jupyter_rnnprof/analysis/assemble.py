@@ -252,7 +252,7 @@ def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool)
         if group.model is not None and analysis.obstacle is not None:
             why = f"{group.model.name} could not be run again, because {analysis.obstacle}"
         else:
-            why = "the cost does not follow from the lengths in a way that could be checked"
+            why = "the cost does not follow from the lengths in a way that could be checked, and no hint can settle it"
         sentence = f"The lengths are known, but the waste of {listed(unknown)} is not: {why}."
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
     elif child_problem and group.model is not None:

@@ -8,6 +8,9 @@ from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.predict.what_if import what_if
 from jupyter_rnnprof.results.calibration import REST
 from jupyter_rnnprof.results.comparison import Comparison
+from jupyter_rnnprof.results.cost import Cost
+from jupyter_rnnprof.results.decoding import Decoding
+from jupyter_rnnprof.results.phase import Phase
 from jupyter_rnnprof.results.timing import Timing
 from tests.predict.made_up import HEAD, RNN, Clock, shuffled, tagger
 
@@ -180,3 +183,36 @@ def test_every_gain_from_a_variant_agrees_with_the_comparison():
 def test_dense_displaces_acceleration_only_when_surely_faster(dense, advised):
     comparison = compared("packed", error=0.2, packed=9, dense=dense, accelerated=2)
     assert verdict(tagger([[10, 90]], packed=True, comparison=comparison)).advised.name == advised
+
+
+def test_regrouping_leaves_the_time_of_validation_as_it_is():
+    result = tagger(TWO, model_seconds=6, wall=10, calibration=Clock())
+    training = Phase(True, (0, 1), result.forward, result.backward, 4.0)
+    result = replace(result, phases=(training, Phase(False, (2,), Cost(0, 0), Cost(0, 0), 2.0)))
+    assert options(verdict(result))["sort"].gain == pytest.approx(10 / (4 + 2 + 4 * 204 / 362))
+
+
+def test_a_model_of_one_width_is_offered_no_other():
+    found = verdict(replace(tagger(TWO, calibration=Clock()), one_width=True))
+    assert not {"trim", "bucket", "sort", "token-budget", "truncate"} & options(found).keys()
+
+
+@pytest.mark.parametrize(
+    ("ended", "useful", "answer"),
+    [
+        (0.3, 0.6, "30% on rows that had ended and 10% on padded inputs. Batch prompts"),
+        (0, 0.6, "spent 40% on padded inputs. Sort"),
+        (0, 1, "wastes nothing"),
+    ],
+)
+def test_generation_is_told_where_its_waste_comes_from(ended, useful, answer):
+    result = tagger(TWO, training=False)
+    macs = result.forward.macs
+    decoding = Decoding(Cost(0, 0), Cost(macs, round(useful * macs)), 9, 3, round(ended * macs))
+    assert answer in verdict(replace(result, decoding=decoding)).sentence
+
+
+def test_waste_with_no_padding_is_not_called_none():
+    result = tagger([[10, 10], [12, 12]], calibration=Clock())
+    layers = tuple(replace(one, forward=Cost(100, 70)) for one in result.layers)
+    assert "each sequence alone would cost 30% less" in verdict(replace(result, layers=layers)).sentence

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
+from ...results.notes import NoteKind
 from ...support import torch_internals
 from ...support.nesting import tensors_in
 from ..hooks.call_log import CallLog
@@ -33,6 +34,10 @@ from .stop_tests import ReadOut, Sign, SignReader, StopTest
 _MOST_REMEMBERED = 256
 _TOKEN_TYPES = (torch.int64, torch.int32)
 _MOST_READ_BACK = 4096
+_EARLIER_CACHE = (
+    "{} generated from a cache that was filled earlier, so the padding that it attended over is unknown. "
+    "Pass the whole prompts in one call, and it is counted."
+)
 
 
 @dataclass(slots=True)
@@ -195,6 +200,9 @@ class LoopFinder:
             if (filed := call.call_log.current).group is not None:
                 filed.group.change(filed.entry, prefill=True)
         prompt, memory = _sequences(turn, pair[0])
+        if earlier.has_cache and prompt.rows > 1:
+            memory.append(SequenceAxis(prompt.rows, 0, name="the cache"))
+            ledger.notes.add(NoteKind.EVIDENCE, _EARLIER_CACHE.format(layer.name))
         first = FirstTurn({call.layer for call in turn}, earlier.number, prompt, memory, [earlier, *leading][-1].began)
         self.loop = OuterLoop(ledger, layer, first)
         self.loop.begin_turn(pair[0], earlier.number, call_log)
@@ -285,6 +293,4 @@ def _sequences(turn: list[_PastCall], first: Feedback) -> tuple[SequenceAxis, li
     ]
     if width == 1 or (prompt.lengths is None and not call.in_doubt):  # Tokens that show no padding have none.
         prompt = replace(prompt, lengths=(width,) * rows, source=prompt.source or "the prompts, which show no padding")
-    if call.has_cache and rows > 1:  # What came before the prompt is out of sight.
-        memory.append(SequenceAxis(rows, 0, name="the cache"))
     return replace(prompt, name=(prompt.name or "prompts") if width > 1 else GENERATED), memory

@@ -7,7 +7,7 @@ from typing import Any
 from ...rerun.axes import SequenceAxis
 from ...support.clocks import Clock
 
-GENERATED = "generated tokens"
+GENERATED = "tokens fed back"
 NO_END = "the loop, which ends no row"
 Moment = tuple[Clock | None, Any]  # A clock, and a mark of its.
 

@@ -63,8 +63,8 @@ def _work(result: Result, label: str, cost: Cost, detail: str) -> Figure:
 def _waste(result: Result) -> Figure:
     label, forward = "Padding waste", result.forward
     padded = "" if result.padding_share is None else f"{formatting.percent(result.padding_share)} of steps"
+    scope = "counted forward" if result.uncounted or result.failure else "forward"
     if forward.waste is not None:
-        scope = "counted forward" if result.uncounted or result.failure else "forward"
         return Figure(
             label, formatting.percent(forward.waste), "counted", f"of {scope} FLOPs" + (padded and f", {padded}")
         )
@@ -74,8 +74,8 @@ def _waste(result: Result) -> Figure:
         reason = f"{padded} are padding, at an unknown cost" if padded else "nothing revealed the rows' lengths"
         return Figure(label, formatting.UNKNOWN, "unknown", reason)
     working = [layer.forward for layer in result.layers if layer.forward.macs]
-    coverage = f"known for only {sum(cost.waste is not None for cost in working):,} of {len(working):,} layers"
-    return Figure(label, formatting.percent_range(*bounds), "counted", f"of forward FLOPs; {coverage}")
+    coverage = f"unknown for {sum(cost.waste is None for cost in working):,} of {len(working):,} layers"
+    return Figure(label, formatting.percent_range(*bounds), "counted", f"of {scope} FLOPs; {coverage}")
 
 
 def _time(result: Result) -> Figure:

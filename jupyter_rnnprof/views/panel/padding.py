@@ -58,7 +58,10 @@ def evidence(result: Result) -> str:
     if blind:
         calls = formatting.plural(sum(each.calls for each in blind), "call")
         models = formatting.listed(list(dict.fromkeys(each.model for each in blind)))
-        text += f" Nothing revealed them in {calls} of {models}. {HOW_TO_PASS}"
+        operators = {layer.name for layer in result.layers if layer.kind == "operator"}
+        outside = sources and all(each.model in operators for each in blind)  # Such as a feature extractor's.
+        text += f" Nothing revealed them in {calls} of {models}"
+        text += ", which ran outside any module." if outside else f". {HOW_TO_PASS}"
     return text.strip()
 
 

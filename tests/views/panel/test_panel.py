@@ -48,7 +48,7 @@ def test_unknown_lengths_are_never_shown_as_no_waste():
 def test_waste_that_is_known_for_some_layers_is_a_range(useful, shown):
     result = tagger(layers=(layer("a", 1000, useful), layer("b", 2000, None)))
     assert headline(result)["Padding waste"] == (shown, "counted")
-    assert "only 1 of 2 layers" in findings.figures(result)[2].detail
+    assert "unknown for 1 of 2 layers" in findings.figures(result)[2].detail
 
 
 def test_calls_without_evidence_are_named_beside_those_with_it():
