@@ -24,6 +24,7 @@ from .prober import Prober
 Part = tuple[LayerId, ...]  # One layer, or experts whose figures are known only together.
 
 _MOST_ROWS_ALONE = 2000
+_REPEATED = 4
 
 
 def parts_of(analysis: GroupAnalysis) -> list[Part]:
@@ -189,7 +190,8 @@ class Confirmation:
             seen = prober.if_allowed(prober.like(entry.axes))
         if seen is not None and macs_of(part, seen.forward) != real and not self._group.tallies[part[0]].packed:
             return False
-        repeats = ((one, prober.repeated(one)) for one in prober.smallest[:4])
+        smallest = sorted(prober.probes, key=lambda one: one.effort)[:_REPEATED]
+        repeats = ((one, prober.repeated(one)) for one in smallest)
         return all(again is not None and _forward_of(part, again) == _forward_of(part, one) for one, again in repeats)
 
     def _reaches_short_rows(self, formula: Formula) -> bool:

@@ -33,7 +33,7 @@ class ReferenceProbe:
 
 def reference_probe(prober: Prober, group: CallGroup, whole: ProbeCounts | None) -> ReferenceProbe | None:
     """None if the probes are not faithful. ``whole`` is that of the sampled call's own batch, if the model took it."""
-    least = prober.smallest[0]
+    least = prober.small
     totals = [_total(least)]
     for attempt in range(_TRIES):
         if (again := prober.again(least.shape) if attempt else prober.repeated(least)) is None:

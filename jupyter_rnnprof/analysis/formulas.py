@@ -139,7 +139,7 @@ class Fitter:
         return None
 
     def _repeats(self, quantity: Quantity) -> bool:
-        again = self._prober.repeated(first := self._prober.smallest[0])
+        again = self._prober.repeated(first := self._prober.small)
         return again is not None and quantity(again) == quantity(first)
 
     def _solve(self, terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | None:

@@ -1,7 +1,7 @@
 """Probes a model at the shapes asked for, within an allowance of work."""
 
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,7 +14,8 @@ from ..rerun.sample import Sample
 from ..rerun.synthesis import BatchShape
 from ..support.guards import UserCodeError
 from .probe import ProbeCounts, observe
-from .setups import ProbeSetup, SetupSearch
+from .setup_search import Outcome, SetupSearch
+from .setups import ProbeSetup
 
 _SMALL_POSITIONS = 4096
 _USUAL_PROBES = 4
@@ -44,29 +45,28 @@ class Prober:
         self.probes: list[ProbeCounts] = []
         self.allowance = 0  # The effort that may still be spent on probes that could be done without.
         self._names, self._backward = names, backward
-        self._outcomes: dict[tuple[object, ...], ProbeCounts | UserCodeError] = {}
+        self._outcomes: dict[tuple[object, ...], Outcome] = {}
         self._repeats: dict[ProbeCounts, ProbeCounts | None] = {}
         self._may_be_opaque = True  # Otherwise no activation need be kept.
         self._random = random.Random(0)
         self._own_batch = BatchShape.of(sample.axes)
-        self.setup = SetupSearch(self.runner, self._rows_seen, least, widest).find(hollow)
+        self.setup = SetupSearch(self.runner, self._outcome, least, widest).find(hollow)
         self.at(self.setup.first_shape(sample.axes))
 
     @property
     def rows_alone(self) -> int:
         return self.setup.rows or 1
 
-    @property
-    def smallest(self) -> list[ProbeCounts]:
-        """The probes, from the one with the fewest positions."""
-        return sorted(self.probes, key=lambda seen: seen.shape.rows * sum(seen.shape.widths))
+    @cached_property
+    def small(self) -> ProbeCounts:
+        """The probe to repeat. Where a width is fixed, only fewer rows make one small."""
+        return (self.setup.pinned and self.at(self.alone(self.setup.shortest))) or self.probes[0]
 
     @cached_property
     def by_chance(self) -> bool:
         """Whether one batch was seen to take different work at different times."""
-        first = self.smallest[0]
-        repeats = (self.again(first.shape) for _ in range(_REPEATS))
-        return any(again is None or again.forward != first.forward for again in repeats)
+        repeats = (self.again(self.small.shape) for _ in range(_REPEATS))
+        return any(again is None or again.forward != self.small.forward for again in repeats)
 
     def at(self, shape: BatchShape) -> ProbeCounts | None:
         """None if the model refuses the shape."""
@@ -109,7 +109,7 @@ class Prober:
         for attempt in range(3 * count + 8):
             if len(self.probes) >= count or self.allowance <= 0:
                 return
-            rows = self.setup.rows or self._random.choice((1, 2, 2, 3, 3, 4))
+            rows = self.setup.rows or self._random.choice((1, 2) if self.setup.pinned else (1, 2, 2, 3, 3, 4))
             widths, lengths = [], []
             for least, widest in zip(self.setup.shortest, self.widest, strict=True):
                 # Going past the widest batch helps where that is tiny, but a table of positions may forbid it.
@@ -118,12 +118,7 @@ class Prober:
                 lengths.append(sorted((self._random.randint(least, widths[-1]) for _ in range(rows)), reverse=True))
             self.at(self.setup.shape(self.sample.axes, widths, lengths))
 
-    def _rows_seen(self, setup: ProbeSetup, shape: BatchShape) -> Collection[int]:
-        if isinstance(seen := self._outcome(setup, shape), UserCodeError):
-            raise UserCodeError(str(seen)) from seen.__cause__
-        return seen.clues.rows
-
-    def _outcome(self, setup: ProbeSetup, shape: BatchShape) -> ProbeCounts | UserCodeError:
+    def _outcome(self, setup: ProbeSetup, shape: BatchShape) -> Outcome:
         if (key := (id(setup.layout), setup.muted, shape)) in self._outcomes:
             return self._outcomes[key]
         seen = self._observe(setup, shape)
@@ -131,7 +126,7 @@ class Prober:
         self._outcomes[key] = UserCodeError(str(seen)) if isinstance(seen, UserCodeError) else seen
         return seen
 
-    def _observe(self, setup: ProbeSetup, shape: BatchShape) -> ProbeCounts | UserCodeError:
+    def _observe(self, setup: ProbeSetup, shape: BatchShape) -> Outcome:
         self._progress(self._made / (self._made + _USUAL_PROBES))
         self._made += 1
         small = shape.rows * max(shape.widths) <= max(_SMALL_POSITIONS, max(self.widest))

@@ -109,7 +109,7 @@ def _faithful_prober(
 
 def _values_do_not_matter(analysis: GroupAnalysis, prober: Prober, whole: ProbeCounts) -> bool:
     """Whether hollow probes did the work of the sampled call, and that of a small probe with all its arithmetic."""
-    small, tallies = prober.smallest[0], analysis.group.tallies
+    small, tallies = prober.small, analysis.group.tallies
     if (real := prober.repeated(small)) is None:
         return False
     pairs = [(macs_of(part, small.forward), macs_of(part, real.forward)) for part in parts_of(analysis)]

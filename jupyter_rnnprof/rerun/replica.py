@@ -20,6 +20,7 @@ from .errors import CannotRerun
 
 # Their subclasses are shared, since copying one would run its own code, which may load whatever it maps to.
 _CONTAINERS = (tuple, list, deque, dict, OrderedDict, defaultdict)
+_ATOMS = frozenset({bool, int, float, str, type(None)})
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _DEEPEST = 4
@@ -58,6 +59,8 @@ class _Copier:
         self._depth = 0  # In records.
 
     def copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
         if id(value) not in self._made:
             self._made[id(value)] = value  # A container that holds itself ends here.
             self._made[id(value)] = self._copy(value)
@@ -65,6 +68,8 @@ class _Copier:
 
     def _copy(self, value: Any) -> Any:
         cls: Any = type(value)
+        if cls in (dict, OrderedDict) and not value:  # Each module has a dozen of these, for hooks.
+            return cls()
         if issubclass(cls, Tensor):
             return _alias(value) if self._to_run or not isinstance(value, torch_internals.Uninitialized) else value
         if issubclass(cls, nn.Module):

@@ -153,7 +153,7 @@ def test_a_cost_that_depends_on_chance_is_unknown_and_says_why():
     random.seed(0)
     run = profiled(Gambles(), floats(), LENGTHS)
     assert (run.forward.useful_macs, run.layers[0].formula) == (None, None)
-    assert "other work" in run.notes[0]
+    assert "the waste of model is not" in run.notes[0]
 
 
 def test_training_and_evaluation_in_one_cell():
