@@ -52,7 +52,8 @@ class Batch:
 def batches(draw, shortest=1, evidence=("lengths", "attention_mask", "padding_mask", "tail"), left=flags):
     lengths = tuple(draw(st.lists(st.integers(shortest, shortest + 7), min_size=1, max_size=5)))
     source = draw(st.sampled_from(evidence))
-    spare = draw(st.integers(source == "tail" and len(set(lengths)) == 1, 2))
+    # One constant position that all rows share is data.
+    spare = draw(st.integers(2 * (source == "tail" and len(set(lengths)) == 1), 2))
     fill = draw(st.sampled_from((0.0, -11.5)))
     return Batch(lengths, spare, draw(sizes), draw(flags), draw(left), fill, source)
 

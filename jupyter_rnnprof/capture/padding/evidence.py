@@ -76,6 +76,7 @@ def _weigh(
 ) -> None:
     # A model's input comes before its labels, whatever their order in a dict.
     candidates.sort(key=lambda candidate: not candidate.feeds_model)
+    candidates = [one for one in candidates if not features.is_initial_state(one, candidates)]
     followers = features.features_among(candidates) if len(candidates) > 1 else []
     candidates = [one for one in candidates if one not in followers]
     for candidate in candidates:

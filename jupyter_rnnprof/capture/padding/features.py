@@ -1,4 +1,4 @@
-"""Tables that say something about each of a sequence's positions, and so are no sequence of their own."""
+"""Tensors that go with a sequence and are none of their own: positions, tags, covariates and initial states."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from .claims import Claim
 from .runs import array_of, trailing
 
 _FEW_VALUES = 2  # The largest id of a flag or a token type.
+_MOST_LAYERS = 8  # Of a recurrent state, both directions counted.
 _OFTEN = 0.1  # Of a row's real positions. An unknown word that shares the pad id is rarer.
 
 
@@ -51,6 +52,28 @@ def _holds_tags(candidate: CandidateBatch) -> bool:
     is_pad = ids == (declared or 0)
     outside = int(np.minimum(trailing(is_pad) + trailing(is_pad[:, ::-1]), ids.shape[1]).sum())
     return bool(is_pad.sum() - outside > max(1, _OFTEN * (ids.size - outside)))
+
+
+def is_initial_state(candidate: CandidateBatch, candidates: list[CandidateBatch]) -> bool:
+    """Whether it has one vector for each row, or each layer and row, in a call that loops over another's positions."""
+    if not candidate.floating or len(candidate.shape) != 3:
+        return False
+    first, second = candidate.shape[:2]
+    if 1 not in (first, second) and (
+        not candidate.leaf.sounds_like_state or first > _MOST_LAYERS or candidate.any_tail()
+    ):
+        return False
+    if first == 1 < second and candidate.support((0, 1)) > candidate.support((1, 0)):
+        return False  # It is a batch of one row.
+    for other in candidates:
+        for batch, time in other.orders(first if second == 1 else second) if other is not candidate else ():
+            rows, width = other.shape[batch], other.shape[time]
+            looped = any(
+                size in (rows, None) and calls >= max(3, width - 1) for size, calls in candidate.context.repeats
+            )
+            if looped and width > 1 and time < 2:
+                return True
+    return False
 
 
 def is_covariate(candidate: CandidateBatch, tail: Claim, candidates: list[CandidateBatch]) -> bool:

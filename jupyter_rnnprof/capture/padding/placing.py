@@ -28,9 +28,9 @@ def place(readings: list[Claim], candidates: list[CandidateBatch]) -> None:
             free = not any(other.strength is claim.strength for other in candidate.claims)
             reaches = max(claim.lengths) == candidate.shape[axes[1]]
             upright = claim.axes is None or claim.axes[0] < claim.axes[1]
-            agreed = any(other.agrees(claim) for other in candidate.claims)
-            support = candidate.support(axes) == 3
-            score = (confirmed, named, agreed and claim.leaf is None, support, packed, free, reaches, upright, stands)
+            agreed = claim.leaf is None and any(other.agrees(claim) for other in candidate.claims)
+            seen = candidate.support(axes) == 3
+            score = (confirmed, named, agreed, seen, packed, free, min(claim.lengths) > 0, reaches, upright, stands)
             if best is None or score > best[0]:
                 best = (score, claim, candidate)
     if best is None:

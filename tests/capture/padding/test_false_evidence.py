@@ -177,3 +177,19 @@ def test_an_unpadded_batch_of_a_second_sequence_is_told_by_the_others():
         for targets in ((5, 5, 5, 5), (5, 2, 3, 1)):
             model(floats(), floats(targets, 5))
     assert run.forward.useful_macs == (2 * POSITIONS + 31) * LSTM_MACS
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_an_initial_state_that_comes_first_is_no_sequence(layers):
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.rnn = nn.Embedding(WORDS, 5), nn.GRU(5, 5, layers, batch_first=True)
+
+        def forward(self, state, target):
+            for token in target.split(1, dim=1):
+                state = self.rnn(self.embed(token), state)[1]
+            return state
+
+    run = profiled(Decoder(), torch.randn(layers, ROWS, 5), ids())
+    assert run.forward.useful_macs == POSITIONS * layers * 3 * 5 * 10
