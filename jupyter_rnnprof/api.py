@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,6 +22,7 @@ from .results.result import Result
 from .results.timing import Timing
 from .support.errors import InputError
 from .support.files import write_text
+from .support.progress import one_bar
 
 if TYPE_CHECKING:
     from .session import Session
@@ -61,7 +62,7 @@ class _SavedRun:
     """Stands in for the session of a profile that was loaded, which has no model to measure."""
 
     stopped = True
-    one_wait = nullcontext
+    one_wait = staticmethod(one_bar)
 
     def __init__(self, result: Result) -> None:
         self._saved = result
@@ -221,11 +222,22 @@ class Profile:
         from .views.document.widget import Panel
         from .views.panel import sections
 
-        if lengths is None:
-            return Panel(*sections.build(self._result, self._session.measurer()), text=str(self))
-        self._session.calibrate()
-        text = repr(verdict.verdict(self._result, lengths))
-        return Panel(*sections.build_what_if(self._result, self._session.measurer(), lengths), text=text)
+        with self._drawing(timed=lengths is not None) as result:
+            if lengths is None:
+                parts, text = sections.build(result, self._session.measurer()), str(self)
+            else:
+                text = repr(verdict.verdict(result, lengths))
+                parts = sections.build_what_if(result, self._session.measurer(), lengths)
+        return Panel(*parts, text=text)
+
+    @contextmanager
+    def _drawing(self, *, timed: bool = False) -> Iterator[Result]:
+        with self._session.one_wait() as bar:
+            if timed:
+                self._session.calibrate()
+            result = self._result
+            with bar.stage("drawing the panel"):
+                yield result
 
     def diff(self, after: "Profile") -> "Difference":
         """What changed from this run to another."""
@@ -243,7 +255,9 @@ class Profile:
         from .views.document import html
         from .views.panel import sections
 
-        write_text(path, html.page(sections.build(self._result, self._session.measurer())[0]))
+        with self._drawing() as result:
+            page = html.page(sections.build(result, self._session.measurer())[0])
+        write_text(path, page)
 
     def to_dataframe(self) -> Any:
         """A pandas table with a row for each layer."""

@@ -31,7 +31,7 @@ from .results.result import Result
 from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
-from .support.progress import ProgressBar
+from .support.progress import ProgressBar, one_bar
 
 if TYPE_CHECKING:
     from .recording.recorder import Recorder
@@ -67,7 +67,6 @@ class Session:
         self._ranks: Ranks | None = None
         self._unsynced: list[StepLog] = []
         self._calibrated = False
-        self._bar: ProgressBar | None = None
 
     @property
     def stopped(self) -> bool:
@@ -194,13 +193,8 @@ class Session:
     @contextmanager
     def one_wait(self) -> Iterator[ProgressBar]:
         """A block whose re-runs share one progress bar, and one child process even if that is too costly to keep."""
-        outer = self._bar
-        try:
-            self._bar = bar = outer or ProgressBar()
-            with one_child():
-                yield bar
-        finally:
-            self._bar = outer
+        with one_bar() as bar, one_child():
+            yield bar
 
     @contextmanager
     def _stage(self, label: str, progress: Progress = None) -> Iterator[Progress]:

@@ -64,6 +64,20 @@ class ProgressBar:
                 self._screen.show(label, self._done, now - self._began)
 
 
+_CURRENT = contextvars.ContextVar[ProgressBar | None]("bar", default=None)
+
+
+@contextmanager
+def one_bar() -> Iterator[ProgressBar]:
+    """The bar of the outermost such block, so that a cell is left with one empty output at most."""
+    outer = _CURRENT.get()
+    try:
+        _CURRENT.set(bar := outer or ProgressBar())
+        yield bar
+    finally:
+        _CURRENT.set(outer)
+
+
 class _Log:
     """A file or a pipe, where nothing can be taken back. It gets one line for each stage."""
 

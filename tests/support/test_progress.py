@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from jupyter_rnnprof.support import progress
+from jupyter_rnnprof.views.panel import sections
 from tests.profiling import Dense, floats, profiled
 
 
@@ -66,3 +67,16 @@ def test_only_the_first_rank_shows_a_wait(stderr, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert profiled(Dense(), floats()).forward.waste > 0
     assert stderr.getvalue() == ""
+
+
+def test_drawing_a_panel_is_shown_too(stderr, monkeypatch, tmp_path):
+    build = sections.build
+
+    def slowly(*args):
+        stderr.written.clear()
+        assert "drawing" in stderr.getvalue() or stderr.written.wait(60)
+        return build(*args)
+
+    monkeypatch.setattr(sections, "build", slowly)
+    profiled(Dense(), floats()).to_html(tmp_path / "run.html")
+    assert stderr.getvalue().endswith("rnnprof: drawing the panel...\n")
