@@ -147,9 +147,9 @@ def test_an_error_stops_the_notebook_and_leaves_the_partial_profile(kernel):
 def test_an_error_inside_torch_shows_none_of_the_profilers_frames(kernel, body):
     plain, profiled = kernel.run("# a first line\n" + body), kernel.run(QUICK + body)
     assert profiled.errors == plain.errors != []
-    # Global hooks send a module's call down another branch of torch's own module.py.
+    # A watched call takes another way through torch's own module.py, which may be a frame shorter.
     ours, theirs = (
-        [(file, None if file.endswith("module.py") else line) for file, line in frames(reply.traceback)]
+        [(file, line) for file, line in frames(reply.traceback) if not file.endswith("torch/nn/modules/module.py")]
         for reply in (profiled, plain)
     )
     assert ours == theirs
