@@ -1,6 +1,6 @@
 """Real jobs: the profiler's waste beside the truth from running every row alone, with the wait and the overhead.
 
-python benchmarks/models.py [JOB ...] [--rounds 3] [--quiet-only] [--no-timing] [--tiny] [--explain]
+python benchmarks/models.py [JOB ...] [--rounds 3 1] [--quiet-only] [--no-timing] [--tiny] [--explain]
 
 It needs requirements-dev.txt and requirements-models.txt, and downloads eight checkpoints. docs/models.md has the
 method. The exit status is 1 unless every row is exact.
@@ -88,6 +88,9 @@ def differences(run: Any, truth: Truth) -> Iterator[tuple[str, str]]:
                 yield "unknown", f"{way} {label} MACs are unknown; the truth is {true:,}"
             elif ours not in (None, true):
                 yield f"{way} {label} wrong", f"{way} {label} MACs are {ours:,}; the truth is {true:,}"
+    decoding = run.decoding and (run.decoding.tokens, run.decoding.finished)
+    if truth.decoding not in (None, decoding):
+        yield "decoding", f"tokens and finished positions are {decoding}; the truth is {truth.decoding}"
 
 
 def by_layer(run: Any, truth: Truth) -> Iterator[str]:
@@ -129,7 +132,7 @@ def bare_seconds(job: Job) -> float:
     return time.perf_counter() - start
 
 
-def measure(job: Job, truth: Truth, options: argparse.Namespace) -> Rounds:
+def measure(job: Job, truth: Truth, pairs: int, options: argparse.Namespace) -> Rounds:
     rounds = Rounds()
     if options.no_timing:
         rounds.readings.append(read(job, truth, options.explain))
@@ -138,7 +141,7 @@ def measure(job: Job, truth: Truth, options: argparse.Namespace) -> Rounds:
         lambda: rounds.bare.append(bare_seconds(job)),
         lambda: rounds.readings.append(read(job, truth, options.explain)),
     ]
-    for _ in range(options.rounds):
+    for _ in range(pairs):
         for turn in turns:
             turn()
         turns.reverse()
@@ -163,11 +166,11 @@ def run_job(name: str, conditions: dict[str, Any], options: argparse.Namespace) 
     job = JOBS[name](options.tiny)
     truth = job.truth()
     if not options.no_timing:
-        job.run()  # The first run of the stock kernels is slow.
+        watched(job.run)  # The first run is slow: it sets up the stock kernels, and imports the profiler.
     measured = []
-    for condition in conditions.values():
+    for condition, pairs in zip(conditions.values(), options.rounds, strict=False):
         with condition():
-            measured.append(measure(job, truth, options))
+            measured.append(measure(job, truth, pairs, options))
     print_row([name, true_waste(truth), *(cell for rounds in measured for cell in rounds.cells(job.batches))])
     details = (detail for rounds in measured for reading in rounds.readings for detail in reading.details)
     return not any(rounds.misses for rounds in measured), list(dict.fromkeys(details))
@@ -176,7 +179,8 @@ def run_job(name: str, conditions: dict[str, Any], options: argparse.Namespace) 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of a bare and a watched run")
+    pairs = "pairs of a bare and a watched run"
+    parser.add_argument("--rounds", type=int, nargs=2, default=(3, 1), metavar=("QUIET", "BUSY"), help=pairs)
     parser.add_argument("--quiet-only", action="store_true", help="start no busy process")
     parser.add_argument("--no-timing", action="store_true", help="watch each job once, and time nothing")
     parser.add_argument("--tiny", action="store_true", help="the tests' sizes, with no download")
@@ -184,7 +188,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := [name for name in options.jobs if name not in JOBS]:
         parser.error(f"{unknown[0]!r} is not a job. Choose from {', '.join(JOBS)}.")
-    if options.rounds < 1:
+    if min(options.rounds) < 1:
         parser.error("--rounds must be at least 1.")
     return options
 
