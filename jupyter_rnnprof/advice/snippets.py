@@ -43,9 +43,12 @@ pstats.Stats(trace).sort_stats("tottime").print_stats(10)"""
 def model_name(result: Result) -> str:
     """The variable that holds the recurrent layers, or the model; "model" if its name was not found."""
     layers = [layer for layer in result.layers if layer.recurrent] or result.layers
-    root = layers[0].name.partition(".")[0] if layers else ""
+    path = f"{layers[0].name}." if layers else ""
+    holders = [layer.name for layer in result.layers if path.startswith(f"{layer.name}.")]
+    root = min(holders, key=len) if len(holders) > 1 else path.partition(".")[0]
     is_class = any(layer.kind == root for layer in result.layers) or root[:1].isupper()
-    return root if root.isidentifier() and not keyword.iskeyword(root) and not is_class else "model"
+    is_variable = all(part.isidentifier() and not keyword.iskeyword(part) for part in root.split("."))
+    return root if is_variable and not is_class else "model"
 
 
 def is_left_padded(result: Result) -> bool:

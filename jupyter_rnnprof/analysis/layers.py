@@ -65,7 +65,7 @@ def _layer(
     timed = total is not None and layer not in ledger.timeline.untimed
     extra, saved = stats.extra_flops, stats.saved_macs
     scripted_rnn = layer.scripted and layer.kind in _SEQUENCE_LAYERS
-    if layer.gates is not None:
+    if layer.gates is not None and (layer.scripted or not extra):  # TorchScript shows only its products.
         extra = forward.macs // layer.gates[0] * layer.gates[1]
     if scripted_rnn and saved is None:
         saved = _saved_by_formula(found)

@@ -27,6 +27,9 @@ _EAGER = (
     "Compiled code ran eagerly while it was watched: the times are those of eager mode, and so are its rounding and "
     "its random numbers. It compiles again afterwards."
 )
+_FROZEN_CAST = (
+    "Autocast hides which weights of a frozen module are recurrent, so its DeepSpeed figure is a lower bound."
+)
 _SCRIPTED = "TorchScript is counted operator by operator, which slows it: its times are too high."
 _NO_WORK = (Handling.RANGE, Handling.PADDING, Handling.UNCOUNTED)
 
@@ -115,6 +118,8 @@ class Bookkeeper(Observer):
                 ledger.timeline.switch(ledger.timeline.switch(layer, call.start))
         if call.dispatched and not work.extra_flops and not self._stack.covered:
             ledger.stats_of(layer).extra_flops += ledger.names.frozen_gate_flops(work, self._stack.layer)
+            if ledger.names.has_frozen and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+                ledger.notes.add(NoteKind.COUNTING, _FROZEN_CAST)
         if call.dispatched and layer.scripted:
             ledger.notes.add(NoteKind.TIMING, _SCRIPTED)
         if work.widths:

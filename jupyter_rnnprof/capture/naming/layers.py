@@ -34,7 +34,7 @@ class LayerId:
     scripted: bool = False
     lazy: bool = False  # Its weights do not exist until its first call.
     device: torch.device | None = None  # Of its first weight, or of the first inside it.
-    gates: tuple[int, int] | None = None  # For a scripted recurrent layer: one position's MACs and DeepSpeed extras.
+    gates: tuple[int, int] | None = None  # For a recurrent layer: one position's MACs and DeepSpeed extras.
 
 
 class LayerNames:
@@ -126,6 +126,10 @@ class LayerNames:
         found = self._frozen.get(_key(work.weights[0])) if self._frozen and work.weights else None
         return 0 if found is None else work.macs // found[1] * found[2]
 
+    @property
+    def has_frozen(self) -> bool:
+        return bool(self._frozen)
+
     def _index_frozen(self, module: nn.Module) -> None:
         for weight, flops in frozen.recurrent_weights(module) if isinstance(module, torch.jit.ScriptModule) else ():
             self._frozen[_key(weight)] = (_pin(weight), weight.numel(), flops)
@@ -186,7 +190,7 @@ class LayerNames:
         tensors = [*own.values(), *unpacked]
         layer_id.parameters = sum(tensor.numel() for tensor in tensors)
         layer_id.device = tensors[0].device if tensors else None
-        layer_id.gates = _gates(own) if layer_id.scripted else None
+        layer_id.gates = _gates(own) if layer_id.scripted or isinstance(module, nn.RNNBase) else None
         self._index_weights(module, layer_id)
         self._index_frozen(module)
 

@@ -56,3 +56,23 @@ def test_a_saved_lstm_with_options_has_the_eager_figure(options, tmp_path):
     model = Packed(nn.LSTM(FEATURES, HIDDEN, **options)).eval()
     torch.jit.freeze(torch.jit.script(model)).save(tmp_path / "model.pt")
     assert flops(torch.jit.load(tmp_path / "model.pt")) == flops(model)
+
+
+def test_a_scripted_function_on_a_layers_weights_has_the_eager_figure():
+    @torch.jit.script
+    def on_packed(data, sizes, state, weights: list[torch.Tensor]):
+        return torch.lstm(data, sizes, [state, state], weights, True, 1, 0.0, False, False)[0]
+
+    def call(x, lengths):
+        packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return on_packed(packed.data, packed.batch_sizes, torch.zeros(1, ROWS, HIDDEN), list(model.parameters()))
+
+    model = Packed(nn.LSTM(FEATURES, HIDDEN))
+    assert flops(call) == flops(model)
+
+
+def test_a_note_says_when_autocast_hides_the_weights():
+    frozen = torch.jit.freeze(torch.jit.script(Packed(nn.LSTM(FEATURES, HIDDEN)).eval()))
+    with torch.no_grad(), torch.autocast("cpu"), rp.profile(rerun=False) as run:
+        frozen(floats(), torch.tensor(LENGTHS))
+    assert any("DeepSpeed figure is a lower bound" in note for note in run.notes)
