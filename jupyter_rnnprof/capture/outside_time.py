@@ -1,9 +1,14 @@
 """Times the two usual costs outside the model: the optimiser and the DataLoader."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ..support.patches import patched
 from .hooks.installation import Hooks
 from .hooks.state import Args, Kwargs
 from .ledger.timeline import FUSABLE, LOADING, OPTIMIZER
@@ -21,6 +26,8 @@ class OutsideTimer:
     def install(self) -> None:
         self._hooks.cleanup.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
         self._hooks.cleanup.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+        for owner in (Optimizer, nn.Module):
+            self._hooks.cleanup.enter_context(patched(owner, "zero_grad", self._unwatched))
 
     def range_changed(self, args: Args, output: Any) -> None:
         if isinstance(args[0], str):
@@ -36,6 +43,22 @@ class OutsideTimer:
         self._end_optimizer()
         self._window.ledger.timeline.end(LOADING)
 
+    def _unwatched(self, zero_grad: Callable[..., Any]) -> Callable[..., Any]:
+        """It makes two calls for each weight, and has no hook."""
+
+        @functools.wraps(zero_grad)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if is_dynamo_compiling() or self._lifted or not self._hooks.stack.is_ours():
+                return zero_grad(*args, **kwargs)
+            try:
+                self._lift()
+                return zero_grad(*args, **kwargs)
+            finally:
+                self._put_back()
+
+        return stand_in
+
     def _before_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         hooks = self._hooks
         # With a closure, the optimiser runs the model too.
@@ -43,7 +66,7 @@ class OutsideTimer:
             with hooks.state.guard:
                 fusable = any("fused" in group and not group["fused"] for group in optimizer.param_groups)
                 self._window.ledger.timeline.begin(FUSABLE if fusable else OPTIMIZER)
-            self._lifted |= hooks.lift_modes()
+            self._lift()
 
     def _after_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         if self._hooks.stack.is_ours():
@@ -52,6 +75,12 @@ class OutsideTimer:
 
     def _end_optimizer(self) -> None:
         self._window.ledger.timeline.end(OPTIMIZER, FUSABLE)
+        self._put_back()
+
+    def _lift(self) -> None:
+        self._lifted |= self._hooks.state.active and self._hooks.lift_modes()
+
+    def _put_back(self) -> None:
         if self._lifted and self._hooks.state.active:
             self._hooks.push_modes()
         self._lifted = False

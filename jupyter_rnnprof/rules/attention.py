@@ -33,24 +33,26 @@ def _work(query: Tensor, key: Tensor, value: Tensor, scores: int) -> Work:
 def scaled_dot_product(_: Any, inputs: tuple[Any, ...], output: Any) -> Work | None:
     query, key, value = inputs[:3]
     if query.is_nested:
-        queries, keys = torch_internals.row_shapes(query), torch_internals.row_shapes(key)
-        if queries is None or keys is None:
+        rows, key_rows = torch_internals.row_shapes(query), torch_internals.row_shapes(key)
+        if rows is None or key_rows is None:
             return None
-        return _work(query, key, value, sum(prod(q[:-1]) * k[-2] for q, k in zip(queries, keys, strict=True)))
-    # With grouped queries the key has fewer heads; any other difference is a broadcast.
-    axes = zip((1,) * key.dim() + query.shape[:-2], (1,) * query.dim() + key.shape[:-2], strict=True)
-    work = _work(
-        query, key, value, prod(max(pair) if all(pair) else 0 for pair in axes) * query.size(-2) * key.size(-2)
-    )
-    work.extent = Grid(query.size(0) if query.dim() > 2 else 1, (query.size(-2), key.size(-2)))
-    if query.dim() == 4:
-        work.rows, work.widths = query.size(0), (query.size(2), key.size(2))
-    return _with_biases(work, [mask for mask in inputs[3:4] if isinstance(mask, Tensor)])
+        return _work(query, key, value, sum(prod(q[:-1]) * k[-2] for q, k in zip(rows, key_rows, strict=True)))
+    queries, keys = query.shape, key.shape
+    matrices = prod(stacked := queries[:-2])
+    if stacked != keys[:-2]:  # With grouped queries the key has fewer heads; any other difference is a broadcast.
+        axes = zip((1,) * len(keys) + stacked, (1,) * len(queries) + keys[:-2], strict=True)
+        matrices = prod(max(pair) if all(pair) else 0 for pair in axes)
+    widths = queries[-2], keys[-2]
+    work = _work(query, key, value, matrices * widths[0] * widths[1])
+    work.extent = Grid(stacked[0] if stacked else 1, widths)
+    if len(queries) == 4:
+        work.rows, work.widths = queries[0], widths
+    return _with_biases(work, inputs[3:4] if len(inputs) > 3 and isinstance(inputs[3], Tensor) else ())
 
 
 def _with_biases(work: Work, biases: Sequence[Tensor]) -> Work:
     """What is added to the scores, if it is learnt, needs their gradient too."""
-    if biases and work.gradients:
+    if work.gradients and any(bias.requires_grad for bias in biases):
         work.gradients = [(macs, (*needs, *biases) if len(needs) == 2 else needs) for macs, needs in work.gradients]
     return work
 

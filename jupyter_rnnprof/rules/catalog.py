@@ -1,6 +1,7 @@
 """The registry with the built-in rules loaded, and the way to apply a rule."""
 
 import operator as _operator
+from functools import cache
 from typing import Any
 
 from ..support import torch_internals
@@ -30,13 +31,20 @@ def _whole(count: Any) -> int:
 
 def in_order(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """An operator's arguments with keywords in their positions, and None for any that is skipped."""
-    # Python spells an operator's first argument "input" where its schema says "self".
-    given = {"self": kwargs["input"], **kwargs} if "input" in kwargs else kwargs
-    names = max(torch_internals.argument_names(operator), key=lambda names: sum(n in given for n in names[len(args) :]))
-    rest = [given.get(name) for name in names[len(args) :]]
+    rest = [kwargs.get(name) for name in _keywords_in_order(operator, len(args), *kwargs)]
     while rest and rest[-1] is None:
         rest.pop()
     return (*args, *rest)
+
+
+@cache
+def _keywords_in_order(operator: Any, positional: int, *keywords: str) -> tuple[str, ...]:
+    # Python spells an operator's first argument "input" where its schema says "self".
+    spelt = {"self": "input"} if "input" in keywords and "self" not in keywords else {}
+    overloads = [
+        tuple(spelt.get(n, n) for n in names[positional:]) for names in torch_internals.argument_names(operator)
+    ]
+    return max(overloads, key=lambda names: sum(name in keywords for name in names))
 
 
 def users_changed_torch_operators() -> bool:

@@ -52,6 +52,8 @@ def rank_one_update(_: Any, inputs: tuple[Any, ...], output: Tensor) -> Work:
 
 
 def _factors(inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    if len(inputs) == 3:
+        return inputs[1], inputs[2]
     # The old signatures put the scalars beta and alpha among the tensors.
     *_, left, right = (value for value in inputs if isinstance(value, Tensor))
     return left, right

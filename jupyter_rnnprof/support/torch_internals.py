@@ -52,7 +52,8 @@ pop_dispatch: Callable[[], Any] = partial(_C._pop_torch_dispatch_stack, None)
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 dispatch_at: Callable[[int], Any] = _C._get_dispatch_stack_at
 function_depth: Callable[[], int] = _C._len_torch_function_stack
-_is_jit_tracing, _infra_mode = _C._is_tracing, _C._get_dispatch_mode
+in_jit_trace: Callable[[], bool] = _C._is_tracing
+_infra_mode = _C._get_dispatch_mode
 
 
 class DispatchMode(TorchDispatchMode):
@@ -65,7 +66,7 @@ class DispatchMode(TorchDispatchMode):
 
 def tracing() -> bool:
     """Whether calls are being recorded into a graph, by ``jit.trace``, ``export`` or ``make_fx``."""
-    return _is_jit_tracing() or _infra_mode(_PROXY) is not None or torch.compiler._is_compiling_flag
+    return in_jit_trace() or _infra_mode(_PROXY) is not None or torch.compiler._is_compiling_flag
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...rules import catalog
+from ...rules import attention, catalog
 from ...rules.catalog import COSTS
 from ...rules.registry import Rule, is_built_in
 from ...rules.work import Work
@@ -25,7 +25,7 @@ from .modules import ModuleTracker
 from .observer import Observer, OperatorCall
 from .state import Args, CallStack, HookState, Kwargs, ModuleCall
 
-_PLAIN, _STRIDED = (nn.Parameter, Tensor, type(None)), torch.strided
+_PLAIN, _STRIDED = (Tensor, nn.Parameter), torch.strided
 _LEFT_OUT = CallPlan(Handling.LIGHT)
 
 
@@ -53,26 +53,42 @@ class MacCounter:
             with self._state.guard:
                 self._handle(call)
 
-    def is_plain_linear(self, args: Args) -> bool:
-        """Whether the call is of dense tensors and is plainly the running layer's, so that ``count_linear`` will do."""
+    def is_plain(self, plan: CallPlan, args: Args) -> bool:
+        """Whether the call is of dense tensors and plainly the running layer's, as attention, with no weights, is."""
         stack = self._stack
         if not stack.calls or stack.backward_depth or self._observer.stock_only or len(args) < 2:
             return False
-        call, x, weight = stack.calls[-1], args[0], args[1]
+        call, x, other = stack.calls[-1], args[0], args[1]
         return (
-            call.layer.leaf
-            and not call.covered
+            (call.layer.leaf or plan.rule is attention.scaled_dot_product)
             and call.rule is None
-            and type(x) is Tensor
-            and type(weight) in _PLAIN
-            and type(args[-1]) in _PLAIN
-            and x.layout is weight.layout is _STRIDED
+            and not call.covered
+            and type(x) in _PLAIN
+            and x.layout is _STRIDED
+            and (type(other) is tuple or (type(other) in _PLAIN and other.layout is _STRIDED))
             and (x.is_cpu or self._observer.knows_device(x.device))
             and torch_internals.current_node() is None
         )
 
+    def count_plain(self, plan: CallPlan, args: Args, kwargs: Kwargs | None, output: Any) -> None:
+        """What ``after_call`` comes to for such a call. No mode is on."""
+        stack, operator = self._stack, plan.operator
+        try:
+            inputs = catalog.in_order(operator, args, kwargs) if kwargs else args
+            work = COSTS.rules[operator](operator, inputs, output)
+        except Exception:  # noqa: BLE001 (the long way meets it again, and reports it)
+            work = None
+        if not isinstance(work, Work):
+            self.after_call(OperatorCall(plan, args, kwargs or {}, False, output))
+            return
+        try:
+            arguments.note_clues(stack.call_log.clues, operator, inputs, work)
+            self._enter_work(work, stack.calls[-1].layer, stack.call_log, arguments.operands(inputs), output, False)
+        except Exception as error:  # noqa: BLE001 (the guard's)
+            self._state.guard.caught(error)
+
     def count_linear(self, args: Args, output: Tensor) -> None:
-        """What ``after_call`` comes to for such a call. Most of a Transformer's counted calls are."""
+        """What ``count_plain`` comes to for ``linear``, which most of a Transformer's counted calls are."""
         try:
             layer, call_log, features = self._stack.calls[-1].layer, self._stack.call_log, args[1].shape[-1]
             macs = output.numel() * features

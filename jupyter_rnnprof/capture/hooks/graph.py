@@ -6,10 +6,9 @@ so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly a
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -47,18 +46,11 @@ class Mark(Shortcut):
     payload: Any = None
 
     def gradient(self, needed: set[int]) -> Gradient:
-        return _gradient(self.whole[0], self.terms, self.row_terms, needed)
-
-
-def _gradient(operation: Operation, terms: Terms, row_terms: Terms, needed: set[int]) -> Gradient:
-    total = once = 0
-    for macs, places in terms:
-        if not needed.isdisjoint(places):
-            total += macs
-    for macs, places in row_terms:
-        if not needed.isdisjoint(places):
-            once += macs
-    return operation, total + once, once
+        total, once = (
+            sum(macs for macs, places in terms if not needed.isdisjoint(places))
+            for terms in (self.terms, self.row_terms)
+        )
+        return self.whole[0], total + once, once
 
 
 def new_mark(operation: Operation, call_log: CallLog, work: Work, operands: Iterable[Tensor]) -> Mark | None:
@@ -66,8 +58,8 @@ def new_mark(operation: Operation, call_log: CallLog, work: Work, operands: Iter
     places, edges, nodes = _edges(operands)
     if not edges:
         return None
-    terms, row_terms = _by_place(work.gradients or (), places), _by_place(work.row_gradients, places)
-    whole = _gradient(operation, terms, row_terms, set(places.values()))
+    (terms, total), (row_terms, once) = _by_place(work.gradients or (), places), _by_place(work.row_gradients, places)
+    whole = operation, total + once, once
     return Mark(edges, nodes, whole, call_log, terms, row_terms, torch_internals.saved_tensors_hooked())
 
 
@@ -116,9 +108,18 @@ def _edges(operands: Iterable[Tensor]) -> tuple[dict[int, int], list[Any], list[
     return places, edges, nodes
 
 
-def _by_place(gradients: Gradients, places: dict[int, int]) -> Terms:
-    """A tensor that needs no gradient has the place -1."""
-    return [(macs, tuple(map(places.get, map(id, needs), repeat(-1)))) for macs, needs in gradients]
+def _by_place(gradients: Gradients, places: dict[int, int]) -> tuple[Terms, int]:
+    """The terms that some operand's gradient needs, and the sum of their MACs."""
+    terms, total = [], 0
+    for macs, needs in gradients:
+        found: tuple[int, ...] = ()
+        for tensor in needs:
+            if id(tensor) in places:
+                found += (places[id(tensor)],)
+        if found:
+            terms.append((macs, found))
+            total += macs
+    return terms, total
 
 
 def attach(mark: Shortcut, outputs: Iterable[Tensor], key: object) -> None:
@@ -128,11 +129,15 @@ def attach(mark: Shortcut, outputs: Iterable[Tensor], key: object) -> None:
             _MARKED.add(type(node))
 
 
-def nodes_of(tensors: Iterable[Tensor]) -> Iterator[Any]:
+def nodes_of(tensors: Iterable[Tensor]) -> list[Any]:
     """Their nodes and their bases'. An in-place edit of a view takes the view's own out of the graph."""
+    nodes = []
     for tensor in tensors:
-        base = torch_internals.base_of(tensor)
-        yield from filter(None, (tensor.grad_fn,) if base is tensor else (tensor.grad_fn, base.grad_fn))
+        if (node := tensor.grad_fn) is not None:
+            nodes.append(node)
+        if (base := tensor._base) is not None and (node := base.grad_fn) is not None:
+            nodes.append(node)
+    return nodes
 
 
 @dataclass

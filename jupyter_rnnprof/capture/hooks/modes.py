@@ -13,17 +13,28 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...rules import products
+from ...rules import attention, products, recurrent
 from ...rules.catalog import COSTS
 from ...support import torch_internals
-from ...support.torch_internals import dispatch_at, dispatch_depth, function_depth, pop_dispatch, push_dispatch
+from ...support.torch_internals import (
+    dispatch_at,
+    dispatch_depth,
+    function_depth,
+    in_functorch,
+    in_jit_trace,
+    pop_dispatch,
+    push_dispatch,
+)
 from . import fastpath
-from .handling import Handling, plan_function, plan_operator
+from .handling import CallPlan, Handling, plan_function, plan_operator
 from .observer import OperatorCall
 from .state import Args, HookState, Kwargs
 
 # Looking up a member of an enum takes as long as a call.
 _METADATA, _LIGHT, _LINEAR = Handling.METADATA, Handling.LIGHT, torch.nn.functional.linear
+_CLAIMED = Handling.CLAIMED
+# The rules of the calls that come by the hundred. None is for a whole recurrent layer, of which more is logged.
+_FREQUENT = {products.linear, products.matmul, products.add_matmul, recurrent.cell, attention.scaled_dot_product}
 _COUNTED = (Handling.CLAIMED, Handling.ACCELERATED)
 # A loop's stop test ends in one of these, so they are followed even while nothing else is.
 _REDUCTIONS = frozenset(
@@ -36,7 +47,8 @@ class Listener(Protocol):
 
     def before_call(self, call: OperatorCall) -> None: ...
     def after_call(self, call: OperatorCall) -> None: ...
-    def is_plain_linear(self, args: Args) -> bool: ...
+    def is_plain(self, plan: CallPlan, args: Args) -> bool: ...
+    def count_plain(self, plan: CallPlan, args: Args, kwargs: Kwargs | None, output: Any) -> None: ...
     def count_linear(self, args: Args, output: Tensor) -> None: ...
     def repeats_unwatched(self) -> bool: ...
     def follow(self, func: Any, args: Args, output: Any) -> None: ...
@@ -113,18 +125,20 @@ class FunctionMode(TorchFunctionMode):
                     self.listener.follow(func, _with_keywords(args, kwargs), output)
                 return output
             if (
-                func is _LINEAR
-                and plan.rule is products.linear
-                and not (kwargs or state.unattached or function_depth())
-                and not (torch_internals.tracing() or torch_internals.in_functorch())
-                and self.listener.is_plain_linear(args)
+                handling is _CLAIMED
+                and plan.rule in _FREQUENT
+                and not (types or state.unattached or function_depth() or in_jit_trace() or in_functorch())
+                and self.listener.is_plain(plan, args)
             ):
                 try:
                     pop_dispatch()
-                    output = func(*args)
+                    output = func(*args, **kwargs) if kwargs else func(*args)
+                    if func is _LINEAR and not kwargs:
+                        self.listener.count_linear(args, output)
+                    else:
+                        self.listener.count_plain(plan, args, kwargs, output)
                 finally:
                     push_dispatch(operators)
-                self.listener.count_linear(args, output)
                 return output
         listener, kwargs = self.listener, kwargs or {}
         if handling is Handling.DIM:
@@ -151,7 +165,7 @@ class FunctionMode(TorchFunctionMode):
         if handling is Handling.ATTENTION:
             listener.after_call(OperatorCall(plan, args, kwargs, False))
         # Under vmap a call's shapes hide an axis. The operators have the truth.
-        if handling is Handling.WATCHED or handling is Handling.ATTENTION or torch_internals.in_functorch():
+        if handling is Handling.WATCHED or handling is Handling.ATTENTION or in_functorch():
             output = func(*args, **kwargs)
             listener.flush()
             return output
