@@ -107,7 +107,7 @@ def parts_of(value: Any) -> Iterable[Any]:
 
 def first_shape(value: Any) -> tuple[int, ...] | None:
     """The shape of the first tensor, if there is one and it has a shape."""
-    tensor = next(tensors_in(value), None)
+    tensor = value if isinstance(value, Tensor) else next(tensors_in(value), None)
     if not isinstance(tensor, Tensor) or tensor.is_nested:
         return None
-    return tuple(int(size) for size in tensor.shape)
+    return tuple(map(int, tensor.shape))

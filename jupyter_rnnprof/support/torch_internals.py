@@ -49,6 +49,8 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 push_dispatch: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 push_function: Callable[[Any], None] = _C._push_on_torch_function_stack
 pop_dispatch: Callable[[], Any] = partial(_C._pop_torch_dispatch_stack, None)
+pop_function: Callable[[], Any] = _C._pop_torch_function_stack
+function_at: Callable[[int], Any] = _C._get_function_stack_at
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 dispatch_at: Callable[[int], Any] = _C._get_dispatch_stack_at
 function_depth: Callable[[], int] = _C._len_torch_function_stack
@@ -123,7 +125,7 @@ def in_selective_recomputation() -> bool:
 
 
 def function_modes() -> list[Any]:
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return [function_at(index) for index in range(function_depth())]
 
 
 def remove_mode(mode: object) -> bool:
@@ -131,7 +133,7 @@ def remove_mode(mode: object) -> bool:
     if isinstance(mode, TorchDispatchMode):
         modes, pop, push = dispatch_modes(), pop_dispatch, push_dispatch
     else:
-        modes, pop, push = function_modes(), _C._pop_torch_function_stack, push_function
+        modes, pop, push = function_modes(), pop_function, push_function
     for index, found in enumerate(modes):
         if found is mode:
             for _ in modes[index:]:
@@ -327,6 +329,8 @@ def packed_weights(module: nn.Module) -> list[Any]:
     names = ("_packed_params", "_packed_weight", "param", "_packed_weight_ih", "_packed_weight_hh")
     if isinstance(module, torch.jit.ScriptModule):
         values = [module._c.getattr(name) for name in names if module._c.hasattr(name)]
+    elif vars(module).keys().isdisjoint(names):
+        return []
     else:
         values = [vars(module).get(name) for name in names]
     return [value for value in values if type(value) is _C.ScriptObject]

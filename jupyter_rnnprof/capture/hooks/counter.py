@@ -95,7 +95,7 @@ class MacCounter:
             operation = (layer, args[0].numel() // features if features else None, macs)
             call_log.operations[operation] = call_log.operations.get(operation, 0) + 1
             self._observer.added_linear(macs)
-            if not graph.mark_linear(operation, call_log, args, output, self.backward.key):
+            if not (output.requires_grad and graph.mark_linear(operation, call_log, args, output, self.backward.key)):
                 self.backward.remember(layer, call_log, macs)
         except Exception as error:  # noqa: BLE001 (the guard's)
             self._state.guard.caught(error)

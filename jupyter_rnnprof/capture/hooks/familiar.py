@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from ...rules.catalog import COSTS
 from ..naming.layers import LayerId
 from .state import ModuleCall
+from .stock_layers import StockLayer
 
 # Gives the time from now on to a layer, and returns the host's time. A call that ends names its layer and its start.
 HandOver = Callable[[LayerId, LayerId | None, float], float]
@@ -22,6 +23,7 @@ class FamiliarCall(ModuleCall):
     """Goes on the stack for every call of its module. It has no arguments, and does not keep the module alive."""
 
     cls: type
+    stock: StockLayer | None
     count: CallCount
     hand_over: HandOver
 
@@ -31,11 +33,14 @@ class FamiliarLayers:
 
     def __init__(self) -> None:
         self.calls: dict[int, FamiliarCall] = {}
+        self._stock: dict[type, StockLayer | None] = {}
         self._valid_for: tuple[object, object] = (None, None)
 
     def add(self, call: ModuleCall, count: CallCount, hand_over: HandOver) -> None:
         calls, key = self.calls, id(call.module)
         if call.plain and not call.layer.lazy and key not in calls:
+            if (cls := type(call.module)) not in self._stock:
+                self._stock[cls] = StockLayer.of(cls)
             module: Any = weakref.proxy(call.module, lambda _: calls.pop(key, None))
             calls[key] = FamiliarCall(
                 module,
@@ -46,7 +51,8 @@ class FamiliarLayers:
                 None,
                 False,
                 True,
-                cls=type(call.module),
+                cls=cls,
+                stock=self._stock[cls],
                 count=count,
                 hand_over=hand_over,
             )
@@ -56,4 +62,8 @@ class FamiliarLayers:
         rules = COSTS.derived.get(FamiliarLayers) or COSTS.derived.setdefault(FamiliarLayers, object())
         if self._valid_for[0] is not books or self._valid_for[1] is not rules:
             self._valid_for = books, rules
-            self.calls.clear()
+            self.clear()
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self._stock.clear()

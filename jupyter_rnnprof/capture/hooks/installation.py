@@ -46,7 +46,7 @@ class Hooks:
         cleanup.enter_context(unseen_work_reported())
         cleanup.enter_context(patched(torch.inference_mode, "__exit__", _dropping_stale_keys))
         cleanup.callback(fastpath.restore)
-        self._modules = ModuleHooks(self.state, self.stack, self.counter.modules, observer, self.familiar)
+        self._modules = ModuleHooks(self.state, self.stack, self.counter, observer, self.familiar)
         self._modules.install(cleanup)
         self.push_modes()
         _RUNNING.add(self)
@@ -59,7 +59,7 @@ class Hooks:
         for mode in self._modes[::-1]:
             torch_internals.remove_mode(mode)
         self.cleanup.close()
-        self.familiar.calls.clear()
+        self.familiar.clear()
         if self._straggler is not None:
             self._straggler.remove()
             self._straggler = None

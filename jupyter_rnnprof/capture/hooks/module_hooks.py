@@ -20,8 +20,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ...support import torch_internals
 from ...support.patches import patched, unpatched
+from ...support.torch_internals import in_jit_trace
+from .counter import MacCounter
 from .familiar import FamiliarLayers
-from .modules import ModuleTracker
 from .observer import Observer
 from .state import Args, CallStack, HookState
 
@@ -30,10 +31,10 @@ class ModuleHooks:
     """``handles`` are those of the global hooks. While they are taken away, the stand-in does nothing either."""
 
     def __init__(
-        self, state: HookState, stack: CallStack, tracker: ModuleTracker, observer: Observer, familiar: FamiliarLayers
+        self, state: HookState, stack: CallStack, counter: MacCounter, observer: Observer, familiar: FamiliarLayers
     ) -> None:
-        self._state, self._stack, self._tracker, self._observer = state, stack, tracker, observer
-        self._familiar = familiar
+        self._state, self._stack, self._tracker, self._observer = state, stack, counter.modules, observer
+        self._familiar, self._mode = familiar, counter.mode
         self.handles: tuple[RemovableHandle, ...] = ()
 
     def install(self, cleanup: ExitStack) -> None:
@@ -63,7 +64,7 @@ class ModuleHooks:
         if original is not torch_internals.STOCK_MODULE_CALL:
             return original  # Someone else's stands there, and has to run.
         state, stack, ours, familiar = self._state, self._stack, self.handles[0].id, self._familiar.calls
-        thread, calls, tracker, tracing = stack.thread, stack.calls, self._tracker, torch_internals.tracing
+        thread, calls, tracker, mode = stack.thread, stack.calls, self._tracker, self._mode
         before, after, before_backward, after_backward = torch_internals.GLOBAL_HOOKS
 
         def stand_in(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +80,7 @@ class ModuleHooks:
                 or before_backward
                 or after_backward
                 or get_ident() != thread
-                or tracing()
+                or in_jit_trace()
             ):
                 return original(module, *args, **kwargs)
             caller = calls[-1] if calls else None
@@ -93,6 +94,8 @@ class ModuleHooks:
                 or stack.backward_depth
                 or type(module) is not call.cls
             ):
+                if torch_internals.tracing():
+                    return original(module, *args, **kwargs)
                 output = None
                 try:
                     tracker.enter(module, args, kwargs, None)
@@ -108,7 +111,9 @@ class ModuleHooks:
                     began = call.began = call.hand_over(call.layer, None, 0.0)
                 except Exception as error:  # noqa: BLE001 (the guard's)
                     state.guard.caught(error)
-                return module.forward(*args, **kwargs)
+                if call.stock is None or kwargs:
+                    return module.forward(*args, **kwargs)
+                return call.stock.run(mode, module, args)
             finally:
                 del calls[depth:]
                 try:

@@ -113,14 +113,16 @@ class Timeline:
         A call that ends here gives its layer as ``ended``, and the host's time at its start.
         """
         now, step, total = perf_counter(), self.step, self.totals.get(self._owner)
-        if total is not None and total.step is step and type(self.clock) is HostClock:
+        if total is not None and type(self.clock) is HostClock and (pair := self.steps.get(step)) is not None:
             seconds = now - self._since
-            total.latest += seconds
+            if total.step is step:
+                total.latest += seconds
+            else:
+                total.squares += total.latest * total.latest
+                total.step, total.latest = step, seconds
+                total.steps += 1
             total.seconds += seconds
-            self.steps[step][self._owner is BACKWARD] += seconds
-            self._owner, self._since = owner, now
-        elif total is not None and type(self.clock) is HostClock:
-            self._add(self._owner, now - self._since, step)
+            pair[self._owner is BACKWARD] += seconds
             self._owner, self._since = owner, now
         else:
             self.switch(owner)

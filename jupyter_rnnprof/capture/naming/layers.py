@@ -18,6 +18,7 @@ from . import frozen
 from .variables import ModelsInScope
 
 _HOLDERS = ("ParameterList", "ParameterDict")
+_STORAGE_FOR_WEIGHTS = ("_packed_params", "_all_weight_values")
 _TABLES = ("Embedding", "EmbeddingBag")
 
 
@@ -198,7 +199,7 @@ class LayerNames:
         for weight in _own_weights(module):
             key = _key(weight)
             if key is not None:
-                owners = self._weights.setdefault(key, (_pin(weight), []))[1]
+                owners = (self._weights.get(key) or self._weights.setdefault(key, (_pin(weight), [])))[1]
                 if layer_id not in owners:
                     owners.append(layer_id)
 
@@ -216,24 +217,19 @@ def _kind(module: nn.Module) -> str:
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
-def _is_storage_for_weights(key: str) -> bool:
-    return key in ("_packed_params", "_all_weight_values")
-
-
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((key, child) for key, child in module.named_children() if not _is_storage_for_weights(key))
+    return ((key, child) for key, child in module.named_children() if key not in _STORAGE_FOR_WEIGHTS)
 
 
 def _packed(module: nn.Module) -> list[Any]:
     """A quantised layer keeps its weights in private submodules, which are not layers."""
-    holders = [
-        part for key, child in module.named_children() if _is_storage_for_weights(key) for part in child.modules()
-    ]
+    storages = [module._modules[key] for key in _STORAGE_FOR_WEIGHTS if key in module._modules]
+    holders = [part for storage in storages if storage is not None for part in storage.modules()]
     return [packed for holder in (module, *holders) for packed in torch_internals.packed_weights(holder)]
 
 
 def _own_weights(module: nn.Module) -> list[Any]:
-    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    tensors = [one for _, one in (*module._parameters.items(), *module._buffers.items()) if one is not None]
     return [tensor for tensor in tensors if not isinstance(tensor, torch_internals.Uninitialized)] + _packed(module)
 
 
