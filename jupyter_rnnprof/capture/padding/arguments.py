@@ -41,8 +41,11 @@ def names_padding(leaf: Leaf) -> bool:
     return bool(leaf.words & {"attention", "padding", "pad"}) and "global" not in leaf.words
 
 
-def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
-    """Every reading of the leaf as a padding mask, likeliest first. ``named`` says that it looks like a mask."""
+def mask_claims(leaf: Leaf, named: bool, seen: set[tuple[int, int]]) -> list[Claim]:
+    """Every reading of the leaf as a padding mask, likeliest first.
+
+    ``named`` says that it looks like a mask. ``seen`` has the rows and widths that the operators worked on.
+    """
     shape, words = leaf.value.shape, leaf.words
     if words & _NOT_MASKS - ({"tgt"} if named else set()):
         return []
@@ -61,7 +64,8 @@ def mask_claims(leaf: Leaf, named: bool) -> list[Claim]:
     if _is_causal(table) and not words & _TRUE_IS_PADDING and leaf.name != "attention_mask":
         return []
     claims = list(_polarities(leaf, table, (first, second), additive, named))
-    claims += _polarities(leaf, table.T, (second, first), additive, named)
+    if table.shape not in seen or table.T.shape in seen:
+        claims += _polarities(leaf, table.T, (second, first), additive, named)
     if names_padding(leaf) and table.shape[0] != table.shape[1] and not any(claim.certain for claim in claims):
         claims += _with_gaps(leaf, table, (first, second), additive)
     return claims
@@ -141,13 +145,13 @@ def lengths_claim(leaf: Leaf) -> Claim | None:
     """A vector of whole numbers, which may turn out to be labels or a covariate."""
     values = array_of(leaf) if isinstance(leaf.value, Tensor) else np.asarray(leaf.value)
     values = values.reshape(-1)
-    if values.dtype.kind not in "iuf" or not (values.min() >= 0 and values.max() > 0):
+    if values.dtype.kind not in "iuf" or _is_named_otherwise(leaf):
         return None
-    if values.dtype.kind == "f" and (values != values.round()).any():
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round()) & (values < 2**31)).all():
         return None
-    if _is_named_otherwise(leaf):
+    lengths = tuple(values.astype(np.int64, copy=False).tolist())
+    if min(lengths) < 0 or not max(lengths):
         return None
-    lengths = tuple(values.astype(np.int64).tolist())
     source = f"the argument `{leaf.path}`"
     return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.named_as_lengths or leaf.used)
 
@@ -184,7 +188,8 @@ def pad_id_claim(leaf: Leaf, orders: list[Axes], pad_id: int, strength: Strength
         clean = one_sided(table)
         if clean is None or min(clean[0]) == 0:
             continue
-        if clean[1] == "right" or (axes == orders[0] and (clean == outer_runs(table) or strength is Strength.PAD_ID)):
+        stated = strength is Strength.PAD_ID and set(clean[0]) != {table.shape[1] - 1}  # Else it is the start token.
+        if clean[1] == "right" or (axes == orders[0] and (stated or clean == outer_runs(table))):
             return Claim(strength, source, clean[0], table.shape[1], clean[1], leaf, axes, pad_id)
     lengths, side = outer_runs(tables[0])
     if ids.ndim == 2:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import permutations
 
 import torch
@@ -50,9 +51,11 @@ class CandidateBatch:
         self.claims: list[Claim] = []
         self.doubt = ""  # Why an argument that fits it was not taken for its lengths.
         self._tails: dict[Axes, Claim | None] = {}
-        self.pad_index = self._embedding()
+        self._orders: dict[tuple[int | None, int | None, int], list[Axes]] = {}
+        self._supports: dict[Axes, int] = {}
 
-    def _embedding(self) -> int | None:
+    @cached_property
+    def pad_index(self) -> int | None:
         """The padding_idx of the embedding that reads it, -1 if it has none, and None if none reads it."""
         if self.floating:
             return None
@@ -89,6 +92,11 @@ class CandidateBatch:
 
     def support(self, axes: Axes) -> int:
         """How well these axes match what the operators saw."""
+        if axes not in self._supports:
+            self._supports[axes] = self._support(axes)
+        return self._supports[axes]
+
+    def _support(self, axes: Axes) -> int:
         rows, width = self.shape[axes[0]], self.shape[axes[1]]
         clues, positions = self.context.clues, self.context.positions
         if (rows, width) in clues.shapes:
@@ -103,6 +111,11 @@ class CandidateBatch:
 
     def orders(self, rows: int | None = None, width: int | None = None, longest: int = 0) -> list[Axes]:
         """The batch and time axes that fit, likeliest first."""
+        if (key := (rows, width, longest)) not in self._orders:
+            self._orders[key] = self._ranked(*key)
+        return self._orders[key]
+
+    def _ranked(self, rows: int | None, width: int | None, longest: int) -> list[Axes]:
         shape, last = self.shape, len(self.shape) - 1
         fitting = [
             (batch, time)
@@ -110,6 +123,8 @@ class CandidateBatch:
             if rows in (None, shape[batch]) and width in (None, shape[time]) and shape[time] >= longest
             if batch < 2 or rows is not None
         ]
+        if len(fitting) < 2:
+            return fitting
         usual = (1, 0) if self.context.history.time_major else (0, 1)
 
         def rank(axes: Axes) -> tuple[int, ...]:

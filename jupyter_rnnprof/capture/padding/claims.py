@@ -164,6 +164,11 @@ class PaddingEvidence:
     notes: dict[tuple[str, str], str] = field(default_factory=dict)  # By the two sources that disagree.
 
     @property
+    def placed(self) -> list[tuple[Leaf, Axes | None, int]]:
+        """Every leaf that has one of the sequences, with that one's index."""
+        return [*((*anchor, index) for index, anchor in enumerate(self.anchors)), *self.followers]
+
+    @property
     def known(self) -> bool:
         return any(axis.lengths is not None for axis in self.axes)
 

@@ -45,7 +45,7 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
             candidate = CandidateBatch(leaf, context)
             named = arguments.looks_like_mask(leaf)
             maybe = named or (len(candidate.shape) == 2 and candidates and candidate.pad_index is None)
-            readings = arguments.mask_claims(leaf, named) if maybe and candidate.readable else []
+            readings = arguments.mask_claims(leaf, named, context.clues.shapes) if maybe and candidate.readable else []
             if readings:
                 masks.append(readings)
             elif not named or leaf is leaves[0]:
@@ -78,10 +78,12 @@ def _weigh(
     candidates.sort(key=lambda candidate: not candidate.feeds_model)
     candidates = [one for one in candidates if not features.is_initial_state(one, candidates)]
     followers = features.features_among(candidates) if len(candidates) > 1 else []
-    candidates = [one for one in candidates if one not in followers]
+    shifted = {one: labels for one in candidates if (labels := prompts.labels_of(one, candidates))}
+    candidates = [one for one in candidates if one not in followers and one not in shifted.values()]
     for candidate in candidates:
-        start = prompts.start_claim(candidate, candidates)
-        candidate.claims += [start] if start else candidate.own_claims()
+        own = prompts.labels_claim(candidate, shifted[candidate]) if candidate in shifted else None
+        own = own or prompts.start_claim(candidate, candidates)
+        candidate.claims += [own] if own else candidate.own_claims()
     stated = [*masks, *(vector_readings(leaf, candidates) for leaf in vectors)]
     stated += [[Claim(Strength.PACKING, *pack)] for pack in context.clues.packs]
     if context.given is not None:
@@ -92,6 +94,10 @@ def _weigh(
         settle(candidate, candidates, evidence)
     for candidate in followers:
         follow(candidate, evidence)
+    for candidate, labels in shifted.items():
+        evidence.followers += [
+            (labels.leaf, axes, index) for leaf, axes, index in evidence.placed if leaf is candidate.leaf and axes
+        ]
 
 
 def _drop_finished_rows(evidence: PaddingEvidence) -> None:

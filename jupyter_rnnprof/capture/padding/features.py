@@ -35,6 +35,8 @@ def _numbers_documents(candidate: CandidateBatch) -> bool:
 def features_among(candidates: list[CandidateBatch]) -> list[CandidateBatch]:
     """Positions, and the flags, token types and tags that stand beside an input of their own size."""
     found = [one for one in candidates[1:] if _numbers_positions(one) or _numbers_documents(one)]
+    types = [one for one in candidates if one.leaf.words >= {"token", "type"}]
+    found += types if len(found) + len(types) < len(candidates) else []
     inputs = [one for one in candidates if one.feeds_model and one not in found]
     paired = [one for one in inputs if any(other is not one and other.shape[:2] == one.shape for other in inputs)]
     tags = [one for one in paired if _holds_tags(one)]

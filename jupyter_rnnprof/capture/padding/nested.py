@@ -33,8 +33,7 @@ def flattened(candidates: list[CandidateBatch], leaves: list[Leaf]) -> PaddingEv
 def add_inner(evidence: PaddingEvidence, candidates: list[CandidateBatch], leaves: list[Leaf]) -> None:
     """Give a sequence the inner one that layers ran over at each of its positions, as over a word's letters."""
     deep = {one.leaf: one for one in candidates if len(one.shape) == 3 + one.floating and one.readable}
-    placed = [*((*anchor, index) for index, anchor in enumerate(evidence.anchors)), *evidence.followers] if deep else []
-    for leaf, axes, index in placed:
+    for leaf, axes, index in evidence.placed if deep else ():
         outer = evidence.axes[index]
         if leaf in deep and axes in ((0, 1), (1, 0)) and outer.lengths and outer.inner is None:
             real = real_positions(outer)

@@ -16,10 +16,15 @@ def vector_readings(leaf: Leaf, candidates: list[CandidateBatch]) -> list[Claim]
 def place(readings: list[Claim], candidates: list[CandidateBatch]) -> None:
     """Give the best of one argument's readings to the tensor that it most likely describes."""
     pairs = [(claim, one, axes) for claim in readings for one in candidates if (axes := one.axes_for(claim))]
+    pairs = [pair for pair in pairs if pair[1].feeds_model or not any(_comes_first(*pair[:2], c) for c in candidates)]
+    if not pairs:
+        return
+    # Most calls leave no choice, and their values need not be read.
+    if pairs[0][0].certain and not any(claim.certain or min(claim.lengths) for claim, _, _ in pairs[1:]):
+        pairs[0][1].claims.append(pairs[0][0])
+        return
     best: tuple[tuple[int, ...], Claim, CandidateBatch] | None = None
     for claim, candidate, axes in pairs:
-        if not candidate.feeds_model and any(_comes_first(claim, other, candidate) for other in candidates):
-            continue
         packed = any(sorted(pack[1]) == sorted(claim.lengths) for pack in candidate.context.clues.packs)
         stands = claim.certain or packed or _is_believable(claim, candidate, axes)
         confirmed = (len(pairs) > 1 or not stands) and candidate.confirms(claim)
@@ -34,14 +39,13 @@ def place(readings: list[Claim], candidates: list[CandidateBatch]) -> None:
             if best is None or score > best[0]:
                 best = (score, claim, candidate)
     if best is None:
-        if pairs:
-            _doubt(*pairs[0][:2])
-        return
-    best[1].certain = bool(best[0][-1])
-    best[2].claims.append(best[1])
+        _doubt(*pairs[0][:2])
+    else:
+        best[1].certain = bool(best[0][-1])
+        best[2].claims.append(best[1])
 
 
-def _comes_first(claim: Claim, other: CandidateBatch, labels: CandidateBatch) -> bool:
+def _comes_first(claim: Claim, labels: CandidateBatch, other: CandidateBatch) -> bool:
     """Whether the claim is rather about an input of the same size, which the labels would then follow."""
     if not other.feeds_model or other.shape[:2] != labels.shape[:2] or other.axes_for(claim) is None:
         return False

@@ -41,7 +41,7 @@ def _roles(leaf: Leaf, evidence: PaddingEvidence, varying: Collection[str]) -> l
     claim, sequence = next(((claim, index) for claim, index in evidence.claims if claim.leaf is leaf), (None, 0))
     if claim is not None and claim.strength is Strength.ARGUMENT:
         return [ArgumentRole(0, holds="lengths" if claim.width is None else "fractions", sequence=sequence)]
-    placed = [(order, index) for index, (anchor, order) in enumerate(evidence.anchors) if anchor is leaf]
+    placed = [(order, index) for other, order, index in evidence.placed if other is leaf]
     if isinstance(value, PackedSequence):
         return [ArgumentRole(holds="packed data", sequence=placed[0][1])]
     if isinstance(value, int):
@@ -59,7 +59,6 @@ def _roles(leaf: Leaf, evidence: PaddingEvidence, varying: Collection[str]) -> l
     if not isinstance(value, Tensor):
         return [ArgumentRole()]
     fill = claim.fill if claim is not None else None
-    placed += [(order, index) for follower, order, index in evidence.followers if follower is leaf]
     if claim is not None and claim.strength is Strength.MASK and claim.axes is not None:
         batch = claim.axes[0]
         return [ArgumentRole(batch, _time_axes(value, batch, evidence, sequence), fill=fill)]

@@ -51,12 +51,11 @@ def trailing(flags: Booleans) -> Counts:
 
 def one_sided(is_pad: Booleans) -> tuple[Rows, Side] | None:
     """The lengths, if every row has all of its padding at the same end."""
-    counts = is_pad.sum(axis=1)
-    sides: tuple[tuple[Side, Booleans], ...] = (("right", is_pad), ("left", is_pad[:, ::-1]))
-    for side, flags in sides:
-        if (trailing(flags) == counts).all():
-            return tuple((is_pad.shape[1] - counts).tolist()), side
-    return None
+    before, after = is_pad[:, :-1], is_pad[:, 1:]
+    side: Side = "left" if np.count_nonzero(before > after) else "right"
+    if side == "left" and np.count_nonzero(before < after):
+        return None
+    return tuple((is_pad.shape[1] - np.add.reduce(is_pad, axis=1)).tolist()), side
 
 
 def real_positions(axis: SequenceAxis) -> Booleans:

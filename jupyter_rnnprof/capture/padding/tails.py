@@ -173,6 +173,11 @@ def _is_continuous(positions: Tensor, runs: Counts, side: Side) -> bool:
 
 def _same(positions: Tensor, value: Tensor) -> Booleans:
     """For each row and position, whether it holds ``value``."""
+    if value.is_floating_point() and 0 < value.dim() < positions.dim() and value.min() == value.max():
+        # Two reductions are several times faster than a comparison of every number.
+        number, features = value.flatten()[0], tuple(range(2, positions.dim()))
+        uniform: Booleans = ((positions.amin(features) == number) & (positions.amax(features) == number)).cpu().numpy()
+        return uniform
     same = positions == value
     if value.is_floating_point() and value.isnan().any():
         same |= positions.isnan() & value.isnan()

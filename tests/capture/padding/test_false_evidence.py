@@ -193,3 +193,18 @@ def test_an_initial_state_that_comes_first_is_no_sequence(layers):
 
     run = profiled(Decoder(), torch.randn(layers, ROWS, 5), ids())
     assert run.forward.useful_macs == POSITIONS * layers * 3 * 5 * 10
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_id": 0}])
+@pytest.mark.parametrize(("padding_idx", "start", "targets"), [(None, 0, (3, 5, 2, 4)), (0, 2, (3, 9, 2, 8))])
+def test_labels_shifted_into_a_decoders_input_give_its_lengths(padding_idx, start, targets, options):
+    class Translator(Tagger):
+        def forward(self, src, labels, decoder_input_ids):
+            output = self.rnn(self.embed(decoder_input_ids), self.rnn(self.embed(src))[1])[0]
+            return F.cross_entropy(output.flatten(0, 1), labels.flatten().clamp(max=1))
+
+    labels = ids(targets, max(targets), pad=-100)
+    run = profiled(
+        Translator(padding_idx), ids(), labels, F.pad(labels.clamp(0), (1, -1), value=start), options=options
+    )
+    assert run.forward.useful_macs == (POSITIONS + sum(targets)) * LSTM_MACS
