@@ -1,19 +1,22 @@
-"""What the child process costs, and whether its times are the parent's: the same step in each, interleaved.
+"""The wait for the waste, what the child process costs, and whether its times are the parent's.
 
-python benchmarks/reruns.py [--rounds 15]
+python benchmarks/reruns.py [--rounds 15] [--wait]
 """
 
 import argparse
 import statistics
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 
 import psutil
 import torch
+import transformers
 from overhead import WORDS, CellLoop, Tagger, batches
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.rerun import child
@@ -105,10 +108,53 @@ def memory(build: Callable[[], nn.Module]) -> str:
     return f"{own / 1e9:.2f} GB, then {verdict / 1e9:.2f} GB: {verdict / own:.2f}x"
 
 
+def full_size_bert() -> tuple[nn.Module, dict[str, Tensor]]:
+    mask = torch.arange(128) < torch.tensor([128, 30, 77, 50])[:, None]
+    ids = torch.randint(1000, 2000, mask.shape) * mask
+    return transformers.BertModel(transformers.BertConfig()), {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def full_size_wav2vec2() -> tuple[nn.Module, dict[str, Tensor]]:
+    clips = pad_sequence([torch.randn(samples) for samples in (64000, 21000)], batch_first=True)
+    return transformers.Wav2Vec2Model(transformers.Wav2Vec2Config()), {"input_values": clips}
+
+
+def wait(build: Callable[[], tuple[nn.Module, dict[str, Tensor]]], training: bool, rounds: int) -> str:
+    """From the end of the user's code to the waste, over the time of one bare batch: the median, and the extremes."""
+    model, batch = build()
+    model.train(training)
+
+    def step() -> None:
+        with torch.set_grad_enabled(training):
+            output = model(**batch).last_hidden_state
+        if training:
+            output.sum().backward()
+
+    step()
+    bare, waits = [], []
+    for _ in range(rounds):
+        bare.append(timeit.timeit(step, number=1))
+        with rp.profile() as run:
+            step()
+            end = time.perf_counter()
+        assert run.forward.waste is not None
+        waits.append(time.perf_counter() - end)
+    ratios = sorted(waited / batch_seconds for waited, batch_seconds in zip(waits, bare, strict=True))
+    middle = f"{statistics.median(waits):.2f} s, {statistics.median(ratios):.1f} batches"
+    return f"{middle} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--wait", action="store_true", help="measure only the wait for the waste")
+    options = parser.parse_args()
+    rounds = options.rounds
+    print(f"The wait for the waste, in inference and in training, at {torch.get_num_threads()} threads")
+    for name, build in (("BERT-base, 4 x 128", full_size_bert), ("wav2vec2-base, 2 x 4 s", full_size_wav2vec2)):
+        print(f"  {name}: {'; '.join(wait(build, mode, min(rounds, 5)) for mode in (False, True))}", flush=True)
+    if options.wait:
+        return
     print("Peak memory of the cell, and of its verdict")
     print("  tagger:", memory(partial(Tagger, packed=False, hidden=512)))
     print("  Transformer:", memory(partial(Encoder, 256, 6)))

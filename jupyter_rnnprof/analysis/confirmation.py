@@ -134,8 +134,9 @@ class Confirmation:
                 fitted = None if self._prober.setup.pinned else self._fitter.cost(quantity)
                 if (formula := self._first([fitted], quantity, trained, total)) is None and times is None:
                     rows = Counter(map(tuple, alone.lengths.tolist()))
-                    figures.backward = None
-                    figures.useful_backward = None if figures.useful is None else self._on_rows_alone(quantity, rows)
+                    useful = None if figures.useful is None else self._on_rows_alone(quantity, rows)
+                    if useful is not None or figures.backward is not None:
+                        figures.useful_backward, figures.backward = useful, None
         if formula is not None and total in (None, formula.total(trained)):
             figures.backward = formula
             if figures.useful is not None and self.knows(formula):
@@ -233,7 +234,10 @@ class Confirmation:
         return list({(id(one.operations), id(one.gradients), one.passes): one for one in entries}.values())
 
     def _on_rows_alone(self, quantity: Quantity, rows: Counter[tuple[int, ...]]) -> int | None:
+        """No real call can check this sum, and a probe's row has another row's values, so they must not matter."""
         if not self._can_run_rows_alone:
+            return None
+        if (hollow := self._prober.hollowed) is not None and quantity(hollow) != quantity(self._prober.small):
             return None
         total = 0
         for row, count in rows.items():

@@ -19,6 +19,7 @@ TermBasis = Callable[[Sequence[Stride]], list[Term]]
 
 SPARE_PROBES = 3  # Beyond the unknowns. A wrong formula would have to meet each of them by chance.
 _PLAIN: Stride = (0, 1)
+_STEPS_A_CALL = 500  # Of an elimination. They take about as long as watching one call does.
 _MOST_STRIDES = 12  # For each sequence.
 
 
@@ -65,18 +66,18 @@ class Fitter:
         return None
 
     def approximate(self, quantity: Quantity, like: Formula | None, widths: Iterable[Factor]) -> Formula | None:
-        """For memory, which allocators round: least squares over the terms of the layer's cost, or its ``widths``."""
+        """For memory, which allocators round: least squares over the terms of the layer's cost and ``widths``."""
         plain = [Factor("L" if self._axes[0].packed else "T")]
         by_position = [Term(1, (factor,)) for factor in sorted(widths) or plain]
-        terms = list(
-            dict.fromkeys([*([term for _, term in like.terms] if like and like.terms else by_position), Term(0)])
-        )
-        if (exact := self._solve(terms, self._data(quantity))) is not None:
-            return exact
-        every_term = self._cost_terms([_PLAIN] * len(self._axes))
-        self._prober.gather(len(every_term) + SPARE_PROBES)
-        if (exact := self._solve(every_term, data := self._data(quantity))) is not None or len(data) <= len(terms):
-            return exact
+        terms = list(dict.fromkeys([*(term for _, term in (like or Formula()).terms), *by_position, Term(0)]))
+        shared = [Term(0, term.factors) for term in by_position if term.factors[0].size != "L"]
+        more = list(dict.fromkeys([*terms, Term(1), *shared]))
+        for basis in (terms, more, self._cost_terms([_PLAIN] * len(self._axes))):
+            self._prober.gather(len(basis) + SPARE_PROBES)
+            if (exact := self._solve(basis, data := self._data(quantity))) is not None:
+                return exact
+        if len(data) <= len(terms):
+            return None
         matrix = np.array([[seen.table.sum(term) for term in terms] for seen, _ in data], dtype=np.float64)
         values = np.array([value for _, value in data], dtype=np.float64)
         scale = 1 / np.sqrt(np.maximum(values, 1))
@@ -118,6 +119,8 @@ class Fitter:
             if searched:
                 self._find_strides(quantity)
             for strides in product(*self._strides):
+                if tried and self._prober.allowance <= 0:
+                    return None
                 if strides not in tried:
                     tried.add(strides)
                     data = self._data(quantity)
@@ -145,6 +148,7 @@ class Fitter:
     def _solve(self, terms: list[Term], data: list[tuple[ProbeCounts, int]]) -> Formula | None:
         key = (tuple(terms), tuple(data))
         if key not in self._solved:
+            self._prober.spend(len(data) * len(terms) ** 2 // _STEPS_A_CALL)
             self._solved[key] = _solve(terms, data)
         return self._solved[key]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ..capture.naming.layers import LayerNames
-from ..rerun import memory
+from ..rerun import memory, serving
 from ..rerun.axes import SequenceAxis
 from ..rerun.errors import CannotRerun, ChildProblem
 from ..rerun.runner import ModelRunner
@@ -67,6 +67,17 @@ class Prober:
         """Whether one batch was seen to take different work at different times."""
         repeats = (self.again(self.small.shape) for _ in range(_REPEATS))
         return any(again is None or again.forward != self.small.forward for again in repeats)
+
+    @cached_property
+    def hollowed(self) -> ProbeCounts | None:
+        """The small probe without its arithmetic. What differs there depends on the activations."""
+        seen = self._observe(replace(self.setup, hollow=True), self.small.shape)
+        return None if isinstance(seen, UserCodeError) else seen
+
+    def spend(self, effort: int) -> None:
+        """For other work on the probes, which is bounded with them."""
+        serving.still_alive()
+        self.allowance -= effort
 
     def at(self, shape: BatchShape) -> ProbeCounts | None:
         """None if the model refuses the shape."""

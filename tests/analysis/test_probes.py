@@ -85,6 +85,28 @@ def test_a_model_that_reads_its_activations_is_probed_with_its_arithmetic(hollow
     agrees(Gated(), floats())
 
 
+def test_rows_are_not_run_alone_where_their_values_choose_the_work():
+    class Chooses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.head = nn.Linear(FEATURES, 1, bias=False), nn.Linear(FEATURES, 2)
+
+        def forward(self, x, lengths):
+            return self.head(x[self.gate(x)[..., 0] > 0])
+
+    layers = by_name(profiled(Chooses(), floats((40,), 47, fill=None), [40]))
+    assert (layers["model.gate"].forward.useful_macs, layers["model.head"].forward.useful_macs) == (40 * FEATURES, None)
+
+
+def test_backward_is_known_where_only_some_calls_have_one():
+    model, other = Listener(), (230, 51, 77, 140)
+    batches = [(floats(CLIPS, 400), CLIPS), (floats(other, 250), other)]
+    with rp.profile() as run:
+        [model(*batch) for batch in batches][1].sum().backward()
+    truth = oracle.count_alone(model, lambda row: model(row, None).sum().backward(), cut(*batches[1]))
+    assert run.backward.useful_macs == truth.backward.total()
+
+
 def test_the_analysis_reads_no_clock():
     sources = (path.read_text() for path in Path(waste.__file__).parent.glob("*.py"))
     assert not any(re.search(r"^(import|from) (time|datetime)\b|support\.clocks", text, re.M) for text in sources)
