@@ -45,6 +45,11 @@ def _convolution(x: Tensor, *settings: Any) -> Tensor:
     return empty.new_zeros(len(x), *empty.shape[1:])
 
 
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> tuple[Tensor | None, ...]:
+    shapes, wanted = (x.shape, weight.shape, (gradient.size(1),)), settings[-1]
+    return tuple(gradient.new_zeros(shape) if one else None for shape, one in zip(shapes, wanted, strict=True))
+
+
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, *_: Any, attn_mask: Tensor | None = None, scale: float | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -62,5 +67,6 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "addmm": _added_product,
     "baddbmm": _added_product,
     "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
 }

@@ -41,6 +41,7 @@ class Listener(nn.Module):
 
     def forward(self, x, lengths):
         x = self.mix(self.front(x.mT).mT)
+        x[:, 0] = 1  # This makes a probe run its backward.
         x = functional.scaled_dot_product_attention(*[x.unflatten(2, (2, 4)).transpose(1, 2)] * 3)
         x = x.transpose(1, 2).flatten(2)
         self.effect(scores := self.head(torch.baddbmm(x, x @ x.mT, x)))
@@ -199,10 +200,11 @@ class Translator(nn.Module):
 
     def forward(self, source, target):
         memory, (state,) = self.encoder(self.embed(source))
-        target, states = functional.pad(target, (self.shift, 0), value=1), []
+        states = []
         for turn in range(self.turns):
             weights = (self.keys(memory) * state[:, None]).sum(2, keepdim=True)
-            states.append(state := self.decoder(self.embed(target[:, turn]) + (weights * memory).sum(1), state))
+            token = target[:, turn - self.shift] if turn >= self.shift else torch.ones_like(target[:, 0])
+            states.append(state := self.decoder(self.embed(token) + (weights * memory).sum(1), state))
         return self.head(torch.stack(states, 1))
 
 
