@@ -29,6 +29,7 @@ from ..support.guards import OwnCode
 from .decoding import decoding_of, forget_assumed_ends
 from .estimate import estimate, pool_name
 from .figures import GroupAnalysis, LayerAnalysis
+from .given import check_given
 from .layers import build_layers
 from .phases import is_training, phases_of
 from .times import steps_of, timing_of
@@ -55,6 +56,7 @@ def assemble(
     ``progress`` is called with the fraction done.
     """
     groups = list(ledger.groups.values())
+    check_given(ledger)
     explain_unpadded(groups, ledger.fills)
     forget_assumed_ends(ledger)
     analyses = _probed(groups, ledger, child, progress) if child else list(map(estimate, groups))

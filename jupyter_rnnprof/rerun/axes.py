@@ -25,6 +25,9 @@ class SequenceAxis:
     documents: Rows | None = None  # If the rows hold several each: the lengths of all, which add up to the rows'.
     inner: "SequenceAxis | None" = None  # A sequence at each position, such as a word's letters: rows * width rows.
     jagged: bool = False  # The rows lie end to end with no padding. ``width`` is the longest.
+    own: "SequenceAxis | None" = field(
+        default=None, compare=False
+    )  # If lengths were given: what the call itself showed.
     # Where nothing showed the lengths: why, and the ids at the rows' ends, for a pad id that is found later.
     doubt: str = field(default="", compare=False)
     edges: frozenset[int] | None = field(default=None, compare=False)

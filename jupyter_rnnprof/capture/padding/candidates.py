@@ -37,7 +37,6 @@ class CallContext:
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
     storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
     sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
-    given_is_taken: bool = False  # Another call has shown that the given lengths are its own.
 
 
 class CandidateBatch:
@@ -76,9 +75,16 @@ class CandidateBatch:
         """The padding_idx of embeddings that read ids made from these: with a start token, joined, or repeated."""
         context, size = self.context, self.leaf.value.numel()
         seen = context.clues.embeddings
-        made = [one for one in seen if one.storage not in context.storages and one.size not in context.sizes]
-        if not made or len(self.shape) != 2 or not self.readable or array_of(self.leaf).max() <= 1:
+        copies = [one for one in seen if one.storage not in context.storages]
+        looped = {
+            n for n, other in permutations(self.shape[:2]) if any(calls >= other - 1 for _, calls in context.repeats)
+        }
+        by_turn = [one for one in copies if one.size in looped]  # A loop read one position of a copy each turn.
+        made = [one for one in copies if one.size not in context.sizes]
+        if not (made or by_turn) or len(self.shape) != 2 or not self.readable or array_of(self.leaf).max() <= 1:
             return []
+        if by_turn:
+            return [one.pad_index for one in by_turn]
         if context.sizes.count(size) == 1:
             return [one.pad_index for one in made if any(one.size % rows == 0 for rows in self.shape)]
         # Beside a tensor of its own size, it is more likely to hold a label for each position.

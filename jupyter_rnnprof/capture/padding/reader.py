@@ -13,7 +13,7 @@ from ...support import torch_internals
 from ..hooks.call_log import CallLog
 from ..naming.layers import LayerId
 from .candidates import CallContext
-from .claims import GIVEN, Axes, PaddingEvidence
+from .claims import Axes, PaddingEvidence
 from .evidence import read
 from .history import ModelHistory, StrideHistory
 from .model_call import ModelCall, is_time_major
@@ -24,7 +24,6 @@ class LengthsReader:
         self._pad_id = pad_id
         self._histories: dict[LayerId, ModelHistory] = {}
         self._strides = StrideHistory()
-        self._borne_out: Rows | None = None  # The latest given lengths that a call's own evidence agreed with.
 
     def read(
         self,
@@ -68,21 +67,15 @@ class LengthsReader:
             {torch_internals.storage_of(tensor) for tensor in tensors},
             [tensor.numel() for tensor in tensors if not tensor.is_floating_point()],
         )
-        readings = [read(call.leaves, self._with_given(context, given)) for given in offers]
+        readings = [read(call.leaves, context if given is None else replace(context, given=given)) for given in offers]
         if len(readings) == 1:
             history.layout = _layout(readings[0])
         # Another step's lengths may fit nothing, contradict a mask, or fit only an axis that holds no positions.
         evidence = max(readings, key=lambda one: (_layout(one) == history.layout, one.known, not one.notes))
-        for claim, index in evidence.claims if offers[0] is not None else ():
-            if claim.source != GIVEN == evidence.axes[index].source and claim.shows_padding and claim.lengths in offers:
-                self._borne_out = claim.lengths
         history.tensors = [weakref.ref(tensor) for tensor in tensors]
         if strides and evidence.known:
             self._strides.note(evidence.axes[0], strides)
         return evidence
-
-    def _with_given(self, context: CallContext, given: Rows | None) -> CallContext:
-        return context if given is None else replace(context, given=given, given_is_taken=given == self._borne_out)
 
 
 def _positions(extent: Extent) -> int | None:

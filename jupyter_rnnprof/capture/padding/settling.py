@@ -24,8 +24,11 @@ def settle(candidate: CandidateBatch, candidates: list[CandidateBatch], evidence
     axes = top.axes if top.leaf is candidate.leaf else candidate.axes_for(top)
     assert axes is not None
     axis = _axis(candidate, axes, claims)
-    rival = next((claim for claim in claims[1:] if _contradicts(claim, top)), None)
-    if rival is not None:
+    if top.strength is Strength.GIVEN:
+        own = claims[1] if claims[1:] and claims[1].shows_padding else None
+        own = own or candidate.tail(axes) or next(iter(claims[1:]), None)
+        axis = axis if own is None else replace(axis, own=_axis(candidate, axes, [own]))
+    elif rival := next((claim for claim in claims[1:] if _contradicts(claim, top)), None):
         if _overrules(top, rival):
             both, outcome = f"{top.source} and {rival.source}", f"{top.source} is used"
         else:
@@ -71,10 +74,6 @@ def _claims_on(candidate: CandidateBatch, candidates: list[CandidateBatch], firs
     top = claims[0]
     if top.strength is Strength.PADDING_IDX and not top.shows_padding:
         return [candidate.any_tail() or top]  # The data may be padded with another id than the table's.
-    if top.strength is Strength.GIVEN and candidate.context.given_is_taken:
-        own = claims[1:] or list(filter(None, [candidate.any_tail()]))
-        if own and not any(claim.agrees(top) for claim in own):
-            return own
     if top.strength in _STATED and len(claims) == 1 and not _is_beyond_doubt(top, candidate):
         claims += filter(None, [candidate.any_tail()])
     return _without_other_sequences(claims, candidate) if len(claims) > 1 else claims

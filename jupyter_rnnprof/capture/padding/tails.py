@@ -195,5 +195,6 @@ def edge_values(leaf: Leaf, axes: Axes) -> frozenset[int] | None:
         _, flat, repeats = _edges(positions, [-1, -2])
         _, flat_starts, repeated_starts = _edges(positions, [0, 1])
         return None if (flat | repeats | (flat_starts & repeated_starts)).any() else frozenset()
-    ends = tensor.movedim(axes, (0, 1))[:, [0, -1]]
-    return frozenset(np.unique(ends.cpu().numpy()).tolist())
+    ids = np.moveaxis(array_of(leaf), axes, (0, 1))
+    start = int(len(ids) > 1 < ids.shape[1] and (ids[:, 0] == ids[0, 0]).all())  # A start token may be the pad id.
+    return frozenset(np.unique(ids[:, [start, -1]]).tolist())

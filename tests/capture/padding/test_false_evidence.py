@@ -9,6 +9,7 @@ import jupyter_rnnprof as rp
 from tests.profiling import (
     FEATURES,
     HEAD_MACS,
+    HIDDEN,
     LENGTHS,
     LSTM_MACS,
     POSITIONS,
@@ -208,3 +209,20 @@ def test_labels_shifted_into_a_decoders_input_give_its_lengths(padding_idx, star
         Translator(padding_idx), ids(), labels, F.pad(labels.clamp(0), (1, -1), value=start), options=options
     )
     assert run.forward.useful_macs == (POSITIONS + sum(targets)) * LSTM_MACS
+
+
+@pytest.mark.parametrize("targets", [(3, 9, 2, 8), (3, 2, 4, 1)])
+def test_a_target_that_is_copied_and_read_turn_by_turn_keeps_its_own_lengths(targets):
+    class Translator(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.GRUCell(FEATURES, HIDDEN)
+
+        def forward(self, source, lengths, labels):
+            state = self.rnn(self.embed(source))[1][0][0]
+            for token in F.pad(labels, (1, -1), value=1).unbind(1):
+                state = self.cell(self.embed(token), state)
+            return state
+
+    run = profiled(Translator(), ids(), torch.tensor(LENGTHS), ids(targets))
+    assert run.forward.useful_macs == POSITIONS * LSTM_MACS + sum(targets) * 3 * HIDDEN * (FEATURES + HIDDEN)

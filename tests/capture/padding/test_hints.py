@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import jupyter_rnnprof as rp
-from tests.profiling import FEATURES, HEAD_MACS, LSTM_MACS, POSITIONS, WORDS, Tagger, ids, is_real
+from tests.profiling import FEATURES, HEAD_MACS, LSTM_MACS, POSITIONS, WORDS, Tagger, ids, is_real, profiled
 
 TAGGER_MACS = LSTM_MACS + HEAD_MACS
 
@@ -73,9 +73,16 @@ def test_the_pad_id_of_one_vocabulary_leaves_the_others_alone():
     assert useful(Translator(), arguments, pad_id=0) == (POSITIONS + 11) * LSTM_MACS
 
 
-def test_the_lengths_of_one_tower_leave_the_others_alone():
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_lengths_of_one_tower_leave_the_others_alone(order):
     queries, documents, lengths = Tagger(), Tagger(), (5, 2, 3, 1)
     with rp.profile(lengths=lengths, rerun=False) as run:
-        queries(ids(lengths, 5))
-        documents(ids())
-    assert run.forward.useful_macs == (11 + POSITIONS) * TAGGER_MACS
+        for tower, tokens in [(queries, ids(lengths, 5)), (documents, ids())][::order]:
+            tower(tokens)
+    assert (run.forward.useful_macs, run.notes) == ((11 + POSITIONS) * TAGGER_MACS, ())
+
+
+def test_given_lengths_overrule_the_padding_and_a_note_says_so():
+    run = profiled(Tagger(), ids(), options={"lengths": (5, 2, 3, 1), "rerun": False})
+    assert run.forward.useful_macs == 11 * TAGGER_MACS
+    assert "the lengths given and padding_idx=0 disagree" in run.notes[0]
