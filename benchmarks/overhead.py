@@ -29,6 +29,7 @@ PEERS_EVERY = 14  # Rounds. The other tools take many times longer.
 TOOLS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "bare": nullcontext,
     "rnnprof": rp.profile,
+    "later": rp.profile,
     "skipped": lambda: rp.profile(skip=1_000_000),
     "FlopCounterMode": lambda: FlopCounterMode(display=False),
     "torch.profiler": lambda: torch.profiler.profile(with_flops=True),
@@ -143,7 +144,10 @@ def loops() -> dict[str, Callable[[], None]]:
 
 
 def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], peers: bool) -> list[str]:
-    """The median over rounds of each tool's time over that round's bare time, entering and leaving included."""
+    """The median over rounds of each tool's time over that round's bare time.
+
+    Entering is left out only for "later", which is a second pass in a profile that has seen one.
+    """
     found: dict[str, list[float]] = {name: [] for name in TOOLS if name != "bare"}
     with rp.profile():
         loop()
@@ -154,6 +158,9 @@ def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], pe
             gc.collect()
             began = clock()
             with TOOLS[name]():
+                if name == "later":
+                    loop()
+                    began = clock()
                 loop()
             seconds[name] = clock() - began
         for name in names[1:]:
@@ -162,7 +169,9 @@ def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], pe
 
 
 def overhead(rounds: int, clock: Callable[[], float], only: str, peers: bool) -> None:
-    print("| Loop | rnnprof | In skipped steps | `FlopCounterMode` | `torch.profiler` |\n|---|---|---|---|---|")
+    print(
+        "| Loop | rnnprof | Later steps | Skipped steps | `FlopCounterMode` | `torch.profiler` |\n" + "|---" * 6 + "|"
+    )
     for name, loop in loops().items():
         if only in name:
             print(f"| {name} | {' | '.join(ratios(loop, rounds, clock, peers))} |", flush=True)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,8 @@ from .hooks.state import Args, Kwargs
 from .ledger.timeline import FUSABLE, LOADING, OPTIMIZER
 from .ledger.window import StepWindow
 
+_CLOSURES = (FunctionType, MethodType, functools.partial)
+
 
 class OutsideTimer:
     """An optimiser's step is no layer's work, so the modes are lifted for it and it runs at full speed."""
@@ -21,6 +24,7 @@ class OutsideTimer:
     def __init__(self, hooks: Hooks, window: StepWindow) -> None:
         self._hooks, self._window = hooks, window
         self._lifted = False
+        self._stepping: str | None = None  # The activity of the optimiser whose step is running.
         self._range: Any = None
 
     def install(self) -> None:
@@ -59,19 +63,49 @@ class OutsideTimer:
 
         return stand_in
 
-    def _before_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
-        hooks = self._hooks
-        # With a closure, the optimiser runs the model too.
-        if hooks.state.active and hooks.stack.is_ours() and not any(map(callable, (*args[1:], *kwargs.values()))):
-            with hooks.state.guard:
-                fusable = any("fused" in group and not group["fused"] for group in optimizer.param_groups)
-                self._window.ledger.timeline.begin(FUSABLE if fusable else OPTIMIZER)
-            self._lift()
+    def _before_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        """A closure runs the model, so it is wrapped to leave the optimiser's step for that long."""
+        if not (self._hooks.state.active and self._hooks.stack.is_ours()):
+            return None
+        callables = [one for one in (*args[1:], *kwargs.values()) if callable(one)]
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if callables and (len(callables) > 1 or type(closure) not in _CLOSURES):
+            return None  # Such as the model itself, which may be called at any point.
+        self._stepping = OPTIMIZER
+        with self._hooks.state.guard:
+            if any("fused" in group and not group["fused"] for group in optimizer.param_groups):
+                self._stepping = FUSABLE
+        self._begin_optimizer()
+        if not callables:
+            return None
+        watched = self._watched(closure)
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
+
+    def _watched(self, closure: Any) -> Callable[..., Any]:
+        @functools.wraps(closure)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if not self._hooks.stack.is_ours():
+                return closure(*args, **kwargs)
+            with self._hooks.state.guard:
+                self._end_optimizer()
+            loss = closure(*args, **kwargs)
+            self._begin_optimizer()
+            return loss
+
+        return stand_in
 
     def _after_optimizer(self, optimizer: Any, args: Args, kwargs: Kwargs) -> None:
         if self._hooks.stack.is_ours():
+            self._stepping = None
             with self._hooks.state.guard:
                 self._end_optimizer()
+
+    def _begin_optimizer(self) -> None:
+        if self._stepping is not None and self._hooks.state.active:
+            with self._hooks.state.guard:
+                self._window.ledger.timeline.begin(self._stepping)
+            self._lift()
 
     def _end_optimizer(self) -> None:
         self._window.ledger.timeline.end(OPTIMIZER, FUSABLE)

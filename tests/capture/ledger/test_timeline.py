@@ -11,6 +11,7 @@ import jupyter_rnnprof as rp
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.results.notes import NoteKind
 from jupyter_rnnprof.session import Session
+from jupyter_rnnprof.support import torch_internals
 from jupyter_rnnprof.views.panel import findings
 from jupyter_rnnprof.views.text import summary
 from tests.capture.ledger.virtual_machine import CPU, GPU, MPS, SECOND_GPU, Event, Takes, VirtualMachine, placed
@@ -74,6 +75,30 @@ def test_host_time_goes_to_layers_backward_and_outside(machine):
     assert figures(run, "forward", "backward", "outside", "loading", "optimizer") == (6, 400, 2014, 2000, 14)
     assert (run.timing.clock, run.timing.profiler, machine.waits) == ("host", 100, [])
     assert [(step.forward_seconds, step.backward_seconds) for step in run._result.steps] == [(3, 200)] * 2
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_an_optimiser_that_calls_a_closure_is_timed_apart_from_it(machine, by_keyword):
+    class Twice(torch.optim.Optimizer):
+        def step(self, closure):
+            for _ in range(2):
+                machine.work(3)
+                loss = closure()
+                depths.append(torch_internals.function_depth())
+                machine.work(4)
+            return loss
+
+    def closure():
+        machine.work(1000)
+        model(torch.ones(1)).backward()
+        return "the loss"
+
+    model, depths = nn.Sequential(Takes(machine, 1, 100, CPU)), []
+    optimizer = Twice(model.parameters(), {})
+    with rp.profile() as run:
+        assert (optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)) == "the loss"
+    assert figures(run, "forward", "backward", "outside", "optimizer") == (2, 200, 2014, 14)
+    assert depths == [0, 0]
 
 
 def test_cuda_is_timed_by_events_with_one_wait_at_the_end(machine):
