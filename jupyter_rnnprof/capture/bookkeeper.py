@@ -118,7 +118,7 @@ class Bookkeeper(Observer):
                 ledger.timeline.switch(ledger.timeline.switch(layer, call.start))
         if call.dispatched and not work.extra_flops and not self._stack.covered:
             ledger.stats_of(layer).extra_flops += ledger.names.frozen_gate_flops(work, self._stack.layer)
-            if ledger.names.has_frozen and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            if ledger.names.hides_frozen(work):
                 ledger.notes.add(NoteKind.COUNTING, _FROZEN_CAST)
         if call.dispatched and layer.scripted:
             ledger.notes.add(NoteKind.TIMING, _SCRIPTED)

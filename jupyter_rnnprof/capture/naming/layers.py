@@ -48,6 +48,7 @@ class LayerNames:
         # A weak reference to each storage keeps its address from being used for another.
         self._weights: dict[Any, tuple[Any, list[LayerId]]] = {}
         self._frozen: dict[Any, tuple[Any, int, int]] = {}  # Likewise, with a position's MACs and DeepSpeed extras.
+        self._frozen_types: set[torch.dtype] = set()
         self._sought_frozen = False
 
     def known(self, module: nn.Module) -> LayerId | None:
@@ -127,13 +128,17 @@ class LayerNames:
         found = self._frozen.get(_key(work.weights[0])) if self._frozen and work.weights else None
         return 0 if found is None else work.macs // found[1] * found[2]
 
-    @property
-    def has_frozen(self) -> bool:
-        return bool(self._frozen)
+    def hides_frozen(self, work: Work) -> bool:
+        """Whether the product may read a frozen weight's copy in another type, as autocast makes."""
+        return (
+            bool(self._frozen_types and work.weights)
+            and getattr(work.weights[0], "dtype", None) not in self._frozen_types
+        )
 
     def _index_frozen(self, module: nn.Module) -> None:
         for weight, flops in frozen.recurrent_weights(module) if isinstance(module, torch.jit.ScriptModule) else ():
             self._frozen[_key(weight)] = (_pin(weight), weight.numel(), flops)
+            self._frozen_types.add(weight.dtype)
 
     def _adopt(self, scope: ModelsInScope, wanted: Callable[[nn.Module], bool], but: nn.Module | None = None) -> bool:
         """Name the largest model in scope that has a wanted part. ``but`` is passed over unless the user names it."""
