@@ -15,6 +15,9 @@ _IGNORE_INDEX = -100  # What torch's losses take for no label.
 _LONG = 8  # Positions. A shorter run of a row's own constant, or of one sample, may be a pause in the signal.
 _UNLIKELY = log(1e-3)
 _LEAST_REPEATS = 0.05  # How often a token is taken to follow itself, however rarely the batch shows it.
+_SAMPLES = 4  # Quiet audio repeats fewer samples than this by chance.
+_STICKY = 0.2  # Where values repeat more often than this, even a run of zeros must be too long for chance.
+_FEW_NUMBERS = 256
 _SIDES: tuple[Side, ...] = ("right", "left")
 
 Tail = tuple[Counts, Any, bool]  # Each row's padded positions, their value, and whether it stands nowhere else.
@@ -73,16 +76,22 @@ def _tails_at_end(ids: Any) -> list[Tail]:
         outside, conventional = int(is_pad.sum() - runs.sum()), value in (0, _IGNORE_INDEX)
         if runs.max() == ids.shape[1] or outside > (0 if value == _IGNORE_INDEX else runs.sum() // 8):
             continue
-        if (conventional and not outside) or (_repeats_mean_padding(ids, runs) and _is_unlikely(is_pad, runs)):
+        rate = 0.0 if value == _IGNORE_INDEX else _repeat_rate(ids[:, 1:] == ids[:, :-1], runs)
+        plain = conventional and not outside and rate < _STICKY
+        if plain or (_too_long(runs, max(rate, _LEAST_REPEATS)) and _is_unlikely(is_pad, runs)):
             # One position that all rows share is their end token, with which they are also padded.
             found.append((runs - int(runs.min() == 1 and not conventional), value, not outside))
     return found
 
 
-def _repeats_mean_padding(ids: Any, runs: Counts) -> bool:
-    """Many rows may end in the same token, so only its repeats count."""
-    pairs = np.arange(1, ids.shape[1]) < (ids.shape[1] - runs)[:, None]
-    rate = max(_LEAST_REPEATS, ((ids[:, 1:] == ids[:, :-1]) & pairs).sum() / max(1, pairs.sum()))
+def _repeat_rate(same: Booleans, runs: Counts) -> float:
+    """How often the positions before the runs repeat the one before. A few of them show little."""
+    pairs = np.arange(same.shape[1]) < (same.shape[1] - runs)[:, None]
+    return int(np.count_nonzero(same & pairs)) / max(_LONG, int(np.count_nonzero(pairs)))
+
+
+def _too_long(runs: Counts, rate: float) -> bool:
+    """For repeats at that rate. Many rows may end in the same token, so only its repeats count."""
     rows, total = int(np.count_nonzero(runs)), int(runs.sum())
     return _log_ways(total - 1, rows - 1) + (total - rows) * log(rate) < _UNLIKELY
 
@@ -116,7 +125,11 @@ def _vector_tails(positions: Tensor) -> list[tuple[Side, Tail]]:
         rows = list({edge[row].tobytes(): row for row in np.flatnonzero(flat | repeats).tolist()}.values())
         own = _own_tails(positions, side, flat) if len(rows) > 1 and repeats.any() else None
         tails = [own] if own else [_shared_tail(positions, positions[row, ends[0]], side) for row in rows[:4]]
-        found += [(side, tail) for tail in tails if tail is not None]
+        if edge.shape[1] == 1 and any(tails):
+            last = positions[:, -_SAMPLES:] if side == "right" else positions[:, :_SAMPLES]
+            repeats = trailing(_same(last, last[:, :1])) == last.size(1)
+        # If other rows end in a repeat of something else, either that is padding too or this is not.
+        found += [(side, tail) for tail in tails if tail is not None and not (repeats & (tail[0] == 0)).any()]
     return found
 
 
@@ -129,8 +142,11 @@ def _edges(positions: Tensor, ends: list[int]) -> tuple[Any, Booleans, Booleans]
 
 
 def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
-    is_pad = _without_start(_towards(_same(positions, value), side))
-    runs, numbers = trailing(is_pad), value.flatten()
+    is_pad = _towards(_same(positions, value), side)
+    opposite = trailing(is_pad[:, ::-1])
+    runs, numbers = trailing(_without_start(is_pad)), value.flatten()
+    if opposite.min() > 0 and opposite.max() > 1 and _LONG * opposite.sum() > runs.sum():
+        return None  # A border, as a picture has.
     if runs.max() == runs.min() == 1 or not ((runs > 0) & (runs < is_pad.shape[1])).any():
         return None  # One position that all rows share, or only rows of nothing else.
     outside = int(is_pad.sum() - runs.sum())
@@ -140,7 +156,20 @@ def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
         stands = outside <= max(runs.sum() // 2, is_pad.size // 100) and _is_unlikely(is_pad, runs)
     else:
         stands = not outside and (uniform or (runs.max() >= 2 and _is_continuous(positions, runs, side)))
+    stands = stands and not (uniform and _is_common(positions, numbers, runs, side))
     return (runs, numbers[0].item(), not outside) if stands else None
+
+
+def _is_common(positions: Tensor, numbers: Tensor, runs: Counts, side: Side) -> bool:
+    """Whether data of few features explains the runs by its own habits, as rounded or rectified numbers do."""
+    if len(numbers) == 1:
+        rate = _repeat_rate(_towards(_same(positions[:, 1:], positions[:, :-1]), side), runs)
+        return rate >= _STICKY and not _too_long(runs, rate)
+    padded = int(runs.sum()) * len(numbers)
+    if padded > _FEW_NUMBERS:
+        return False
+    share = (int((positions == numbers[0]).sum()) - padded) / (positions.numel() - padded)
+    return share > 0 and _log_ways(len(runs), int(np.count_nonzero(runs))) + padded * log(share) > _UNLIKELY
 
 
 def _own_tails(positions: Tensor, side: Side, flat: Booleans) -> Tail | None:
@@ -148,7 +177,11 @@ def _own_tails(positions: Tensor, side: Side, flat: Booleans) -> Tail | None:
     ends = positions[:, -1:] if side == "right" else positions[:, :1]
     is_pad = _towards(_same(positions, ends), side)
     runs = trailing(is_pad)
-    runs = np.where((runs > 1) | (flat & (positions[0, 0].numel() > 1)), runs, 0)
+    samples = positions[0, 0].numel() == 1
+    runs = np.where((runs > 1) | (flat & (not samples)), runs, 0)
+    if samples and (short := (runs > 0) & (runs < _SAMPLES)).any():
+        rate = _repeat_rate(_towards(_same(positions[:, 1:], positions[:, :-1]), side), runs)
+        runs = np.where(short, 0, runs) if rate and log(rate) > _UNLIKELY else runs
     is_pad &= (runs > 0)[:, None]
     if not positions.is_floating_point() or not _LONG <= runs.max() < is_pad.shape[1]:
         return None

@@ -226,3 +226,33 @@ def test_a_target_that_is_copied_and_read_turn_by_turn_keeps_its_own_lengths(tar
 
     run = profiled(Translator(), ids(), torch.tensor(LENGTHS), ids(targets))
     assert run.forward.useful_macs == POSITIONS * LSTM_MACS + sum(targets) * 3 * HIDDEN * (FEATURES + HIDDEN)
+
+
+def picture():
+    return F.pad(torch.rand(4, 20, FEATURES), (0, 0, 2, 6))
+
+
+@pytest.mark.parametrize(
+    ("features", "make"),
+    [
+        (1, lambda: (torch.randn(8, 40, 1).cumsum(1) / 4).round()),
+        (3, lambda: torch.randn(2, 6, 3).relu()),
+        (FEATURES, picture),
+    ],
+    ids=["rounded", "rectified", "border"],
+)
+def test_runs_that_the_rest_of_the_data_explains_are_not_padding(features, make):
+    model = Dense(features=features)
+    with rp.profile(rerun=False) as run:
+        for _ in range(20):
+            model(make())
+    assert [one.source for one in run.evidence] == [None]
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_quiet_audio_may_repeat_its_last_sample(normalised):
+    lengths = (900, 400, 650)
+    audio = (torch.randn(3, 900) * 8).round().where(is_real(lengths, 900), 0.0)
+    audio[0, -3:], audio[1, 399], audio[2, 649] = torch.tensor([1.0, 3, 3]), 1, 1
+    audio = F.layer_norm(audio, (900,)) if normalised else audio
+    assert counted(nn.Conv1d(1, 2, 1), audio[:, None]).forward.useful_macs == 2 * sum(lengths)
