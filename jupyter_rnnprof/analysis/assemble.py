@@ -27,7 +27,7 @@ from ..results.result import Result
 from ..support.formatting import listed
 from ..support.guards import OwnCode
 from .decoding import decoding_of, forget_assumed_ends
-from .estimate import estimate, pool_name
+from .estimate import estimate, pool_name, unconfirmed
 from .figures import GroupAnalysis, LayerAnalysis
 from .given import check_given
 from .layers import build_layers
@@ -120,9 +120,11 @@ def _probed(
                 try:
                     if group.model in lost:
                         raise CannotRerun(lost[group.model])
+                    if group.obstacle is not None and group.sample is None:
+                        raise CannotRerun(group.obstacle)
                     analyses[-1] = analyse(estimate(group), ledger.names, child, report)
                 except CannotRerun as error:
-                    analyses[-1] = replace(estimate(group), obstacle=str(error))
+                    analyses[-1] = unconfirmed(group, ledger.names.layer_ids(), str(error))
                     if isinstance(error, ChildProblem):
                         lost[group.model] = str(error)
                 _note_unknowns(ledger, analyses[-1], group.model in lost)

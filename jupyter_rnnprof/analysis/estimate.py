@@ -237,6 +237,19 @@ def estimate(group: CallGroup) -> GroupAnalysis:
     return analysis
 
 
+def unconfirmed(group: CallGroup, layers: Iterable[LayerId], obstacle: str) -> GroupAnalysis:
+    """The estimate of a group that no probe will check. A model's own sequence may be as wide as the batches were."""
+    analysis = replace(estimate(group), obstacle=obstacle)
+    root = "" if group.model is None else f"{group.model.name}."
+    learnt = {width for layer in layers if f"{layer.name}.".startswith(root) for width in layer.learnt_widths}
+    if root and all(any(axis.width in learnt for axis in entry.axes) for entry in group.entries):
+        analysis.pools.clear()
+        for layer, tally in group.tallies.items():
+            if analysis.layers[layer].useful != tally.forward:
+                analysis.layers[layer] = LayerAnalysis()
+    return analysis
+
+
 def _alike(entries: list[CallEntry]) -> Iterable[list[CallEntry]]:
     found: dict[object, list[CallEntry]] = {}
     extents: dict[int, set[object]] = {}

@@ -45,7 +45,12 @@ class CallSizes:
             if axis.lengths:
                 self._learn(axis.rows, max(axis.lengths), Factor("M", sequence))
         self._loops: set[int] = set()  # How often the operations on one position of each row ran.
-        for (_, extent, macs), times in operations:
+        self._latest: dict[int, int] = {}  # By the rows, the width that the latest convolution gave.
+        self._split: dict[Operation, list[Scale]] = {}
+        for operation, times in operations:
+            _, extent, macs = operation
+            if isinstance(extent, int) and self._latest:
+                self._split[operation] = list(self._split_among_heads(extent))
             if isinstance(extent, Grid):
                 self._follow_strides(extent)
             elif macs and times > 1 and extent in self._families and not one_turn:
@@ -70,6 +75,7 @@ class CallSizes:
             return [self.real_positions(0)]
         else:
             found = list(self._of_positions(extent))
+            found += self._split.get(operation, ()) if found else ()
         if layer.cell or any(times % turns == 0 for turns in self._loops):
             found = [looped for scale in found for looped in self._looped(scale, times, layer.cell, self._loops)]
         elif times > 2 and not self._one_turn:  # A shared layer or a loop over positions, and nothing tells which.
@@ -106,6 +112,14 @@ class CallSizes:
             for old in self._factors.get((grid.count, width), [])[:8]:
                 new = Factor(old.size, old.sequence, old.offset + offset * old.stride, old.stride * stride)
                 self._learn(grid.count, (width + offset) // stride, new)
+                self._latest[grid.count] = (width + offset) // stride
+
+    def _split_among_heads(self, positions: int) -> Iterator[Scale]:
+        """Two heads at each position look like the width before a stride of two."""
+        for rows, width in self._latest.items():
+            if width > 1 and positions > rows * width and positions % (rows * width) == 0:
+                for factor in self._factors[rows, width]:
+                    yield Scale(self._families[rows], Term(1, (factor,)), rows * width)
 
     def _choices(self, rows: int, size: int) -> list[tuple[Factor, ...]]:
         return [(factor,) for factor in self._factors.get((rows, size), ())] + [()] * (size == 1)

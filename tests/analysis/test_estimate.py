@@ -7,7 +7,7 @@ from torch import nn
 import jupyter_rnnprof as rp
 from tests import oracle
 from tests.cases.counts import CASES
-from tests.profiling import FEATURES, LENGTHS, floats, is_real
+from tests.profiling import FEATURES, LENGTHS, WIDTH, floats, is_real
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -52,6 +52,11 @@ def routed(model, x, _):
     return torch.cat([expert(x[choices == number]) for number, expert in enumerate(model.experts)])
 
 
+def halved_heads(model, x, _):
+    x = model.down(nn.functional.pad(x.mT, (1, 0))).mT
+    return model.router(torch.stack([x, x], 1))
+
+
 WORK = {
     "strides": (True, lambda model, x, _: model.mix(model.down(x.mT).mT)),
     "attention": (True, lambda model, x, mask: model.attend(x, x, x, key_padding_mask=~mask)[0]),
@@ -59,6 +64,7 @@ WORK = {
     "real positions only": (True, lambda model, x, mask: model.router(x[mask])),
     "a cell loop": (True, cell_loop),
     "experts": (True, routed),
+    "two heads after a stride of two": (False, halved_heads),
     "a loop over rows": (False, lambda _, x, __: torch.stack([row @ row.T for row in x])),
 }
 
@@ -77,3 +83,15 @@ def test_useful_work_is_that_of_each_row_alone(name):
         train((x, is_real()))
     truth = alone.forward.total(), alone.backward.total()
     assert (run.forward.useful_macs, run.backward.useful_macs) == (truth if known else (None, None))
+
+
+@pytest.mark.parametrize("queries", [WIDTH, WIDTH + 1])
+@pytest.mark.parametrize("rerun", [False, True])
+def test_learnt_queries_as_many_as_the_width_are_not_taken_for_the_rows(queries, rerun):
+    model = Layers(lambda model, x, _: model.attend(model.queries.expand(len(x), -1, -1), x, x)[0])
+    model.queries, x = nn.Parameter(torch.randn(queries, FEATURES)), floats()
+    rows = [row[None, :n] for row, n in zip(x, LENGTHS, strict=True)]
+    useful = oracle.count_alone(model, lambda row: model(row, None), rows).forward.total()
+    with rp.profile(rerun=rerun) as run:
+        model(x, is_real())
+    assert run.forward.useful_macs == (useful if rerun else None)

@@ -18,6 +18,10 @@ _UNSEEN_ENDS = (
     "The loop around {} decides in Python which rows have ended, so the work on those is unknown. "
     "Keep a flag for each row in a tensor, as in done |= token == eos, and it is counted."
 )
+_DROPPED_ROWS = (
+    "The loop around {} drops rows as it goes, and nothing shows which, so the padding that the others attend over is "
+    "unknown. It is counted for inputs of one length."
+)
 
 
 @dataclass(slots=True)
@@ -79,6 +83,8 @@ class OuterLoop:
         if ends.source is None:
             self._ledger.notes.add(NoteKind.EVIDENCE, _UNSEEN_ENDS.format(self.layer.name))
         prompt, memory = self.first.prompt, self.first.memory
+        if regrouped and any(len(set(axis.lengths or ())) > 1 for axis in (prompt, *memory)):
+            self._ledger.notes.add(NoteKind.EVIDENCE, _DROPPED_ROWS.format(self.layer.name))
         keys = [] if memory else turn_axes.windows(list(map(_operations, turns)), prompt.width + len(turns) - 1)
         fed = []
         for number, turn in enumerate(turns):

@@ -35,6 +35,7 @@ class LayerId:
     scripted: bool = False
     lazy: bool = False  # Its weights do not exist until its first call.
     device: torch.device | None = None  # Of its first weight, or of the first inside it.
+    learnt_widths: frozenset[int] = frozenset()  # Of its parameters that may be sequences, as learnt queries are.
     gates: tuple[int, int] | None = None  # For a recurrent layer: one position's MACs and DeepSpeed extras.
 
 
@@ -196,6 +197,8 @@ class LayerNames:
         tensors = [*own.values(), *unpacked]
         layer_id.parameters = sum(tensor.numel() for tensor in tensors)
         layer_id.device = tensors[0].device if tensors else None
+        free = (tensor for name, tensor in own.items() if "weight" not in name)
+        layer_id.learnt_widths = frozenset(size for tensor in free for size in tensor.shape[:-1] if size > 1)
         layer_id.gates = _gates(own) if layer_id.scripted or isinstance(module, nn.RNNBase) else None
         self._index_weights(module, layer_id)
         self._index_frozen(module)
