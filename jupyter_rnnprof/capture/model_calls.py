@@ -9,7 +9,8 @@ from torch import Tensor
 from ..rerun.sample import is_training
 from ..support import torch_internals
 from ..support.nesting import tensors_in
-from .generation.finder import CallInputs, LoopFinder
+from .generation.finder import LoopFinder
+from .generation.past_calls import CallInputs
 from .hooks.call_log import CallLog
 from .hooks.installation import Hooks
 from .hooks.state import Args, ModuleCall

@@ -6,11 +6,9 @@ call. The calls since then were the first turn, and are taken back from where th
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
@@ -18,66 +16,23 @@ from ...results.notes import NoteKind
 from ...support import torch_internals
 from ...support.nesting import tensors_in
 from ..hooks.call_log import CallLog
-from ..hooks.state import Args, Kwargs
-from ..ledger.generations import GENERATED, Moment
-from ..ledger.ledger import Ledger, LooseWork
+from ..hooks.state import Args
+from ..ledger.ledger import Ledger
 from ..naming.layers import LayerId
-from ..padding.caches import cache_tensor, is_filled
 from ..padding.claims import PaddingEvidence
 from ..padding.lineage import Lineage
-from . import turn_axes
-from .feedback import Feedback, Name, Shape, first_two
+from .feedback import Feedback, first_two
 from .inner_loop import InnerLoop
 from .outer_loop import FirstTurn, OuterLoop
-from .stop_tests import ReadOut, Sign, SignReader, StopTest
+from .past_calls import CallInputs, PastCall, prompt_and_memory
+from .stop_tests import ReadOut, SignReader, StopTest
 
 _MOST_REMEMBERED = 256
-_TOKEN_TYPES = (torch.int64, torch.int32)
 _MOST_READ_BACK = 4096
 _EARLIER_CACHE = (
     "{} generated from a cache that was filled earlier, so the padding that it attended over is unknown. "
     "Pass the whole prompts in one call, and it is counted."
 )
-
-
-@dataclass(slots=True)
-class CallInputs:
-    """The arguments of an outermost call that is about to run."""
-
-    tensors: list[Tensor]
-    tokens: dict[Name, Tensor]
-    named: list[tuple[Name, Any]]
-
-    @classmethod
-    def of(cls, args: Args, kwargs: Kwargs) -> "CallInputs":
-        named: list[tuple[Name, Any]] = [*enumerate(args), *kwargs.items()]
-        named += [item for _, value in named if isinstance(value, dict) for item in islice(value.items(), 64)]
-        tensors = [(name, value) for name, value in named if isinstance(value, Tensor) and not value.is_nested]
-        tokens = {name: one for name, one in tensors if one.dtype in _TOKEN_TYPES and one.dim() <= 2 and one.numel()}
-        inner = (one for _, value in named if type(value) is tuple for one in value[:8] if isinstance(one, Tensor))
-        return cls([*(tensor for _, tensor in tensors), *inner], tokens, named)
-
-    def has_cache(self) -> bool:
-        cached = (cache_tensor(str(name), value, first=name == 0) for name, value in self.named if value is not None)
-        return any(tensor is not None and is_filled(tensor) for tensor in cached)
-
-
-@dataclass(slots=True)
-class _PastCall:
-    """It holds no tensor of the user's."""
-
-    number: int
-    layer: LayerId
-    call_log: CallLog
-    began: Moment
-    tokens: dict[Name, Shape]
-    embedded: Shape | None  # The rows and width of its first tensor of vectors.
-    origins: list[tuple[int, SequenceAxis | None]]  # Of each tensor, the call and the batch that it came from.
-    loose: LooseWork  # As it stood before the call.
-    evidence: list[SequenceAxis] = field(default_factory=list)
-    in_doubt: bool = False  # The evidence was in conflict.
-    has_cache: bool = False
-    signs: list[Sign] = field(default_factory=list)  # Those that followed it.
 
 
 class LoopFinder:
@@ -86,8 +41,8 @@ class LoopFinder:
     def __init__(self, lineage: Lineage) -> None:
         self._lineage, self.signs = lineage, SignReader(lineage)
         self._ledger: Ledger | None = None
-        self._past: deque[_PastCall] = deque(maxlen=_MOST_REMEMBERED)
-        self._latest: dict[LayerId, _PastCall] = {}
+        self._past: deque[PastCall] = deque(maxlen=_MOST_REMEMBERED)
+        self._latest: dict[LayerId, PastCall] = {}
         self._number = 0
         self._given_drafts = False  # The running call goes on from a cache with several tokens that a model chose.
         self._read: ReadOut | None = None
@@ -116,7 +71,7 @@ class LoopFinder:
         tokens = {name: tuple(tensor.shape) for name, tensor in inputs.tokens.items()}
         origins = [(lineage.call_of(tensor), lineage.of(tensor)) for tensor in inputs.tensors]
         embedded = next((one.shape[:2] for one in inputs.tensors if one.dim() == 3 and one.is_floating_point()), None)
-        call = _PastCall(self._number, layer, call_log, ledger.moment(), tokens, embedded, origins, ledger.loose_work())
+        call = PastCall(self._number, layer, call_log, ledger.moment(), tokens, embedded, origins, ledger.loose_work())
         self._past.append(call)
         self._latest[layer] = call
 
@@ -199,7 +154,7 @@ class LoopFinder:
         for call in leading:
             if (filed := call.call_log.current).group is not None:
                 filed.group.change(filed.entry, prefill=True)
-        prompt, memory = _sequences(turn, pair[0])
+        prompt, memory = prompt_and_memory(turn, pair[0])
         if earlier.has_cache and prompt.rows > 1:
             memory.append(SequenceAxis(prompt.rows, 0, name="the cache"))
             ledger.notes.add(NoteKind.EVIDENCE, _EARLIER_CACHE.format(layer.name))
@@ -210,7 +165,7 @@ class LoopFinder:
         self.loop.begin_turn(pair[1], self._number)
         self._forget()
 
-    def _leading_to(self, turn: list[_PastCall]) -> Iterator[_PastCall]:
+    def _leading_to(self, turn: list[PastCall]) -> Iterator[PastCall]:
         """The earlier calls whose outputs or cache the turn read, and its model's in its step. The latest first."""
         wanted, root = {number for call in turn for number, _ in call.origins}, _root(turn[0].layer)
         step, cached = turn[0].call_log.step, turn[0].has_cache
@@ -222,7 +177,7 @@ class LoopFinder:
                 wanted.update(number for number, _ in call.origins)
                 yield call
 
-    def _tokens_come_back(self, earlier: _PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
+    def _tokens_come_back(self, earlier: PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
         pairs = (
             first_two(name, before, tuple(tensor.shape))
             for name, tensor in inputs.tokens.items()
@@ -231,7 +186,7 @@ class LoopFinder:
         )
         return min(filter(None, pairs), key=lambda pair: pair[1].width, default=None)  # A mask grows beside the tokens.
 
-    def _frames_come_back(self, earlier: _PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
+    def _frames_come_back(self, earlier: PastCall, inputs: CallInputs) -> tuple[Feedback, Feedback] | None:
         """A stateful model is also given its own outputs, so frames are generated only under a stop test."""
         if not inputs.tensors or self._lineage.call_of(first := inputs.tensors[0]) < earlier.number:
             return None
@@ -276,21 +231,3 @@ def _scores_several(output: Tensor) -> bool:
 
 def _root(layer: LayerId) -> LayerId:
     return layer if layer.parent is None else _root(layer.parent)
-
-
-def _sequences(turn: list[_PastCall], first: Feedback) -> tuple[SequenceAxis, list[SequenceAxis]]:
-    """The prompt, and the other sequences that the first turn read."""
-    call, rows, width = turn[0], first.rows, first.width
-    read = [axis for each in turn for axis in each.evidence if axis.rows == rows]
-    inherited = [axis for each in turn for _, axis in each.origins if axis is not None and axis.rows == rows]
-    embedded = first.name is not None and first.name not in call.tokens
-    own = [one for one in call.evidence if (one.rows, one.width) == (rows, width) and (embedded or not one.computed)]
-    prompt = min(own, key=lambda axis: axis.name != first.name, default=SequenceAxis(rows, width))
-    memory = [
-        replace(axis, computed=axis.computed or any(other.width == axis.width for other in inherited))
-        for axis in turn_axes.distinct([*(one for one in read if one.width != width), *inherited])
-        if axis.width > 1 and (axis.width, axis.lengths) != (prompt.width, prompt.lengths)
-    ]
-    if width == 1 or (prompt.lengths is None and not call.in_doubt):  # Tokens that show no padding have none.
-        prompt = replace(prompt, lengths=(width,) * rows, source=prompt.source or "the prompts, which show no padding")
-    return replace(prompt, name=(prompt.name or "prompts") if width > 1 else GENERATED), memory
