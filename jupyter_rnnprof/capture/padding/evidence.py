@@ -76,7 +76,8 @@ def _weigh(
 ) -> None:
     # A model's input comes before its labels, whatever their order in a dict.
     candidates.sort(key=lambda candidate: not candidate.feeds_model)
-    candidates = [one for one in candidates if not features.is_initial_state(one, candidates)]
+    fixed = (features.is_initial_state, features.is_picture)
+    candidates = [one for one in candidates if not any(test(one, candidates) for test in fixed)]
     followers = features.features_among(candidates) if len(candidates) > 1 else []
     shifted = {one: labels for one in candidates if (labels := prompts.labels_of(one, candidates))}
     candidates = [one for one in candidates if one not in followers and one not in shifted.values()]

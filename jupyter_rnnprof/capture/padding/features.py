@@ -1,4 +1,4 @@
-"""Tensors that go with a sequence and are none of their own: positions, tags, covariates and initial states."""
+"""Tensors that go with a sequence and are none of their own: positions, tags, covariates, states and pictures."""
 
 import numpy as np
 
@@ -54,6 +54,13 @@ def _holds_tags(candidate: CandidateBatch) -> bool:
     is_pad = ids == (declared or 0)
     outside = int(np.minimum(trailing(is_pad) + trailing(is_pad[:, ::-1]), ids.shape[1]).sum())
     return bool(is_pad.sum() - outside > max(1, _OFTEN * (ids.size - outside)))
+
+
+def is_picture(candidate: CandidateBatch, candidates: list[CandidateBatch]) -> bool:
+    """Whether it is a square image in colour beside token ids. A spectrogram has one channel, or another shape."""
+    shape = candidate.shape
+    square = candidate.floating and len(shape) == 4 and shape[1] == 3 and shape[2] == shape[3]
+    return square and any(other.pad_index is not None for other in candidates)
 
 
 def is_initial_state(candidate: CandidateBatch, candidates: list[CandidateBatch]) -> bool:

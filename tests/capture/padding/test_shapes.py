@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.profiling import FEATURES, HIDDEN, LENGTHS, LSTM_MACS, POSITIONS, WORDS, Dense, ids, profiled
+from tests.profiling import FEATURES, HIDDEN, LENGTHS, LSTM_MACS, POSITIONS, WORDS, Dense, Tagger, ids, profiled
 
 PROJECTION, PAIR = FEATURES * FEATURES, 2 * FEATURES
 ALONE = sum(PROJECTION * n + PAIR * n * n for n in LENGTHS)
@@ -98,3 +98,16 @@ def test_each_word_alone_has_only_its_own_letters(padding_idx, real_words_only, 
     letters = ids(sizes.flatten().tolist(), 12).view(*sizes.shape, 12)
     run = profiled(Speller(padding_idx, real_words_only), letters, options={"rerun": rerun})
     assert run.forward.useful_macs == int(sizes.sum()) * LSTM_MACS + POSITIONS * 3 * (HIDDEN + 1)
+
+
+def test_a_picture_beside_its_caption_costs_the_same_alone():
+    class Captioner(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.look = nn.Conv2d(3, FEATURES, 4, stride=4)
+
+        def forward(self, image, tokens):
+            return self.rnn(self.embed(tokens) + self.look(image).mean((2, 3))[:, None])[0]
+
+    run = profiled(Captioner(), torch.rand(len(LENGTHS), 3, 8, 8), ids())
+    assert run.forward.useful_macs == len(LENGTHS) * 3 * 64 * FEATURES + POSITIONS * LSTM_MACS
