@@ -54,7 +54,8 @@ class ModelCalls:
                 return
             ledger.timeline.begin(PROFILER)
             try:
-                self._call = ModelCall.of(call.module, call.args, keywords)
+                args, keywords = ((), {}) if window.is_warming_up else (call.args, keywords)  # It needs no lengths.
+                self._call = ModelCall.of(call.module, args, keywords)
                 self._stack.call_log = CallLog(step=ledger.steps[-1])
                 self._loops.begin_call(ledger, layer, inputs, self._stack.call_log)
             finally:
