@@ -26,6 +26,11 @@ def explanation(result: Result, now: Epoch | None) -> str | None:
     if result.one_width and now is not None and now.padding_share > LITTLE_WASTE:
         bounds = result.waste_bounds
         cost = f"{percent_range(*bounds)} of the FLOPs" if bounds else f"{percent(now.padding_share)} of the input"
+        if result.constant_turns:
+            return (
+                f"Padding is {cost}. A loop in the model takes {result.constant_turns:,} turns whatever the lengths. "
+                "End it at each batch's longest row, and then trim and bucket the batches."
+            )
         return (
             f"Padding is {cost}. The mean row fills {percent(1 - now.padding_share)} of the {int(now.widths.max()):,} "
             "positions that this model always takes, so sorting and trimming cannot help. "

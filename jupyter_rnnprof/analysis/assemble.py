@@ -88,6 +88,7 @@ def assemble(
         phases=phases_of(ledger, analyses, steps),
         decoding=decoding_of(ledger, analyses),
         one_width=any(analysis.one_width for analysis in main),
+        constant_turns=next(filter(None, (_turns(one.group.entries[0]) for one in main if one.one_width)), None),
     )
     by_key = dict(zip(ledger.groups, analyses, strict=True))
     recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
@@ -133,6 +134,12 @@ def _probed(
 
 def _work(group: CallGroup) -> int:
     return sum(tally.forward + tally.backward for tally in group.tallies.values())
+
+
+def _turns(call: CallEntry) -> int | None:
+    """Of a loop over one of its sequences."""
+    widths = {axis.width for axis in call.axes if axis.width > 2}
+    return next((times for (_, _, macs), times in call.operations if macs and times in widths), None)
 
 
 def _main_mode(analyses: list[GroupAnalysis]) -> tuple[bool, list[GroupAnalysis]]:

@@ -9,8 +9,13 @@ from ..capture.naming.layers import LayerId
 from ..capture.padding.claims import Axes
 from ..rerun.axes import SequenceAxis
 from ..results.notes import NoteKind
-from ..support.formatting import plural
+from ..support.formatting import listed, plural
 from .figures import GroupAnalysis
+
+_OUTSIDE = (
+    "The waste of {} is unknown: that work ran outside any model, on rows whose lengths nothing revealed. "
+    "If it prepares the data, as a feature extractor does, run it before the profile."
+)
 
 
 def explain_unpadded(groups: list[CallGroup], fills: dict[LayerId, dict[str, tuple[int, Axes]]]) -> None:
@@ -53,3 +58,10 @@ def note_unknown_lengths(ledger: Ledger, analyses: list[GroupAnalysis]) -> None:
         count = plural(calls[model_name, name], "call")
         sentence = f"The lengths of `{name}` are unknown in {count} of {model_name}: {axis.doubt}. Pass {hint}."
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
+    unknown = [analysis for analysis in analyses if analysis.total().useful_macs is None]
+    if len(unknown) < len(analyses) and all(
+        one.group.model is None and not one.group.entries[0].axes for one in unknown
+    ):
+        layers = (layer for one in unknown for layer, tally in one.group.tallies.items() if tally.forward)
+        if names := list(dict.fromkeys(layer.name for layer in layers)):
+            ledger.notes.add(NoteKind.UNKNOWN_WASTE, _OUTSIDE.format(listed(names)))

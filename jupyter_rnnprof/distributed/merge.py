@@ -68,6 +68,7 @@ def merge(results: Sequence[Result]) -> Result:
         ranks=ranks,
         phases=_phases(results),
         decoding=_decoding([result.decoding for result in results if result.decoding]),
+        constant_turns=next(filter(None, (result.constant_turns for result in results)), None),
         one_width=any(result.one_width for result in results),
     )
 

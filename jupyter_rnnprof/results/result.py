@@ -55,6 +55,7 @@ class Result:
     phases: tuple[Phase, ...] = ()  # Training first. Profiles of format version 1 have none.
     decoding: Decoding | None = None  # Set if the run generated.
     one_width: bool = False  # The model takes batches of one width only, so they cannot be trimmed.
+    constant_turns: int | None = None  # If that is because a loop in it always takes so many turns.
 
     @property
     def forward(self) -> Cost:

@@ -67,7 +67,8 @@ def _matmul(left: Tensor, right: Tensor, output: Tensor) -> Work | None:
     inner = right.size(-2 if right.dim() > 1 else 0)
     base = torch_internals.base_of(right)
     extent: Extent = None
-    weight = base.is_leaf and (base.requires_grad or isinstance(base, nn.Parameter))
+    # An input of one row may be a leaf that needs a gradient too, but it has an axis for the rows.
+    weight = isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad and base.dim() < 3)
     if inner and (weight and prod(right.shape[:-2]) == 1):
         extent = left.numel() // inner
     elif left.dim() > 1 and right.dim() > 1 and output.numel() and not left.is_nested:

@@ -95,3 +95,12 @@ def test_learnt_queries_as_many_as_the_width_are_not_taken_for_the_rows(queries,
     with rp.profile(rerun=rerun) as run:
         model(x, is_real())
     assert run.forward.useful_macs == (useful if rerun else None)
+
+
+def test_work_outside_the_model_leaves_a_range_and_says_why():
+    model, filters = Layers(lambda _, x, __: x), torch.rand(FEATURES, FEATURES)
+    with rp.profile(rerun=False) as run:
+        model(floats(fill=None) @ filters, is_real())
+    own = 1 - sum(LENGTHS) / (len(LENGTHS) * WIDTH)
+    assert run._result.waste_bounds == pytest.approx((own / 2, (own + 1) / 2))
+    assert ["aten.matmul" in note and "before the profile" in note for note in run.notes] == [True]

@@ -222,6 +222,22 @@ def test_a_decoder_that_loops_to_a_constant_needs_a_turn_for_each_target_positio
 
     truth = oracle.count_alone(model, alone, zip(cut(source, LENGTHS), cut(target, TARGETS), strict=True))
     assert (run.forward.useful_macs, run.backward.useful_macs) == (truth.forward.total(), truth.backward.total())
+    assert run._result.constant_turns == WIDTH
+
+
+def test_a_constant_loop_may_attend_over_a_source_of_the_same_width():
+    class Attending(nn.Module):
+        def forward(self, memory, target):
+            query = memory[:, :1]
+            for turn in range(WIDTH):
+                query = self.embed(target[:, turn, None]) + torch.bmm(torch.bmm(query, memory.mT), memory)
+            return query
+
+    model, memory = Attending(), floats().requires_grad_()
+    model.embed = nn.Embedding(WORDS, FEATURES, padding_idx=0)
+    run = profiled(model, memory, ids(TARGETS), backward=True)
+    pairs = sum(source * target for source, target in zip(LENGTHS, TARGETS, strict=True))
+    assert run.forward.useful_macs == 2 * FEATURES * pairs
 
 
 @pytest.mark.parametrize("width", [WIDTH + 2, 3 * WIDTH])

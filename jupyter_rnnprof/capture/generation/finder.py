@@ -31,7 +31,7 @@ _MOST_REMEMBERED = 256
 _MOST_READ_BACK = 4096
 _EARLIER_CACHE = (
     "{} generated from a cache that was filled earlier, so the padding that it attended over is unknown. "
-    "Pass the whole prompts in one call, and it is counted."
+    "It is counted when one call of the model takes the whole prompts."
 )
 
 
@@ -148,6 +148,13 @@ class LoopFinder:
         if pair is None:
             return
         turn = [call for call in self._past if call.number >= earlier.number]
+        # A mask that is wider than all that the first turn saw is for another call's cache, as under guidance.
+        seen = max(
+            size for call in turn for shape in (*call.tokens.values(), call.embedded, (1,)) for size in shape or ()
+        )
+        earlier.has_cache |= (
+            any(max(one.shape, default=0) > seen + 1 for one in inputs.tokens.values()) and inputs.has_cache()
+        )
         call_log = ledger.withdraw([call.call_log for call in turn], earlier.loose)
         ledger.file_loose()
         leading = list(self._leading_to(turn))

@@ -40,12 +40,16 @@ class Replay:
     rows: int  # The fewest that a reduced tensor had. A beam search has a row for each prompt in some.
     call: int  # The latest outermost call that it descends from.
 
-    def for_each_row(self, rows: int) -> Tensor | None:
-        """None if a tensor that it reduced was not of these rows."""
+    def for_each_row(self, rows: int, one_prompt: bool = False) -> Tensor | None:
+        """None if a tensor that it reduced was not of these rows. Beside one value, one line is of a prompt's beams."""
         if self.func in _REDUCTIONS.values():
-            each = self.func(self.args[0].cpu().reshape(self.rows, -1))
-            return None if rows % self.rows else each.repeat_interleave(rows // self.rows)
-        args = [arg.for_each_row(rows) if isinstance(arg, Replay) else arg for arg in self.args]
+            own = len(self.args[0]) if one_prompt else self.rows
+            each = self.func(self.args[0].cpu().reshape(own, -1))
+            return None if rows % own else each.repeat_interleave(rows // own)
+        args = [
+            arg.for_each_row(rows, one_prompt or self.rows == 1) if isinstance(arg, Replay) else arg
+            for arg in self.args
+        ]
         return None if any(arg is None for arg in args) else self.func(*args).clone()
 
 

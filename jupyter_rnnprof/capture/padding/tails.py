@@ -147,13 +147,17 @@ def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
     runs, numbers = trailing(_without_start(is_pad)), value.flatten()
     if opposite.min() > 0 and opposite.max() > 1 and _LONG * opposite.sum() > runs.sum():
         return None  # A border, as a picture has.
+    others = opposite[(opposite > 1) & (runs == 0)]
+    if len(others) > 1 and 4 * others.sum() > runs.sum():
+        return None  # Other rows have it at their other end, as windows of a series have its nights.
     if runs.max() == runs.min() == 1 or not ((runs > 0) & (runs < is_pad.shape[1])).any():
         return None  # One position that all rows share, or only rows of nothing else.
     outside = int(is_pad.sum() - runs.sum())
     uniform = bool(((numbers == numbers[0]) | numbers.isnan()).all())
     if uniform and (len(numbers) > 1 or runs.max() >= _LONG):
         # One number throughout also occurs among real positions: a silent sample, an unknown word's empty vector.
-        stands = outside <= max(runs.sum() // 2, is_pad.size // 100) and _is_unlikely(is_pad, runs)
+        rare = min(runs.sum() // 2, (is_pad.size - runs.sum()) // 4)  # In a sparse series it is most of them.
+        stands = outside <= max(rare, is_pad.size // 100) and _is_unlikely(is_pad, runs)
     else:
         stands = not outside and (uniform or (runs.max() >= 2 and _is_continuous(positions, runs, side)))
     stands = stands and not (uniform and _is_common(positions, numbers, runs, side))

@@ -85,6 +85,14 @@ def test_useful_work_is_that_of_each_prompt_alone(name, options):
         assert (decoding.tokens, decoding.finished) == (copies * sum(ends), copies * (3 * 7 - sum(ends)))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_beams_of_a_prompt_count_as_one_row(name, rows):
+    with rp.profile(rerun=False) as run:
+        MODELS[name]().eval().generate(ids((5,) * rows, 5), num_beams=3, min_new_tokens=4, max_new_tokens=4)
+    assert run.decoding.tokens == 4 * rows
+
+
 def test_each_call_of_generate_is_a_step_and_changes_nothing():
     model, prompts = MODELS["llama"]().eval(), ids(PROMPTS, left=True)
 
@@ -135,9 +143,12 @@ def test_prompts_may_be_given_as_embeddings():
     assert run.padding_share == pytest.approx(8 / (27 + 9))
 
 
-def test_a_prefill_in_chunks_is_all_prefill():
+@pytest.mark.parametrize("options", [{"prefill_chunk_size": 4}, {"guidance_scale": 1.5}], ids=str)
+def test_a_cache_from_earlier_calls_is_prefill_and_its_padding_is_unknown(options):
     with rp.profile(rerun=False) as run:
-        generate(MODELS["llama"]().eval(), ids(PROMPTS, left=True), (2, 3, 3), prefill_chunk_size=4)
+        generate(MODELS["llama"]().eval(), ids(PROMPTS, left=True), (2, 3, 3), **options)
+    assert run.forward.useful_macs is None
+    assert any("cache that was filled earlier" in note for note in run.notes)
     assert run.decoding.prefill.macs + run.decoding.decode.macs == run.forward.macs
 
 

@@ -238,8 +238,10 @@ def picture():
         (1, lambda: (torch.randn(8, 40, 1).cumsum(1) / 4).round()),
         (3, lambda: torch.randn(2, 6, 3).relu()),
         (FEATURES, picture),
+        (1, lambda: torch.poisson(torch.full((16, 14, 1), 0.05))),
+        (1, lambda: ((torch.randint(24, (16, 1, 1)) + torch.arange(12)[:, None]) % 24 < 11) * torch.rand(16, 12, 1)),
     ],
-    ids=["rounded", "rectified", "border"],
+    ids=["rounded", "rectified", "border", "sparse", "nights"],
 )
 def test_runs_that_the_rest_of_the_data_explains_are_not_padding(features, make):
     model = Dense(features=features)
