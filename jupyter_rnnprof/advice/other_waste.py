@@ -55,7 +55,7 @@ def _of_generation(decoding: Decoding) -> str:
     if whole.padding_macs is None or ended is None:
         return "The waste of this generation is not known in full, for the reason below."
     if not whole.padding_macs:
-        return "This generation wastes nothing: no input is padded, and no row ends before the others."
+        return "No waste was found in this generation: no input shows padding, and the loop ends no row early."
     ended = min(ended, whole.padding_macs)
     prompts = whole.padding_macs - ended
     causes = [

@@ -116,7 +116,8 @@ class Confirmation:
             figures.useful = figures.useful if packed else counted
         elif formula is not None:
             useful = self._useful(formula, self._alone)
-            figures.useful = useful if useful == figures.useful or self._reaches_short_rows(formula) else None
+            stands = self._reaches_short_rows(formula) and not self._hides_a_loop(part, formula)
+            figures.useful = useful if stands or useful == figures.useful else None
         elif (useful := self._on_rows_alone(quantity, self._rows)) is not None or refuted:
             figures.useful = useful
 
@@ -200,6 +201,13 @@ class Confirmation:
         shortest = zip(self._alone.lengths.min(axis=0, initial=1 << 62), self._prober.setup.shortest, strict=True)
         short = {sequence for sequence, (real, taken) in enumerate(shortest) if real < taken}
         return not self._refuses_short_rows or short <= {factor.sequence for factor in formula.factors}
+
+    def _hides_a_loop(self, part: Part, formula: Formula) -> bool:
+        """A loop over a width that the probes could not vary looks like a constant."""
+        unseen = set(self._prober.setup.pinned) - {factor.sequence for factor in formula.factors}
+        call = self._group.entries[0]
+        repeats = {times for (layer, _, macs), times in call.operations if macs and layer in part and times > 1}
+        return any(times % call.axes[sequence].width == 0 for times in repeats for sequence in unseen)
 
     def _needs_the_same_gradients(self, part: Part) -> bool:
         """A probe sends a gradient back from every output, and the user's loss may not have."""

@@ -9,7 +9,7 @@ from ..capture.ledger.ledger import Ledger
 from ..results.cost import Cost, total_cost
 from ..results.decoding import Decoding
 from ..results.notes import NoteKind
-from .estimate import estimate
+from .estimate import part_of
 from .figures import GroupAnalysis
 
 _TRAINED = (
@@ -53,9 +53,7 @@ def decoding_of(ledger: Ledger, analyses: list[GroupAnalysis]) -> Decoding | Non
 
 def _prefill(analysis: GroupAnalysis) -> Cost:
     entries = [entry for entry in analysis.group.entries if entry.prefill]
-    if len(entries) == len(analysis.group.entries):
-        return analysis.total()
-    return estimate(replace(analysis.group, entries=entries)).total() if entries else Cost(0, 0)
+    return part_of(analysis, entries).total() if entries else Cost(0, 0)
 
 
 def _on_ended_rows(group: CallGroup) -> int:

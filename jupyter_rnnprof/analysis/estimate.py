@@ -54,6 +54,16 @@ def unconfirmed(group: CallGroup, layers: Iterable[LayerId], obstacle: str) -> G
     return analysis
 
 
+def part_of(analysis: GroupAnalysis, entries: list[CallEntry]) -> GroupAnalysis:
+    """Of some of its calls. Probes were not made for those, so the estimate serves only where they agreed with it."""
+    if len(entries) == len(analysis.group.entries):
+        return analysis
+    part, whole = estimate(replace(analysis.group, entries=entries)), estimate(analysis.group)
+    if any(whole.total(backward) != analysis.total(backward) for backward in (False, True)):
+        return GroupAnalysis(part.group, {layer: LayerAnalysis() for layer in part.layers})
+    return part
+
+
 def _alike(entries: list[CallEntry]) -> Iterable[list[CallEntry]]:
     found: dict[object, list[CallEntry]] = {}
     extents: dict[int, set[object]] = {}

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..capture.ledger.groups import CallGroup
+from ..capture.ledger.groups import CallEntry, CallGroup
 from ..capture.ledger.ledger import Ledger
 from ..results.batch import SequencePadding, summed
 from ..results.cost import total_cost
 from ..results.phase import Phase
 from ..results.timing import Step
+from .estimate import part_of
 from .figures import GroupAnalysis
 from .sizes import sequences_of
 
@@ -15,13 +16,19 @@ from .sizes import sequences_of
 def is_training(group: CallGroup) -> bool:
     """Whether most of its calls were in steps with a backward."""
     entries = group.entries[:256]
-    return 2 * sum(entry.passes > 0 or entry.step.whole.backward for entry in entries) >= len(entries)
+    return 2 * sum(map(_in_training, entries)) >= len(entries)
+
+
+def _in_training(call: CallEntry) -> bool:
+    return call.passes > 0 or call.step.whole.backward
 
 
 def phases_of(ledger: Ledger, analyses: list[GroupAnalysis], steps: tuple[Step, ...]) -> tuple[Phase, ...]:
     modes: dict[bool, list[GroupAnalysis]] = {True: [], False: []}
     for analysis in analyses:
-        modes[is_training(analysis.group)].append(analysis)
+        for training, found in modes.items():
+            if entries := [entry for entry in analysis.group.entries if _in_training(entry) == training]:
+                found.append(part_of(analysis, entries))
     modes = {training: found for training, found in modes.items() if found}
     trained = list({step.index: step.whole.backward for step in ledger.steps}.values())
     phases = []

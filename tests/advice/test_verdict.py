@@ -202,7 +202,7 @@ def test_a_model_of_one_width_is_offered_no_other():
     [
         (0.3, 0.6, "30% on rows that had ended and 10% on padded inputs. Batch prompts"),
         (0, 0.6, "spent 40% on padded inputs. Sort"),
-        (0, 1, "wastes nothing"),
+        (0, 1, "No waste was found"),
     ],
 )
 def test_generation_is_told_where_its_waste_comes_from(ended, useful, answer):

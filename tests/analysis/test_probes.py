@@ -225,19 +225,21 @@ def test_a_decoder_that_loops_to_a_constant_needs_a_turn_for_each_target_positio
     assert run._result.constant_turns == WIDTH
 
 
-def test_a_constant_loop_may_attend_over_a_source_of_the_same_width():
+@pytest.mark.parametrize("linear", [True, False])
+def test_a_constant_loop_may_attend_over_a_source_of_the_same_width(linear):
     class Attending(nn.Module):
         def forward(self, memory, target):
             query = memory[:, :1]
             for turn in range(WIDTH):
-                query = self.embed(target[:, turn, None]) + torch.bmm(torch.bmm(query, memory.mT), memory)
+                query = self.mix(self.embed(target[:, turn, None]) + torch.bmm(torch.bmm(query, memory.mT), memory))
             return query
 
     model, memory = Attending(), floats().requires_grad_()
     model.embed = nn.Embedding(WORDS, FEATURES, padding_idx=0)
+    model.mix = nn.Linear(FEATURES, FEATURES) if linear else nn.Identity()  # Only a layer shows that it is a loop.
     run = profiled(model, memory, ids(TARGETS), backward=True)
     pairs = sum(source * target for source, target in zip(LENGTHS, TARGETS, strict=True))
-    assert run.forward.useful_macs == 2 * FEATURES * pairs
+    assert run.forward.useful_macs == (2 * FEATURES * pairs + FEATURES**2 * sum(TARGETS) if linear else None)
 
 
 @pytest.mark.parametrize("width", [WIDTH + 2, 3 * WIDTH])

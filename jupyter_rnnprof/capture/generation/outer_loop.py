@@ -18,6 +18,10 @@ _UNSEEN_ENDS = (
     "The loop around {} decides in Python which rows have ended, so the work on those is unknown. "
     "Keep a flag for each row in a tensor, as in done |= token == eos, and it is counted."
 )
+_NO_TEST = (
+    "The loop around {} tests for no end, so every row counts to the last turn. If you cut the rows at an end token "
+    "afterwards, keep flags in the loop, as in done |= token == eos, and the work past their ends counts as waste."
+)
 _DROPPED_ROWS = (
     "The loop around {} drops rows as it goes, and nothing shows which, so the padding that the others attend over is "
     "unknown. It is counted for inputs of one length."
@@ -82,6 +86,8 @@ class OuterLoop:
         ends = RowEnds(None, NO_END) if regrouped else row_ends(signs, rows, self.first.call)
         if ends.source is None:
             self._ledger.notes.add(NoteKind.EVIDENCE, _UNSEEN_ENDS.format(self.layer.name))
+        elif ends.source == NO_END and rows > 1 and not regrouped:
+            self._ledger.notes.add(NoteKind.EVIDENCE, _NO_TEST.format(self.layer.name))
         prompt, memory = self.first.prompt, self.first.memory
         if regrouped and any(len(set(axis.lengths or ())) > 1 for axis in (prompt, *memory)):
             self._ledger.notes.add(NoteKind.EVIDENCE, _DROPPED_ROWS.format(self.layer.name))

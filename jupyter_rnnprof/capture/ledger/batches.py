@@ -15,7 +15,7 @@ from ..hooks.call_log import CallLog
 from ..naming.layers import LayerId
 from ..padding.claims import GIVEN, PaddingEvidence
 from ..padding.given_lengths import GivenLengths
-from ..padding.lineage import Lineage, through_strides
+from ..padding.lineage import NO_CALL, Lineage, through_strides
 from ..padding.model_call import ModelCall
 from ..padding.reader import LengthsReader
 from . import listed_lengths
@@ -41,7 +41,8 @@ class BatchTracker:
         # If the given lengths went to an earlier layer, its strides may have changed them.
         used = any(batch is not None and batch.source == GIVEN for batch in batches[:1])
         offers = [self._given.at(place) for place in self._places()] if self._given and not used else [None]
-        evidence = self._reader.read(layer, call, call_log, batches, offers, ledger.fills.get(layer, {}))
+        outputs = {id(tensor) for tensor in call.tensors() if self.lineage.call_of(tensor) != NO_CALL}
+        evidence = self._reader.read(layer, call, call_log, batches, offers, ledger.fills.get(layer, {}), outputs)
         self._given.note_use(evidence.axes)
         for sources, sentence in evidence.notes.items():
             ledger.notes.add(NoteKind.EVIDENCE, sentence, about=sources)

@@ -37,6 +37,7 @@ class CallContext:
     fills: dict[str, tuple[int, Axes]] = field(default_factory=dict)  # Pad ids found in earlier calls, by path.
     storages: set[int | None] = field(default_factory=set)  # Of all the arguments.
     sizes: list[int] = field(default_factory=list)  # Likewise, their numbers of elements.
+    outputs: set[int] = field(default_factory=set)  # The ids of those that were computed from a model's outputs.
 
 
 class CandidateBatch:
@@ -162,6 +163,8 @@ class CandidateBatch:
             orders = [axes for axes in orders if self.support(axes) == 3]
         clean = (tail for tail in map(self.tail, orders[:4]) if tail is not None and tail.certain)
         found = next(clean, None) or next(filter(None, map(self.tail, orders[:4])), None)
+        if found is not None and found.fill and self.floating and id(self.leaf.value) in self.context.outputs:
+            return None  # A model's own outputs may settle at a constant, as a forecast that is fed back does.
         known = self.context.fills.get(self.leaf.path)
         if found is None and known is not None and self.readable:
             source = f"a constant tail in `{self.leaf.path}`"

@@ -33,6 +33,7 @@ class LengthsReader:
         origins: list[SequenceAxis | None],
         offers: Sequence[Rows | None],
         fills: dict[str, tuple[int, Axes]],
+        outputs: set[int],
     ) -> PaddingEvidence:
         """``origins`` are the batches that the call's tensors came from, and ``fills`` the pad ids found so far.
 
@@ -66,6 +67,7 @@ class LengthsReader:
             fills,
             {torch_internals.storage_of(tensor) for tensor in tensors},
             [tensor.numel() for tensor in tensors if not tensor.is_floating_point()],
+            outputs,
         )
         readings = [read(call.leaves, context if given is None else replace(context, given=given)) for given in offers]
         if len(readings) == 1:

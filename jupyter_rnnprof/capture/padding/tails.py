@@ -148,7 +148,7 @@ def _shared_tail(positions: Tensor, value: Tensor, side: Side) -> Tail | None:
     if opposite.min() > 0 and opposite.max() > 1 and _LONG * opposite.sum() > runs.sum():
         return None  # A border, as a picture has.
     others = opposite[(opposite > 1) & (runs == 0)]
-    if len(others) > 1 and 4 * others.sum() > runs.sum():
+    if len(others) > 1 and _LONG * others.sum() > runs[runs < is_pad.shape[1]].sum():
         return None  # Other rows have it at their other end, as windows of a series have its nights.
     if runs.max() == runs.min() == 1 or not ((runs > 0) & (runs < is_pad.shape[1])).any():
         return None  # One position that all rows share, or only rows of nothing else.

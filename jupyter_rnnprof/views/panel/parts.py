@@ -44,7 +44,7 @@ def _ended_rows(decoding: Decoding) -> str:
     if decoding.finished is None or decoding.finished_macs is None:
         return "The work on rows that had ended is unknown."
     if not decoding.finished:
-        return "No row ended before the others."
+        return "The loop ended no row before the others."
     share = formatting.percent(decoding.finished_macs / max(decoding.decode.macs, 1))
     return (
         f"Rows that had ended were fed {formatting.plural(decoding.finished, 'more token')}, which cost "

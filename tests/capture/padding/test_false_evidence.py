@@ -251,6 +251,14 @@ def test_runs_that_the_rest_of_the_data_explains_are_not_padding(features, make)
     assert [one.source for one in run.evidence] == [None]
 
 
+def test_a_forecast_that_settles_is_not_padding():
+    model, x = Dense(features=1), torch.randn(4, 12, 1)
+    with rp.profile(rerun=False) as run, torch.no_grad():
+        for _ in range(10):
+            x = torch.cat([x[:, 1:], 0 * model(x)[:, -1:, :1] + 0.5], 1)
+    assert [one.source for one in run.evidence] == [None]
+
+
 @pytest.mark.parametrize("normalised", [False, True])
 def test_quiet_audio_may_repeat_its_last_sample(normalised):
     lengths = (900, 400, 650)
