@@ -72,6 +72,7 @@ class Bookkeeper(Observer):
         else:
             self._hooks.wake()
             self._models.end(call, output)
+            self._outside.resume()
 
     def begin_operator(self, call: OperatorCall) -> None:
         """Marks the time, in case no hook is timing the layer that the call turns out to belong to."""
@@ -124,6 +125,7 @@ class Bookkeeper(Observer):
             ledger.notes.add(NoteKind.TIMING, _SCRIPTED)
         if work.widths:
             self._log_recurrent(layer, call, inputs, work, mark)
+        self._outside.resume()
 
     def uncounted(self, name: str, weightless: bool = False) -> None:
         ledger = self._window.ledger
@@ -158,6 +160,7 @@ class Bookkeeper(Observer):
         self._reached[call_log] = None
 
     def begin_backward(self, roots: list[Tensor]) -> None:
+        self._outside.pause()
         if self._window.steps.current is None:
             self._window.begin_call(None)
         timeline = self._window.ledger.timeline
@@ -186,6 +189,7 @@ class Bookkeeper(Observer):
         reached, self._reached = self._reached, {}
         self._models.enter_backward(reached)
         self._window.steps.end_backward()
+        self._outside.resume()
 
     def _log_recurrent(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         ledger, accelerated = self._window.ledger, call.plan.handling is Handling.ACCELERATED

@@ -119,6 +119,12 @@ def dispatch_modes() -> list[Any]:
     return [dispatch_at(index) for index in range(dispatch_depth())]
 
 
+def in_recomputation() -> bool:
+    """Whether a checkpoint that is not reentrant is running its function again."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
+
+
 def in_selective_recomputation() -> bool:
     """Whether a selective checkpoint is answering some operators from what it saved, without running them."""
     return any(isinstance(mode, _checkpoint._CachedTorchDispatchMode) for mode in dispatch_modes())

@@ -21,7 +21,7 @@ from .modes import FunctionMode
 from .modules import ModuleTracker
 from .observer import Observer
 from .provenance import Provenance
-from .state import Args, CallStack, HookState, Kwargs
+from .state import Args, CallStack, HookState, Kwargs, ModuleCall
 from .unwatched import UnwatchedCalls
 
 Phase = Literal["forward", "recompute", "backward"]
@@ -47,7 +47,7 @@ class _Pass:
 
 
 class BackwardCounter:
-    """Marked calls are counted from the graph. The modes stay off, except in opaque nodes and under checkpoints."""
+    """Marked calls are counted from the graph. The modes go on only for opaque nodes, checkpoints and modules."""
 
     def __init__(
         self,
@@ -88,6 +88,35 @@ class BackwardCounter:
         """Whether a checkpoint is recomputing what first ran unwatched, and so must get the same kernels again."""
         node = torch_internals.current_node() if self.unwatched else None
         return node is not None and self.unwatched.maker_of(node) is not None
+
+    def begin_module(self, call: ModuleCall) -> None:
+        """Turn the modes on for a module that a gradient's hook calls, which then counts as recomputed.
+
+        The function mode stays on until the engine ends the node, to see a backward that the hook runs. The dispatch
+        mode ends with the call, as the node itself may pick other kernels under it.
+        """
+        mode, node = self._mode, torch_internals.current_node()
+        if mode.operators in torch_internals.dispatch_modes() or self._state.resting or self.repeats_unwatched():
+            return
+        if mode not in torch_internals.function_modes():
+            if torch_internals.in_recomputation() or (node is not None and node is self._passed_over):
+                return
+            self._node, self._origin = None, _ForwardWork(0, self._loose_call_log())
+            torch_internals.push_function(mode)
+        torch_internals.push_dispatch(mode.operators)
+        call.on_end = partial(self._end_module, node)
+
+    def _end_module(self, node: Any) -> None:
+        if torch_internals.current_node() is node:  # After an interrupt, the engine has restored the modes already.
+            torch_internals.remove_mode(self._mode.operators)
+
+    def _loose_call_log(self) -> CallLog:
+        """For work whose batch is unknown: a hook may run any earlier call's again."""
+        running = self._stack.call_log
+        with torch_internals.unobserved():
+            self._observer.loose_operator([], None)
+        loose, self._stack.call_log = self._stack.call_log, running
+        return loose
 
     def remember(self, layer: LayerId, call_log: CallLog, macs: int) -> None:
         number = torch_internals.next_node_number()

@@ -34,7 +34,9 @@ class MacCounter:
 
     def __init__(self, state: HookState, stack: CallStack, names: LayerNames, observer: Observer) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
-        self.modules = ModuleTracker(state, stack, names, observer, self.flush, self.count_module)
+        self.modules = ModuleTracker(
+            state, stack, names, observer, self.flush, self.count_module, lambda call: self.backward.begin_module(call)
+        )
         self.mode = FunctionMode(state, self, OperatorMode(state, self))
         self._functions = FunctionChecker(state, self.unseen)
         self.backward = BackwardCounter(state, stack, names, observer, self.modules, self.mode, self._functions)

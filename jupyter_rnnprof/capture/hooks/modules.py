@@ -32,9 +32,11 @@ class ModuleTracker:
         observer: Observer,
         flush: Callable[[], None],
         count: Callable[[ModuleCall, Rule, Any], None],
+        begin_in_backward: Callable[[ModuleCall], None],
     ) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
         self.flush, self._count, self._probing = flush, count, observer.stock_only
+        self._begin_in_backward = begin_in_backward
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs | None, frame: FrameType | None) -> None:
         """A hook is not given ``kwargs``, and gives the ``frame`` that runs it instead."""
@@ -53,7 +55,7 @@ class ModuleTracker:
             covered = calls[-1].covered or calls[-1].rule is not None if calls else False
             call = ModuleCall(module, layer, frame, args, kwargs, rule, covered, not (frame or rule or covered))
             if stack.backward_depth:
-                pass
+                self._begin_in_backward(call)
             elif calls and not self._probing:
                 self._observer.begin_layer(call)
             else:
@@ -82,12 +84,11 @@ class ModuleTracker:
             if call.rule is not None and output is not None:
                 with functions_off():
                     self._count(call, call.rule, output)
-            if len(calls) == 1 or self._probing or call.layer.lazy:
+            if len(calls) == 1 or self._probing or call.layer.lazy or stack.backward_depth:
                 self._pop(output)
             else:
                 del calls[-1]
-                if not stack.backward_depth:
-                    self._observer.end_layer(call, output)
+                self._observer.end_layer(call, output)
         except Exception as error:  # noqa: BLE001 (the guard's)
             state.guard.caught(error)
 
@@ -116,6 +117,8 @@ class ModuleTracker:
 
     def _pop(self, output: Any) -> None:
         call = self._stack.calls.pop()
+        if call.on_end is not None:
+            call.on_end()
         if call.layer.lazy:
             with torch_internals.unobserved():
                 self._names.refresh(call.module, call.layer)

@@ -50,6 +50,7 @@ class ModuleCall:
     covered: bool  # A layer around it has a rule, which covers all that runs inside.
     plain: bool  # No rule covers it and no hook announced it, so what runs inside may take the short ways.
     began: float = 0.0
+    on_end: Callable[[], None] | None = None  # Only during a backward pass.
 
     def keywords(self) -> Kwargs:
         return (self.kwargs or {}) if self.frame is None else torch_internals.call_keywords(self.frame)

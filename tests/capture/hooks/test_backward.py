@@ -159,6 +159,54 @@ def test_a_selective_checkpoint_recomputes_only_what_it_did_not_save(saved, agai
     assert (run.forward.macs, run.backward.macs) == (first + second, first + 2 * second)
 
 
+@pytest.mark.parametrize(("checkpointed", "scripted"), [(False, False), (True, False), (False, True)])
+@pytest.mark.filterwarnings("ignore")
+def test_a_hook_that_runs_the_model_again_is_counted_as_a_checkpoint_is(checkpointed, scripted):
+    model = nn.Sequential(nn.Linear(FEATURES, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, CLASSES), nn.Tanh())
+    model = torch.jit.script(model) if scripted else model
+    chunks = [floats(), floats().flip(0)]
+
+    def step():
+        with torch.no_grad():
+            cached = torch.stack([model(chunk) for chunk in chunks]).requires_grad_()
+
+        def again(gradient):
+            for chunk in chunks:
+                with torch.enable_grad():
+                    output = checkpoint(model, chunk, use_reentrant=False) if checkpointed else model(chunk)
+                    (output * gradient).sum().backward()
+
+        loss = (1 + cached / 100).prod()  # Its gradient is worked out another way under a dispatch mode.
+        loss.register_hook(again)
+        model.zero_grad()
+        loss.backward()
+        return [cached.grad, *(weight.grad for weight in model.parameters())]
+
+    with torch.jit.optimized_execution(False):
+        bare = step()
+        with rp.profile() as run:
+            watched = step()
+    first, second = 2 * PADDED * FEATURES * HIDDEN, 2 * PADDED * HIDDEN * CLASSES
+    assert all(map(torch.equal, bare, watched))
+    assert (run.forward.macs, run.backward.macs, run.uncounted) == (first + second, first + 2 * second, {})
+    assert sum(layer.recomputed_macs for layer in run.layers) == (1 + checkpointed) * (first + second)
+    assert run.backward.useful_macs is None
+
+
+def test_a_checkpoint_from_before_the_profile_is_recomputed_as_it_first_ran():
+    depths = []
+
+    class Noting(nn.Tanh):
+        def forward(self, x):
+            depths.append(torch_internals.dispatch_depth())
+            return super().forward(x)
+
+    loss = checkpoint(Noting(), floats().requires_grad_(), use_reentrant=False).sum()
+    with rp.profile():
+        loss.backward()
+    assert depths == [0, 0]
+
+
 def test_functional_transforms_count_every_row():
     layer, x = nn.Linear(FEATURES, 3), torch.randn(ROWS, FEATURES)
     with rp.profile() as run:

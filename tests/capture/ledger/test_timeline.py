@@ -101,6 +101,37 @@ def test_an_optimiser_that_calls_a_closure_is_timed_apart_from_it(machine, by_ke
     assert depths == [0, 0]
 
 
+@pytest.mark.parametrize("given", ["object", "model"])
+def test_an_optimiser_that_is_given_another_callable_is_timed_apart_from_it(machine, given):
+    class Closure:
+        def __call__(self, x):
+            machine.work(500)
+            loss = model(x)
+            machine.work(500)
+            return loss
+
+    class Twice(torch.optim.Optimizer):
+        def step(self, loss_of, fails=False):
+            assert loss_of is callable_
+            if fails:
+                raise ZeroDivisionError
+            for _ in range(2):
+                machine.work(3)
+                loss_of(torch.ones(1)).backward()
+                machine.work(4)
+
+    model, own_call = nn.Sequential(Takes(machine, 1, 100, CPU)), Closure.__call__
+    optimizer, callable_ = Twice(model.parameters(), {}), Closure() if given == "object" else model
+    with rp.profile() as run:
+        optimizer.step(callable_)
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(callable_, fails=True)
+        model(torch.ones(1))
+        machine.work(50)
+    assert figures(run, "forward", "backward", "outside", "optimizer") == (3, 200, 64 + 2000 * (given == "object"), 14)
+    assert Closure.__call__ is own_call
+
+
 def test_cuda_is_timed_by_events_with_one_wait_at_the_end(machine):
     model = nn.Sequential(Takes(machine, 1, 100), Takes(machine, 2, 100))
     optimizer = machine.optimizer(model, 7)
