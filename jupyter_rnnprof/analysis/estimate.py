@@ -31,7 +31,7 @@ def estimate(group: CallGroup) -> GroupAnalysis:
             known[work] = _figures((layer,), calls, analysis)
         analysis.layers[layer], loops[layer] = replace(known[work][0]), known[work][1]
     for layers in _siblings(analysis):
-        if (together := _figures(layers, calls, analysis)[0]).useful is not None:
+        if not _is_stack(layers, calls) and (together := _figures(layers, calls, analysis)[0]).useful is not None:
             analysis.pools[layers] = together
             # By chance, one expert may have been given as many positions as there are rows.
             analysis.layers.update((layer, LayerAnalysis()) for layer in layers)
@@ -157,6 +157,21 @@ def _siblings(analysis: GroupAnalysis) -> Iterator[tuple[LayerId, ...]]:
     for layers in families.values():
         if len(layers) > 1 and any(analysis.layers[layer].useful is None for layer in layers):
             yield tuple(layers)
+
+
+def _is_stack(layers: tuple[LayerId, ...], calls: list[LikeCalls]) -> bool:
+    """Whether they are blocks one after another, whose sizes may add up to the batch's by chance.
+
+    Experts never see whole sequences, as attention does. Their shares differ, unless those are only a few rows.
+    """
+    blocks = pool_name(layers).partition("*")[0]
+    inside = (works for like in calls for layer, works in like.work.items() if layer.name.startswith(blocks))
+    if any(isinstance(one := work.operation[1], Grid) and one.sizes for works in inside for work in works):
+        return True
+    if any(len({tuple(map(Runs.key, like.work.get(layer, ()))) for layer in layers}) > 1 for like in calls):
+        return False
+    shares = ((work.operation[1], like.axes) for like in calls for work in like.work.get(layers[0], ()))
+    return any(isinstance(share, int) and axes and share >= axes[0].rows for share, axes in shares)
 
 
 def _on_inner_sequences(calls: list[LikeCalls]) -> Iterator[LayerId]:

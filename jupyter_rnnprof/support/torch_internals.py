@@ -17,7 +17,7 @@ from torch.utils import checkpoint as _checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
-from .frames import frame_variables
+from .frames import frame_variables, stack
 
 _C: Any = torch._C
 _PROXY = _C._TorchDispatchModeKey.PROXY
@@ -239,6 +239,12 @@ def apply_function(cls: Any) -> Callable[..., Any]:
 def function_of(node: Any) -> type | None:
     """The ``autograd.Function`` that made the node, if one did."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def is_in_backward_of(node: Any) -> bool:
+    """Whether the caller is in the ``backward`` of this node's ``autograd.Function``, and not in a hook around it."""
+    frames = (frame for frame in stack() if frame.f_code.co_qualname.startswith("BackwardCFunction."))
+    return function_of(node) is not None and any(frame_variables(frame).get("self") is node for frame in frames)
 
 
 def saved_for_backward(node: Any) -> list[Any]:

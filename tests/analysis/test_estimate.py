@@ -52,6 +52,13 @@ def routed(model, x, _):
     return torch.cat([expert(x[choices == number]) for number, expert in enumerate(model.experts)])
 
 
+def stacked(model, x, _):
+    x = x[:3, :6]
+    for block in model.experts[:2]:
+        x = block(x)
+    return x
+
+
 def halved_heads(model, x, _):
     x = model.down(nn.functional.pad(x.mT, (1, 0))).mT
     return model.router(torch.stack([x, x], 1))
@@ -64,6 +71,7 @@ WORK = {
     "real positions only": (True, lambda model, x, mask: model.router(x[mask])),
     "a cell loop": (True, cell_loop),
     "experts": (True, routed),
+    "a stack whose positions add up to the batch's": (False, stacked),
     "two heads after a stride of two": (False, halved_heads),
     "a loop over rows": (False, lambda _, x, __: torch.stack([row @ row.T for row in x])),
 }

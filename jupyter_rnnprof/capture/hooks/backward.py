@@ -98,8 +98,10 @@ class BackwardCounter:
         mode, node = self._mode, torch_internals.current_node()
         if mode.operators in torch_internals.dispatch_modes() or self._state.resting or self.repeats_unwatched():
             return
+        if torch_internals.is_in_backward_of(node):  # A mark covers that, or the modes would be on.
+            return
         if mode not in torch_internals.function_modes():
-            if torch_internals.in_recomputation() or (node is not None and node is self._passed_over):
+            if torch_internals.in_recomputation():
                 return
             self._node, self._origin = None, _ForwardWork(0, self._loose_call_log())
             torch_internals.push_function(mode)
