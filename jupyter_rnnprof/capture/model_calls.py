@@ -43,6 +43,7 @@ class ModelCalls:
             window.begin_call(layer, is_training(call.module))
             if not self._state.active:
                 return
+        self._loops.signs.wants_flags = not window.is_warming_up
         ledger, device, first = window.ledger, layer.device, next(tensors_in(call.args), None)
         with torch_internals.unobserved():
             if first is not None and (device is None or not first.is_cpu):

@@ -91,7 +91,7 @@ class Watcher:
         ledger = self.ledger
         ledger.timeline.finish()
         self._batches.close(ran_to_end)
-        ledger.stop_clock()
+        ledger.close()
         if ledger.peak_bytes is None and any(device.type == "cuda" for device in ledger.timeline.clocks):
             ledger.notes.add(
                 NoteKind.MEMORY,

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol, cast
@@ -20,6 +21,7 @@ from .errors import CannotRerun
 
 # Their subclasses are shared, since copying one would run its own code, which may load whatever it maps to.
 _CONTAINERS = (tuple, list, deque, dict, OrderedDict, defaultdict)
+_TABLES = frozenset({dict, OrderedDict, set})  # Each module has a dozen empty ones, for hooks.
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -44,8 +46,9 @@ def replicate(model: nn.Module, names: ModuleNames, *, to_run: bool = False) -> 
     return replica
 
 
-def weight_bytes(model: nn.Module) -> int:
-    tensors = (*model.parameters(), *model.buffers())
+def weight_bytes(parts: Iterable[nn.Module]) -> int:
+    tables = (table for part in parts for table in (part._parameters, part._buffers))
+    tensors = {id(tensor): tensor for table in tables for _, tensor in table.items() if tensor is not None}.values()
     real = (
         tensor for tensor in tensors if not isinstance(tensor, torch_internals.Uninitialized) and not tensor.is_meta
     )
@@ -59,21 +62,22 @@ class _Copier:
         self._depth = 0  # In records.
 
     def copy(self, value: Any) -> Any:
-        if type(value) in _ATOMS:
+        cls, made, key = type(value), self._made, id(value)
+        if cls in _ATOMS:
             return value
-        if id(value) not in self._made:
-            self._made[id(value)] = value  # A container that holds itself ends here.
-            self._made[id(value)] = self._copy(value)
-        return self._made[id(value)]
+        if key not in made:
+            made[key] = value  # A container that holds itself ends here.
+            made[key] = cls() if cls in _TABLES and not value else self._copy(value)
+        return made[key]
 
     def _copy(self, value: Any) -> Any:
         cls: Any = type(value)
-        if cls in (dict, OrderedDict) and not value:  # Each module has a dozen of these, for hooks.
-            return cls()
         if issubclass(cls, Tensor):
             return _alias(value) if self._to_run or not isinstance(value, torch_internals.Uninitialized) else value
         if issubclass(cls, nn.Module):
             return self._module(value) if unwrapped(value) is value else self.copy(unwrapped(value))
+        if cls is dict and len(value) <= MOST_ITEMS:
+            return {key: self.copy(item) for key, item in list(value.items())}
         if cls in _CONTAINERS or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
             return copy_container(value, lambda _, item: self.copy(item)) if len(value) <= 64 * MOST_ITEMS else value
         if cls is set:

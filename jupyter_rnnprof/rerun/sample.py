@@ -62,9 +62,13 @@ class KeptModel:
     def __init__(self, module: nn.Module, names: ModuleNames) -> None:
         self._original, self._names = weakref.ref(module), names
         self._replica: nn.Module | None = replicate(module, names)
-        self._training = {name: is_training(part) for name, part in self._replica.named_modules()}
+        parts = dict(self._replica.named_modules())
+        self._training = {name: is_training(part) for name, part in parts.items()}
         self._weights = _describe(self._replica)
-        self.small = weight_bytes(module) <= SMALL_MODEL_BYTES
+        self.small = weight_bytes(parts.values()) <= SMALL_MODEL_BYTES
+
+    def is_of(self, module: nn.Module) -> bool:
+        return self._original() is module
 
     def private_copy(self) -> nn.Module:
         """For one re-run, in a child."""

@@ -88,6 +88,7 @@ class SignReader:
     def __init__(self, lineage: Lineage) -> None:
         self._lineage = lineage
         self.pending: dict[int, tuple[weakref.ref[Tensor], Replay]] = {}  # Numbers that have not been read yet.
+        self.wants_flags = True  # They tell only when rows ended, which is of no use in a step that is skipped.
 
     def see(self, func: Any, args: tuple[Any, ...], output: Any, in_model: bool) -> Sign | None:
         name, first = _plain_name(func), args[0]
@@ -130,7 +131,7 @@ class SignReader:
         pending[key] = weakref.ref(number, lambda _: pending.pop(key, None)), replay
 
     def _flags(self, values: Any, ended_when: bool) -> Flags | None:
-        if not isinstance(values, Tensor) or self._lineage.call_of(values) == NO_CALL:
+        if not (self.wants_flags and isinstance(values, Tensor)) or self._lineage.call_of(values) == NO_CALL:
             return None
         with torch_internals.functions_off():
             if not _is_small_and_whole(values) or values.numel() != max(values.shape):

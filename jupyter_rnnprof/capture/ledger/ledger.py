@@ -149,6 +149,11 @@ class Ledger:
             risen = [peak for index, peak in cuda_peaks().items() if peak > self._peaks.get(index, 0)]
             self.peak_bytes = max(risen, default=None)
 
+    def close(self) -> None:
+        """No more calls will be entered."""
+        self._samples.close()
+        self.stop_clock()
+
     def copy(self) -> "Ledger":
         """The books as they stand, with the clock stopped. Nothing that is entered in one shows in the other."""
         twin = copy.copy(self)

@@ -19,6 +19,7 @@ class SampleKeeper:
     def __init__(self, names: LayerNames, allowance: Allowance) -> None:
         self._names, self._allowance = names, allowance
         self._count = 0
+        self._spare: tuple[CallGroup, KeptModel] | None = None  # Of the group that was discarded last.
 
     def offer(self, group: CallGroup, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence) -> None:
         """Make this call the group's sample if it is a better one, or note why the group can have none."""
@@ -34,9 +35,21 @@ class SampleKeeper:
                 group.obstacle = f"it could not be copied ({error})"
 
     def discard(self, group: CallGroup) -> None:
+        """Every generating loop opens such a group again, so a small model's copy is kept for the next."""
         if group.sample is not None:
+            self._spare = (group, group.sample.model) if group.sample.model.small else None
             self._allowance.left += group.sample.size
             self._count, group.sample = self._count - 1, None
+
+    def close(self) -> None:
+        self._spare = None
+
+    def _kept_model(self, call: ModelCall, group: CallGroup) -> KeptModel:
+        if self._spare is not None:
+            (earlier, model), self._spare = self._spare, None
+            if earlier.signature == group.signature and model.is_of(call.module):
+                return model
+        return KeptModel(call.module, self._names)
 
     def _sample(self, call: ModelCall, evidence: PaddingEvidence, group: CallGroup) -> Sample:
         old = group.sample
@@ -50,7 +63,7 @@ class SampleKeeper:
         options, row = layouts(call.leaves, evidence, group.varying), source_row(axes)
         with user_code():  # Copying runs the user's own __copy__ and the like.
             arguments, whole, size = copy_arguments(call.arguments, values, options[0], row, self._allowance)
-            model = old.model if old else KeptModel(call.module, self._names)
+            model = old.model if old else self._kept_model(call, group)
         return Sample(
             model, call.modes, arguments, call.positional, axes, options if whole else options[:1], row, whole, size
         )

@@ -231,9 +231,11 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _packed(module: nn.Module) -> list[Any]:
     """A quantised layer keeps its weights in private submodules, which are not layers."""
-    storages = [module._modules[key] for key in _STORAGE_FOR_WEIGHTS if key in module._modules]
-    holders = [part for storage in storages if storage is not None for part in storage.modules()]
-    return [packed for holder in (module, *holders) for packed in torch_internals.packed_weights(holder)]
+    found = torch_internals.packed_weights(module)
+    for key in _STORAGE_FOR_WEIGHTS:
+        if key in module._modules and (storage := module._modules[key]) is not None:
+            found += [packed for part in storage.modules() for packed in torch_internals.packed_weights(part)]
+    return found
 
 
 def _own_weights(module: nn.Module) -> list[Any]:

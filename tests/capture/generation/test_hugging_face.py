@@ -1,10 +1,14 @@
 """``generate()`` against the oracle's count of each prompt generated alone."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import transformers as hf
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.rerun import sample
 from tests import oracle
 from tests.profiling import ids
 
@@ -175,3 +179,20 @@ def test_generate_inside_a_module_is_cut_into_turns():
     with rp.profile() as run:
         chat(prompts, prompts != 0)
     assert (run.forward.useful_macs, run.decoding.tokens) == (useful, sum(ends))
+
+
+def test_a_model_is_copied_once_for_many_loops_and_not_kept_after_them(monkeypatch):
+    copies = []
+
+    def replicate(*args, original=sample.replicate):
+        copies.append(weakref.ref(copy := original(*args)))
+        return copy
+
+    monkeypatch.setattr(sample, "replicate", replicate)
+    model, prompts = MODELS["gpt2"]().eval(), ids(PROMPTS, left=True)
+    with rp.profile() as run:
+        for _ in range(3):
+            generate(model, prompts, (2, 3, 2))
+    gc.collect()
+    assert [copy() for copy in copies] == [None]
+    assert run.decoding.tokens == 3 * (2 + 3 + 2)
