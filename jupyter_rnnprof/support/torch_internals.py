@@ -33,6 +33,8 @@ RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
 LIFTS_MODE = torch.overrides.handle_torch_function.__code__
 # Every ``Function.apply`` looks here next, even one that was bound to a name long ago.
 FUNCTION_ENTRY = torch.autograd.function._SingleLevelFunction, "apply"
+# Every backward pass that Python starts goes through this.
+ENGINE_ENTRY = torch.autograd, "_engine_run_backward"
 # Every call of a module looks here, unless ``Module.compile`` has bound it. It runs the hooks in these tables.
 MODULE_CALL = nn.Module, "_call_impl"
 STOCK_MODULE_CALL = getattr(*MODULE_CALL)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...support import compiler_internals, torch_internals
+from ...support.patches import patched
 from ..naming.layers import LayerId, LayerNames
 from . import graph, unseen
 from .call_log import CallLog, Gradient
@@ -66,6 +67,7 @@ class BackwardCounter:
         self._origin: _ForwardWork | None = None
         self._passed_over: Any = None  # The last node whose own work was listed, and is not to be counted.
         self._builds_graph = False
+        self._expects_engine = False  # A pass has been prepared, and has not started yet.
         self._origins: deque[_ForwardWork] = deque(maxlen=4096)
 
     @property
@@ -154,11 +156,32 @@ class BackwardCounter:
         if self._passed_over is None or not self._is_passing_over():
             with self._state.guard:
                 backward_pass.costs = self._begin(func, args, kwargs, undo).costs
+        self._expects_engine = True
+        undo.enter_context(patched(*torch_internals.ENGINE_ENTRY, self._listing_unseen))
         backward_pass.watched = not self._observer.stock_only and any(mark.hooked for mark, _ in backward_pass.costs)
         if backward_pass.watched:
             undo.callback(torch_internals.remove_mode, self._mode)
         elif torch_internals.is_top_dispatch(operators):
             undo.callback(torch_internals.push_dispatch, torch_internals.pop_dispatch())
+
+    def _listing_unseen(self, run_engine: Callable[..., Any]) -> Callable[..., Any]:
+        """A hook that calls no module leaves the modes off, so a pass that it starts has no count."""
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if not torch.compiler.is_dynamo_compiling():
+                self._note_engine_start()
+            return run_engine(*args, **kwargs)
+
+        return stand_in
+
+    def _note_engine_start(self) -> None:
+        state, node = self._state, torch_internals.current_node()
+        if state.active and not state.resting and self._stack.is_ours():
+            expected, self._expects_engine = self._expects_engine, False
+            with state.guard:
+                if not (expected or node is None or torch_internals.is_in_backward_of(node)):
+                    self._observer.uncounted("backward inside a hook")
 
     def _finish(self, backward_pass: _Pass) -> None:
         with backward_pass.undo, self._state.guard:

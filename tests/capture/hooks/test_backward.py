@@ -193,6 +193,15 @@ def test_a_hook_that_runs_the_model_again_is_counted_as_a_checkpoint_is(checkpoi
     assert run.backward.useful_macs is None
 
 
+def test_a_backward_in_a_hook_that_calls_no_module_is_listed():
+    layer, x = nn.Linear(FEATURES, FEATURES), floats().requires_grad_()
+    with rp.profile() as run:
+        inner, outer = layer(x), layer(x).tanh()
+        outer.register_hook(lambda gradient: torch.autograd.grad(inner, x, gradient)[0])
+        outer.sum().backward()
+    assert run.uncounted == {"backward inside a hook": 1}
+
+
 def test_a_checkpoint_from_before_the_profile_is_recomputed_as_it_first_ran():
     depths = []
 
