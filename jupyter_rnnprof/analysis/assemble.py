@@ -61,6 +61,7 @@ def assemble(
     forget_assumed_ends(ledger)
     analyses = _probed(groups, ledger, child, progress) if child else list(map(estimate, groups))
     note_unknown_lengths(ledger, analyses)
+    decoding = decoding_of(ledger, analyses)  # It may add a note.
     training, main = _main_mode(analyses)
     looped = _looped(groups)
     lead = max(main, key=lambda one: (one.group not in looped, one.setup is not None, _work(one.group)), default=None)
@@ -86,7 +87,7 @@ def assemble(
         failure=ledger.failure,
         stopped_by=ledger.stopped_by,
         phases=phases_of(ledger, analyses, steps),
-        decoding=decoding_of(ledger, analyses),
+        decoding=decoding,
         one_width=any(analysis.one_width for analysis in main),
         constant_turns=next(filter(None, (_turns(one.group.entries[0]) for one in main if one.one_width)), None),
     )

@@ -163,6 +163,7 @@ def test_tokens_are_unknown_where_drafts_are_checked_several_at_a_time(drafts):
     with rp.profile(rerun=False) as run:
         model.generate(prompt, max_new_tokens=30, suppress_tokens=[*range(5), *range(7, WORDS)], **options)
     assert run.decoding is None
+    assert any("speculative decoding" in note for note in run.notes)
 
 
 def test_generate_inside_a_module_is_cut_into_turns():
