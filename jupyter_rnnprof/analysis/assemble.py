@@ -199,7 +199,7 @@ def _scaling(
 ) -> tuple[Scaling, ...]:
     parts: dict[str, list[tuple[LayerAnalysis, Fraction]]] = {}
     for analysis in main:
-        pooled = {layer for layers in analysis.pools for layer in layers}
+        pooled = analysis.pooled()
         named = {layer.name: figures for layer, figures in analysis.layers.items() if layer not in pooled}
         for name, figures in {**named, **{pool_name(one): each for one, each in analysis.pools.items()}}.items():
             if analysis.group in looped and figures.forward != Formula():
@@ -254,7 +254,7 @@ def _evidence(groups: list[CallGroup]) -> tuple[Evidence, ...]:
 
 def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool) -> None:
     group = analysis.group
-    pooled = {layer for layers in analysis.pools for layer in layers}
+    pooled = analysis.pooled()
     if pooled:
         names = listed([pool_name(layers) for layers in analysis.pools])
         sentence = f"The waste of the experts {names} is in the total. Each one's own depends on the router's choices."

@@ -28,7 +28,7 @@ _REPEATED = 4
 
 
 def parts_of(analysis: GroupAnalysis) -> list[Part]:
-    pooled = {layer for layers in analysis.pools for layer in layers}
+    pooled = analysis.pooled()
     return [*analysis.pools, *((layer,) for layer in analysis.group.tallies if layer not in pooled)]
 
 

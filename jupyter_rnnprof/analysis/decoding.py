@@ -10,7 +10,7 @@ from ..results.cost import Cost, total_cost
 from ..results.decoding import Decoding
 from ..results.notes import NoteKind
 from .estimate import part_of
-from .figures import GroupAnalysis
+from .figures import GroupAnalysis, sum_if_known
 
 _TRAINED = (
     "{} was trained on tokens that it chose itself, and only the loss knows where each row's target ends. "
@@ -43,8 +43,8 @@ def decoding_of(ledger: Ledger, analyses: list[GroupAnalysis]) -> Decoding | Non
     return Decoding(
         total_cost(map(_prefill, analyses)),
         total_cost(analysis.total() for analysis in later),
-        _sum(loop.tokens for loop in loops) if known else None,
-        _sum(loop.finished for loop in loops) if known else None,
+        sum_if_known(loop.tokens for loop in loops) if known else None,
+        sum_if_known(loop.finished for loop in loops) if known else None,
         sum(_on_ended_rows(analysis.group) for analysis in later) if known else None,
         _seconds(loop.moments[:2] for loop in loops),
         _seconds(loop.moments[1:] for loop in loops),
@@ -63,11 +63,6 @@ def _on_ended_rows(group: CallGroup) -> int:
         if ended := (entry.axes[0].lengths or ()).count(0):
             total += sum(macs * times for (_, _, macs), times in entry.operations) * ended // entry.axes[0].rows
     return total
-
-
-def _sum(counts: Iterable[int | None]) -> int | None:
-    listed = list(counts)
-    return None if None in listed else sum(filter(None, listed))
 
 
 def _seconds(stretches: Iterable[tuple[Moment, Moment]]) -> float | None:

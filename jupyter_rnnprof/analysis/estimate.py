@@ -13,7 +13,7 @@ from ..capture.ledger.groups import CallEntry, CallGroup
 from ..capture.naming.layers import LayerId
 from ..results.formula import Formula
 from ..rules.work import Grid, Packed
-from .figures import GroupAnalysis, LayerAnalysis, shapes_of
+from .figures import GroupAnalysis, LayerAnalysis, shapes_of, sum_if_known
 from .readings import LikeCalls, Reading, Runs, Terms
 from .sizes import sequences_of
 
@@ -109,7 +109,7 @@ def _figures(
         else:  # What ``accelerate`` runs beyond the real positions is not in proportion, forward and backward.
             useful_backward.append(None if packed else _agreed(like.useful(reading.backward) for reading in best))
         chosen += best[:1] if len({like.useful(reading.forward) for reading in best}) == 1 else ()
-    figures = LayerAnalysis(_total(useful), _total(useful_backward))
+    figures = LayerAnalysis(sum_if_known(useful), sum_if_known(useful_backward))
     if len(chosen) == len(reached) and analysis.shapes is not None:
         sequences = analysis.shapes.widths.shape[1]
         figures.forward = _formula({reading.forward for reading in chosen}, sequences)
@@ -123,10 +123,6 @@ def _figures(
 def _agreed(values: Iterable[int | None]) -> int | None:
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else None
-
-
-def _total(values: list[int | None]) -> int | None:
-    return None if None in values else sum(filter(None, values))
 
 
 def _formula(readings: set[Terms] | set[Terms | None], sequences: int) -> Formula | None:

@@ -1,5 +1,6 @@
 """What is worked out about each group of calls, and each layer in it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -45,9 +46,12 @@ class GroupAnalysis:
     beyond_probes: set[LayerId] = field(default_factory=set)
     loops: dict[LayerId, frozenset[int]] = field(default_factory=dict)  # The sequences that each took turns over.
 
+    def pooled(self) -> set[LayerId]:
+        return {layer for layers in self.pools for layer in layers}
+
     def total(self, backward: bool = False) -> Cost:
         """Of all its layers."""
-        pooled = {layer for layers in self.pools for layer in layers}
+        pooled = self.pooled()
         alone = (((layer,), self.layers[layer]) for layer in self.group.tallies if layer not in pooled)
         costs = []
         for layers, figures in (*self.pools.items(), *alone):
@@ -55,6 +59,11 @@ class GroupAnalysis:
             macs = sum(tally.backward if backward else tally.forward for tally in tallies)
             costs.append(Cost(macs, (figures.useful_backward if backward else figures.useful) if macs else 0))
         return total_cost(costs)
+
+
+def sum_if_known(counts: Iterable[int | None]) -> int | None:
+    listed = list(counts)
+    return None if None in listed else sum(filter(None, listed))
 
 
 def shapes_of(calls: list[tuple[SequenceAxis, ...]]) -> Shapes | None:
