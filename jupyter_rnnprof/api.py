@@ -17,6 +17,7 @@ from .results.comparison import Comparison
 from .results.cost import Cost
 from .results.decoding import Decoding
 from .results.layer import Layer
+from .results.leak import Leak
 from .results.phase import Phase
 from .results.result import Result
 from .results.timing import Timing
@@ -70,7 +71,7 @@ class _SavedRun:
     def result(self) -> Result:
         return self._saved
 
-    to_save = result
+    to_save = checked_result = result
 
     def compare(self, *_: object) -> Comparison:
         return self._saved.comparison or Comparison(
@@ -171,6 +172,11 @@ class Profile:
             *(note.text for note in result.notes),
         )
 
+    def leaks(self) -> tuple[Leak, ...] | None:
+        """Where padding changes the results: () if checked and clean, None if it could not be checked."""
+        check = self._session.checked_result().leak_check
+        return None if check is None else check.found
+
     def flops(self, convention: str = "products") -> int:
         """Forward FLOPs: ``2 * macs``, or with "deepspeed" as DeepSpeed's profiler defines them."""
         if convention == "products":
@@ -212,7 +218,7 @@ class Profile:
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
         with self._session.one_wait():
-            if self._result.comparison is None and any(layer.recurrent for layer in self.layers):
+            if self._session.checked_result().comparison is None and any(layer.recurrent for layer in self.layers):
                 self.compare()
             self._session.calibrate()
         return verdict.verdict(self._result, lengths)
@@ -235,7 +241,7 @@ class Profile:
         with self._session.one_wait() as bar:
             if timed:
                 self._session.calibrate()
-            result = self._result
+            result = self._session.checked_result()
             with bar.stage("drawing the panel"):
                 yield result
 
@@ -243,7 +249,7 @@ class Profile:
         """What changed from this run to another."""
         if not isinstance(after, Profile):
             raise InputError(f"diff needs another profile, not a {type(after).__name__}. Open a file with rp.load().")
-        return Difference(changes.diff(self._result, after._result))
+        return Difference(changes.diff(self._session.checked_result(), after._session.checked_result()))
 
     def save(self, path: FilePath) -> None:
         """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
@@ -280,7 +286,7 @@ class Profile:
     def __str__(self) -> str:
         from .views import text
 
-        return text.summary(self._result)
+        return text.summary(self._session.checked_result())
 
     def __repr__(self) -> str:
         return str(self) if self._session.stopped else "<Profile with no results yet>"

@@ -9,6 +9,7 @@ from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from .analysis.assemble import RunAnalysis, assemble
+from .analysis.leaks.check import check_leaks
 from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
 from .benchmark.compare import compare
@@ -25,6 +26,7 @@ from .rerun.errors import CannotRerun, ChildProblem
 from .rerun.sample import KeptModel
 from .results.calibration import Calibration, Prediction
 from .results.comparison import Comparison
+from .results.leak import LeakCheck
 from .results.notes import Note, NoteKind
 from .results.ranks import Ranks
 from .results.result import Result
@@ -98,7 +100,7 @@ class Session:
         try:
             if probe and large:
                 with OwnCode(_warn):
-                    self.result()
+                    self.checked_result()
         finally:
             for model in large:
                 model.release(_weakly(self._end_child))
@@ -126,17 +128,28 @@ class Session:
                 self._note(NoteKind.RECORDING, "The times include copying tensors for the recording.")
         return self._result
 
+    @_in_one_wait
+    def checked_result(self) -> Result:
+        """The result with its leak check, which the first call makes. The figures alone do not wait for it."""
+        if self.result().leak_check is None:
+            assert self._watcher is not None
+            check = LeakCheck(unchecked={"the model": "the profiler failed"})
+            with OwnCode(self._check_failed), self._stage("checking for leaks") as progress:
+                check = check_leaks(self._watcher.ledger, self._analysis.groups, self._child, progress)
+            self._result = replace(self.result(), leak_check=check)
+        return self.result()
+
     def to_save(self, *, probe: bool = True) -> Result:
         """The result, or without ``probe`` a snapshot, with this process's place in a distributed job."""
         unsynced = [step.index for step in self._unsynced if step.joined_to is None and step.index >= 0]
         with nullcontext() if probe else self._stage("adding up the counts"):
-            result = self.result() if probe else self.snapshot()
+            result = self.checked_result() if probe else self.snapshot()
         return replace(result, ranks=self._ranks and self._ranks.ended(unsynced))
 
     @_in_one_wait
     def measure(self, budget: float) -> None:
         """Make the timed re-runs that this run still lacks, each within the budget."""
-        result = self.result()
+        result = self.checked_result()
         if self._rerun and result.comparison is None and any(layer.recurrent for layer in result.layers):
             self.compare(budget)
         if result.layers:
@@ -250,6 +263,9 @@ class Session:
     def _note_problem(self, error: CannotRerun, text: str) -> None:
         if isinstance(error, ChildProblem) and all(note.text != text for note in self.result().notes):
             self._note(NoteKind.RERUN, text)
+
+    def _check_failed(self, problem: str) -> None:
+        self._note(NoteKind.OWN_FAILURE, f"The profiler failed while checking for leaks: {problem}")
 
     def _begin_step(self, step: StepLog) -> None:
         if self._recorder is not None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -46,6 +46,7 @@ class RunAnalysis:
     recurrent: list[RecurrentLayer]
     model: WholeModel | None
     obstacle: str | None  # Why some call could not be run again.
+    groups: list[GroupAnalysis] = field(default_factory=list)
 
 
 def assemble(
@@ -94,12 +95,13 @@ def assemble(
     by_key = dict(zip(ledger.groups, analyses, strict=True))
     recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
     if any(analysis.group in looped for analysis in main):
-        return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model")
+        return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model", analyses)
     model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios, device)
     if model is not None and result.timing.outside is None:
-        return RunAnalysis(result, recurrent, None, "no one clock follows all of its work")
+        return RunAnalysis(result, recurrent, None, "no one clock follows all of its work", analyses)
     heaviest = sorted(main, key=lambda one: -_work(one.group))
-    return RunAnalysis(result, recurrent, model, next((one.obstacle for one in heaviest if one.obstacle), None))
+    obstacle = next((one.obstacle for one in heaviest if one.obstacle), None)
+    return RunAnalysis(result, recurrent, model, obstacle, analyses)
 
 
 def _probed(

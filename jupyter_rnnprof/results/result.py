@@ -8,6 +8,7 @@ from .comparison import Comparison
 from .cost import Cost, total_cost
 from .decoding import Decoding
 from .layer import Layer, Scaling
+from .leak import LeakCheck
 from .notes import Note, NoteKind
 from .phase import Phase
 from .ranks import Ranks
@@ -56,6 +57,7 @@ class Result:
     decoding: Decoding | None = None  # Set if the run generated.
     one_width: bool = False  # The model takes batches of one width only, so they cannot be trimmed.
     constant_turns: int | None = None  # If that is because a loop in it always takes so many turns.
+    leak_check: LeakCheck | None = None  # None until it has been made.
 
     @property
     def forward(self) -> Cost:

@@ -57,6 +57,8 @@ class CallGroup:
     numbers: dict[str, int] = field(default_factory=dict)  # The first call's whole-number arguments, by path.
     varying: set[str] = field(default_factory=set)  # Those that have been different since.
     turns: bool = False  # Each entry is a turn of a generating loop, with all the calls that it made.
+    # The outputs that the cell went on to compute with, by their places in ``tensors_in(output)``.
+    used_outputs: set[int] = field(default_factory=set)
     shared: dict[Any, Any] = field(default_factory=dict)  # The entries' tuples, and their items.
 
     @cached_property
