@@ -22,7 +22,7 @@ def estimate(group: CallGroup) -> GroupAnalysis:
     """The turns of a generating loop get no formulas, since how many there would be on other prompts is unknown."""
     shapes = None if group.turns else shapes_of([entry.axes for entry in group.entries])
     analysis = GroupAnalysis(group, shapes=shapes, obstacle=group.obstacle)
-    calls = [LikeCalls(entries, group.turns) for entries in _alike(group.entries)]
+    calls = [LikeCalls(entries, group.turns, group.crossed) for entries in _alike(group.entries)]
     loops: dict[LayerId, frozenset[int]] = {}
     known: dict[object, tuple[LayerAnalysis, frozenset[int]]] = {}  # The blocks of a deep model do the same.
     for layer in group.tallies:

@@ -47,10 +47,10 @@ class Reading:
 class LikeCalls:
     """Calls that did the same work on batches of the same sizes, and so have the same readings."""
 
-    def __init__(self, entries: list[CallEntry], one_turn: bool) -> None:
+    def __init__(self, entries: list[CallEntry], one_turn: bool, crossed: bool) -> None:
         self.entries, first = entries, entries[0]
         self.axes, self.sizes = sequences_of(first.axes), CallSizes(first.operations, first.axes, one_turn)
-        self._one_turn = one_turn
+        self._one_turn, self._crossed = one_turn, crossed
         self._alone: dict[tuple[int, Term], int | None] = {}
         works = {operation: Runs(operation, times) for operation, times in first.operations}
         for (operation, macs, row_macs), times in first.gradients:
@@ -155,6 +155,8 @@ class LikeCalls:
 
     def _once(self, scale: Scale) -> Scale:
         """What is left of it for one turn of a loop, or one position of a recurrent layer."""
+        if self._crossed and scale.turns is None and scale.term.factors:  # Each position began a sequence of its own.
+            return Scale(scale.sequence, scale.term, scale.size // self.axes[scale.sequence].rows)
         if scale.turns is None or scale.term.factors == (scale.turns,):
             return Scale(scale.sequence, Term(1), self.axes[scale.sequence].rows)
         rest = list(scale.term.factors)

@@ -57,6 +57,7 @@ class CallGroup:
     numbers: dict[str, int] = field(default_factory=dict)  # The first call's whole-number arguments, by path.
     varying: set[str] = field(default_factory=set)  # Those that have been different since.
     turns: bool = False  # Each entry is a turn of a generating loop, with all the calls that it made.
+    crossed: bool = False  # Its recurrent or attention layers took the first sequence's rows for its positions.
     # The outputs that the cell went on to compute with, by their places in ``tensors_in(output)``.
     used_outputs: set[int] = field(default_factory=set)
     shared: dict[Any, Any] = field(default_factory=dict)  # The entries' tuples, and their items.
@@ -84,7 +85,8 @@ class CallGroup:
         return len(self.varying) > before
 
     def copy(self) -> "CallGroup":
-        return replace(self, entries=self.entries.copy(), sample=self.sample and replace(self.sample))
+        sample = self.sample and replace(self.sample)
+        return replace(self, entries=self.entries.copy(), sample=sample, used_outputs=self.used_outputs.copy())
 
     def relabel(self, change: Callable[[SequenceAxis, StepLog], SequenceAxis]) -> None:
         """For lengths that turned out to be those of other batches."""

@@ -82,7 +82,10 @@ class Ledger:
     def file(self, layer: LayerId, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence) -> None:
         """Enter an outermost call."""
         axes = tuple(evidence.axes)
-        group = self._group(layer, (call.signature(evidence), call.returned, tuple(a.lengths is None for a in axes)))
+        shapes, unknown = call_log.clues.shapes, tuple(axis.lengths is None for axis in axes)
+        crossed = any((a.width, a.rows) in shapes and (a.rows, a.width) not in shapes for a in axes[:1] if a.lengths)
+        group = self._group(layer, (call.signature(evidence), call.returned, unknown))
+        group.crossed |= crossed
         self._samples.offer(group, call, call_log, evidence)
         group.enter(call_log, axes, call_log.step)
         for claim, index in evidence.claims:

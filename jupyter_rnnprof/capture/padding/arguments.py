@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .claims import Axes, Claim, Leaf, Strength
+from .crossing import Crossing
 from .runs import Booleans, array_of, inner_runs, one_sided, outer_runs
 
 _NOT_MASKS = {
@@ -66,6 +67,9 @@ def mask_claims(leaf: Leaf, named: bool, seen: set[tuple[int, int]]) -> list[Cla
     claims = list(_polarities(leaf, table, (first, second), additive, named))
     if table.shape not in seen or table.T.shape in seen:
         claims += _polarities(leaf, table.T, (second, first), additive, named)
+    elif named and not claims:
+        across = _polarities(leaf, table.T, (second, first), additive, named)
+        claims += [claim for claim in across if Crossing().see(claim.padding().T).is_crossed]
     if names_padding(leaf) and table.shape[0] != table.shape[1] and not any(claim.certain for claim in claims):
         claims += _with_gaps(leaf, table, (first, second), additive)
     return claims

@@ -13,6 +13,7 @@ from ...support import torch_internals
 from ..hooks.call_log import BatchClues
 from .arguments import pad_id_claim
 from .claims import Axes, Claim, Leaf, Strength
+from .crossing import Crossing
 from .history import ModelHistory, StrideHistory
 from .runs import array_of, can_read
 from .tails import ends_at, tail_claim
@@ -163,6 +164,7 @@ class CandidateBatch:
             orders = [axes for axes in orders if self.support(axes) == 3]
         clean = (tail for tail in map(self.tail, orders[:4]) if tail is not None and tail.certain)
         found = next(clean, None) or next(filter(None, map(self.tail, orders[:4])), None)
+        found = self._tail_across(orders[0], found) if orders in ([(0, 1)], [(1, 0)]) else found
         if found is not None and found.fill and self.floating and id(self.leaf.value) in self.context.outputs:
             return None  # A model's own outputs may settle at a constant, as a forecast that is fed back does.
         known = self.context.fills.get(self.leaf.path)
@@ -170,6 +172,23 @@ class CandidateBatch:
             source = f"a constant tail in `{self.leaf.path}`"
             return pad_id_claim(self.leaf, [known[1]], known[0], Strength.TAIL, source)
         return found
+
+    def _tail_across(self, axes: Axes, along: Claim | None) -> Claim | None:
+        """The tail along the other of the first two axes, if the padding lies there. Else ``along``."""
+        crossing, other = self._crossing, (axes[1], axes[0])
+        if crossing.is_crossed or not (crossing.is_settled or (along and along.certain)):
+            tail = self.tail(other)
+            if tail is not None and tail.certain:
+                crossing.see(tail.padding().T)
+            if crossing.is_crossed:
+                return tail
+        if along is not None and not crossing.is_settled:
+            crossing.see(along.padding())
+        return along
+
+    @property
+    def _crossing(self) -> Crossing:
+        return self.context.history.crossings[self.leaf.path]
 
     def own_claims(self) -> Iterator[Claim]:
         """From a pad id, and from where the tensor came from."""
@@ -198,6 +217,10 @@ class CandidateBatch:
 
     def _padded_with(self, pad_id: int, strength: Strength, source: str) -> Claim:
         orders = [axes for axes in self.best_orders() if set(axes) == {0, 1}] or [(0, 1)]
+        if len(orders) == 1 and len(self.shape) == 2:
+            if not self._crossing.is_settled:
+                self._crossing.see((array_of(self.leaf).T if orders[0][0] else array_of(self.leaf)) == pad_id)
+            orders = [(orders[0][1], orders[0][0])] if self._crossing.is_crossed else orders
         return pad_id_claim(self.leaf, orders, pad_id, strength, source)
 
     def _inherited(self, origin: SequenceAxis) -> Claim | None:

@@ -141,6 +141,11 @@ class Claim:
     def shows_padding(self) -> bool:
         return min(self.lengths) < (self.width or max(self.lengths))
 
+    def padding(self) -> Any:
+        """For each row and position, whether it is padding."""
+        table = np.arange(self.width or max(self.lengths)) >= np.array(self.lengths)[:, None]
+        return table[:, ::-1] if self.side == "left" else table
+
     def agrees(self, other: "Claim") -> bool:
         if (
             self.leaf is not None

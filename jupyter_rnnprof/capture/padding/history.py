@@ -1,7 +1,7 @@
 """What earlier calls have shown that bears on the next."""
 
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...rerun.axes import Rows, SequenceAxis
 from ...rules.work import Stride
+from .crossing import Crossing
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class ModelHistory:
     time_major: bool  # What its layers say, for when the sizes cannot.
     layout: object = None  # Of its last call whose step was not in doubt.
     tensors: list["weakref.ref[Tensor]"] | None = None  # Those of its last call.
+    crossings: defaultdict[str, Crossing] = field(default_factory=lambda: defaultdict(Crossing))  # By the path.
 
     def was_given(self, tensor: Tensor) -> bool:
         return any(one() is tensor for one in self.tensors or ())

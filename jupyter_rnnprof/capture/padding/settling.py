@@ -72,11 +72,18 @@ def _claims_on(candidate: CandidateBatch, candidates: list[CandidateBatch], firs
         tail = candidate.any_tail() if candidate.feeds_model or first else None
         return [] if tail is None or is_covariate(candidate, tail, candidates) else [tail]
     top = claims[0]
+    claims = [claim for claim in claims if not _is_read_across(claim, top)]
     if top.strength is Strength.PADDING_IDX and not top.shows_padding:
         return [candidate.any_tail() or top]  # The data may be padded with another id than the table's.
     if top.strength in _STATED and len(claims) == 1 and not _is_beyond_doubt(top, candidate):
         claims += filter(None, [candidate.any_tail()])
     return _without_other_sequences(claims, candidate) if len(claims) > 1 else claims
+
+
+def _is_read_across(claim: Claim, top: Claim) -> bool:
+    """Whether it is the same padding with rows for positions, as which a sorted batch can be read too."""
+    swapped = claim.width == len(top.lengths) != len(claim.lengths)
+    return swapped and claim.strength < Strength.INHERITED and sum(claim.lengths) == sum(top.lengths)
 
 
 def _is_beyond_doubt(claim: Claim, candidate: CandidateBatch) -> bool:

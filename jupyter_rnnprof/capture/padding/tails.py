@@ -136,7 +136,7 @@ def _vector_tails(positions: Tensor) -> list[tuple[Side, Tail]]:
 def _edges(positions: Tensor, ends: list[int]) -> tuple[Any, Booleans, Booleans]:
     """Each row's outermost position, whether that is one number throughout, and whether the next repeats it."""
     edges = positions[:, ends].reshape(len(positions), 2, -1).cpu().double().nan_to_num(3e4).numpy()
-    edge = edges[:, 0]
+    edge = edges[:, 0] + 0.0  # A product with a mask leaves zeros of either sign.
     flat = (edge == edge[:, :1]).all(axis=1) if edge.shape[1] > 1 else np.isin(edge[:, 0], (0, _IGNORE_INDEX))
     return edge, flat, (edge == edges[:, 1]).all(axis=1)
 
