@@ -161,6 +161,7 @@ class Bookkeeper(Observer):
 
     def begin_backward(self, roots: list[Tensor]) -> None:
         self._outside.pause()
+        self._models.used(roots)
         if self._window.steps.current is None:
             self._window.begin_call(None)
         timeline = self._window.ledger.timeline

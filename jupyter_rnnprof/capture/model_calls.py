@@ -16,7 +16,9 @@ from .hooks.installation import Hooks
 from .hooks.state import Args, ModuleCall
 from .ledger.batches import BatchTracker
 from .ledger.timeline import PROFILER
+from .ledger.used_outputs import OutputUses
 from .ledger.window import StepWindow
+from .padding.lineage import FRESH
 from .padding.model_call import ModelCall
 from .padding.packing import padded_batch
 
@@ -28,12 +30,14 @@ class ModelCalls:
         self._state, self._stack, self._window, self._batches = hooks.state, hooks.stack, window, batches
         self._loops = LoopFinder(batches.lineage)
         self._call: ModelCall | None = None
+        self._uses = OutputUses()
 
     def begin(self, call: ModuleCall) -> None:
         layer, window = call.layer, self._window
         cell = layer.cell and layer.leaf
         keywords = {} if cell else call.keywords()
         self._state.following, self._call = False, None
+        self.used((*call.args, *keywords.values()))
         with torch_internals.unobserved():
             inputs = CallInputs.of(call.args, keywords)
             if (turn := self._loops.turn_of(layer, inputs)) is not None:  # All of a generating loop is one step.
@@ -76,6 +80,8 @@ class ModelCalls:
                     evidence = self._batches.read(call.layer, whole, call_log)
                     if not self._loops.file_inner(evidence, whole.has_cache):
                         self._batches.file(call.layer, whole, call_log, evidence, output)
+                        if call_log.group is not None:
+                            self._uses.watch(call_log.group, list(tensors_in(output)))
             finally:
                 timeline.end(PROFILER)
         elif lineage and call.args and self._loops.loop is None:
@@ -83,9 +89,15 @@ class ModelCalls:
         self._loops.end_call(output)
         self._state.following = bool(lineage)
 
+    def used(self, values: Any) -> None:
+        """The cell has computed with these."""
+        if self._uses.waiting:
+            self._uses.see(tensors_in(values))
+
     def close(self) -> None:
         """Before the ledger is."""
         self._loops.close()
+        self._uses.waiting.clear()
 
     def enter_backward(self, reached: Iterable[CallLog], ends_pass: bool = True) -> None:
         """A backward pass has added to these."""
@@ -115,6 +127,8 @@ class ModelCalls:
         if not args or self._stack.backward_depth:
             return
         if not self._stack.calls:
+            if self._uses.waiting and func not in FRESH:
+                self.used(args)
             self._batches.lineage.follow(func, args, output)
             self._loops.see(func, args, output, None)
             self._state.following = bool(self._batches.lineage)
@@ -124,6 +138,7 @@ class ModelCalls:
             self._state.following = self._call.follows_arguments or bool(self._loops.signs.pending)
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
+        self.used(inputs)
         with torch_internals.unobserved():
             tensor, axis = padded_batch(operator, inputs, output)
         if axis is None or axis.lengths is None:

@@ -16,7 +16,7 @@ NO_CALL = -1
 _MOST_FOLLOWED = 4096  # Outputs that a loop collects would otherwise be followed for ever.
 _REPEATS = (torch.repeat_interleave, Tensor.repeat_interleave)
 # These take a tensor's shape or type, and none of its values.
-_FRESH = frozenset(
+FRESH = frozenset(
     getattr(home, pattern.format(name))
     for home, pattern in ((torch, "{}_like"), (Tensor, "new_{}"))
     for name in ("empty", "zeros", "ones", "full")
@@ -60,7 +60,7 @@ class Lineage:
                     _, axis, its_call = entry
                     call, batch = max(call, its_call), batch or axis
                     mixed = mixed or (axis is not batch and axis is not None and not _same_rows(axis, batch))
-        batch, call = None if mixed else batch, NO_CALL if func in _FRESH else call
+        batch, call = None if mixed else batch, NO_CALL if func in FRESH else call
         if batch is None and call == NO_CALL:
             return
         if func is Tensor.__setitem__ or (output is args[0] and isinstance(output, Tensor)):
