@@ -307,6 +307,10 @@ def parameters_of(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
+def defaults_of(overload: Any) -> dict[str, Any]:
+    return {one.name: one.default_value for one in overload._schema.arguments if one.has_default_value()}
+
+
 def out_arguments(func: Any, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a function or an overload was given to put its results in."""
     names = [one.name for one in func._schema.arguments if one.is_out] if isinstance(func, Overload) else ["out"]

@@ -1,16 +1,119 @@
-"""Checks every model of a run for leaks."""
+"""Decides which calls of a run are checked for leaks, has the child check them, and gathers what it found."""
 
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
+from ...capture.ledger.groups import CallGroup
 from ...capture.ledger.ledger import Ledger
+from ...capture.naming.layers import LayerId, LayerNames
 from ...rerun.child import Child
-from ...results.leak import LeakCheck
+from ...rerun.errors import CannotRerun
+from ...results.leak import Leak, LeakCheck, VariantEffect
+from ...support.guards import UserCodeError
 from ..figures import GroupAnalysis
+from ..setups import ProbeSetup
 from .loss import loss_leaks
+from .reruns import TracedReruns
+from .rows import CheckedRow, is_padded
+from .sample_check import SampleCheck, SampleFindings
+
+MOST_RERUNS = 10  # Of each model.
+_NO_PADDING = "none of its batches had padding"
 
 
 def check_leaks(
     ledger: Ledger, analyses: list[GroupAnalysis], child: Child, progress: Callable[[float], None] | None
 ) -> LeakCheck:
-    in_cell = loss_leaks(ledger)
-    return LeakCheck(in_cell or (), loss_checked=in_cell is not None)
+    """``progress`` is called with the fraction done."""
+    chosen, unchecked = _choose(analyses)
+    findings: list[tuple[LayerId, SampleFindings]] = []
+    spent: Counter[LayerId] = Counter()
+    for index, (model, analysis) in enumerate(chosen):
+        task = partial(_check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model])
+        try:
+            findings.append((model, found := child.run(task)))
+            spent[model] += found.reruns
+        except CannotRerun as error:
+            found = SampleFindings(doubt=str(error))
+        if found.doubt and not found.leaks:
+            unchecked.setdefault(model.name, found.doubt)
+        if progress is not None:
+            progress((index + 1) / len(chosen))
+    in_cell, leaks = loss_leaks(ledger), dict[object, Leak]()
+    for leak in [*(leak for _, found in findings for leak in found.leaks), *(in_cell or ())]:
+        leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
+    done = [(model, found) for model, found in findings if found.leaks or not found.doubt]
+    return LeakCheck(
+        leaks=tuple(sorted(leaks.values(), key=lambda leak: leak.kind == "loss")),
+        checked=tuple(dict.fromkeys(model.name for model, _ in done)),
+        unchecked=unchecked,
+        tolerance=max((found.tolerance for _, found in done), default=0.0),
+        reruns=spent.total(),
+        loss_checked=in_cell is not None,
+        effect=_effect(ledger, analyses, done),
+    )
+
+
+def _choose(analyses: list[GroupAnalysis]) -> tuple[list[tuple[LayerId, GroupAnalysis]], dict[str, str]]:
+    """One group for each way in which a model was called with padding, and why other models cannot be checked."""
+    chosen: dict[object, tuple[LayerId, GroupAnalysis]] = {}
+    unchecked, unpadded = dict[str, str](), dict[str, str]()
+    for analysis in analyses:
+        group, sample = analysis.group, analysis.group.sample
+        axes = [axis for entry in group.entries for axis in entry.axes]
+        padded = any(is_padded(axis) or (axis.inner and is_padded(axis.inner)) for axis in axes)
+        if group.model is None:
+            cells = (layer.name for layer in group.tallies if layer.cell and padded)
+            unchecked |= dict.fromkeys(cells, "the loop over its positions is outside any model")
+        elif not padded:
+            unknown = any(axis.lengths is None for axis in axes) and not any(axis.lengths for axis in axes)
+            reason = "nothing revealed its rows' lengths" if unknown or not axes else _NO_PADDING
+            (unchecked if unknown else unpadded).setdefault(group.model.name, reason)
+        elif sample is None:
+            looped = "it generates" if group.turns else "it cannot be called again on its own"
+            unchecked.setdefault(group.model.name, group.obstacle or analysis.obstacle or looped)
+        else:
+            (training, _, leaves, _), *_ = group.signature
+            chosen.setdefault((group.model, training, tuple(path for path, _ in leaves)), (group.model, analysis))
+    return list(chosen.values()), unchecked or ({} if chosen else unpadded)
+
+
+def _check(
+    group: CallGroup, setup: ProbeSetup | None, names: LayerNames, allowed: int, progress: Callable[[float], None]
+) -> SampleFindings:
+    """The child's part. A model's first group is checked the most closely, to leave re-runs for its others."""
+    sample, first = group.sample, allowed == MOST_RERUNS
+    assert sample is not None and group.model is not None  # noqa: PT018
+    row = CheckedRow(sample, setup)
+    one_width = "it takes batches of one width only, so its padding cannot be taken away"
+    if not row.varied:
+        return SampleFindings(doubt=one_width if row.pinned else "only the sequences inside its positions are padded")
+    reruns = TracedReruns(sample, row, names, setup.muted if setup else (), allowed)
+    check = SampleCheck(group.model, row, reruns, group.used_outputs)
+    found = check.found
+    try:
+        check.run(thorough=first)
+        found.effect = check.other_variant() if first else None
+    except UserCodeError as error:
+        found.doubt = str(error) if isinstance(error, CannotRerun) else f"it fails on a batch of other sizes ({error})"
+    if any(is_padded(sample.axes[index]) for index in row.pinned):
+        found.doubt = found.doubt or one_width
+    elif any(axis.inner and is_padded(axis.inner) for axis in sample.axes):
+        found.doubt = found.doubt or "the padding of the sequences inside its positions cannot be taken away"
+    found.reruns = allowed - reruns.left
+    return found
+
+
+def _effect(
+    ledger: Ledger, analyses: list[GroupAnalysis], done: list[tuple[LayerId, SampleFindings]]
+) -> VariantEffect | None:
+    """Known only if it is for every model that has a recurrent layer."""
+    recurrent = {layer for layer, stats in ledger.stats.items() if stats.recurrent}
+    models = {one.group.model for one in analyses if recurrent & one.group.tallies.keys()}
+    effects = {model: found.effect for model, found in done if found.effect is not None}
+    if not effects or not models <= effects.keys() or len({one.variant for one in effects.values()}) > 1:
+        return None
+    changed = [one for one in effects.values() if one.difference]
+    worst = max(effects.values(), key=lambda one: one.difference)
+    return VariantEffect(worst.variant, worst.difference, bool(changed) and all(one.mends for one in changed))

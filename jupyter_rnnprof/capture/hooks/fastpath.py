@@ -17,6 +17,7 @@ from torch import nn
 from ...support import torch_internals
 
 _ORIGINAL = torch.overrides.has_torch_function
+_OURS = f"{__name__.partition('.')[0]}."
 _ASKERS = {cls.forward.__code__ for cls in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)}
 
 
@@ -37,7 +38,7 @@ def _stand_in(args: Iterable[Any]) -> bool:
         return bool(_ORIGINAL(args))
     restore()
     modes = torch_internals.function_modes()
-    if not all(type(mode).__module__.startswith(f"{__package__}.") for mode in modes):
+    if not all(type(mode).__module__.startswith(_OURS) for mode in modes):
         return bool(_ORIGINAL(args))
     try:
         for mode in modes:

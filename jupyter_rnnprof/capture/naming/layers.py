@@ -107,7 +107,7 @@ class LayerNames:
         """The layer that holds the first of these operands to be a weight, preferring the one that is running."""
         for weight in weights:
             if isinstance(weight, tuple):
-                return _common([self.owner((part,), current, look_up) for part in weight])
+                return common_layer([self.owner((part,), current, look_up) for part in weight])
             key = _key(weight)
             if key not in self._weights and current is None and _may_be_weight(weight):
                 self._adopt(ModelsInScope(self.namespace, self._home), partial(_holds, key))
@@ -261,7 +261,7 @@ def _may_be_weight(operand: Any) -> bool:
     return _key(operand) is not None and (isinstance(base, nn.Parameter) or (base.is_leaf and base.requires_grad))
 
 
-def _common(layers: list[LayerId | None]) -> LayerId | None:
+def common_layer(layers: list[LayerId | None]) -> LayerId | None:
     """The innermost layer that is, or holds, all of these."""
     lines = []
     for layer in layers:

@@ -1,0 +1,106 @@
+"""Tells from the call at which a change began how the padding got in."""
+
+import re
+from collections.abc import Iterator
+
+from ...results.leak import Cause
+from .matching import HIDDEN
+from .search import Origin, Pair, Search
+from .trace import TracedCall, TracedTensor
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_MULTI_HEAD = "multi_head_attention_forward"
+_BY_NAME = {
+    Cause.LOSS: r".*_loss|.*cross_entropy.*|kl_div",
+    Cause.MISSING_MASK: r".*attention.*",
+    Cause.SOFTMAX: r"(log_)?softmax|logsumexp",
+    Cause.BATCH_NORM: r"batch_norm",
+    Cause.GROUP_NORM: r"group_norm",
+    Cause.INSTANCE_NORM: r"instance_norm",
+    Cause.CONVOLUTION: r"conv(_transpose)?\dd|convolution",
+    Cause.MEAN: r"(nan)?(mean|sum)|(adaptive_)?avg_pool\dd",
+    Cause.MAX: r"a?max|(adaptive_)?max_pool\dd.*",
+    Cause.LAST_COLUMN: r"getitem|select|narrow|index_select|gather|take_along_dim|unbind",
+    Cause.LEFT_PACKED: r"pack_padded_sequence",
+}
+_POOLS = (Cause.MEAN, Cause.MAX, Cause.LAST_COLUMN)
+_MASKABLE = (Cause.MISSING_MASK, Cause.SOFTMAX, Cause.MEAN, Cause.MAX)
+
+
+def cause_of(origin: Origin, search: Search) -> tuple[Cause, Pair]:
+    """With the tensor to blame."""
+    pair, left = origin.pair, search.matcher.side == "left"
+    before, call = pair.plain.call, pair.padded.call
+    if call is None:
+        return Cause.OTHER, pair
+    if left and _reads_positions(pair):
+        # Rotary positions cancel in the scores, so they reach a result only if the attention itself leaks.
+        later = [one for one in origin.way if call.name == "mul" and _named(one) in (Cause.MISSING_MASK, Cause.SOFTMAX)]
+        if not later:
+            return Cause.LEFT_POSITIONS, pair
+        return Cause.MISSING_MASK, min(later, key=lambda one: one.number)
+    if call.name in RECURRENT or search.looped(call) or search.looped(before):
+        reverse = call.name in RECURRENT and before and search.size(Pair(before.outputs[0], call.outputs[0]))
+        runs_back = (reverse or 0) > search.matcher.tolerance
+        return Cause.LEFT_RECURRENT if left else Cause.REVERSE_DIRECTION if runs_back else Cause.FINAL_STATE, pair
+    return _refined(_named(pair), pair, search), pair
+
+
+def _refined(cause: Cause, pair: Pair, search: Search) -> Cause:
+    left, name = search.matcher.side == "left", pair.padded.call.name if pair.padded.call else ""
+    grown = sum(old != new for old, new in zip(pair.plain.shape, pair.padded.shape, strict=False))
+    if cause in _MASKABLE and _hides_real_positions(pair):
+        return Cause.INVERTED_MASK
+    if cause is Cause.SOFTMAX and grown > 1:
+        return Cause.MISSING_MASK
+    if name in ("div", "truediv", "itruediv") and not grown and len(search.inputs(pair)) == 1:
+        cause = Cause.MEAN  # A sum over the width.
+    if (cause in _POOLS and grown) or (cause is Cause.LEFT_PACKED and not left):
+        return Cause.OTHER
+    if cause is Cause.MEAN and not pair.plain.shape and search.matcher.rows > 1:
+        return Cause.LOSS
+    return Cause.FIRST_COLUMN if cause is Cause.LAST_COLUMN and left else cause
+
+
+def across_rows(search: Search) -> Iterator[Pair]:
+    """The outputs of recurrent and attention layers whose time axis is as long as the rows are many, however wide."""
+    for call in search.padded.calls:
+        twin = search.plain.tensors.get(call.outputs[0].key)
+        if (call.name in RECURRENT or call.name == _MULTI_HEAD) and twin is not None and len(twin.shape) == 3:
+            time = 1 if call.name in RECURRENT and call.flags[-1] else 0
+            plain, padded = twin.shape, call.outputs[0].shape
+            if plain[time] == padded[time] == search.matcher.rows > 1 and plain[1 - time] < padded[1 - time]:
+                yield Pair(twin, call.outputs[0])
+
+
+def is_state(output: Pair, search: Search) -> bool:
+    """Whether it is a recurrent layer's final state as that left it."""
+    call = output.padded.last_weighted
+    return not output.grew and call is not None and (call.name in RECURRENT or search.looped(call))
+
+
+def _named(pair: Pair) -> Cause:
+    name = pair.padded.call.name if pair.padded.call else ""
+    return next((cause for cause, names in _BY_NAME.items() if re.fullmatch(names, name)), Cause.OTHER)
+
+
+def _reads_positions(pair: Pair) -> bool:
+    """Whether the call meets the rows with something that follows from their width alone."""
+    before, after = (_operands(one.call) for one in pair)
+    tables = [one for one in map(Pair, before, after) if one.grew and not one.padded.from_arguments]
+    return bool(tables) and _named(pair) is Cause.OTHER
+
+
+def _hides_real_positions(pair: Pair) -> bool:
+    """In the run without padding, a mask that is the right way round hides nothing."""
+    pools = _named(pair) in _POOLS
+    for index, operand in enumerate(_operands(pair.plain.call)):
+        if (values := operand.values) is not None and not values.is_complex():
+            says_none = (pools and not index) or not values.is_floating_point()
+            if (values < HIDDEN).all() or (says_none and not values.any()):
+                return True
+    return False
+
+
+def _operands(call: TracedCall | None) -> list[TracedTensor]:
+    return call.operands() if call else []

@@ -1,0 +1,116 @@
+"""Makes the traced re-runs of one sample, under conditions in which only padding can change a result."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ...capture.hooks import fastpath
+from ...capture.naming.layers import LayerNames
+from ...capture.padding.caches import cache_tensor
+from ...rerun.draws import FixedDraws
+from ...rerun.errors import CannotRerun
+from ...rerun.muting import Muted
+from ...rerun.replica import weight_bytes
+from ...rerun.runner import ModelRunner
+from ...rerun.sample import Sample
+from ...support.guards import UserCodeError, user_code
+from ...support.nesting import parts_of, rebuild, tensors_in
+from .rewrites import unchanged
+from .rows import CheckedBatch, CheckedRow
+from .trace import Rewrite, Trace, Tracer
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class OutOfReruns(CannotRerun):
+    pass
+
+
+class TracedReruns:
+    """``left`` counts down the re-runs that may still be made."""
+
+    def __init__(self, sample: Sample, row: CheckedRow, names: LayerNames, muted: Muted, left: int) -> None:
+        self._sample, self._row, self._names, self._muted, self.left = sample, row, names, muted, left
+        self._widened = True  # Half precision is raised to float32, as its rounding is larger than many a leak.
+        self._evaluating = False  # All layers are in eval mode, but for the norms.
+        self._was_half = self._training = self._drew = False  # Of the latest re-run.
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+
+    def first(self) -> Trace:
+        """The run without padding. It settles the conditions of all the others."""
+        try:
+            trace = self.run(self._row.plain())
+            if not self._drew or not self._training:
+                return trace
+        except CannotRerun:
+            raise
+        except UserCodeError:
+            if not self._was_half and not self._training:
+                raise
+            self._widened = not self._was_half
+        # Python's and numpy's draws cannot be fixed. Most are for training alone, as are masks too long for the row.
+        self._evaluating = self._widened
+        return self.run(self._row.plain())
+
+    def run(self, batch: CheckedBatch, rewrite: Rewrite = unchanged, seed: int = 0) -> Trace:
+        """It may raise ``UserCodeError``."""
+        if not self.left:
+            raise OutOfReruns("it is called in more ways than the check's re-runs can cover")
+        self.left -= 1
+        runner, arguments = self._prepared(self._row.arguments(batch))
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(seed)
+        tracer, before = Tracer(self._names, arguments, rewrite), _random_states()
+        try:
+            with nn.modules.module.register_module_forward_hook(tracer.end_module), FixedDraws(), tracer:  # type: ignore[no-untyped-call]
+                output = runner.forward(arguments)
+        finally:
+            fastpath.restore()
+        self._drew = _random_states() != before
+        trace = tracer.finish(_results_in(output))
+        trace.coarse |= any(".quantized" in type(part).__module__ for part in runner.model.modules())
+        return trace
+
+    def _prepared(self, arguments: dict[str, Any]) -> tuple[ModelRunner, dict[str, Any]]:
+        sample, modes = self._sample, self._sample.modes
+        runner = ModelRunner(replace(sample, modes=replace(modes, autocast=())) if self._widened else sample)
+        runner.reset(self._muted)
+        parts = list(runner.model.modules())
+        self._training = any(getattr(part, "training", False) for part in parts)
+        for part in parts:
+            drops = "drop" in type(part).__name__.lower() and not part._modules
+            if (drops or self._evaluating) and not hasattr(part, "track_running_stats") and hasattr(part, "training"):
+                part.training = False
+        tensors = [*runner.model.parameters(), *runner.model.buffers(), *tensors_in(arguments)]
+        halves = any(tensor.dtype in _HALVES for tensor in tensors)
+        self._was_half = halves or bool(modes.autocast)
+        if halves and self._widened and 2 * weight_bytes(parts) < _free_bytes(tensors[0].device) / 3:
+            with user_code():
+                runner.model.float()
+            wide = {id(one): one.float() for one in tensors_in(arguments) if one.dtype in _HALVES}
+            arguments = rebuild(arguments, lambda _, value: wide.get(id(value), value))
+        return runner, arguments
+
+
+def _free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else int(psutil.virtual_memory().available)
+
+
+def _random_states() -> object:
+    _, keys, place, *_ = np.random.get_state()
+    return random.getstate(), bytes(keys), place  # type: ignore[arg-type]
+
+
+def _results_in(output: Any) -> dict[int, Tensor]:
+    """A cache is no result: under rotary positions, it differs harmlessly."""
+    named = output.items() if isinstance(output, Mapping) else (("", part) for part in parts_of(output))
+    caches = [] if isinstance(output, Tensor) else [p for n, p in named if cache_tensor(str(n), p, False) is not None]
+    skipped = {id(tensor) for tensor in tensors_in(caches)}
+    return {index: tensor for index, tensor in enumerate(tensors_in(output)) if id(tensor) not in skipped}
