@@ -13,7 +13,7 @@ from ..predict.what_if import cost_on
 from ..results.result import Result
 from ..results.variant import STOCK_VARIANTS, Variant
 from ..support.formatting import percent
-from . import snippets
+from . import consequences, snippets
 
 # A smaller gain is not worth a change of code, however well it was measured.
 LEAST_GAIN = 1.05
@@ -58,7 +58,7 @@ class Option:
     flop_ceiling: float | None  # FLOPs now over FLOPs afterwards. It is no speed-up: time follows other things too.
     cost: str
     code: str
-    harmful: bool = False  # It loses data, stops shuffling for training, or can give wrong results.
+    harmful: bool = False  # It loses data, stops shuffling for training, or was not shown to keep or mend the results.
     variant: Variant | None = field(default=None, repr=False)  # The one that it changes to, besides what ``kind`` says.
 
     def __post_init__(self) -> None:
@@ -168,27 +168,29 @@ class OptionFinder:
         return f"Pack and {variant.advice.lower()}" if self._must_pack(variant) else variant.advice
 
     def _option(self, kind: OptionKind, title: str, epoch: Epoch | None, variant: Variant | None) -> Option:
-        result, costs, code, harmful = self._result, [], [], False
-        outputs = result.comparison.output_difference if result.comparison else None
+        costs: list[str] = []
+        result, code, harmful = self._result, [], False
+        change = consequences.of_variant(result, self._written, variant) if variant and self._written else None
         if epoch is not None and epoch is not self._now:
-            costs.append(snippets.batching_cost(result, epoch))
+            padding = consequences.of_other_padding(result, mended=bool(change and change.mends))
+            costs += filter(None, [snippets.batching_cost(result, epoch), padding])
             code += [] if epoch.policy == "random" else [snippets.batching(epoch)]
             code += [snippets.trim(result)] if self._setting.batching == "fixed" else []
-            if variant is None and self._written is Variant.DENSE and outputs:
-                costs.append("This model's outputs depend on the padding, so they change.")
             harmful = epoch.policy == "sorted" and result.training
-        if variant is not None and self._written is not None:
-            if not costs or variant.skips_padding != self._written.skips_padding:
-                costs.append(snippets.variant_cost(result, self._written, variant))
+        if change and variant and self._written:
+            recomputes = variant.skips_padding != self._written.skips_padding
+            if recomputes or not costs:
+                costs.append(change.sentence)
+            if recomputes and variant.skips_padding and snippets.is_left_padded(result):
+                costs.append("Padding must first move to the right.")
             code.append(snippets.variant(result, self._written, variant))
-            harmful = not variant.skips_padding and outputs != 0
+            harmful |= change.harmful
+        cost = " ".join(costs) or "Nothing: the model's results do not depend on the padding."
         macs = self._macs(epoch, variant)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
         ratio = self._forecast.ratio(self._now, epoch, variant) if self._now and epoch else None
         wall, outside = result.timing.wall, result.timing.outside
-        option = Option(
-            kind, title, None, None, "unknown", ceiling, " ".join(costs), snippets.joined(code), harmful, variant
-        )
+        option = Option(kind, title, None, None, "unknown", ceiling, cost, snippets.joined(code), harmful, variant)
         if ratio is None or outside is None or not wall:
             return option
         other = result.other_phase if epoch is not self._now else None  # Its batches stay as they are.

@@ -6,7 +6,6 @@ from typing import assert_never
 from ..lengths.batching import Epoch
 from ..results.result import Result
 from ..results.variant import Variant
-from ..support.formatting import percent
 
 _LOADER = "import jupyter_rnnprof as rp\nfrom torch.utils.data import DataLoader\n\n"
 _ROW_LENGTHS = "# row_lengths: one length for each row of the data set, in its order\n"
@@ -108,8 +107,9 @@ def joined(snippets: list[str]) -> str:
 
 
 def batching_cost(result: Result, epoch: Epoch) -> str:
+    """Apart from what other padding does to the results."""
     if epoch.policy == "random":
-        return "Nothing, if the model ignores padding."
+        return ""
     if epoch.policy == "sorted":
         if result.training:
             return "No shuffling: every epoch has the same batches in order of length, which often harms training."
@@ -120,22 +120,3 @@ def batching_cost(result: Result, epoch: Epoch) -> str:
         f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
         "so weight each batch's loss by its size."
     )
-
-
-def variant_cost(result: Result, written: Variant, wanted: Variant) -> str:
-    if written.skips_padding and wanted.skips_padding:
-        return "Nothing: outputs and gradients stay the same, to rounding."
-    comparison = result.comparison
-    outputs = comparison.output_difference if comparison else None
-    if not wanted.skips_padding:
-        if outputs is None:
-            return "Final states, and the outputs of a bidirectional layer, would read padding and be wrong."
-        if outputs:
-            return f"Wrong results: outputs would read padding, and differ by {percent(outputs)}."
-        return "Outputs on real steps stay the same, but final states would read padding."
-    side = " Padding must first move to the right." if is_left_padded(result) else ""
-    if outputs is None:
-        return f"Final states, and the outputs of a bidirectional layer, change: they stop reading padding.{side}"
-    if outputs:
-        return f"Outputs change by {percent(outputs)}, since they stop reading padding.{side}"
-    return f"Outputs on real steps stay the same; final states stop reading padding.{side}"

@@ -1,7 +1,7 @@
 """``verdict``: what to change, if anything, to make the cell faster."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..lengths.batching import Epoch
@@ -13,7 +13,7 @@ from ..results.notes import NoteKind
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.formatting import aligned, percent, ratio
-from . import other_waste
+from . import consequences, other_waste
 from .options import LEAST_GAIN, Option, OptionFinder, OptionKind, is_clear
 
 # Options are tried from the least disruptive on, and a later one must beat an earlier one by this much.
@@ -23,6 +23,7 @@ _FEW_BATCHES = 20
 _NO_LENGTHS = "The lengths are unknown, so padding cannot be judged. Give them with lengths= (--lengths)."
 _OTHER_THREADS = "Layers ran in other threads, where they are neither counted nor timed, so nothing is advised."
 _LEAVE = Option(OptionKind.LEAVE, "Leave it", 1.0, None, "measured", 1.0, "Nothing.", "")
+_LEAVE_LEAKING = replace(_LEAVE, cost="The leak stays.", harmful=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,11 +33,11 @@ class Verdict:
     sentence: str
     options: tuple[Option, ...] = ()
     advised: Option | None = None  # None when too little is known to advise anything.
-    warning: str = ""  # About the results, not the time.
+    warning: str = ""  # The leaks that were found. They are about the results, not the time.
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        paragraphs = [textwrap.fill(text, 100) for text in (self.sentence, self.warning) if text]
+        paragraphs = [textwrap.fill(text, 100) for text in (self.warning, self.sentence) if text]
         if len(self.options) > 1:
             rows = [("Option", "Whole cell", "FLOP ceiling")]
             rows += [(option.title, _gain(option), ratio(option.flop_ceiling)) for option in self.options]
@@ -66,8 +67,10 @@ def planned(setting: Setting, lengths: Lengths) -> Epoch:
 def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | None = None) -> Verdict:
     """The verdict on what was seen, or on another epoch ``instead``."""
     now = instead or (observed.epoch if observed else None)
+    leaks = consequences.leaks_in(result)
+    warning = " ".join(leak.sentence for leak in leaks)
     if result.used_other_threads:
-        return Verdict(_OTHER_THREADS, warning=_warning(result, now))
+        return Verdict(_OTHER_THREADS, warning=warning)
     if not result.layers:
         return Verdict("No model ran, so there is nothing to advise.")
     setting = Setting(now.policy, now.batch_size, None, now.max_tokens) if now else Setting()
@@ -78,16 +81,15 @@ def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | Non
     inside = _without_idle_pairs([*finder.of_variants(), *regrouped])
     sentence, advised = _advice(result, now, outside, inside, reorder, instead is None)
     regroups_own = instead is None and other_waste.can_regroup(result)
-    rest = [option for option in (_LEAVE, *outside, *inside) if option is not advised]
+    leave = _LEAVE_LEAKING if leaks else _LEAVE
+    rest = [option for option in (leave, *outside, *inside) if option is not advised]
     rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
     options = (advised, *rest) if advised else tuple(rest)
-    return Verdict(
-        sentence, options, advised, _warning(result, now), _notes(result, observed if regroups_own else None)
-    )
+    return Verdict(sentence, options, advised, warning, _notes(result, observed if regroups_own else None))
 
 
 def _gain(option: Option) -> str:
-    if option.gain is None or option is _LEAVE:
+    if option.gain is None or option.kind is OptionKind.LEAVE:
         return ratio(option.gain)
     return f"at most {ratio(option.gain)}" if option.basis == "upper bound" else f"{ratio(option.gain)} {option.basis}"
 
@@ -105,7 +107,7 @@ def _without_idle_pairs(options: list[Option]) -> list[Option]:
 
 def _best(options: list[Option]) -> Option | None:
     clear = [option for option in options if is_clear(option)]
-    # Running dense changes the final states and accelerating changes nothing, so dense must be surely the faster.
+    # Running dense is safe only for the model as it is now, and accelerating for any, so dense must be surely faster.
     exact = max(
         (option.interval[1] for option in clear if option.interval and option.variant is Variant.ACCELERATED), default=0
     )
@@ -120,8 +122,11 @@ def _trouble(option: Option) -> tuple[bool, bool, float]:
     return option.is_pair, unpacks or option.kind is OptionKind.TOKEN_BUDGET, -(option.gain or 0)
 
 
-def _is_packing(option: Option) -> bool:
-    return option.kind is OptionKind.VARIANT and option.variant is not Variant.DENSE
+def _mends(result: Result, option: Option) -> bool:
+    written = written_variant(result)
+    if option.kind is not OptionKind.VARIANT or option.variant is None or written is None:
+        return False
+    return consequences.of_variant(result, written, option.variant).mends
 
 
 def _advice(
@@ -143,20 +148,15 @@ def _advice(
         return f"{best.title}: {_promise(best)}.", best
     if other or now is None:
         return other or _NO_LENGTHS, None
-    packing = [option for option in inside if _is_packing(option) and option.gain]
-    if (
-        packing
-        and written_variant(result) is Variant.DENSE
-        and result.comparison
-        and result.comparison.output_difference
-    ):
-        fix = max(packing, key=lambda option: option.gain or 0)
-        start = "No option is clearly faster, but the outputs depend on the padding."
-        return f'{start} "{fix.title}" corrects that, at {ratio(fix.gain)} the speed.', fix
+    if fixes := [option for option in inside if option.gain and _mends(result, option)]:
+        fix = max(fixes, key=lambda option: option.gain or 0)
+        return f'No option is clearly faster, but "{fix.title}" mends the leak, at {ratio(fix.gain)} the speed.', fix
     timed, is_padded = any(option.gain for option in inside), now.padding_share > other_waste.LITTLE_WASTE
     untimed = [option for option in inside if option.gain is None]
     if (untimed and not timed) or (is_padded and any(not option.harmful for option in untimed)):
         return f"{_padding(now, timed)} {_without_times(untimed)}", None
+    if consequences.leaks_in(result):
+        return "Mend the leak. As for speed, no harmless option that was timed is clearly faster.", None
     if drastic := _best(inside):
         return f'Leave it. Only "{drastic.title}" is clearly faster, at {ratio(drastic.gain)}. {drastic.cost}', _LEAVE
     if is_padded and not reorder:
@@ -187,28 +187,6 @@ def _without_times(untimed: list[Option]) -> str:
 def _promise(option: Option) -> str:
     basis = {"measured": "measured on its recurrent layers", "extrapolated": "predicted, by extrapolation"}
     return f"the whole cell would run {ratio(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
-
-
-def _warning(result: Result, now: Epoch | None) -> str:
-    comparison = result.comparison
-    if written_variant(result) is not Variant.DENSE or now is None or not now.padding_share:
-        return ""
-    if comparison is None or comparison.output_difference is None:
-        return (
-            "The recurrent layers run over padding. If they are bidirectional, or their final state is used, "
-            "the results depend on it: pack them, whatever the time."
-        )
-    if comparison.output_difference:
-        return (
-            f"The results depend on the padding: outputs on real steps differ from packed ones by "
-            f"{percent(comparison.output_difference)}. Pack the sequences to be correct, whatever the time."
-        )
-    if comparison.state_difference:
-        return (
-            f"The final states have read padding, and differ from packed ones by "
-            f"{percent(comparison.state_difference)}. If the model uses them, pack the sequences."
-        )
-    return ""
 
 
 def _notes(result: Result, observed: ObservedBatches | None) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from ..support.expression import LengthsExpression
 from ..support.files import is_stream
 from ..support.formatting import printable
 from ..support.guards import OwnCode, UserCodeError, user_code
+from .leak_gate import LeakGate
 from .script import Script
 from .termination import Termination
 from .torch_import import TorchImport
@@ -46,6 +47,7 @@ class Job:
         self._leads = self._ranks is None or (self._ranks.origin is not None and self._ranks.origin.rank == 0)
         self._import = TorchImport(self._start)
         self._termination = Termination(self._terminated)
+        self._gate = LeakGate() if args.fail_on_leak else None
         self._session: Session | None = None
         self._recorder: Recorder | None = None
         self._lengths = args.lengths and LengthsExpression(args.lengths, _is_users, vars(script.main))
@@ -58,10 +60,16 @@ class Job:
         self._termination.install()
         self._import.wait()
 
-    def end(self, error: BaseException | None) -> bool:
-        """Save, measure if the script succeeded, and print the summary. False if something asked for was not saved."""
+    def end(self, error: BaseException | None) -> int:
+        """Save, measure if the script succeeded, and print the summary. Returns the status for a script that did."""
         if os.getpid() != self._process:
-            return True  # A child of os.fork() has run to the script's end.
+            return 0  # A child of os.fork() has run to the script's end.
+        saved = self._wind_up(error)
+        status = self._rule(self._gate) if self._gate and error is None else 0
+        return status if saved else 2
+
+    def _wind_up(self, error: BaseException | None) -> bool:
+        """False if something asked for was not saved."""
         self._import.cancel()
         if not self._begun:
             if error is not None and "torch" not in sys.modules:
@@ -79,6 +87,13 @@ class Job:
                 self._measure(self._session)
         self._report(self._session, failed=error is not None)
         return not self._lost
+
+    def _rule(self, gate: LeakGate) -> int:
+        with self._reported("judging the check for leaks"), self._script.unshadowed():
+            for line in gate.rule(self._session.snapshot() if self._session else None):
+                if gate.status or self._leads:
+                    self._tell(line)
+        return gate.status
 
     def _start(self) -> None:
         if threading.current_thread() is not threading.main_thread() or os.getpid() != self._process:
@@ -125,6 +140,8 @@ class Job:
     def _save_all(self, session: "Session") -> None:
         result = None
         with self._reported("saving the profile", loses=True), self._script.unshadowed():
+            if session.result().leak_check is None:  # A job that is killed during the check keeps its waste.
+                self._save(self._completed(session, probe=False))
             result = self._completed(session)
             if self._would_erase(result):
                 self._tell(f"no model was profiled, so the earlier {self._output} was kept.")

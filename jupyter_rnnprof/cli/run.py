@@ -12,7 +12,7 @@ from ..support.flag_types import expression, positive, whole_number
 from .job import Job
 from .script import Script, print_error
 
-_SWITCHES = ("-h", "--help", "-m", "--no-compare", "--no-rerun")
+_SWITCHES = ("-h", "--help", "-m", "--no-compare", "--no-rerun", "--fail-on-leak")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no-compare", dest="compare", action="store_false", help="skip the timed re-runs after the script")
     add("--no-rerun", dest="rerun", action="store_false", help="never call the model again, not even for the waste")
     add("--budget", type=positive, default=3.0, metavar="SECONDS", help="for each of the two re-runs (default: 3)")
+    add(
+        "--fail-on-leak", action="store_true", help="exit with 3 if padding leaks, and with 4 if that cannot be checked"
+    )
     add_recording_flags(parser.add_argument_group("recording", "Under torchrun, PATH is a folder.").add_argument)
 
 
@@ -59,8 +62,8 @@ def execute(args: argparse.Namespace) -> int:
         script.run()
     except SystemExit as stop:
         succeeded = stop.code is None or stop.code == 0
-        if not job.end(None if succeeded else stop) and succeeded:
-            return 2
+        if (status := job.end(None if succeeded else stop)) and succeeded:
+            return status
         raise
     except BaseException as error:  # noqa: BLE001 (the interpreter's own last resort)
         print_error(error)
@@ -68,7 +71,7 @@ def execute(args: argparse.Namespace) -> int:
         if isinstance(error, KeyboardInterrupt):
             script.die_interrupted()
         return 1
-    return 0 if job.end(None) else 2
+    return job.end(None)
 
 
 def _destination(given: str | None, suffix: str) -> Path | None:

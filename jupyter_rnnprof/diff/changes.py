@@ -4,12 +4,15 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from ..results.cost import Cost
 from ..results.layer import Layer
+from ..results.leak import LeakCheck
 from ..results.result import Environment, Result
 from ..support.formatting import listed, percent, plural
+from .leaks import LeakChange, leak_changes
 
 # Two runs of one program differ by more than the spread of their steps shows: clocks, caches and neighbours drift.
 DRIFT = 0.10
@@ -82,6 +85,8 @@ class Diff:
     flops_doubt: str | None  # Why the counts cannot be relied on to show a regression.
     time_doubt: str | None
     notes: tuple[str, ...]
+    leaks: tuple[LeakChange, ...]
+    leak_checks: tuple[LeakCheck | None, LeakCheck | None]
 
 
 @dataclass(frozen=True)
@@ -147,6 +152,8 @@ def diff(before: Result, after: Result) -> Diff:
         _flops_doubt(before, after),
         time_doubt,
         _notes(before, after, per_step, renamed),
+        leak_changes(before.leak_check, after.leak_check, partial(_current_name, renamed)),
+        (before.leak_check, after.leak_check),
     )
 
 
@@ -203,12 +210,13 @@ def _renamed_model(before: Result, after: Result) -> tuple[str, str] | None:
     return names if old_parts & new_parts else None
 
 
-def _layers(sides: Sequence[_ScaledRun], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
-    def current(name: str) -> str:
-        root, dot, rest = name.partition(".")
-        return renamed[1] + dot + rest if renamed and root == renamed[0] else name
+def _current_name(renamed: tuple[str, str] | None, name: str) -> str:
+    root, dot, rest = name.partition(".")
+    return renamed[1] + dot + rest if renamed and root == renamed[0] else name
 
-    old = {current(layer.name): layer for layer in sides[0].result.layers}
+
+def _layers(sides: Sequence[_ScaledRun], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
+    old = {_current_name(renamed, layer.name): layer for layer in sides[0].result.layers}
     new = {layer.name: layer for layer in sides[1].result.layers}
     return tuple(_layer(name, old.get(name), new.get(name), sides, chance) for name in {**new, **old})
 

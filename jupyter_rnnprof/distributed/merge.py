@@ -16,6 +16,7 @@ from ..results.phase import Phase
 from ..results.ranks import Member, Origin, Ranks, name_ranks
 from ..results.result import Result
 from ..results.timing import Step, Timing
+from .leak_checks import merge_checks
 from .waiting import predict_waiting
 
 
@@ -70,6 +71,7 @@ def merge(results: Sequence[Result]) -> Result:
         decoding=_decoding([result.decoding for result in results if result.decoding]),
         constant_turns=next(filter(None, (result.constant_turns for result in results)), None),
         one_width=any(result.one_width for result in results),
+        leak_check=merge_checks({origin_of(result).rank: result.leak_check for result in results}, ranks.missing),
     )
 
 

@@ -78,10 +78,10 @@ class ProfiledCell:
         self._show(run)
 
     def _probe(self) -> None:
-        """The recording takes its lengths from the probes, but is saved even if they are interrupted."""
+        """The recording takes its lengths and leaks from these re-runs, but is saved even if they are interrupted."""
         try:
-            with _reported("working out the waste"):
-                self._session.result()
+            with _reported("working out the waste and the leaks"):
+                self._session.checked_result()
         finally:
             if self._recorder is not None:
                 with _reported("saving the recording"):

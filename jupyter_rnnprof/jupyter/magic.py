@@ -10,10 +10,11 @@ from . import flags
 from .cell import ProfiledCell
 from .rewriting import Rewriter, plain_source
 
-_HELP = f"""Profile the PyTorch models that this cell runs: FLOPs, padding waste, time, and packed against dense.
+_HELP = f"""Profile the PyTorch models that this cell runs: FLOPs, padding waste, leaks, time, packed against dense.
 
 The cell runs once, as it would without this line, and no model needs naming. Afterwards the models are
-timed in a child process, and the panel is shown. After an error or an interrupt you get the profile up to that point.
+checked for leaks and timed in a child process, and the panel is shown. After an error or an interrupt you get
+the profile up to that point.
 
 {flags.manual()}
 example:
@@ -21,7 +22,7 @@ example:
   for ids, lengths, tags in loader:
       loss_fn(model(ids, lengths), tags).backward()
 
-Then try run.forward.flops, run.layers, run.verdict(), run.what_if(lengths, batching="bucketed") or
+Then try run.forward.flops, run.leaks(), run.verdict(), run.what_if(lengths, batching="bucketed") or
 run.save("run.json"). Outside IPython, use `with jupyter_rnnprof.profile() as run:`.
 """
 

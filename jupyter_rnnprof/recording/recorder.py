@@ -91,8 +91,9 @@ class Recorder:
     def save(self, result: Result | None = None) -> str:
         """Write the file, and return a few sentences that say what it holds and lacks.
 
-        ``result`` is the run's profile, which gives dense recurrent layers their lengths. If nothing was recorded,
-        no file is written and the sentences say why. Raises ``InputError`` if the file cannot be written.
+        ``result`` is the run's profile, which gives dense recurrent layers their lengths, and the file its leaks.
+        If nothing was recorded, no file is written and the sentences say why. Raises ``InputError`` if the file cannot
+        be written.
         """
         steps = self._steps if result is None else min(self._steps, max(1, len(result.steps)))
         calls, notes = self._collector.calls_before(steps), self._all_notes(steps)
@@ -100,7 +101,9 @@ class Recorder:
             return " ".join([f"Nothing was recorded, so {self.path} was not written.", *(notes or ["No layer ran."])])
         # With a second sequence, a batch's lengths may not be those of a layer that has the same shape.
         batches = result.batches if result is not None and len(result.sequence_ratios) == 1 else ()
-        size = self._collector.write(self.path, steps, batches, notes)
+        leaks = result.leak_check.leaks if result is not None and result.leak_check else ()
+        stored = [*(f"The run had a leak: {leak.sentence}" for leak in leaks), *notes]
+        size = self._collector.write(self.path, steps, batches, stored)
         layers, mebibytes = len({call.layer for call in calls.values()}), size / 2**20
         what = f"{plural(len(calls), 'call')} of {plural(layers, 'layer')}"
         return " ".join([f"Recorded {what} in {self.path} ({mebibytes:,.2f} MiB).", *notes])

@@ -50,7 +50,7 @@ class Comparison:
             lines.append(f"Dense does {formatting.ratio(self.flop_ratio)} the FLOPs of packed.")
         for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
             if gap:
-                lines.append(f"Its {name} differ by up to {formatting.percent(gap)} of the largest value.")
+                lines.append(f"The layers' {name} differ by up to {formatting.percent(gap)} of the largest value.")
         return "\n".join(filter(None, [*lines, self.method, *self.notes]))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

@@ -9,6 +9,7 @@ from .calibration import Fit
 from .codec import Mismatch, stored_fields
 from .comparison import Comparison
 from .formula import Factor, Formula, Term
+from .leak import Leak, RowChange, VariantEffect
 from .ranks import MAX_RANKS, Member, Ranks, Waiting
 from .result import Result
 from .timing import Timing
@@ -20,7 +21,8 @@ MAX_SEQUENCES = 16
 # Far above any real count or time, and low enough that sums and squares stay finite.
 _MAX_AMOUNT = 1e39
 # These may be negative or infinite. Lengths are most of a profile, and are checked a batch at a time.
-_EXEMPT = ("offset", "coefficients", "bucketed_saving", "output_difference", "state_difference", "lengths")
+_DIFFERENCES = ("output_difference", "state_difference", "difference", "changes")
+_EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, "lengths")
 
 
 def _require(holds: object, field: str, problem: str) -> None:
@@ -74,6 +76,23 @@ def _fit(fit: Fit) -> None:
     _require(all(map(math.isfinite, fit.coefficients.values())), "coefficients", "holds a number that is not finite")
 
 
+def _difference(change: Leak | VariantEffect) -> None:
+    _require(not change.difference < 0, "difference", "is negative")
+
+
+def _leak(leak: Leak) -> None:
+    _difference(leak)
+    _require((leak.share or 0) <= 1, "share", "is above 1")
+    _require(leak.sentence, "sentence", "is empty")
+
+
+def _row_change(row: RowChange) -> None:
+    _require(row.width <= MAX_WIDTH, "width", f"is above {MAX_WIDTH:,}")
+    _require(row.length <= row.width, "length", "is above the row's width")
+    _require(len(row.changes) in (0, row.length), "changes", "does not have one entry for each real position")
+    _require(not any(change < 0 for change in row.changes), "changes", "holds a negative change")
+
+
 def _member(member: Member) -> None:
     _require((member.padding_share or 0) <= 1, "padding_share", "is above 1")
 
@@ -102,12 +121,15 @@ _FURTHER: dict[type, Callable[[Any], None]] = {
     Factor: _factor,
     Fit: _fit,
     Formula: _formula,
+    Leak: _leak,
     Member: _member,
     Ranks: _ranks,
     Result: _result,
+    RowChange: _row_change,
     SequencePadding: _sequence,
     Term: _term,
     Timing: _timing,
+    VariantEffect: _difference,
     Waiting: _waiting,
 }
 

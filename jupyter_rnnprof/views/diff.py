@@ -44,7 +44,8 @@ def text(diff: Diff) -> str:
         (label, show(change.before), show(change.after), said, basis)
         for label, change, show, said, basis in words.totals(diff)
     ]
-    lines = [words.verdict(diff), "", *aligned(totals, "<>>><")]
+    lines = [line for change in diff.leaks for line in (formatting.printable(words.leak(change)), "")]
+    lines += [words.verdict(diff), "", *aligned(totals, "<>>><")]
     if layers := _by_importance(diff.layers):
         rows = [[column.label for column in _COLUMNS], *map(words.layer_fields, layers[:_TEXT_LAYERS])]
         lines += ["", *aligned(rows, "<>>>>>")]
@@ -82,9 +83,9 @@ def document(diff: Diff) -> Document:
         label: " → ".join(dict.fromkeys(str(getattr(each, field)) for each in diff.environments))
         for label, field in labels.items()
     }
-    return Document(
-        "Before and after", Findings(words.verdict(diff), figures), [Section("Changes", blocks)], environment
-    )
+    leaks = [Text(words.leak(change), "note" if change.status == "mended" else "warning") for change in diff.leaks]
+    findings = Findings(words.verdict(diff), figures, " ".join(each.text for each in leaks if each.tone == "warning"))
+    return Document("Before and after", findings, [Section("Changes", blocks)], environment, opening=leaks)
 
 
 def _by_importance(layers: Sequence[LayerChange]) -> list[LayerChange]:

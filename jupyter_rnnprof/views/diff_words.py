@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 
 from ..diff.changes import DRIFT, NEGLIGIBLE, Change, Diff, LayerChange
+from ..diff.leaks import LeakChange
 from ..diff.limits import Ruling
 from ..support import formatting
+from . import leak_words
 from .document.blocks import Basis
 
 Format = Callable[[float | None], str]
@@ -100,13 +102,34 @@ def _moved(change: Change) -> str:
     return f"{'rose' if relative > 0 else 'fell'} by {formatting.percent(abs(relative))}"
 
 
+def leak(change: LeakChange) -> str:
+    place, sentence = leak_words.place(change.leak), change.leak.sentence
+    return {
+        "new": f"New leak: {sentence}",
+        "found": f"Leak, which the first run did not rule out: {sentence}",
+        "remains": f"Still leaking: {sentence}",
+        "unknown": f"The first run's leak {place} may still be there: the second run does not rule it out.",
+        "mended": f"Mended: the leak {place} is gone.",
+    }[change.status]
+
+
+def _leak_checks(diff: Diff) -> list[str]:
+    if all(check and check.found == () for check in diff.leak_checks):
+        return ["Both runs were checked for leaks, and have none."]
+    if not diff.leaks and diff.padding_share.before == diff.padding_share.after == 0:
+        return []
+    first, second = map(leak_words.gaps, diff.leak_checks)
+    runs = {"Both runs": first} if first == second else {"The first run": first, "The second run": second}
+    return [f"{run}: {gaps[0].lower()}{gaps[1:]}" for run, gaps in runs.items() if gaps]
+
+
 def caveats(diff: Diff) -> list[str]:
     """What qualifies the figures."""
     doubts = (("FLOPs may not compare", diff.flops_doubt), ("Times do not compare", diff.time_doubt))
     lines = [f"{start}: {doubt}." for start, doubt in doubts if doubt]
     if not diff.time_doubt and diff.seconds.status == "unjudged":
         lines.append("The noise in the times is unknown: it takes at least two timed steps in each run.")
-    return [*lines, *diff.notes]
+    return [*lines, *diff.notes, *_leak_checks(diff)]
 
 
 def ruling(each: Ruling) -> str:

@@ -5,7 +5,7 @@ from ..advice.verdict import Verdict
 from ..support import formatting
 from .document.blocks import Bar, Block, Code, Color, Column, Details, Field, Table, Text
 
-_ORDER = "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or does harm. "
+_ORDER = "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or may do harm. "
 _CAPTION = (
     "A gain is the cell's time now over its time afterwards. "
     "The FLOP ceiling is the same ratio for FLOPs; time can fall by less than that, or by more."
@@ -13,10 +13,8 @@ _CAPTION = (
 
 
 def blocks(verdict: Verdict) -> list[Block]:
-    """Everything but the sentence."""
-    found: list[Block] = [Text(verdict.warning, "warning")] if verdict.warning else []
-    if len(verdict.options) > 1:
-        found.append(table(verdict))
+    """Everything but the sentence and the warning."""
+    found: list[Block] = [table(verdict)] if len(verdict.options) > 1 else []
     found += [
         Details(f"How to: {option.title[0].lower()}{option.title[1:]}", [Code(option.code)], option is verdict.advised)
         for option in verdict.options

@@ -1,29 +1,36 @@
 """A profile as plain text, for terminals and logs. It lays out the figures and tables that the panel shows."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 
+from ..advice.consequences import leaks_in
 from ..advice.verdict import Verdict, verdict
+from ..results.leak import Leak
 from ..results.result import Result
 from ..support import formatting
 from ..support.formatting import shortened
+from . import leak_words
 from .document.blocks import Field, Figure, Findings, Table
-from .panel import comparison, findings, layer_tables, padding, parts, ranks, timing
+from .panel import comparison, findings, layer_tables, leaks, padding, parts, ranks, timing
 
 WIDTH = 100
 _MAX_LAYERS = 25
 _MAX_NAME = 40
+_ROW_WIDTH = 60
+_HEIGHTS = "_▁▂▃▄▅▆▇█"
 
 
 def summary(result: Result) -> str:
-    """The verdict and the headline figures, then the evidence. No line holds a control character."""
+    """Leaks, the verdict and the headline figures, then the evidence. No line holds a control character."""
     advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
     paragraphs = [
+        *(paragraph for leak in leaks_in(result) for paragraph in _leak(leak)),
         _wrapped(advice.sentence),
         _figures(findings.figures(result)),
         "\n".join(
             _wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
-            for alert in findings.alerts(result, advice.warning)
+            for alert in findings.alerts(result)
         ),
     ]
     if result.layers:
@@ -43,8 +50,28 @@ def summary(result: Result) -> str:
 
 def headline(title: str, found: Findings) -> str:
     """A title, and under it a profile's verdict and headline figures."""
-    body = "\n".join(filter(None, [_wrapped(found.verdict), _figures(found.figures)]))
+    body = "\n".join(filter(None, [_wrapped(found.warning), _wrapped(found.verdict), _figures(found.figures)]))
     return f"{_wrapped(title)}\n{textwrap.indent(body, '  ')}"
+
+
+def _leak(leak: Leak) -> list[str]:
+    return [_wrapped(leak_words.sentence(leak)), _row(leak), textwrap.indent(_lines(leak.code), "    ")]
+
+
+def _row(leak: Leak) -> str:
+    """The panel's picture in one line. A pooled result and a loss have nothing to add to their sentence."""
+    row = leak.row
+    if row is None or not row.changes:
+        return ""
+    scale = min(1, _ROW_WIDTH / row.width)
+    changes = [change for _, _, change in leaks.binned(leak, row, math.ceil(scale * row.length))]
+    top = max(filter(math.isfinite, changes), default=0) or 1
+    real = "".join(_HEIGHTS[math.ceil(min(change / top, 1) * (len(_HEIGHTS) - 1))] for change in changes)
+    padded = "·" * math.ceil(scale * (row.width - row.length))
+    key = f"_ unchanged, █ {formatting.percent(top) if math.isfinite(min(changes)) else 'not finite'}, · padding"
+    return f"    {padded + real if row.side == 'left' else real + padded}  ({key})\n" + textwrap.fill(
+        formatting.printable(leaks.caption(leak, row)), WIDTH, initial_indent="    ", subsequent_indent="    "
+    )
 
 
 def _figures(figures: Sequence[Figure]) -> str:
@@ -71,7 +98,7 @@ def _comparison(result: Result) -> list[str]:
     measured = result.comparison
     if measured is None or not measured.seconds:
         return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(result)}")]
-    sentences = [measured.verdict, *comparison.qualifications(measured)]
+    sentences = [measured.verdict, *comparison.qualifications(result, measured)]
     return [_wrapped(" ".join(sentences)), _table(comparison.table(measured))]
 
 

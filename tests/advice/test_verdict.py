@@ -13,8 +13,11 @@ from jupyter_rnnprof.results.decoding import Decoding
 from jupyter_rnnprof.results.phase import Phase
 from jupyter_rnnprof.results.timing import Timing
 from tests.predict.made_up import HEAD, RNN, Clock, shuffled, tagger
+from tests.results.leaks import CLEAN, LOSS, POOLED, REVERSE, UNCHECKED, leaking, with_effect
 
 TWO = [[10, 90], [11, 91]]  # 362 steps as they are, and 204 sorted; 202 are real.
+SAME_DENSE, SAME_PACKED = with_effect(CLEAN, "dense", 0.0), with_effect(CLEAN, "packed", 0.0)
+MENDED = with_effect(leaking(REVERSE), "packed", 0.4, mends=True)
 
 
 def compared(written, outputs=0.0, error=0.02, **seconds):
@@ -69,20 +72,66 @@ def test_two_changes_are_advised_together_when_that_beats_each():
     assert "bucket+unpack" not in options(found)
 
 
-@pytest.mark.parametrize(("outputs", "advised"), [(0.0, "unpack"), (0.3, "leave")])
-def test_dense_is_advised_only_where_it_keeps_the_outputs(outputs, advised):
-    found = verdict(tagger([[10, 90]], packed=True, comparison=compared("packed", outputs, packed=8, dense=2)))
-    assert found.advised.name == advised
-    assert ("Wrong results" in found.sentence) == bool(outputs)
+@pytest.mark.parametrize(
+    ("layers", "check", "advised", "cost"),
+    [
+        (0.3, SAME_DENSE, "unpack", "shown to stay the same"),
+        (0.0, with_effect(CLEAN, "dense", 2.85), "leave", "Wrong results"),
+        (0.0, CLEAN, "leave", "not shown"),
+        (0.0, None, "leave", "not shown"),
+    ],
+)
+def test_dense_is_judged_on_the_models_results_whatever_the_layers_outputs_do(layers, check, advised, cost):
+    comparison = compared("packed", layers, packed=8, dense=2)
+    found = verdict(tagger([[10, 90]], packed=True, comparison=comparison, leak_check=check))
+    assert (found.advised.name, options(found)["unpack"].harmful, found.warning) == (advised, advised == "leave", "")
+    assert cost in options(found)["unpack"].cost
 
 
-def test_a_dense_layer_that_reads_padding_is_a_matter_of_correctness():
-    found = verdict(tagger([[10, 90]], comparison=compared("dense", 0.3, packed=8, dense=2)))
-    assert "30%" in found.warning
+@pytest.mark.parametrize(
+    ("check", "harmful", "cost"),
+    [
+        (SAME_PACKED, False, "shown to stay the same"),
+        (MENDED, False, "tuning again"),
+        (with_effect(leaking(POOLED), "packed", 0.2), True, "by up to 20%, and the leak would stay"),
+        (UNCHECKED, True, "not shown"),
+    ],
+)
+def test_packing_is_harmless_only_if_it_keeps_the_results_or_mends_them(check, harmful, cost):
+    rates = {"packed": (0, 1e-5, 4e-4), "dense": (1e-4, 0, 0), "accelerated": (0, 2e-6, 1e-4)}
+    found = options(verdict(tagger(calibration=Clock("dense", rates), leak_check=check)))
+    assert ("bucket+accelerate" in found) != harmful
+    for name in {"pack", "accelerate", "bucket+accelerate"} & found.keys():
+        assert found[name].harmful == harmful
+        assert cost in found[name].cost
+
+
+def test_packing_is_advised_at_a_loss_if_it_mends_a_leak():
+    found = verdict(tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2), leak_check=MENDED))
     assert (found.advised.name, found.advised.gain) == ("pack", pytest.approx(10 / 16))
-    assert "final states" in verdict(tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2))).warning
-    assert not verdict(tagger([[10, 10]], comparison=compared("dense", packed=8, dense=2))).warning
-    assert not verdict(tagger(packed=True)).warning
+    assert found.warning == REVERSE.sentence
+    assert str(found).startswith(REVERSE.sentence)
+
+
+@pytest.mark.parametrize("leak", [POOLED, LOSS])
+def test_leave_it_is_never_said_over_a_leak(leak):
+    comparison = compared("dense", error=0.3, packed=5, dense=6)
+    found = verdict(tagger([[88, 90]], comparison=comparison, leak_check=leaking(leak)))
+    assert (found.advised, options(found)["leave"].harmful) == (None, True)
+    assert found.sentence.startswith("Mend the leak")
+
+
+@pytest.mark.parametrize(
+    ("check", "said"),
+    [(leaking(POOLED), "results would change"), (leaking(LOSS), "loss would change"), (UNCHECKED, "could not be")],
+)
+def test_regrouping_stays_on_offer_and_says_what_it_would_do_to_the_results(check, said):
+    found, clean = (options(verdict(tagger(width=200, calibration=Clock(), leak_check=one))) for one in (check, CLEAN))
+    for name in ("trim", "bucket", "sort", "token-budget"):
+        assert found[name].harmful == (name == "sort")
+        assert said in found[name].cost
+        assert "leak" not in clean[name].cost
+    assert clean["trim"].cost.startswith("Nothing:")
 
 
 def test_truncation_does_not_lead_by_being_fastest():
@@ -105,7 +154,8 @@ def test_a_wide_interval_on_time_does_not_hide_a_gain_between_similar_batches():
 
 
 def test_a_gain_inside_the_noise_is_leave_it():
-    assert verdict(tagger([[80, 90]], comparison=compared("dense", packed=5, dense=6))).advised.name == "pack"
+    clear = verdict(tagger([[80, 90]], comparison=compared("dense", packed=5, dense=6), leak_check=SAME_PACKED))
+    assert clear.advised.name == "pack"
     noisy = verdict(tagger([[85, 90]], comparison=compared("dense", error=0.3, packed=5, dense=6)))
     assert noisy.sentence.startswith("Leave it")
 
@@ -182,7 +232,8 @@ def test_every_gain_from_a_variant_agrees_with_the_comparison():
 @pytest.mark.parametrize(("dense", "advised"), [(1.6, "accelerate"), (0.5, "unpack")])
 def test_dense_displaces_acceleration_only_when_surely_faster(dense, advised):
     comparison = compared("packed", error=0.2, packed=9, dense=dense, accelerated=2)
-    assert verdict(tagger([[10, 90]], packed=True, comparison=comparison)).advised.name == advised
+    found = verdict(tagger([[10, 90]], packed=True, comparison=comparison, leak_check=SAME_DENSE))
+    assert found.advised.name == advised
 
 
 def test_regrouping_leaves_the_time_of_validation_as_it_is():

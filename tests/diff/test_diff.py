@@ -11,6 +11,7 @@ from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.results.layer import Layer
 from jupyter_rnnprof.views import diff as view
 from jupyter_rnnprof.views.document.blocks import Chart, Table
+from tests.results.leaks import CLEAN, LOSS, POOLED, REVERSE, UNCHECKED, leaking
 from tests.results.simulated import ENVIRONMENT, job, run
 
 BATCHES = [[10, 5], [40, 20], [6, 3], [80, 40]]  # A quarter of the steps are padding.
@@ -180,3 +181,32 @@ def test_bad_input_gives_status_2_and_one_line(tmp_path, capsys):
 
 def test_a_run_that_crashed_does_not_pass_a_limit(command):
     assert command(BASE, replace(BASE, stopped_by="RuntimeError"), "--max-flops", "2")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "statuses"),
+    [
+        (CLEAN, leaking(REVERSE, LOSS), ["new", "new"]),
+        (None, leaking(REVERSE), ["found"]),
+        (leaking(REVERSE, LOSS), leaking(replace(REVERSE, place="model.py:99")), ["remains", "mended"]),
+        (leaking(REVERSE), CLEAN, ["mended"]),
+        (leaking(REVERSE, LOSS), None, ["unknown", "unknown"]),
+        (leaking(REVERSE), UNCHECKED, ["unknown"]),
+        (leaking(REVERSE), replace(CLEAN, unchecked={"model": "a call raised"}), ["unknown"]),
+        (leaking(REVERSE), replace(CLEAN, checked=("other",)), ["unknown"]),
+        (leaking(LOSS), replace(CLEAN, loss_checked=False), ["unknown"]),
+        (leaking(REVERSE), leaking(POOLED), ["found", "unknown"]),
+    ],
+)
+def test_a_leak_is_new_or_mended_only_if_the_other_run_ruled_it_out(before, after, statuses):
+    changes = diff(replace(BASE, leak_check=before), replace(BASE, leak_check=after))
+    assert [change.status for change in changes.leaks] == statuses
+    assert ("Mended" in view.text(changes)) == ("mended" in statuses)
+    assert view.text(changes).startswith(view.document(changes).opening[0].text)
+
+
+def test_a_leak_follows_a_renamed_model():
+    leak = replace(REVERSE, model="faster", layer="faster.rnn")
+    check = replace(leaking(leak), checked=("faster",))
+    after = replace(BASE, layers=(replace(BASE.layers[0], name="faster.rnn"),), leak_check=check)
+    assert [change.status for change in diff(replace(BASE, leak_check=leaking(REVERSE)), after).leaks] == ["remains"]

@@ -15,6 +15,7 @@ from jupyter_rnnprof.support.errors import InputError
 from jupyter_rnnprof.views.document.blocks import Chart, Document, Findings, Table
 from jupyter_rnnprof.views.document.stored import to_json
 from jupyter_rnnprof.views.panel import ranks as view
+from tests.results.leaks import CLEAN, LOSS, REVERSE, UNCHECKED, leaking, with_effect
 from tests.results.simulated import MACS_PER_POSITION, SECONDS_PER_POSITION, forward_seconds, job, run
 
 UNEVEN = [[[10, 5], [4, 4], [6, 1]], [[2, 2], [9, 3], [6, 6]]]
@@ -192,3 +193,30 @@ def test_1024_ranks_merge_exactly_and_their_panel_stays_small(tmp_path):
     assert len(charts[0].figure["data"][0]["x"]) == 1024
     assert len(to_json(document)["sections"]) < 30_000
     assert len(view.text(merged).splitlines()) < 15
+
+
+def merged_check(*checks):
+    """With one check, the job's second rank is missing."""
+    return merge([replace(one, leak_check=check) for one, check in zip(job(UNEVEN), checks, strict=False)]).leak_check
+
+
+def test_a_leak_on_any_rank_is_the_jobs_once_at_its_largest():
+    larger = replace(REVERSE, difference=0.9)
+    assert merged_check(leaking(LOSS), leaking(REVERSE)).found == (REVERSE, LOSS)
+    assert merged_check(leaking(REVERSE), leaking(larger)).found == (larger,)
+    assert merged_check(None, leaking(REVERSE)).found == (REVERSE,)
+
+
+def test_a_job_is_clean_only_if_every_rank_is():
+    assert (merged_check(CLEAN, CLEAN).found, merged_check(None, None)) == ((), None)
+    for checks in ([CLEAN, UNCHECKED], [CLEAN, None], [CLEAN]):
+        check = merged_check(*checks)
+        assert (check.found, check.loss_checked) == (None, False)
+        assert "rank 1" in check.unchecked["model"]
+
+
+def test_a_variant_is_as_harmful_as_on_the_worst_rank():
+    same, mends, breaks = (with_effect(CLEAN, "packed", *effect) for effect in [(0.0,), (0.5, True), (0.1,)])
+    assert merged_check(same, mends).effect == mends.effect
+    assert merged_check(mends, breaks).effect == replace(mends.effect, mends=False)
+    assert merged_check(same, CLEAN).effect is None

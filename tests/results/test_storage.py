@@ -17,6 +17,7 @@ from jupyter_rnnprof.results.layer import Scaling
 from jupyter_rnnprof.results.notes import Note, NoteKind
 from jupyter_rnnprof.support.errors import InputError
 from jupyter_rnnprof.views.text import summary
+from tests.results.leaks import LOSS, REVERSE, leaking, with_effect
 from tests.results.simulated import job
 
 FORMULA = Formula(((Fraction(7, 2), Term(1, (Factor("T", 0, -1, 2),))), (Fraction(-3), Term(0))))
@@ -24,6 +25,7 @@ RECORD = dataclasses.replace(
     merge(job([[[5, 3], [9, 2]], [[4, 4], [1, 2]]])),
     scaling=(Scaling("model.rnn", FORMULA, Formula()),),
     uncounted={"aten.fft": 2},
+    leak_check=with_effect(leaking(REVERSE, LOSS), "packed", 0.4, mends=True),
     notes=(Note(NoteKind.TIMING, "</script> ünïcode \udc80"),),
     comparison=Comparison("Packing wins.", {"packed": 0.1, "dense": 0.3}, {"packed": (0.09, 0.11)}, 30),
     calibration=Calibration("dense", {"written": Fit({"call": 1e-3}, 0.2, Reach(1, 2, 3, 9, 18), ((1.0, 2.0, 3.0),))}),
@@ -120,6 +122,13 @@ def test_a_foreign_or_newer_file_is_named_with_the_cause(path, content, words):
         (("scaling", 0, "forward", "terms", 0, 1, "factors"), [{"size": "T"}] * 9, "more than 8"),
         (("scaling", 0, "forward", "terms", 0, 0), "1/0", "terms[0][0]"),
         (("comparison", "seconds", "packed"), 0, "comparison.seconds"),
+        (("leak_check", "leaks", 0, "difference"), -1.0, "leaks[0].difference"),
+        (("leak_check", "leaks", 0, "cause"), "gremlins", "leaks[0].cause"),
+        (("leak_check", "leaks", 0, "row", "width"), 3, "row.length"),
+        (("leak_check", "leaks", 0, "row", "changes"), [0.5], "row.changes"),
+        (("leak_check", "leaks", 1, "share"), 1.5, "leaks[1].share"),
+        (("leak_check", "tolerance"), "inf", "tolerance"),
+        (("leak_check", "effect", "difference"), -1.0, "effect.difference"),
         (("ranks", "world_size"), 10**9, "world_size"),
         (("ranks", "members", 1, "rank"), 0, "twice"),
     ],

@@ -69,6 +69,7 @@ class Findings:
 
     verdict: str
     figures: Sequence[Figure] = ()
+    warning: str = ""  # A summary, which has no room for the document's opening, puts this above the verdict.
 
 
 @dataclass(frozen=True)
@@ -243,7 +244,7 @@ class Document:
     """One profile as shown. Its blocks are those for the controls' starting values.
 
     ``environment`` maps labels to text: ``{"Hardware": ..., "PyTorch": ..., "Threads": "4"}``. ``grid`` is filled by
-    ``grid.store``; without it the controls need a kernel.
+    ``grid.store``; without it the controls need a kernel. ``opening`` stands above the verdict, and holds no controls.
     """
 
     title: str
@@ -251,10 +252,11 @@ class Document:
     sections: Sequence[Section] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     grid: str = ""
+    opening: Sequence[Block] = ()
 
     def blocks(self) -> Iterator[Block]:
         """Every block, nested ones included."""
-        pending = [block for section in self.sections for block in section.blocks][::-1]
+        pending = [*self.opening, *(block for section in self.sections for block in section.blocks)][::-1]
         while pending:
             block = pending.pop()
             yield block

@@ -26,13 +26,10 @@ def page(document: Document) -> str:
 
 def summary(document: Document) -> str:
     """The findings, and the first section without its charts, in HTML that needs no script or style sheet."""
-    blocks = [
-        (type(block).__name__.lower(), block)
-        for section in document.sections[:1]
-        for block in _unfolded(section.blocks)
-        if isinstance(block, Tiles | Table | Code) or (isinstance(block, Text) and block.text)
-    ]
-    html = TEMPLATES.get_template("summary.html").render(document=document, blocks=blocks, max_rows=SUMMARY_ROWS)
+    first = document.sections[0].blocks if document.sections else ()
+    html = TEMPLATES.get_template("summary.html").render(
+        document=document, opening=_static(document.opening), blocks=_static(first), max_rows=SUMMARY_ROWS
+    )
     # Notebooks store each line as a string of its own, and typeset whatever lies between dollar signs.
     return _encodable(re.sub(r">\s*\n\s*<", "><", html).replace("$", "<span>$</span>"))
 
@@ -96,6 +93,15 @@ def _environments(headings: Sequence[Heading]) -> dict[tuple[tuple[str, str], ..
         if heading.environment:
             found.setdefault(heading.environment, []).append(number)
     return found
+
+
+def _static(blocks: Sequence[Block]) -> list[tuple[str, Block]]:
+    """Those that need no script, each with the name of its type."""
+    return [
+        (type(block).__name__.lower(), block)
+        for block in _unfolded(blocks)
+        if isinstance(block, Tiles | Table | Code) or (isinstance(block, Text) and block.text)
+    ]
 
 
 def _unfolded(blocks: Sequence[Block]) -> Iterator[Block]:

@@ -27,6 +27,7 @@ def to_json(document: Document) -> dict[str, Any]:
         "environment": [[plain(label), plain(str(text))] for label, text in document.environment.items()],
         "sections": pack(plain(document.sections)),
         "grid": document.grid,
+        **({"opening": pack(plain(document.opening))} if document.opening else {}),
     }
 
 
@@ -52,7 +53,7 @@ def read_heading(stored: Any) -> Heading:
         ]
         return Heading(
             _text(stored["title"]),
-            Findings(_text(stored["findings"].get("verdict")), figures),
+            Findings(_text(stored["findings"].get("verdict")), figures, _text(stored["findings"].get("warning"))),
             tuple((_text(label), _text(text)) for label, text in stored["environment"]),
         )
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -1,5 +1,7 @@
 """Packed against dense: a headline figure, a chart and a table."""
 
+import math
+
 from ...results.comparison import Comparison
 from ...results.result import Result
 from ...results.variant import STOCK_VARIANTS, Variant
@@ -70,7 +72,7 @@ def chart(result: Result) -> Block:
         ],
         "showlegend": False,
     }
-    caption = " ".join([comparison.verdict, *qualifications(comparison)])
+    caption = " ".join([comparison.verdict, *qualifications(result, comparison)])
     return Chart(TITLE, {"data": [bars], "layout": layout}, caption, _basis(comparison, *variants), height=170)
 
 
@@ -79,15 +81,24 @@ def sentence(result: Result) -> str:
     return _NOT_MEASURED if result.comparison is None else result.comparison.verdict
 
 
-def qualifications(comparison: Comparison) -> list[str]:
+def qualifications(result: Result, comparison: Comparison) -> list[str]:
     """Sentences that belong beside the times: how far the results differ, and the measurement's own notes."""
-    sentences = []
+    return [*_difference(result, comparison), *comparison.notes]
+
+
+def _difference(result: Result, comparison: Comparison) -> list[str]:
+    """The whole model's, if it is known. A model may ignore what differs in a layer, or read what was not compared."""
+    if effect := result.leak_check and result.leak_check.effect:
+        if not effect.difference:
+            return ["The whole model's results are the same either way."]
+        size = f" by up to {formatting.percent(effect.difference)}" if math.isfinite(effect.difference) else ""
+        return [
+            f"The whole model's results differ{size}" + (f": {effect.variant} has no leak." if effect.mends else ".")
+        ]
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
     if differing := [f"{formatting.percent(size)} in the {name}" for name, size in parts.items() if size]:
-        sentences.append(f"The difference is up to {' and '.join(differing)}.")
-    elif None not in parts.values():
-        sentences.append("Both give the same results.")
-    return [*sentences, *comparison.notes]
+        return [f"The layers differ by up to {' and '.join(differing)}. The whole model was not compared."]
+    return [] if None in parts.values() else ["The layers agree on real steps. The whole model was not compared."]
 
 
 def table(comparison: Comparison) -> Table:

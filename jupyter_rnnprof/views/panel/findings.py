@@ -6,7 +6,7 @@ from ...results.result import Result
 from ...results.timing import NO_CLOCK
 from ...support import formatting
 from ..document.blocks import Figure, Text
-from . import comparison, parts
+from . import comparison, leaks, parts
 
 NO_MODEL = "No PyTorch model ran here, so there is nothing to count."
 _NO_MODEL_HINT = (
@@ -24,6 +24,7 @@ def figures(result: Result) -> list[Figure]:
         _work(result, "Forward", result.forward, steps),
         _backward(result),
         _waste(result),
+        leaks.headline(result),
         parts.headline(result),
         comparison.headline(result),
         _time(result),
@@ -91,8 +92,8 @@ def _time(result: Result) -> Figure:
     return Figure("Time", formatting.seconds(timing.wall), "measured", detail)
 
 
-def alerts(result: Result, warning: str = "") -> list[Text]:
-    """What the reader must know before trusting the figures, the gravest first. ``warning`` is the verdict's."""
+def alerts(result: Result) -> list[Text]:
+    """What the reader must know before trusting the figures, the gravest first."""
     warnings = []
     if result.failure:
         failure = result.failure.rstrip(".")
@@ -101,9 +102,7 @@ def alerts(result: Result, warning: str = "") -> list[Text]:
         warnings.append(f"{result.stopped_by} stopped the code early. The figures cover what ran before it.")
     if result.uncounted:
         warnings.append(_uncounted(result))
-    if warning:
-        warnings.append(warning)
-    notes = [note.text for note in result.notes]
+    notes = [*filter(None, [leaks.gaps(result)]), *(note.text for note in result.notes)]
     if not (result.layers or result.stopped_by or _has_reason(result)):
         notes.append(_NO_MODEL_HINT)
     return [*(Text(text, "warning") for text in warnings), *(Text(text, "note") for text in notes)]

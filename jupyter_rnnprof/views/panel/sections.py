@@ -12,7 +12,7 @@ from .. import option_table as verdict_view
 from ..document.blocks import Block, Document, Explorer, Findings, Row, Section, Text
 from ..document.grid import store
 from ..what_if.explorer import Measure, explore
-from . import comparison, findings, layer_chart, layer_tables, padding, parts, ranks, timing
+from . import comparison, findings, layer_chart, layer_tables, leaks, padding, parts, ranks, timing
 
 _GRID_SECONDS = 0.5
 
@@ -21,15 +21,15 @@ def build(result: Result, measure: Measure | None = None) -> tuple[Document, Exp
     """The document, with slider positions stored for use without a kernel, and what answers the sliders with one."""
     advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
     exploration = explore(result, measure) if result.layers else None
-    sections = [Section("Overview", [*findings.alerts(result, advice.warning), *_overview(result)])]
+    sections = [Section("Overview", [*findings.alerts(result), *_overview(result)])]
     if exploration is not None:
         if options := verdict_view.blocks(advice):
             sections.append(Section("Options", options))
         sections += [exploration.section, Section("Details", _details(result))]
     if result.ranks is not None:
         sections.append(ranks.section(result))
-    headline = Findings(advice.sentence, findings.figures(result))
-    document = Document(_title(result), headline, sections, findings.environment(result))
+    headline = Findings(advice.sentence, findings.figures(result), leaks.warning(result))
+    document = Document(_title(result), headline, sections, findings.environment(result), opening=leaks.opening(result))
     if exploration is None:
         return document, None
     return store(document, exploration.explorer, exploration.sweeps, max_seconds=_GRID_SECONDS), exploration.explorer
@@ -41,7 +41,8 @@ def build_what_if(result: Result, measure: Measure | None = None, lengths: Any =
     found, advice = explore(result, measure, given), verdict(result, given)
     title = f"What if: {formatting.printable(given.name)}" if given and given.name else "What if"
     sections = [found.section, Section("Options", verdict_view.blocks(advice))]
-    whole = Document(title, Findings(advice.sentence), sections, findings.environment(result))
+    headline = Findings(advice.sentence, warning=leaks.warning(result))
+    whole = Document(title, headline, sections, findings.environment(result), opening=leaks.opening(result))
     return store(whole, found.explorer, found.sweeps, max_seconds=_GRID_SECONDS), found.explorer
 
 
@@ -69,6 +70,7 @@ def _details(result: Result) -> list[Block]:
         comparison.table(measured) if measured and measured.seconds else None,
         _row([padding.spread(result), timing.steps(result)]),
         _row([padding.evidence_table(result) if result.evidence else None, layer_tables.memory(result)]),
+        leaks.details(result),
     ]
     return [block for block in blocks if block is not None]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+from ...advice import consequences
 from ...advice.verdict import judge, planned
 from ...lengths.batching import POLICIES, Epoch
 from ...lengths.distribution import Lengths
@@ -138,6 +139,8 @@ class WhatIfExplorer:
             notes.append(why_no_time(result, setting.variant))
         elif time.extrapolated:
             notes.append("The time is extrapolated: these batches are unlike those that were timed.")
+        if self._written and setting.variant and setting.variant.skips_padding != self._written.skips_padding:
+            notes.append(consequences.of_variant(result, self._written, setting.variant).sentence)
         if self._observed is None:
             notes.append("The cell revealed no lengths, so the controls do not start from it.")
         measured = self._measured.get((lengths, setting))

@@ -82,6 +82,8 @@ export interface Section {
 
 export interface Profile {
   title: string;
+  /** What stands above the verdict. */
+  opening: Block[];
   verdict: string;
   figures: Figure[];
   environment: [string, string][];

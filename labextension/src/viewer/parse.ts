@@ -13,6 +13,7 @@ export function parseProfile(stored: unknown): Profile {
   const findings = record(data.findings);
   return {
     title: text(data.title),
+    opening: data.opening ? parseBlocks(unpack(text(data.opening))) : [],
     verdict: text(findings.verdict),
     figures: list(findings.figures).map(parseFigure),
     environment: list(data.environment).map((pair) => [text(list(pair)[0]), text(list(pair)[1])]),

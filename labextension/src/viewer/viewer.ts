@@ -61,6 +61,7 @@ class Viewer implements Mounted {
   private readonly badge = element("span", "rp-badge");
   private readonly status = attributes(element("p", "rp-status"), { role: "status" });
   private readonly context: Context;
+  private readonly opening: Slot;
   private readonly pages: Page[];
   private opened: HTMLDetailsElement[] = [];
 
@@ -68,6 +69,8 @@ class Viewer implements Mounted {
     const controls = controlsOf(profile.sections.flatMap((section) => section.blocks));
     const explorer = new Explorer(controls, profile.grid, () => this.refresh());
     this.context = { plotly, explorer, charts: new Set(), replacements: new Map() };
+    this.opening = new Slot(this.context);
+    this.opening.show({ id: "", type: "stack", blocks: profile.opening });
     this.pages = profile.sections.map(({ title, blocks }) => this.makePage(title, blocks));
     const tabs = attributes(element("div", "rp-tabs", ...this.pages.map(({ tab }) => tab)), { role: "tablist" });
     tabs.hidden = this.pages.length < 2;
@@ -76,6 +79,7 @@ class Viewer implements Mounted {
       "section",
       "rnnprof",
       element("div", "rp-header", element("span", "rp-title", profile.title), this.badge),
+      profile.opening.length > 0 && element("div", "rp-opening", this.opening.node),
       element("p", "rp-verdict", profile.verdict),
       profile.figures.length > 0 && tiles(profile.figures),
       tabs,
@@ -110,6 +114,7 @@ class Viewer implements Mounted {
 
   dispose(): void {
     this.closing.abort();
+    this.opening.dispose();
     for (const { slot } of this.pages) slot.dispose();
     this.node.remove();
   }

@@ -10,6 +10,7 @@ from jupyter_rnnprof.views.document.blocks import Chart, Text
 from jupyter_rnnprof.views.document.stored import to_json
 from jupyter_rnnprof.views.panel import comparison, findings, layer_chart, layer_tables, padding, timing
 from jupyter_rnnprof.views.panel.sections import build
+from tests.results.leaks import CLEAN
 from tests.views.handmade import COMPARISON, EMPTY, blind, huge, layer, tagger
 
 
@@ -31,6 +32,7 @@ def test_each_headline_figure_says_how_it_was_obtained():
         "Forward": ("8.00 kFLOP", "counted"),
         "Backward": ("12.0 kFLOP", "counted"),
         "Padding waste": ("12%", "counted"),
+        "Leaks": ("unknown", "unknown"),
         "Packing the RNN": ("4.0× slower", "measured"),
         "Time": ("10.0 s", "measured"),
     }
@@ -61,6 +63,7 @@ def test_what_qualifies_the_figures_comes_before_them():
         uncounted={"aten.fft": 3},
         failure="KeyError: 7",
         stopped_by="OSError",
+        leak_check=CLEAN,
         notes=(Note(NoteKind.TIMING, "Ran eagerly."),),
     )
     document, _ = build(result)
@@ -170,7 +173,7 @@ def test_layers_that_the_chart_leaves_out_are_accounted_for():
 
 def test_a_huge_run_lists_every_layer_and_keeps_its_charts_small():
     document, _ = build(huge())
-    chart = document.sections[0].blocks[0].blocks[0]
+    chart = next(block for block in document.blocks() if isinstance(block, Chart))
     assert len(document.sections[0].blocks[-1].rows) == 500
     assert chart.figure["layout"]["yaxis"]["ticktext"] == ["model.blocks.*.linear ×500"]
     assert traces(chart) == {"Useful": [500 * 501 / 2000], "Padding": [500 * 501 / 2000]}

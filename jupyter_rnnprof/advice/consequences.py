@@ -1,0 +1,65 @@
+"""What an option does to the whole model's results. Only the leak check can tell, and a layer's own outputs cannot."""
+
+import math
+from dataclasses import dataclass
+
+from ..results.leak import Leak, VariantEffect
+from ..results.result import Result
+from ..results.variant import Variant
+from ..support.formatting import percent
+
+
+@dataclass(frozen=True)
+class Consequence:
+    sentence: str
+    harmful: bool = False
+    mends: bool = False
+
+
+def leaks_in(result: Result) -> tuple[Leak, ...]:
+    """Those that were found. That there are none does not make a run clean."""
+    return result.leak_check.leaks if result.leak_check else ()
+
+
+def of_variant(result: Result, written: Variant, wanted: Variant) -> Consequence:
+    """Of taking the recurrent layers from one variant to another."""
+    if written.skips_padding == wanted.skips_padding:
+        return Consequence("Nothing: outputs and gradients stay the same, to rounding.")
+    effect = _effect(result, wanted)
+    if effect is None:
+        change = "stop reading" if wanted.skips_padding else "read"
+        return Consequence(
+            f"The layers would {change} padding, and the model's results were not shown to stay the same.", harmful=True
+        )
+    size = f" by up to {percent(effect.difference)}" if math.isfinite(effect.difference) else ""
+    if effect.mends:
+        return Consequence(
+            f"This mends the leak, so the model's results change{size}. Trained weights may need tuning again.",
+            mends=True,
+        )
+    if not effect.difference:
+        return Consequence("The model's results were shown to stay the same.")
+    if wanted.skips_padding:
+        stays = ", and the leak would stay" if any(leak.kind == "output" for leak in leaks_in(result)) else ""
+        return Consequence(f"The model's results would change{size}{stays}.", harmful=True)
+    return Consequence(f"Wrong results: the model would read padding, and its results change{size}.", harmful=True)
+
+
+def _effect(result: Result, wanted: Variant) -> VariantEffect | None:
+    """The check's finding for this variant, or for the stock one that gives the same results."""
+    effect = result.leak_check.effect if result.leak_check else None
+    return effect if effect and effect.variant.skips_padding == wanted.skips_padding else None
+
+
+def of_other_padding(result: Result, *, mended: bool = False) -> str:
+    """Of giving rows another amount of padding; empty if it was shown not to matter.
+
+    ``mended`` is for a change that comes together with the fix for the leak into the outputs.
+    """
+    check, kinds = result.leak_check, {leak.kind for leak in leaks_in(result)}
+    if "output" in kinds and not mended:
+        return "The model's results would change, since padding leaks into them."
+    sentences = ["The loss would change, since padding leaks into it."] if "loss" in kinds else []
+    if check is None or check.unchecked or not check.checked:
+        sentences.append("The results may change, since the model could not be checked for leaks.")
+    return " ".join(sentences)
