@@ -16,7 +16,7 @@ from .hooks.graph import Mark
 from .hooks.handling import RECURRENT, Handling
 from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
-from .hooks.state import Args, ModuleCall
+from .hooks.state import Args, Kwargs, ModuleCall
 from .ledger.timeline import BACKWARD, MOST_SPANS
 from .ledger.window import StepWindow
 from .model_calls import ModelCalls
@@ -142,8 +142,8 @@ class Bookkeeper(Observer):
         sentence = f"The {whose}rule for {name} failed, so its calls are not counted: {problem}"
         self._window.ledger.notes.add(kind, sentence, about=name)
 
-    def follow(self, func: Any, args: Args, output: Any) -> None:
-        self._models.follow(func, args, output)
+    def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
+        self._models.follow(func, args, kwargs, output)
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
         self._models.padding_changed(operator, inputs, output)

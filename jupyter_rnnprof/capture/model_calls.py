@@ -13,11 +13,14 @@ from .generation.finder import LoopFinder
 from .generation.past_calls import CallInputs
 from .hooks.call_log import CallLog
 from .hooks.installation import Hooks
-from .hooks.state import Args, ModuleCall
+from .hooks.state import Args, Kwargs, ModuleCall
 from .ledger.batches import BatchTracker
 from .ledger.timeline import PROFILER
 from .ledger.used_outputs import OutputUses
 from .ledger.window import StepWindow
+from .loss_follower import LossFollower
+from .naming.layers import LayerId
+from .padding.claims import PaddingEvidence
 from .padding.lineage import FRESH
 from .padding.model_call import ModelCall
 from .padding.packing import padded_batch
@@ -30,13 +33,14 @@ class ModelCalls:
         self._state, self._stack, self._window, self._batches = hooks.state, hooks.stack, window, batches
         self._loops = LoopFinder(batches.lineage)
         self._call: ModelCall | None = None
-        self._uses = OutputUses()
+        self._uses, self._losses = OutputUses(), LossFollower(window)
+        self._in_loss = False  # The running module has no weights, and was given positions that are followed.
 
     def begin(self, call: ModuleCall) -> None:
         layer, window = call.layer, self._window
         cell = layer.cell and layer.leaf
         keywords = {} if cell else call.keywords()
-        self._state.following, self._call = False, None
+        self._state.following, self._call, self._in_loss = False, None, False
         self.used((*call.args, *keywords.values()))
         with torch_internals.unobserved():
             inputs = CallInputs.of(call.args, keywords)
@@ -61,11 +65,12 @@ class ModelCalls:
             try:
                 args, keywords = ((), {}) if window.is_warming_up else (call.args, keywords)  # It needs no lengths.
                 self._call = ModelCall.of(call.module, args, keywords)
+                self._in_loss = self._losses.enters(call.module, self._call)
                 self._stack.call_log = CallLog(step=ledger.steps[-1])
                 self._loops.begin_call(ledger, layer, inputs, self._stack.call_log)
             finally:
                 ledger.timeline.end(PROFILER)
-        self._state.following = self._call.follows_arguments
+        self._state.following = self._in_loss or self._call.follows_arguments
 
     def end(self, call: ModuleCall, output: Any) -> None:
         whole, self._call, call_log, lineage = self._call, None, self._stack.call_log, self._batches.lineage
@@ -79,15 +84,21 @@ class ModelCalls:
                 with torch_internals.unobserved():
                     evidence = self._batches.read(call.layer, whole, call_log)
                     if not self._loops.file_inner(evidence, whole.has_cache):
-                        self._batches.file(call.layer, whole, call_log, evidence, output)
-                        if call_log.group is not None:
-                            self._uses.watch(call_log.group, list(tensors_in(output)))
+                        self._file(call.layer, whole, call_log, evidence, output)
             finally:
                 timeline.end(PROFILER)
         elif lineage and call.args and self._loops.loop is None:
             lineage.follow(None, call.args[:1], output)
         self._loops.end_call(output)
         self._state.following = bool(lineage)
+
+    def _file(self, layer: LayerId, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence, output: Any) -> None:
+        work, along_time, outputs = call_log.operations, bool(call_log.clues.shapes), list(tensors_in(output))
+        self._batches.file(layer, call, call_log, evidence, output)
+        if call_log.group is not None:
+            self._uses.watch(call_log.group, outputs)
+        if outputs and (along_time or len(outputs) > 1 or not self._losses.through_layer(call.tensors(), outputs[0])):
+            self._losses.begin(layer.name, call, work, evidence, outputs, self._batches.lineage.of(outputs[0]))
 
     def used(self, values: Any) -> None:
         """The cell has computed with these."""
@@ -98,6 +109,7 @@ class ModelCalls:
         """Before the ledger is."""
         self._loops.close()
         self._uses.waiting.clear()
+        self._losses.maps.clear()
 
     def enter_backward(self, reached: Iterable[CallLog], ends_pass: bool = True) -> None:
         """A backward pass has added to these."""
@@ -121,10 +133,16 @@ class ModelCalls:
         loop = self._loops.loop
         self._loops.loose_operator(operands)
         self._stack.call_log = loop.call_log if loop else self._batches.call_log_for(operands, operator=True)
-        self.follow(None, (operands,), output)
+        self._losses.through_layer(operands, output)
+        self.follow(None, (operands,), {}, output)
 
-    def follow(self, func: Any, args: Args, output: Any) -> None:
-        if not args or self._stack.backward_depth:
+    def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
+        if self._stack.backward_depth:
+            return
+        if self._losses.maps and (self._in_loss or not self._stack.calls):
+            self._losses.see(func, args, kwargs, output)
+        args = (*args, *(value for value in kwargs.values() if isinstance(value, Tensor))) if kwargs else args
+        if not args:
             return
         if not self._stack.calls:
             if self._uses.waiting and func not in FRESH:
@@ -135,7 +153,7 @@ class ModelCalls:
         elif self._call is not None:
             self._call.see(func, args, output)
             self._loops.see(func, args, output, self._stack.call_log)
-            self._state.following = self._call.follows_arguments or bool(self._loops.signs.pending)
+            self._state.following = self._in_loss or self._call.follows_arguments or bool(self._loops.signs.pending)
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:
         self.used(inputs)

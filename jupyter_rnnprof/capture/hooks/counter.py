@@ -105,9 +105,9 @@ class MacCounter:
     def repeats_unwatched(self) -> bool:
         return self.backward.repeats_unwatched()
 
-    def follow(self, func: Any, args: Args, output: Any) -> None:
+    def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         try:
-            self._observer.follow(func, args, output)
+            self._observer.follow(func, args, kwargs, output)
         except Exception as error:  # noqa: BLE001 (the guard's)
             self._state.guard.caught(error)
 

@@ -47,6 +47,7 @@ _SPECIAL = {
     functional.embedding: Handling.EMBEDDING,
     functional.multi_head_attention_forward: Handling.ATTENTION,
     packed_rnn: Handling.ACCELERATED,
+    **{getattr(torch.Tensor, name).__get__: Handling.LIGHT for name in ("T", "mT")},  # They give a new tensor.
     **dict.fromkeys(_BACKWARD, Handling.BACKWARD),
 }
 

@@ -51,7 +51,7 @@ class Listener(Protocol):
     def count_plain(self, plan: CallPlan, args: Args, kwargs: Kwargs | None, output: Any) -> None: ...
     def count_linear(self, args: Args, output: Tensor) -> None: ...
     def repeats_unwatched(self) -> bool: ...
-    def follow(self, func: Any, args: Args, output: Any) -> None: ...
+    def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None: ...
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None: ...
     def begin_function(self, name: str, inputs: Any) -> Callable[[Any], None]: ...
     def unseen(self, name: str) -> None: ...
@@ -82,7 +82,7 @@ class OperatorMode(torch_internals.DispatchMode):
             if plan.handling is Handling.LIGHT:
                 output = func(*args, **kwargs)
                 if state.following:
-                    listener.follow(func, args, output)
+                    listener.follow(func, args, kwargs, output)
             elif plan.handling is Handling.WATCHED and plan.rule is not None:
                 try:
                     push_dispatch(self)
@@ -122,7 +122,7 @@ class FunctionMode(TorchFunctionMode):
                 finally:
                     push_dispatch(operators)
                 if state.following or (func in _REDUCTIONS and _is_whole_count(args, output)):
-                    self.listener.follow(func, _with_keywords(args, kwargs), output)
+                    self.listener.follow(func, args, kwargs or {}, output)
                 return output
             if (
                 handling is _CLAIMED
@@ -150,7 +150,7 @@ class FunctionMode(TorchFunctionMode):
         if handling is Handling.LIGHT:
             output = func(*args, **kwargs) if state.inspect else self.unwatched(func, args, kwargs)
             if state.following or (func in _REDUCTIONS and _is_whole_count(args, output)):
-                listener.follow(func, _with_keywords(args, kwargs), output)
+                listener.follow(func, args, kwargs, output)
             if state.provenance is not None:
                 listener.trace(func, args, kwargs, output)
             return output
@@ -201,10 +201,6 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         finally:
             operators.muted -= 1
-
-
-def _with_keywords(args: Args, kwargs: Kwargs | None) -> Args:
-    return (*args, *(value for value in kwargs.values() if isinstance(value, Tensor))) if kwargs else args
 
 
 def _is_whole_count(args: Args, output: Any) -> bool:

@@ -66,7 +66,7 @@ class Observer:
     def rule_failed(self, name: str, problem: str, built_in: bool) -> None:
         """The rule for an operator or a class raised."""
 
-    def follow(self, func: Any, args: Args, output: Any) -> None:
+    def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         """A light call ended while ``following`` was set, or one that reduced flags or integers to one number."""
 
     def padding_changed(self, operator: Any, inputs: Args, output: Any) -> None:

@@ -19,6 +19,7 @@ from ..padding.model_call import ModelCall
 from .environment import cuda_peaks
 from .generations import Generation, Moment
 from .groups import CallGroup
+from .loss_log import LossLog
 from .recurrent_log import RecurrentLog
 from .sampling import SampleKeeper
 from .steps import StepLog
@@ -56,6 +57,7 @@ class Ledger:
         self.checks_drafts = False  # As speculative decoding does, so that turns do not count tokens.
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.notes, self.uncounted = NoteLog(), Counter[str]()
+        self.losses = LossLog()
         allowance = Allowance()
         self.recurrent, self._samples = RecurrentLog(allowance), SampleKeeper(names, allowance)
         self._stopped = False
@@ -166,7 +168,7 @@ class Ledger:
         twin.fills = {layer: dict(fills) for layer, fills in self.fills.items()}
         twin.notes, twin.uncounted = copy.deepcopy((self.notes, self.uncounted))
         twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}
-        twin.timeline = self.timeline.copy()
+        twin.timeline, twin.losses = self.timeline.copy(), self.losses.copy()
         twin.recurrent = self.recurrent.copy({log: twin._loose[key][1] for key, (_, log, _) in self._loose.items()})
         twin.stop_clock()
         return twin

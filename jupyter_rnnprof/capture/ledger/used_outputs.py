@@ -30,7 +30,7 @@ class OutputUses:
                 waiting[id(tensor)] = (alive, storage if storages.count(storage) == 1 else None, group, places)
 
     def see(self, tensors: Iterable[Tensor]) -> None:
-        """These are the arguments of a call. No mode sees a property such as ``.T``, so the storage counts too."""
+        """These are the arguments of a call. No mode sees a property such as ``.data``, so the storage counts too."""
         with torch_internals.functions_off():
             used = {id(tensor): torch_internals.storage_of(tensor) for tensor in tensors}
         for key, (_, storage, group, places) in list(self.waiting.items()):

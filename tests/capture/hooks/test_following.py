@@ -14,7 +14,7 @@ def followed(following):
     names = []
 
     class Follower(Observer):
-        def follow(self, func, args, output):
+        def follow(self, func, args, kwargs, output):
             names.append(func.__name__)
 
     hooks = Hooks(LayerNames(None, None))

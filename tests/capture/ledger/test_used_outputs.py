@@ -14,7 +14,7 @@ USES = {
     "a list": (lambda out, h, c: torch.cat([h, c]), {1, 2}),
     "a keyword": (lambda out, h, c: torch.add(h, other=c), {1, 2}),
     "a product": (lambda out, h, c: h @ torch.ones(HIDDEN, 2), {1}),
-    "a property": (lambda out, h, c: c.mT + 1, {2}),
+    "a property": (lambda out, h, c: c.data + 1, {2}),
     "a module": (lambda out, h, c: nn.Identity()(input=h), {1}),
     "a backward": (lambda out, h, c: h.backward(torch.ones(h.shape)), {1}),
 }
