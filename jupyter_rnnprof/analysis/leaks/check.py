@@ -13,7 +13,7 @@ from ...results.leak import Leak, LeakCheck, VariantEffect
 from ...support.guards import UserCodeError
 from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
-from .loss import loss_leaks
+from .loss import loss_leaks, pooling_leaks
 from .reruns import TracedReruns
 from .rows import CheckedRow, is_padded
 from .sample_check import SampleCheck, SampleFindings
@@ -41,7 +41,7 @@ def check_leaks(
         if progress is not None:
             progress((index + 1) / len(chosen))
     in_cell, leaks = loss_leaks(ledger), dict[object, Leak]()
-    for leak in [*(leak for _, found in findings for leak in found.leaks), *(in_cell or ())]:
+    for leak in [*(leak for _, found in findings for leak in found.leaks), *pooling_leaks(ledger), *(in_cell or ())]:
         leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
     done = [(model, found) for model, found in findings if found.leaks or not found.doubt]
     return LeakCheck(

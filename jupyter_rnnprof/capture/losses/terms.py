@@ -110,7 +110,8 @@ def _by_target(
     if tail is None or not tail.certain or not tail.shows_padding:
         return None
     table[:, span] = tail.padding()
-    return _Padding(table, tail.side or "right", int(table.sum()) > 2, tail.fill)
+    chance = float(len(np.unique(ids))) ** -int(table.sum())
+    return _Padding(table, tail.side or "right", chance < _UNLIKELY, tail.fill)
 
 
 def _beside(sequence: SequenceAxis, values: Any, seen: Booleans) -> _Padding | None:
