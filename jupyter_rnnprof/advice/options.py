@@ -182,7 +182,7 @@ class OptionFinder:
             if recomputes or not costs:
                 costs.append(change.sentence)
             if recomputes and variant.skips_padding and snippets.is_left_padded(result):
-                costs.append("Padding must first move to the right.")
+                costs.append("Moving the padding to the right and back is not in the gain.")
             code.append(snippets.variant(result, self._written, variant))
             harmful |= change.harmful
         cost = " ".join(costs) or "Nothing: the model's results do not depend on the padding."

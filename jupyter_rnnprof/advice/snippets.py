@@ -13,6 +13,11 @@ _NEW_LOADER = "loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=co
 _EACH_EPOCH = "\nsampler.set_epoch(0)  # with the epoch's number, before each epoch"
 _IN_LOOP = "# In the loop, for batch-first x; likewise its masks and targets:\n"
 _IN_FORWARD = "# In forward, where rnn is the layer and x its padded input:\n"
+_TO_THE_RIGHT = """\
+rows = 0 if rnn.batch_first else 1
+pads = (x.size(1 - rows) - lengths).tolist()  # packing needs the padding on the right
+x = torch.stack([row.roll(-pad, 0) for row, pad in zip(x.unbind(rows), pads)], rows)"""
+_TO_THE_LEFT = "out = torch.stack([row.roll(pad, 0) for row, pad in zip(out.unbind(rows), pads)], rows)"
 
 PRELOAD = """\
 from torch.utils.data import DataLoader
@@ -85,11 +90,14 @@ def variant(result: Result, written: Variant, wanted: Variant) -> str:
             "last = out[rows, ends] if rnn.batch_first else out[ends, rows]  # in place of the final state"
         )
     pack = (
-        "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence\n\n"
-        f"{_IN_FORWARD}packed = pack_padded_sequence(x, lengths.cpu(), rnn.batch_first, enforce_sorted=False)\n"
+        "packed = pack_padded_sequence(x, lengths.cpu(), rnn.batch_first, enforce_sorted=False)\n"
         "out, state = rnn(packed)\n"
         "out, _ = pad_packed_sequence(out, rnn.batch_first, total_length=x.size(1 if rnn.batch_first else 0))"
     )
+    imports = "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence"
+    if is_left_padded(result):
+        imports, pack = f"import torch\n{imports}", f"{_TO_THE_RIGHT}\n{pack}\n{_TO_THE_LEFT}"
+    pack = f"{imports}\n\n{_IN_FORWARD}{pack}"
     if wanted is Variant.PACKED:
         return pack
     if wanted is Variant.ACCELERATED:

@@ -63,11 +63,12 @@ def _row(leak: Leak) -> str:
     row = leak.row
     if row is None or not row.changes:
         return ""
-    scale = min(1, _ROW_WIDTH / row.width)
+    drawn = leaks.drawn_padding(row)
+    scale = min(1, _ROW_WIDTH / (row.length + drawn))
     changes = [change for _, _, change in leaks.binned(leak, row, math.ceil(scale * row.length))]
     top = max(filter(math.isfinite, changes), default=0) or 1
     real = "".join(_HEIGHTS[math.ceil(min(change / top, 1) * (len(_HEIGHTS) - 1))] for change in changes)
-    padded = "·" * math.ceil(scale * (row.width - row.length))
+    padded = "·" * math.ceil(scale * drawn)
     key = f"_ unchanged, █ {formatting.percent(top) if math.isfinite(min(changes)) else 'not finite'}, · padding"
     return f"    {padded + real if row.side == 'left' else real + padded}  ({key})\n" + textwrap.fill(
         formatting.printable(leaks.caption(leak, row)), WIDTH, initial_indent="    ", subsequent_indent="    "

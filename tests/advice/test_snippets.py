@@ -63,6 +63,16 @@ def test_each_variant_gives_every_row_its_output_alone(result, name, batch_first
             torch.testing.assert_close(names["last"][index], final[0])
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_packing_rows_that_are_padded_on_the_left_gives_each_its_output_alone(batch_first):
+    rows = [torch.randn(length, 3) for length in (2, 5, 3)]
+    x = pad_sequence(rows, batch_first, padding_side="left")
+    result = replace(DENSE, batches=tuple(replace(batch, side="left") for batch in DENSE.batches))
+    _, names = run(result, "pack", batch_first, x=x, lengths=torch.tensor([2, 5, 3]))
+    for row, out in zip(rows, names["out"].unbind(0 if batch_first else 1), strict=True):
+        torch.testing.assert_close(out[-len(row) :], names["rnn"](row)[0])
+
+
 @pytest.mark.parametrize("name", ["accelerate", "bucket+accelerate"])
 def test_accelerating_changes_the_users_model(name):
     _, names = run(PACKED, name)

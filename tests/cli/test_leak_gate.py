@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 
 from jupyter_rnnprof.cli.leak_gate import LeakGate
-from tests.cli.processes import ENVIRONMENT
+from jupyter_rnnprof.cli.main import main
+from jupyter_rnnprof.results import storage
+from tests.cli.processes import ENVIRONMENT, execute
 from tests.results.leaks import CLEAN, LOSS, REVERSE, UNCHECKED, leaking
 from tests.views.handmade import EMPTY, tagger
 
@@ -32,6 +34,27 @@ def test_only_a_run_that_was_checked_and_is_clean_passes(result, status, said):
     (line,) = gate.rule(result)
     assert gate.status == status
     assert said in line
+
+
+LEAKING = """
+import sys, torch
+rnn, lengths = torch.nn.GRU(2, 3, batch_first=True, bidirectional=True), torch.tensor([6, 2, 4])
+for _ in range(3):
+    rnn(torch.randn(3, 6, 2) * (torch.arange(6) < lengths[:, None])[..., None])[0].sum().backward()
+print("ended")
+sys.exit(0)
+"""
+
+
+def test_a_leak_fails_a_script_that_ran_to_its_end_and_is_in_its_profile_and_its_recording(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(LEAKING)
+    flags = "--steps 2 --no-compare --lengths lengths -o run.json --record layers --fail-on-leak train.py"
+    done = execute(tmp_path, sys.executable, "-m", "jupyter_rnnprof", "run", *flags.split())
+    assert (done.returncode, done.stdout) == (3, "ended\n"), done.stderr
+    (leak,) = storage.read(tmp_path / "run.json").leak_check.leaks
+    assert done.stderr.endswith(f"FAIL  Leak: {leak.sentence}\n")
+    assert main(["inspect", str(tmp_path / "layers")]) == 0
+    assert leak.sentence in capsys.readouterr().out
 
 
 def test_under_torchrun_a_rank_that_fails_waits_for_the_others(tmp_path):

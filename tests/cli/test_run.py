@@ -45,7 +45,7 @@ if __name__ == "__main__":
             print(model(rows).tolist())
     os.chdir("/")
     print("last words", file=sys.stderr)
-    sys.exit(3)
+    sys.exit(7)
 """
 
 
@@ -55,9 +55,9 @@ def test_a_script_sees_and_does_what_it_would_under_python_with_no_jupyter_insta
     (tmp_path / "code" / "beside.py").write_text("ROWS = 4")
     words = ["code/train.py", "-o", "mine", "--", "--help", "--steps", "-m", "a b"]
     plain = execute(tmp_path, sys.executable, *words, input="typed")
-    profiled = execute(tmp_path, *BARE_PROFILER, "-o", "run.json", *words, input="typed")
+    profiled = execute(tmp_path, *BARE_PROFILER, "-o", "run.json", "--fail-on-leak", *words, input="typed")
     assert "at exit <class '__main__.Rows'>" in plain.stdout
-    assert (profiled.returncode, profiled.stdout) == (3, plain.stdout)
+    assert (profiled.returncode, profiled.stdout) == (7, plain.stdout)
     assert profiled.stderr.startswith(plain.stderr)
     assert "240 FLOP" in profiled.stderr
     assert "failed" not in profiled.stderr
@@ -165,7 +165,8 @@ def test_a_mistyped_flag_gets_one_line(capsys, words):
 def test_without_reruns_the_forward_runs_once_and_a_pipe_gets_one_profile(tmp_path):
     hook = "torch.nn.Linear.forward = lambda self, x, lengths: open('calls', 'a').write('x') and x @ self.weight.T"
     (tmp_path / "train.py").write_text(f"import torch\n{hook}\ntorch.nn.Linear(3, 5)(torch.ones(2, 4, 3), [4, 2])")
-    done = execute(tmp_path, *PROFILER, "--no-rerun", "-o", "/dev/stdout", "train.py")
+    done = execute(tmp_path, *PROFILER, "--no-rerun", "--fail-on-leak", "-o", "/dev/stdout", "train.py")
+    assert done.returncode == 4
     (tmp_path / "run.json").write_text(done.stdout)
     assert (storage.read(tmp_path / "run.json").forward.macs, (tmp_path / "calls").read_text()) == (120, "x")
 

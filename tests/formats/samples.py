@@ -54,6 +54,13 @@ class Tagger(nn.Module):
         return self.head(pad_packed_sequence(output)[0])
 
 
+class DenseTagger(Tagger):
+    """Its reverse direction reads the padding."""
+
+    def forward(self, x, lengths):
+        return self.head(self.rnn(x)[0])
+
+
 # The listings keep the name that a class had when it was first stored.
 FIRST_NAMES = {"Result": "Record"}
 
@@ -88,14 +95,14 @@ def _spelled(hint):
     return FIRST_NAMES.get(name, name)
 
 
-def profile(batches, recorder=None):
-    model = Tagger()
+def profile(batches, recorder=None, kind=Tagger):
+    model = kind()
     with rp.Profile(Session(recorder)) as run:
         for lengths in batches:
             model(torch.randn(max(lengths), len(lengths), 2), torch.tensor(lengths)).square().sum().backward()
     run.compare(budget=1.0)
     run._session.calibrate()
-    return run._result
+    return run._session.checked_result()
 
 
 def write_recording():
@@ -107,6 +114,7 @@ def write_recording():
 def write_profile():
     results = [profile(batches) for batches in BATCHES]
     storage.save(results[0], FOLDER / f"profile-v{storage.VERSION}.json")
+    storage.save(profile(BATCHES[0], kind=DenseTagger), FOLDER / f"leak-v{storage.VERSION}.json")
     (folder := FOLDER / f"ranks-v{storage.VERSION}").mkdir(exist_ok=True)
     for rank, result in enumerate(results):
         results[rank] = dataclasses.replace(result, ranks=Ranks(3, Origin(rank, "sample", "node", 1e9, 1e9 + 5)))

@@ -50,6 +50,19 @@ def test_a_profile_gives_its_figures_panel_and_what_if_with_no_model(version):
     assert build(run._result)[0].sections
 
 
+def test_a_profile_from_before_the_leak_check_is_not_called_clean():
+    assert rp.load(FOLDER / "profile-v1.json").leaks() is None
+
+
+@pytest.mark.parametrize("version", PROFILE_VERSIONS[1:])
+def test_a_saved_leak_is_shown_with_its_fix_and_a_clean_run_stays_clean(version):
+    run, clean = (rp.load(FOLDER / f"{name}-v{version}.json") for name in ("leak", "profile"))
+    (leak,) = run.leaks()
+    assert (leak.kind, leak.layer, leak.cause, clean.leaks()) == ("output", "model.rnn", "reverse_direction", ())
+    assert leak.code in [getattr(block, "code", None) for block in build(run._result)[0].blocks()]
+    assert repr(run.diff(clean)).startswith("Mended: the leak at model.rnn")
+
+
 @pytest.mark.parametrize(
     "name", [name.format(n) for n in PROFILE_VERSIONS for name in ("ranks-v{}", "merged-v{}.json")]
 )

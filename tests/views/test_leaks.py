@@ -52,6 +52,14 @@ def test_the_picture_has_each_real_position_and_the_padding_on_its_side(side, re
     assert strip in summary(tagger(leak_check=leaking(leak)))
 
 
+def test_a_short_row_in_a_wide_batch_is_still_drawn_large():
+    chart = leaks.picture(replace(REVERSE, row=replace(REVERSE.row, width=512, side="left")))
+    low, high = chart.figure["layout"]["xaxis"]["range"]
+    assert (chart.figure["data"][0]["x"], high) == ([508, 509, 510, 511], 511.5)
+    assert high - low < 40
+    assert "508 of padding" in chart.caption
+
+
 def test_a_pooled_result_has_one_change_and_a_loss_has_shares():
     (bar,) = leaks.picture(POOLED).figure["data"]
     assert (bar["x"], bar["width"], bar["y"]) == ([7.5], [4], [25])
@@ -99,7 +107,9 @@ def test_the_comparison_speaks_of_the_whole_model_where_that_is_known():
         return " ".join(comparison.qualifications(tagger(leak_check=check), COMPARISON))
 
     assert said(with_effect(CLEAN, "dense", 0.0)) == "The whole model's results are the same either way."
-    assert said(with_effect(CLEAN, "dense", 2.85)) == "The whole model's results differ by up to 285%."
+    assert (
+        said(with_effect(CLEAN, "dense", 2.85)) == "Running dense would change the whole model's results by up to 285%."
+    )
     assert "whole model was not compared" in said(CLEAN)
 
 

@@ -92,9 +92,8 @@ def _difference(result: Result, comparison: Comparison) -> list[str]:
         if not effect.difference:
             return ["The whole model's results are the same either way."]
         size = f" by up to {formatting.percent(effect.difference)}" if math.isfinite(effect.difference) else ""
-        return [
-            f"The whole model's results differ{size}" + (f": {effect.variant} has no leak." if effect.mends else ".")
-        ]
+        mends = ", and mend its leak" if effect.mends else ""
+        return [f"Running {effect.variant} would change the whole model's results{size}{mends}."]
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
     if differing := [f"{formatting.percent(size)} in the {name}" for name, size in parts.items() if size]:
         return [f"The layers differ by up to {' and '.join(differing)}. The whole model was not compared."]

@@ -16,6 +16,7 @@ from ..document.plots import axis, bars
 LABEL = "Leaks"
 _UNFOLDED = 2
 _MAX_BARS = 200
+_MOST_PADDING = 6  # Times the row's length. More would leave its bars too thin to read.
 
 
 def opening(result: Result) -> list[Block]:
@@ -91,11 +92,17 @@ def binned(leak: Leak, row: RowChange, most: int) -> list[tuple[int, int, float]
     return [(start + low, start + high, float(changes[low:high].max())) for low, high in pairwise(edges)]
 
 
+def drawn_padding(row: RowChange) -> int:
+    return min(row.width - row.length, _MOST_PADDING * row.length)
+
+
 def caption(leak: Leak, row: RowChange) -> str:
     given = (
-        f"A row of {formatting.plural(row.length, 'real step')}, "
+        f"A row of {formatting.plural(row.length, 'real position')}, "
         f"with {row.width - row.length:,} of padding on its {row.side}, against the same row alone."
     )
+    if drawn_padding(row) < row.width - row.length:
+        given += " Not all the padding is drawn."
     if not row.changes:
         return f"{given} The result is pooled, so the whole row has one change."
     where = f" These are the outputs of {leak.layer}, before they are pooled." if row.at_layer and leak.layer else ""
@@ -108,7 +115,7 @@ def _along_the_row(leak: Leak, row: RowChange) -> Chart:
     top = 100 * max((change for _, _, change in runs if math.isfinite(change)), default=0) or 100
     gap = 0.85 if row.changes and len(runs) <= 60 else 1
     real = bars(
-        "Real steps",
+        "Real positions",
         [Color.REAL if math.isfinite(change) else Color.UNKNOWN for _, _, change in runs],
         x=[(low + high - 1) / 2 for low, high, _ in runs],
         y=[min(100 * change, top) for _, _, change in runs],
@@ -116,10 +123,12 @@ def _along_the_row(leak: Leak, row: RowChange) -> Chart:
         hovertext=[formatting.percent(change) if math.isfinite(change) else "not finite" for _, _, change in runs],
         hoverinfo="text",
     )
-    padded = (0, row.width - row.length) if row.side == "left" else (row.length, row.width)
+    first, last, drawn = runs[0][0], runs[-1][1], drawn_padding(row)
+    padded = (first - drawn, first) if row.side == "left" else (last, last + drawn)
+    span = [min(first, padded[0]) - 0.5, max(last, padded[1]) - 0.5]
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": Color.PADDING.faint, "line": {"width": 0}}
     layout = {
-        "xaxis": axis("Step", range=[-0.5, row.width - 0.5], showgrid=False, **({"dtick": 1} if row.width < 9 else {})),
+        "xaxis": axis("Position", range=span, showgrid=False, **({"dtick": 1} if row.length + drawn < 9 else {})),
         "yaxis": axis("Change", range=[0, 1.05 * top], ticksuffix="%", nticks=4),
         "shapes": [{**band, "x0": padded[0] - 0.5, "x1": padded[1] - 0.5, "layer": "below"}],
         "annotations": [{"x": (sum(padded) - 1) / 2, "y": 0.5, "yref": "paper", "text": "padding", "showarrow": False}],
@@ -130,7 +139,7 @@ def _along_the_row(leak: Leak, row: RowChange) -> Chart:
 
 
 def _terms(share: float) -> Chart:
-    parts = [("Real steps", 1 - share, Color.REAL), ("Padding", share, Color.PADDING)]
+    parts = [("Real positions", 1 - share, Color.REAL), ("Padding", share, Color.PADDING)]
     traces = [
         bars(name, color, orientation="h", x=[100 * part], hovertext=[formatting.percent(part)], hoverinfo="text+name")
         for name, part, color in parts
@@ -140,5 +149,5 @@ def _terms(share: float) -> Chart:
         "xaxis": axis("Share of the terms", range=[0, 100], ticksuffix="%", showgrid=False),
         "yaxis": {"visible": False},
     }
-    said = f"{formatting.percent(share)} of the terms are at padded steps."
-    return Chart("What the loss is made of", {"data": traces, "layout": layout}, said, "counted", height=110)
+    said = f"{formatting.percent(share)} of the terms are at padded positions."
+    return Chart("What the loss is made of", {"data": traces, "layout": layout}, said, "counted", height=130)
