@@ -128,11 +128,11 @@ def largest_gap(one: Tensor, other: Tensor) -> float:
 
 
 def _gaps(before: Tensor, after: Tensor) -> tuple[Tensor, float]:
-    """With the largest value. What is not finite counts as 0, and so does a score that both have masked."""
+    """With the largest value. A score that both have masked is not that, and becoming NaN is a change of it all."""
     one, other = _finite(before), _finite(after)
     masked = (one == other) & (one < HIDDEN)
     scale = float(one.masked_fill(masked, 0).abs().max()) or float(other.masked_fill(masked, 0).abs().max())
-    return (one - other).abs(), scale or 1.0
+    return (one - other).abs().masked_fill(before.isfinite() != after.isfinite(), scale or 1.0), scale or 1.0
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import prod
 
 from ...capture.naming.layers import LayerId
 from ...rerun.errors import CannotRerun
@@ -106,9 +107,12 @@ class SampleCheck:
         batch, matcher = self._row.beside_longer(), replace(self._matcher, beside_others=self._others())
         search = self._judge(Search(self._plain, self._reruns.run(batch), matcher), batch)
         wider = self._wider.padded.tensors if self._wider else {}
+        (length, width), rows = self._sizes(batch), self._row.rows
+        padded = (width - (width - length) / rows / 2) / length  # A tensor that grew less holds real positions only.
         for output in self._outputs(search):
             for pair in search.results(output) if output.is_real_valued and search.change(output) is None else ():
-                if pair.grew and getattr(wider.get(pair.plain.key), "shape", pair.plain.shape) == pair.plain.shape:
+                before, after, widened = (prod(one.shape) for one in (*pair, wider.get(pair.plain.key, pair.plain)))
+                if after > padded * before and widened == before:
                     self.found.doubt = "it mixes its rows, and its padding changes only with the longest of them"
 
     def _others(self) -> Trace:

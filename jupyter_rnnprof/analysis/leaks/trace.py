@@ -82,8 +82,8 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, frame = str(getattr(func, "__name__", "")), kwargs or {}, sys._getframe(1)
-        if name == "dim" and (frame.f_code is _ENCODER or args[0].is_nested):
-            fastpath.prepare(frame)  # Its fast path gives zeros at padded positions, and the model may rely on them.
+        if name == "dim" and frame.f_code.co_name == "forward":
+            _choose_path(frame, args[0])
         output = self._rewrite(name, func, args, kwargs)
         written = args[:1] if name == "__setitem__" else output
         if isinstance(written, Tensor | tuple | list) and (made := list(tensors_in(written))):
@@ -155,6 +155,13 @@ class Tracer(TorchFunctionMode):
         traced = self.trace.tensors[key] = TracedTensor(_shape(tensor), values, key=key)
         self._live[id(tensor)] = (weakref.ref(tensor), traced)
         return traced
+
+
+def _choose_path(frame: FrameType, source: Tensor) -> None:
+    """A masked encoder's fast path gives zeros at padded positions, which a model may rely on. Others hide calls."""
+    fastpath.restore()
+    if source.is_nested or (frame.f_code is _ENCODER and frame.f_locals["src_key_padding_mask"] is not None):
+        fastpath.prepare(frame)
 
 
 def _writes(name: str) -> bool:
