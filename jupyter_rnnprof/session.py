@@ -245,7 +245,7 @@ class Session:
             raise InputError(f"The model could not be run again, because {error}.") from None
 
     def _models(self) -> list[KeptModel]:
-        groups = self._watcher.ledger.groups.values() if self._watcher and self.stopped else ()
+        groups = self._watcher.ledger.sampled() if self._watcher and self.stopped else ()
         return [group.sample.model for group in groups if group.sample is not None]
 
     def _end_child(self) -> None:

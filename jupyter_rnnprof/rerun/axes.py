@@ -33,6 +33,11 @@ class SequenceAxis:
     edges: frozenset[int] | None = field(default=None, compare=False)
 
 
+def is_padded(axis: SequenceAxis) -> bool:
+    """Whether some row has both real positions and padding."""
+    return not axis.jagged and any(0 < length < axis.width for length in axis.lengths or ())
+
+
 @dataclass(frozen=True, slots=True)
 class ArgumentRole:
     """How one leaf follows the batch: which axis has the rows, and which axes have which sequence's positions."""

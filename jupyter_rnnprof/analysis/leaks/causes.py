@@ -38,7 +38,7 @@ def cause_of(origin: Origin, search: Search) -> tuple[Cause, Pair]:
         later = [one for one in origin.way if call.name == "mul" and _named(one) in (Cause.MISSING_MASK, Cause.SOFTMAX)]
         if not later:
             return Cause.LEFT_POSITIONS, pair
-        return Cause.MISSING_MASK, min(later, key=lambda one: one.number)
+        return Cause.MISSING_MASK, min(later, key=lambda one: one.padded.number)
     if call.name in RECURRENT or search.looped(call) or search.looped(before):
         reverse = call.name in RECURRENT and before and search.size(Pair(before.outputs[0], call.outputs[0]))
         runs_back = (reverse or 0) > search.matcher.tolerance
@@ -75,8 +75,10 @@ def across_rows(search: Search) -> Iterator[Pair]:
 
 def is_state(output: Pair, search: Search) -> bool:
     """Whether it is a recurrent layer's final state as that left it."""
-    call = output.padded.last_weighted
-    return not output.grew and call is not None and (call.name in RECURRENT or search.looped(call))
+    source = output.padded.last_weighted
+    if output.grew or source is None or (call := source.call) is None:
+        return False
+    return source is not call.outputs[0] if call.name in RECURRENT else search.looped(call)
 
 
 def _named(pair: Pair) -> Cause:

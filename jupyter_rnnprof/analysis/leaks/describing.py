@@ -1,48 +1,50 @@
 """Puts what the search found into a ``Leak``."""
 
 from ...capture.naming.layers import LayerId, common_layer
+from ...results.batch import Side
 from ...results.leak import Cause, Leak, RowChange
 from ...support.formatting import percent, plural
 from .fixes import fix_for
 from .matching import Change
-from .rows import CheckedRow
 from .search import Pair
 
 _MOST_POSITIONS = 512  # In a picture.
 
 
-def describe(model: LayerId, cause: Cause, blamed: Pair, size: float, row: CheckedRow, shown: RowChange) -> Leak:
+def describe(
+    model: LayerId, cause: Cause, blamed: Pair, size: float, row: RowChange, picture: RowChange | None = None
+) -> Leak:
+    """``row`` counts the positions of the model's input."""
     calls = [one.call for one in blamed if one.call is not None]
     layer = (common_layer([call.layer for call in calls]) if calls else None) or model
     place, fix = calls[-1].place if calls else None, fix_for(cause, row.side)
     line = f" ({': '.join(filter(None, [place.label(), place.source()]))})" if place else ""
-    length, width = row.lengths[row.varied[0]], row.widths[row.varied[0]]
-    padding = f"Padding a row of {plural(length, 'position')} to {shown.width if shown.length == length else width:,}"
+    padding = f"Padding a row of {plural(row.length, 'position')} to {row.width:,}"
     if cause is Cause.BATCH_FIRST:
         start = f"The other rows of its batch change a row's results by {percent(size)}, first in {layer.name}{line}."
     elif cause is Cause.LOSS:
-        start = f"{padding} changes the loss that {layer.name} computes by {percent(size)}{line}."
+        start = f"{padding} changes the loss in {layer.name} by {percent(size)}{line}."
     else:
         start = f"{padding} changes its results by {percent(size)}, first in {layer.name}{line}."
     operator = f" The operator is {calls[-1].name}." if cause is Cause.OTHER and calls else ""
     return Leak(
-        "loss" if cause is Cause.LOSS else "output",
-        None if cause is Cause.LOSS else layer.name,
-        size,
-        f"{start}{operator} {fix.words}",
-        fix.code,
-        cause,
-        model.name,
-        place and place.label(),
-        row=shown,
+        kind="loss" if cause is Cause.LOSS else "output",
+        layer=None if cause is Cause.LOSS else layer.name,
+        difference=size,
+        sentence=f"{start}{operator} {fix.words}",
+        code=fix.code,
+        cause=cause,
+        model=model.name,
+        place=place.label() if place else None,
+        row=picture or row,
     )
 
 
-def row_change(row: CheckedRow, length: int, width: int, result: Change | None, at_layer: Change | None) -> RowChange:
+def picture_of(side: Side, result: Change | None, at_layer: Change | None) -> RowChange | None:
     """Along the result's own positions, or else along those of the layer that leaks."""
     for change in (result, at_layer):
         if change is not None and change.along:
             step = -(-len(change.along) // _MOST_POSITIONS)
             sizes = tuple(max(change.along[start : start + step]) for start in range(0, len(change.along), step))
-            return RowChange(len(sizes), max(len(sizes), change.width // step), row.side, sizes, change is not result)
-    return RowChange(length, width, row.side)
+            return RowChange(len(sizes), max(len(sizes), change.width // step), side, sizes, change is not result)
+    return None

@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...rerun.axes import Roles, SequenceAxis
+import torch
+from torch import Tensor
+
+from ...capture.padding.caches import cache_tensor
+from ...rerun.axes import Roles
 from ...rerun.sample import Sample
 from ...rerun.synthesis import BatchShape, SourceRow, arguments_at
 from ...results.batch import Side
+from ...support.nesting import is_integers, rebuild
 from ..setups import ProbeSetup
 
 _LONGEST = 8  # Times the probes' shortest row, which has a few positions after every stride. A longer row is thinned.
@@ -32,8 +37,9 @@ class CheckedRow:
         # The sequences in which it has padding that can be taken away.
         self.varied = [i for i, axis in enumerate(axes) if 0 < own[i] < axis.width and i not in self.pinned]
         self.lengths, self.widths = list(own), [axis.width for axis in axes]
+        thinned = setup is not None and not _may_hold_positions(sample, self._layout, self._row)
         for index, axis in enumerate(axes):
-            if index not in self.pinned and axis.lengths and setup and not axis.documents:
+            if setup and thinned and index not in self.pinned and axis.lengths and not axis.documents:
                 # Sequences that are as wide as each other may have to stay so.
                 most = _LONGEST * max(
                     n for n, other in zip(setup.shortest, axes, strict=True) if other.width == axis.width
@@ -46,7 +52,10 @@ class CheckedRow:
         self.takes_wider = any(not axes[index].packed for index in self.varied)
 
     def arguments(self, batch: CheckedBatch) -> dict[str, Any]:
-        return arguments_at(self._sample, self._layout, batch.shape, batch.sources)
+        """A cache that was empty at the call may have been filled since."""
+        made = arguments_at(self._sample, self._layout, batch.shape, batch.sources)
+        stale = [name for index, name in enumerate(made) if cache_tensor(name, made[name], not index) is not None]
+        return made | dict.fromkeys(stale)
 
     def plain(self) -> CheckedBatch:
         """Copies of the row, with no padding."""
@@ -87,8 +96,17 @@ class CheckedRow:
         )
 
 
-def is_padded(axis: SequenceAxis) -> bool:
-    return not axis.jagged and any(0 < length < axis.width for length in axis.lengths or ())
+def _may_hold_positions(sample: Sample, layout: Roles, row: int) -> bool:
+    """Whether a number that comes with the row may be an index or a length, and so be wrong once it is thinned."""
+    values: list[Any] = []
+    rebuild(sample.arguments, lambda _, value: values.append(value) or value)  # type: ignore[func-returns-value]
+    for value, role in zip(values, layout, strict=True):
+        is_whole = is_integers(value) or (isinstance(value, Tensor) and not value.is_floating_point())
+        if is_whole and role.holds == "data" and role.batch is not None and not role.times:
+            numbers = torch.as_tensor(value).select(role.batch, row if sample.whole else 0)
+            if not numbers.is_complex() and (numbers > _LONGEST).any():
+                return True
+    return False
 
 
 def _choose(sample: Sample, shortest: tuple[int, ...]) -> int:

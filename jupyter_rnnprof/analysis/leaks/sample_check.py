@@ -10,7 +10,7 @@ from ...results.leak import Cause, Leak, RowChange, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
 from .causes import RECURRENT, across_rows, cause_of, is_state
-from .describing import describe, row_change
+from .describing import describe, picture_of
 from .matching import Matcher, largest_gap
 from .reruns import TracedReruns
 from .rewrites import FullWidth, RunPacked, unchanged
@@ -107,8 +107,9 @@ class SampleCheck:
         batch, matcher = self._row.beside_longer(), replace(self._matcher, beside_others=self._others())
         search = self._judge(Search(self._plain, self._reruns.run(batch), matcher), batch)
         wider = self._wider.padded.tensors if self._wider else {}
-        (length, width), rows = self._sizes(batch), self._row.rows
-        padded = (width - (width - length) / rows / 2) / length  # A tensor that grew less holds real positions only.
+        row = self._row_in(batch)
+        # A tensor that grew by less than this holds real positions only.
+        padded = (row.width - (row.width - row.length) / self._row.rows / 2) / row.length
         for output in self._outputs(search):
             for pair in search.results(output) if output.is_real_valued and search.change(output) is None else ():
                 before, after, widened = (prod(one.shape) for one in (*pair, wider.get(pair.plain.key, pair.plain)))
@@ -131,12 +132,12 @@ class SampleCheck:
         elif not self._results(search) and self._wider is None:
             self.found.doubt = "none of its results could be compared"
         first: dict[str, Leak] = {}
-        for origin in sorted(origins, key=lambda origin: origin.pair.number):
+        for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
             cause, blamed = cause_of(origin, search)
             results = (one.result for one in origins if one.pair == origin.pair)
             result = max(results, key=lambda pair: (bool(pair.plain.shape), search.size(pair)))
-            shown = row_change(self._row, *self._sizes(batch), search.change(result), search.change(blamed))
-            leak = describe(self._model, cause, blamed, search.size(result), self._row, shown)
+            picture = picture_of(self._row.side, search.change(result), search.change(blamed))
+            leak = describe(self._model, cause, blamed, search.size(result), self._row_in(batch), picture)
             first.setdefault(leak.kind, leak)
         self.found.leaks = list(first.values())
         return search
@@ -149,14 +150,13 @@ class SampleCheck:
             if mixing.change(twin) is None and any(map(mixing.change, mixing.inputs(twin))):
                 candidates = [one for one in (*self._outputs(mixing), twin) if one.is_real_valued]
                 size = next(filter(None, (_last_rows_gap(one, self._row.rows) for one in candidates)), 0.0)
-                shown = RowChange(*self._sizes(batch), self._row.side)
-                self.found.leaks = [describe(self._model, Cause.BATCH_FIRST, pair, size, self._row, shown)]
+                self.found.leaks = [describe(self._model, Cause.BATCH_FIRST, pair, size, self._row_in(batch))]
                 return True
         return False
 
-    def _sizes(self, batch: CheckedBatch) -> tuple[int, int]:
+    def _row_in(self, batch: CheckedBatch) -> RowChange:
         sequence = self._row.varied[0]
-        return batch.shape.lengths[sequence][-1], batch.shape.widths[sequence]
+        return RowChange(batch.shape.lengths[sequence][-1], batch.shape.widths[sequence], self._row.side)
 
     def _outputs(self, search: Search) -> list[Pair]:
         """A final state that comes beside the model's result counts only if the cell reads it."""

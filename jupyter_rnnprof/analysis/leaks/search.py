@@ -24,10 +24,6 @@ class Pair(NamedTuple):
     padded: TracedTensor
 
     @property
-    def number(self) -> int:
-        return -1 if self.padded.call is None else self.padded.call.number
-
-    @property
     def grew(self) -> bool:
         return self.plain.shape != self.padded.shape
 
@@ -77,7 +73,7 @@ class Search:
         return 0.0 if change is None else change.size
 
     def origins(self, result: Pair) -> list[Origin]:
-        """None if the result moved by rounding alone."""
+        """Empty if the result moved by rounding alone."""
         tolerance, seen, starts = self.matcher.tolerance, {result: None}, []
         waiting = [result] if self.size(result) > tolerance else []
         while waiting:

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -36,7 +37,11 @@ class TracedTensor:
     call: "TracedCall | None" = None
     key: Hashable = None  # The same in another trace of the same shapes.
     from_arguments: bool = False
-    last_weighted: "TracedCall | None" = None  # The latest call on the way here that read a weight.
+    last_weighted: "TracedTensor | None" = None  # The latest on the way here that a call made with a weight.
+
+    @property
+    def number(self) -> int:
+        return -1 if self.call is None else self.call.number
 
     @property
     def is_constant(self) -> bool:
@@ -122,11 +127,11 @@ class Tracer(TorchFunctionMode):
         trace.calls.append(call)
         trace.sites[call.site] += 1
         trace.coarse |= any(one.is_quantized or one.dtype in (torch.float16, torch.bfloat16) for one in made)
-        weighted = [call if one.is_constant else one.last_weighted for one in operands]
+        earlier = max(filter(None, (one.last_weighted for one in operands)), key=attrgetter("number"), default=None)
         for index, tensor in enumerate(made):
             call.outputs.append(one := self._keep(tensor, (call.site, trace.sites[call.site], index)))
             one.call, one.from_arguments = call, any(operand.from_arguments for operand in operands)
-            one.last_weighted = max(filter(None, weighted), key=lambda earlier: earlier.number, default=None)
+            one.last_weighted = one if any(operand.is_constant for operand in operands) else earlier
 
     def _origin(self, frame: FrameType | None) -> tuple[LayerId | None, Place | None, Hashable]:
         """The module whose method is running, the user's line, and the expressions from that method inwards."""

@@ -9,7 +9,7 @@ def kept_for_reruns(ledger: Ledger) -> Iterator[object]:
     """All that a forked child must take from its own memory, as a copy of it would be too large, or another thing."""
     yield ledger.names
     yield from ledger.names.layer_ids()
-    for group in ledger.groups.values():
+    for group in (*ledger.groups.values(), *ledger.first_turns):
         yield from filter(None, (group, group.sample))
     for logged in ledger.recurrent.layers.values():
         yield from logged.layer.weights
@@ -20,6 +20,6 @@ def kept_for_reruns(ledger: Ledger) -> Iterator[object]:
 
 def drop_kept(ledger: Ledger) -> None:
     """The counts stay."""
-    for group in ledger.groups.values():
+    for group in ledger.sampled():
         group.sample = None
     ledger.recurrent.layers.clear()

@@ -71,6 +71,14 @@ class Ledger:
         self.timeline = Timeline(torch.device("cuda", index) for index, peak in self._peaks.items() if peak)
         self.began = self.timeline.began
 
+    @property
+    def first_turns(self) -> list[CallGroup]:
+        """Groups that were withdrawn when they turned out to begin a generating loop. Only their samples are left."""
+        return list(self._samples.first_turns.values())
+
+    def sampled(self) -> list[CallGroup]:
+        return [group for group in (*self.groups.values(), *self.first_turns) if group.sample is not None]
+
     def stats_of(self, layer: LayerId) -> LayerStats:
         stats = self.stats.get(layer)
         if stats is None:

@@ -1,11 +1,11 @@
 """Chooses one call of each group to keep, so that the model can be run again at other lengths."""
 
-from ...rerun.axes import SequenceAxis
+from ...rerun.axes import SequenceAxis, is_padded
 from ...rerun.errors import CannotRerun
 from ...rerun.sample import Allowance, KeptModel, Sample, copy_arguments, source_row
 from ...support.guards import UserCodeError, user_code
 from ..hooks.call_log import CallLog
-from ..naming.layers import LayerNames
+from ..naming.layers import LayerId, LayerNames
 from ..padding.claims import PaddingEvidence
 from ..padding.model_call import ModelCall
 from ..padding.roles import layouts
@@ -19,6 +19,7 @@ class SampleKeeper:
     def __init__(self, names: LayerNames, allowance: Allowance) -> None:
         self._names, self._allowance = names, allowance
         self._count = 0
+        self.first_turns: dict[LayerId | None, CallGroup] = {}  # Of each model's generating loops, one with padding.
         self._spare: tuple[CallGroup, KeptModel] | None = None  # Of the group that was discarded last.
 
     def offer(self, group: CallGroup, call: ModelCall, call_log: CallLog, evidence: PaddingEvidence) -> None:
@@ -36,7 +37,9 @@ class SampleKeeper:
 
     def discard(self, group: CallGroup) -> None:
         """Every generating loop opens such a group again, so a small model's copy is kept for the next."""
-        if group.sample is not None:
+        if group.sample is not None and group.model not in self.first_turns and any(map(is_padded, group.sample.axes)):
+            self.first_turns[group.model] = group
+        elif group.sample is not None:
             self._spare = (group, group.sample.model) if group.sample.model.small else None
             self._allowance.left += group.sample.size
             self._count, group.sample = self._count - 1, None
