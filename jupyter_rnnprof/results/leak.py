@@ -27,6 +27,7 @@ class Cause(StrEnum):
     LEFT_POSITIONS = auto()
     LEFT_PACKED = auto()
     LEFT_RECURRENT = auto()
+    RIGHT_PROMPTS = auto()
     BATCH_FIRST = auto()
     LOSS = auto()
     OTHER = auto()

@@ -48,7 +48,7 @@ def test_the_code_that_is_offered_mends_the_leak(name):
 
 
 def test_every_known_cause_has_a_model():
-    assert {case.cause for case in LEAKING.values()} == set(Cause)
+    assert {case.cause for case in LEAKING.values()} == set(Cause) - {Cause.RIGHT_PROMPTS}  # That is Hugging Face's.
 
 
 @pytest.mark.parametrize("name", CLEAN)

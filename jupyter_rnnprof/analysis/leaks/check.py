@@ -7,6 +7,7 @@ from functools import partial
 from ...capture.ledger.groups import CallGroup
 from ...capture.ledger.ledger import Ledger
 from ...capture.naming.layers import LayerId, LayerNames
+from ...rerun.axes import is_padded
 from ...rerun.child import Child
 from ...rerun.errors import CannotRerun
 from ...results.leak import Leak, LeakCheck, VariantEffect
@@ -15,7 +16,7 @@ from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
 from .loss import loss_leaks, pooling_leaks
 from .reruns import TracedReruns
-from .rows import CheckedRow, is_padded
+from .rows import SHORTEST, CheckedRow
 from .sample_check import SampleCheck, SampleFindings
 
 MOST_RERUNS = 10  # Of each model.
@@ -26,7 +27,7 @@ def check_leaks(
     ledger: Ledger, analyses: list[GroupAnalysis], child: Child, progress: Callable[[float], None] | None
 ) -> LeakCheck:
     """``progress`` is called with the fraction done."""
-    chosen, unchecked = _choose(analyses)
+    chosen, unchecked = _choose([*analyses, *map(_first_turn, ledger.first_turns)])
     findings: list[tuple[LayerId, SampleFindings]] = []
     spent: Counter[LayerId] = Counter()
     for index, (model, analysis) in enumerate(chosen):
@@ -55,13 +56,23 @@ def check_leaks(
     )
 
 
+def _first_turn(group: CallGroup) -> GroupAnalysis:
+    """It stands for its loop. No probe has been made of it."""
+    if (sample := group.sample) is None:
+        return GroupAnalysis(group, obstacle="it has been deleted")
+    return GroupAnalysis(group, setup=ProbeSetup(sample.layouts[0], None, False, (SHORTEST,) * len(sample.axes)))
+
+
 def _choose(analyses: list[GroupAnalysis]) -> tuple[list[tuple[LayerId, GroupAnalysis]], dict[str, str]]:
     """One group for each way in which a model was called with padding, and why other models cannot be checked."""
     chosen: dict[object, tuple[LayerId, GroupAnalysis]] = {}
     unchecked, unpadded = dict[str, str](), dict[str, str]()
+    first_turns = {one.group.model for one in analyses if not one.group.entries and one.group.sample}
     for analysis in analyses:
         group, sample = analysis.group, analysis.group.sample
-        axes = [axis for entry in group.entries for axis in entry.axes]
+        axes = [*(axis for entry in group.entries for axis in entry.axes), *(sample.axes if sample else ())]
+        if group.turns and group.model in first_turns:
+            continue
         padded = any(is_padded(axis) or (axis.inner and is_padded(axis.inner)) for axis in axes)
         if group.model is None:
             cells = (layer.name for layer in group.tallies if layer.cell and padded)
@@ -71,7 +82,11 @@ def _choose(analyses: list[GroupAnalysis]) -> tuple[list[tuple[LayerId, GroupAna
             reason = "nothing revealed its rows' lengths" if unknown or not axes else _NO_PADDING
             (unchecked if unknown else unpadded).setdefault(group.model.name, reason)
         elif sample is None:
-            looped = "it generates" if group.turns else "it cannot be called again on its own"
+            looped = (
+                "the first call of its generating loop could not be kept"
+                if group.turns
+                else "it cannot be called again on its own"
+            )
             unchecked.setdefault(group.model.name, group.obstacle or analysis.obstacle or looped)
         else:
             (training, _, leaves, _), *_ = group.signature
@@ -90,7 +105,8 @@ def _check(
     if not row.varied:
         return SampleFindings(doubt=one_width if row.pinned else "only the sequences inside its positions are padded")
     reruns = TracedReruns(sample, row, names, setup.muted if setup else (), allowed)
-    check = SampleCheck(group.model, row, reruns, group.used_outputs)
+    prompts = not group.entries and row.main is sample.axes[0] and not row.main.computed and row.side == "right"
+    check = SampleCheck(group.model, row, reruns, group.used_outputs, prompts)
     found = check.found
     try:
         check.run(thorough=first)
@@ -101,6 +117,10 @@ def _check(
         found.doubt = found.doubt or one_width
     elif any(axis.inner and is_padded(axis.inner) for axis in sample.axes):
         found.doubt = found.doubt or "the padding of the sequences inside its positions cannot be taken away"
+    elif prompts:
+        found.doubt = (
+            found.doubt or "it generates from prompts that are padded on the right, and so may go on from padding"
+        )
     found.reruns = allowed - reruns.left
     return found
 

@@ -104,6 +104,10 @@ _FIXES = {
         "Pad on the right, and pack the rows.",
         _FEATURES + _TO_THE_RIGHT + _PACK + _BACK,
     ),
+    Cause.RIGHT_PROMPTS: Fix(
+        "The prompts are padded on the right, so generation goes on from the padding. Pad them on the left.",
+        'tokenizer.padding_side = "left"  # before the prompts are tokenized',
+    ),
     Cause.BATCH_FIRST: Fix(
         "The layer takes the rows for positions, so it runs across the batch and not along each row. "
         "Set its batch_first to match its input.",

@@ -15,7 +15,7 @@ from ...support.nesting import is_integers, rebuild
 from ..setups import ProbeSetup
 
 _LONGEST = 8  # Times the probes' shortest row, which has a few positions after every stride. A longer row is thinned.
-_SHORTEST = 4
+SHORTEST = 4  # Of a row that shows most leaks.
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _choose(sample: Sample, shortest: tuple[int, ...]) -> int:
 
     def worth(row: int) -> tuple[int, float, int]:
         padded = sum(0 < lengths[row] < width for lengths, width, _ in known)
-        enough = min(min(1.0, lengths[row] / max(least, _SHORTEST)) for lengths, _, least in known)
+        enough = min(min(1.0, lengths[row] / max(least, SHORTEST)) for lengths, _, least in known)
         return padded, enough, -known[0][0][row]
 
     return max(range(sample.axes[0].rows), key=worth) if sample.whole else sample.row

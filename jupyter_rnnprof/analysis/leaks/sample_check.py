@@ -33,10 +33,12 @@ class SampleFindings:
 
 
 class SampleCheck:
-    """``used`` has the places of the outputs that the cell computed with."""
+    """``used`` has the places of the outputs that the cell computed with. ``prompts`` says that it generates on
+    from rows that are padded on the right.
+    """
 
-    def __init__(self, model: LayerId, row: CheckedRow, reruns: TracedReruns, used: set[int]) -> None:
-        self._model, self._row, self._reruns, self._used = model, row, reruns, used
+    def __init__(self, model: LayerId, row: CheckedRow, reruns: TracedReruns, used: set[int], prompts: bool) -> None:
+        self._model, self._row, self._reruns, self._used, self._prompts = model, row, reruns, used, prompts
         self.found = SampleFindings()
         self._wider: Search | None = None
         self._beside_others: Trace | None = None
@@ -134,6 +136,7 @@ class SampleCheck:
         first: dict[str, Leak] = {}
         for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
             cause, blamed = cause_of(origin, search)
+            cause = Cause.RIGHT_PROMPTS if self._prompts and cause is Cause.LAST_COLUMN else cause
             results = (one.result for one in origins if one.pair == origin.pair)
             result = max(results, key=lambda pair: (bool(pair.plain.shape), search.size(pair)))
             picture = picture_of(self._row.side, search.change(result), search.change(blamed))
