@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...results.leak import Cause
 from .matching import HIDDEN
-from .search import Origin, Pair, Search
+from .search import LeakOrigin, Pair, Search
 from .trace import TracedCall, TracedTensor
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -27,7 +27,7 @@ _POOLS = (Cause.MEAN, Cause.MAX, Cause.LAST_COLUMN)
 _MASKABLE = (Cause.MISSING_MASK, Cause.SOFTMAX, Cause.MEAN, Cause.MAX)
 
 
-def cause_of(origin: Origin, search: Search) -> tuple[Cause, Pair]:
+def cause_of(origin: LeakOrigin, search: Search) -> tuple[Cause, Pair]:
     """With the tensor to blame."""
     pair, left = origin.pair, search.matcher.side == "left"
     before, call = pair.plain.call, pair.padded.call

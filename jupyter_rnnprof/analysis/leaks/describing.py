@@ -5,7 +5,7 @@ from ...results.batch import Side
 from ...results.leak import Cause, Leak, RowChange
 from ...support.formatting import percent, plural
 from .fixes import fix_for
-from .matching import Change
+from .matching import TensorChange
 from .search import Pair
 
 _MOST_POSITIONS = 512  # In a picture.
@@ -40,7 +40,7 @@ def describe(
     )
 
 
-def picture_of(side: Side, result: Change | None, at_layer: Change | None) -> RowChange | None:
+def picture_of(side: Side, result: TensorChange | None, at_layer: TensorChange | None) -> RowChange | None:
     """Along the result's own positions, or else along those of the layer that leaks."""
     for change in (result, at_layer):
         if change is not None and change.along:

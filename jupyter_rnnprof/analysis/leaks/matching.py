@@ -18,7 +18,7 @@ _SKETCH = 8  # Numbers by which a position is looked for.
 
 
 @dataclass(frozen=True)
-class Change:
+class TensorChange:
     """Of one tensor's real values, from the run without padding to one with it."""
 
     size: float  # The largest, relative to the largest value.
@@ -55,7 +55,7 @@ class Matcher:
     again: Trace | None = None
     beside_others: Trace | None = None
 
-    def change(self, plain: TracedTensor, padded: TracedTensor) -> Change | None:
+    def change(self, plain: TracedTensor, padded: TracedTensor) -> TensorChange | None:
         """None if they cannot be compared."""
         before, after = plain.values, padded.values
         if before is None or after is None or before.dim() != after.dim() or not before.numel():
@@ -81,9 +81,9 @@ class Matcher:
         gaps, scale = _gaps(one, other)
         return float(gaps.max()) <= self.tolerance / 10 * scale
 
-    def _best(self, pairs: list[tuple[Tensor, Tensor]], rows: int, of_rows: bool = True) -> Change | None:
+    def _best(self, pairs: list[tuple[Tensor, Tensor]], rows: int, of_rows: bool = True) -> TensorChange | None:
         """The real values may lie in any of several places, so the likeliest is the one where they are nearest."""
-        best: tuple[float, Change] | None = None
+        best: tuple[float, TensorChange] | None = None
         for before, after in pairs:
             grown = [axis for axis in range(before.dim()) if before.size(axis) != after.size(axis)]
             if len(grown) > _MOST_GROWN_AXES or any(after.size(axis) < before.size(axis) for axis in grown):
@@ -94,11 +94,11 @@ class Matcher:
                 gaps, scale = _gaps(before, real)
                 size, mean = float(gaps.max()) / scale, float(gaps.mean()) / scale
                 if size <= self.tolerance:
-                    return Change(size, real, scale, of_rows=of_rows)
+                    return TensorChange(size, real, scale, of_rows=of_rows)
                 if sure and (best is None or mean < best[0]):
                     along = gaps.movedim(grown[0], 0).reshape(before.size(grown[0]), -1).amax(1) if grown else None
                     sizes = () if along is None else tuple((along / scale).tolist())
-                    best = mean, Change(size, real, scale, sizes, after.size(grown[0]) if grown else 0, of_rows)
+                    best = mean, TensorChange(size, real, scale, sizes, after.size(grown[0]) if grown else 0, of_rows)
         return best and best[1]
 
     def _readings(self, before: Tensor, after: Tensor, grown: list[int], rows: int) -> Iterator[tuple[Tensor, bool]]:

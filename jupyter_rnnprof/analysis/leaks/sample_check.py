@@ -15,7 +15,7 @@ from .matching import Matcher, largest_gap
 from .reruns import TracedReruns
 from .rewrites import FullWidth, RunPacked, unchanged
 from .rows import CheckedBatch, CheckedRow
-from .search import Origin, Pair, Search
+from .search import LeakOrigin, Pair, Search
 from .trace import Rewrite, Trace
 
 TOLERANCE = 1e-4
@@ -170,7 +170,7 @@ class SampleCheck:
     def _results(self, search: Search) -> list[Pair]:
         return list(dict.fromkeys(pair for output in self._outputs(search) for pair in search.results(output)))
 
-    def _origins(self, search: Search) -> list[Origin]:
+    def _origins(self, search: Search) -> list[LeakOrigin]:
         return [origin for result in self._results(search) for origin in search.origins(result)]
 
 

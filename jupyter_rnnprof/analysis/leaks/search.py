@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from .matching import Change, Matcher
+from .matching import Matcher, TensorChange
 from .trace import Trace, TracedCall, TracedTensor
 
 _JUMP = 10  # A leak is where the change grows at least so many times. Rounding errors grow little by little.
@@ -34,7 +34,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class LeakOrigin:
     """A tensor that changed though its inputs did not, and the result that shows it."""
 
     pair: Pair
@@ -69,10 +69,10 @@ class Search:
         return [pair for pair in found if (change := self.change(pair)) and change.of_rows]
 
     def size(self, pair: Pair) -> float:
-        change: Change | None = self.change(pair)
+        change: TensorChange | None = self.change(pair)
         return 0.0 if change is None else change.size
 
-    def origins(self, result: Pair) -> list[Origin]:
+    def origins(self, result: Pair) -> list[LeakOrigin]:
         """Empty if the result moved by rounding alone."""
         tolerance, seen, starts = self.matcher.tolerance, {result: None}, []
         waiting = [result] if self.size(result) > tolerance else []
@@ -85,7 +85,7 @@ class Search:
                 starts.append(pair)
             waiting += [one for one in dict.fromkeys(moved) if one not in seen]
             seen.update(dict.fromkeys(moved))
-        return [Origin(pair, result, tuple(seen)) for pair in starts]
+        return [LeakOrigin(pair, result, tuple(seen)) for pair in starts]
 
     def inputs(self, pair: Pair) -> list[Pair]:
         """A call that only one run made, as when a mask of ones is skipped, is stepped over."""
