@@ -38,7 +38,12 @@ def of_variant(result: Result, written: Variant, wanted: Variant) -> Consequence
             mends=True,
         )
     if not effect.difference:
-        return Consequence("The model's results were shown to stay the same.")
+        # Only real positions were compared, and a pooling or a loss in the cell can read the others.
+        outside = {leak.kind for leak in leaks_in(result) if leak.layer is None}
+        if "output" in outside:
+            return Consequence("The pooled results would change, since they read the padded positions.", harmful=True)
+        loss = " The loss would change, since padding leaks into it." if outside else ""
+        return Consequence(f"The model's results were shown to stay the same.{loss}")
     if wanted.skips_padding:
         stays = ", and the leak would stay" if any(leak.kind == "output" for leak in leaks_in(result)) else ""
         return Consequence(f"The model's results would change{size}{stays}.", harmful=True)
@@ -54,10 +59,10 @@ def _effect(result: Result, wanted: Variant) -> VariantEffect | None:
 def of_other_padding(result: Result, *, mended: bool = False) -> str:
     """Of giving rows another amount of padding; empty if it was shown not to matter.
 
-    ``mended`` is for a change that comes together with the fix for the leak into the outputs.
+    ``mended`` is for a change that comes together with the fix for the leak in the model's layers.
     """
-    check, kinds = result.leak_check, {leak.kind for leak in leaks_in(result)}
-    if "output" in kinds and not mended:
+    check, kinds = result.leak_check, {leak.kind for leak in leaks_in(result) if not (mended and leak.layer)}
+    if "output" in kinds:
         return "The model's results would change, since padding leaks into them."
     sentences = ["The loss would change, since padding leaks into it."] if "loss" in kinds else []
     if check is None or check.unchecked or not check.checked:

@@ -150,7 +150,7 @@ def _advice(
         return other or _NO_LENGTHS, None
     if fixes := [option for option in inside if option.gain and _mends(result, option)]:
         fix = max(fixes, key=lambda option: option.gain or 0)
-        which = "the leak into the outputs" if len(consequences.leaks_in(result)) > 1 else "the leak"
+        which = "the leak in the layers" if len(consequences.leaks_in(result)) > 1 else "the leak"
         return f'No option is clearly faster, but "{fix.title}" mends {which}, at {ratio(fix.gain)} the speed.', fix
     timed, is_padded = any(option.gain for option in inside), now.padding_share > other_waste.LITTLE_WASTE
     untimed = [option for option in inside if option.gain is None]

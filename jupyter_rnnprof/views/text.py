@@ -61,7 +61,7 @@ def _leak(leak: Leak) -> list[str]:
 def _row(leak: Leak) -> str:
     """The panel's picture in one line. A pooled result and a loss have nothing to add to their sentence."""
     row = leak.row
-    if row is None or not row.changes:
+    if row is None or not row.changes or leak.share is not None:
         return ""
     drawn = leaks.drawn_padding(row)
     scale = min(1, _ROW_WIDTH / (row.length + drawn))

@@ -106,6 +106,14 @@ def test_packing_is_harmless_only_if_it_keeps_the_results_or_mends_them(check, h
         assert cost in found[name].cost
 
 
+def test_equal_real_results_do_not_cover_what_the_cell_does_with_the_padded_ones():
+    def unpack(leak):
+        return options(verdict(tagger(packed=True, leak_check=replace(SAME_DENSE, leaks=(leak,)))))["unpack"]
+
+    assert unpack(replace(POOLED, layer=None)).harmful
+    assert "The loss would change" in unpack(LOSS).cost
+
+
 def test_packing_is_advised_at_a_loss_if_it_mends_a_leak():
     found = verdict(tagger([[10, 90]], comparison=compared("dense", packed=8, dense=2), leak_check=MENDED))
     assert (found.advised.name, found.advised.gain) == ("pack", pytest.approx(10 / 16))

@@ -342,3 +342,16 @@ def test_an_interrupt_during_the_probes_shows_the_counts_and_starts_no_other(ker
     reply = kernel.run("%%rnnprof -o run\nStuck(3, 5)(x, [6, 4, 2, 1]);")
     assert (reply.errors, (tmp_path / "probes").read_text()) == (["KeyboardInterrupt"], "x")
     assert f"{2 * LINEAR_MACS} FLOP" in reply.panels[0]["text/plain"]
+
+
+def test_leaks_are_checked_without_timing_and_an_interrupt_there_keeps_the_waste(kernel):
+    kernel.run("both = nn.GRU(3, 2, batch_first=True, bidirectional=True)")
+    cell = "%%rnnprof -o run --no-compare --lengths [6, 4, 2, 1]\nboth(x);"
+    with_interrupt = "patch = mock.patch('jupyter_rnnprof.session.check_leaks', side_effect=KeyboardInterrupt)"
+    kernel.run(f"{with_interrupt}\npatch.start();")
+    reply = kernel.run(cell)
+    kernel.run("patch.stop();")
+    assert reply.errors == ["KeyboardInterrupt"]
+    assert re.search(r"Padding waste +46%.*\nLeaks +unknown", reply.panels[0]["text/plain"])  # 11 of 24 positions.
+    assert kernel.value("[leak.layer for leak in run.leaks()]") == "['both']"
+    assert kernel.run(cell).panels[0]["text/plain"].startswith("Leak: ")
