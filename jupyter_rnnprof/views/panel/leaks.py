@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...advice.consequences import leaks_in
-from ...results.leak import Leak, RowChange
+from ...results.leak import Cause, Leak, RowChange
 from ...results.result import Result
 from ...support import formatting
 from .. import leak_words
@@ -97,14 +97,15 @@ def drawn_padding(row: RowChange) -> int:
 
 
 def caption(leak: Leak, row: RowChange) -> str:
+    other = "in another batch" if leak.cause is Cause.BATCH_FIRST else "alone"
     given = (
         f"A row of {formatting.plural(row.length, 'real position')}, "
-        f"with {row.width - row.length:,} of padding on its {row.side}, against the same row alone."
+        f"with {row.width - row.length:,} of padding on its {row.side}, against the same row {other}."
     )
     if drawn_padding(row) < row.width - row.length:
         given += " Not all the padding is drawn."
     if not row.changes:
-        return f"{given} The result is pooled, so the whole row has one change."
+        return f"{given} One change stands for the whole row."
     where = f" These are the outputs of {leak.layer}, before they are pooled." if row.at_layer and leak.layer else ""
     lost = "" if all(map(math.isfinite, row.changes)) else " A full bar marks a result that is not finite."
     return given + where + lost
