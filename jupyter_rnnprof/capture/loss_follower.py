@@ -68,7 +68,7 @@ class LossFollower:
                 if not output.sequences:
                     log.own_width.add(model)
                 output.certain &= bool(work) and ends_on_positions(next(reversed(work.items())), output, tensors)
-                output.placed = placed
+                output.placed = placed and output.rows != output.width
                 if output.sequences or evidence.known:
                     self._note(tensor, PositionMap(output, places))
 

@@ -131,6 +131,7 @@ LEAKING = {
     "a pad value that is a class": (lambda c: flat(c.net(c.x), c.tags), SHARE),
     "any target at the padding": (lambda c: flat(c.net(c.x), c.noise), SHARE),
     "as many classes as positions": (lambda c: flat(c.square(c.x), c.noise), SHARE),
+    "a square batch": (lambda c: flat(c.net(c.x[:, :ROWS]), c.noise[:, :ROWS]), 2 / 16),
     "on the left": (lambda c: flat(c.net(c.left), c.left), SHARE),
     "time-major": (lambda c: flat(c.major(c.x.T), c.y.T), SHARE),
     "flattened by the model": (lambda c: flat(c.flat(c.x), c.y), SHARE),

@@ -47,8 +47,9 @@ def positions_of(
         return None
     found = OutputPositions(model, rows, width, [one for one in sequences if (one.rows, one.width) == (rows, width)])
     found.time_major = batch > time
-    one_way = len(fitting) == 1 or (first and fitting == [(0, 1), (0, 2)])  # As many classes as positions.
-    found.certain = one_way and last > 1 and len(evidence.axes) == 1
+    # The first output may have as many classes as positions. A square batch has as much padding either way.
+    plain = len(fitting) == 1 or (first and last == 2 and fitting[:1] == leading[:1])
+    found.certain = plain and last > 1 and len(evidence.axes) == 1
     places = torch.arange(rows * width, dtype=torch.int32, device=tensor.device).view(rows, width)
     return found, (places.T if found.time_major else places).reshape(sizes)
 
