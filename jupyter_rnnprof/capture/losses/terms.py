@@ -130,7 +130,7 @@ def _beside(sequence: SequenceAxis, values: Any, seen: Booleans) -> _Padding | N
         return None
     own = np.arange(sequence.width, 0, -1) <= runs[:, None]
     alone = not (same & ~own).any()
-    shifted = alone and extra.all() and len(np.unique(values[seen])) > 2
+    shifted = alone and extra.all() and ((values != 0) & (values != 1)).any()  # A stop flag is set a position early.
     table = own if shifted else table & own
     real = np.count_nonzero(seen & ~table)
     chance = ((np.count_nonzero(same & ~table) + 1) / (real + 1)) ** np.count_nonzero(same & table)
