@@ -18,9 +18,9 @@ def _front_end():
     runpy.run_path(str(ROOT / "labextension" / "hatch_build.py"))["build"]()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
-    """An installed Chromium, or else Playwright's own. Playwright's event loop must not outlive the module."""
+    """An installed Chromium, or else Playwright's own. Playwright's event loop must not outlive these tests."""
     with sync_playwright() as playwright:
         installed = next(filter(None, map(shutil.which, BROWSERS)), None)
         browser = playwright.chromium.launch(executable_path=installed)
@@ -28,18 +28,22 @@ def browser():
         browser.close()
 
 
+def laptop_page(browser):
+    page = browser.new_page(viewport={"width": 1366, "height": 900})
+    page.set_default_timeout(WAIT_MS)
+    return page
+
+
 @pytest.fixture
 def page(browser):
-    """A laptop-sized page. ``page.problems`` collects its errors, and ``page.fetched`` what it asked for."""
-    context = browser.new_context(viewport={"width": 1366, "height": 900})
-    context.set_default_timeout(WAIT_MS)
-    page = context.new_page()
+    """A new page. ``page.problems`` collects its errors, and ``page.fetched`` what it asked for."""
+    page = laptop_page(browser)
     page.problems, page.fetched = [], []
     page.on("pageerror", lambda error: page.problems.append(str(error)))
     page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
     page.on("request", lambda request: page.fetched.append(request.url))
     yield page
-    context.close()
+    page.close()
 
 
 @pytest.fixture
@@ -58,15 +62,17 @@ def open_report(page):
     assert page.problems == []
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("jupyter")) as running:
-        yield running
+@pytest.fixture(scope="package")
+def _shared_lab(browser, tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("jupyter")) as server, laptop_page(browser) as page:
+        yield Lab(page, server)
 
 
 @pytest.fixture
-def lab(page, server):
-    """JupyterLab, with this checkout's extension."""
-    lab = Lab(page, server)
-    yield lab
-    lab.close()
+def lab(_shared_lab, request):
+    """JupyterLab, with this checkout's extension. Loading it takes seconds, so a test that passes hands its page on."""
+    failed = request.session.testsfailed
+    yield _shared_lab
+    if request.session.testsfailed > failed:
+        _shared_lab.unload()
+    _shared_lab.close()

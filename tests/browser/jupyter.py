@@ -21,6 +21,8 @@ SETTINGS = {
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
 }
 
+IS_LIGHT = "document.body.dataset.jpThemeLight == 'true'"
+
 
 @dataclass
 class Server:
@@ -71,6 +73,8 @@ class Lab:
     def __init__(self, page, server):
         self.page, self.server = page, server
         self.panel = page.locator(".rnnprof")
+        self._extension = True
+        self._loaded = None  # The app on the page, and whether it has the extension.
 
     def write(self, *cells):
         """A new notebook of these cells (sources or nodes), and its path."""
@@ -85,6 +89,7 @@ class Lab:
         path = self.server.folder.parent / "jupyter_config_dir" / "labconfig" / "page_config.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"disabledExtensions": {"jupyter_rnnprof": not enabled}}))
+        self._extension = enabled
 
     def trust(self, path):
         """Sign a notebook, as ``jupyter trust`` does."""
@@ -93,16 +98,24 @@ class Lab:
         NotebookNotary(data_dir=str(data)).sign(nbformat.read(path, 4))
 
     def start(self):
-        """Load JupyterLab with an empty workspace."""
-        self._load(f"lab/workspaces/{uuid.uuid4().hex}")
+        """JupyterLab with no document open. It is loaded only if the page does not have it already."""
+        if self._loaded == ("lab", self._extension):
+            self._close_documents()
+        else:
+            self._load("lab", f"lab/workspaces/{uuid.uuid4().hex}")
+
+    def unload(self):
+        """Leave the page, so that the next ``start`` or ``open`` loads it anew."""
+        self._loaded = None
+        self.page.goto("about:blank")
 
     def open(self, path, app="lab"):
-        """Load JupyterLab, or Notebook 7, with this notebook open and its kernel ready."""
+        """JupyterLab, or Notebook 7, with this notebook open and its kernel ready."""
         if app == "lab":
             self.start()
             self.command("docmanager:open", path=path.name)
         else:
-            self._load(f"notebooks/{path.name}")
+            self._load(app, f"notebooks/{path.name}")
         self.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
 
     def command(self, name, **args):
@@ -129,15 +142,25 @@ class Lab:
     def close(self):
         """Shut down every kernel, and put back the settings that a test may change."""
         self.set_extension(True)
-        self.page.goto("about:blank")
+        if self._loaded and self._loaded[0] == "lab" and self.page.evaluate(IS_LIGHT):
+            self._close_documents()
+        else:
+            self.unload()
         for theme in self.server.folder.parent.glob("settings/*/apputils-extension/themes.*"):
             theme.unlink()
         api, headers = f"{self.server.url}/api/sessions", {"Authorization": f"token {self.server.token}"}
         for session in self.page.request.get(api, headers=headers).json():
             self.page.request.delete(f"{api}/{session['id']}", headers=headers)
 
-    def _load(self, address):
+    def _close_documents(self):
+        """Unlike the Close command, this does not ask about unsaved changes."""
+        self.page.evaluate(
+            "[...jupyterapp.shell.widgets('main')].forEach(widget => widget.context && widget.dispose())"
+        )
+
+    def _load(self, app, address):
         self.page.goto(f"{self.server.url}/{address}?token={self.server.token}")
         self.page.wait_for_function("window.jupyterapp")
         self.page.evaluate("jupyterapp.restored.then(() => {})")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+        self._loaded = app, self._extension

@@ -11,6 +11,41 @@ panel
 """
 
 
+def test_a_panel_goes_live_on_a_page_too_busy_for_anywidgets_time_limit(lab):
+    lab.unload()
+    lab.open(lab.write(SHOW))
+    timeout = lab.page.evaluate_handle("() => AbortSignal.timeout")
+    lab.page.evaluate("""() => { AbortSignal.timeout = () => {
+        const limit = new AbortController();
+        queueMicrotask(() => limit.abort());
+        return limit.signal;
+    } }""")
+    lab.run_all()
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    timeout.evaluate("timeout => { AbortSignal.timeout = timeout }")
+
+
+def test_a_button_waits_until_the_running_cell_has_finished(lab):
+    wait = (
+        "import pathlib, time\nwhile not pathlib.Path('go').exists(): time.sleep(0.05)\nseen = panel._explorer.measured"
+    )
+    lab.open(lab.write(SHOW, wait))
+    lab.command("notebook:run-cell-and-select-next")
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    lab.panel.get_by_role("tab", name="Explore").click()
+    lab.notebook("content.activeCellIndex = 1")
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'busy'")
+
+    lab.panel.get_by_role("button", name="Measure").click()
+    lab.panel.get_by_role("slider", name="Rows").press("End")
+    expect(lab.panel.locator("[data-block=total]")).to_have_text(f"{32 * 20} steps")
+    (lab.server.folder / "go").touch()
+
+    expect(lab.panel.locator("[data-block=measured]")).to_contain_text("rows")
+    assert lab.evaluate("seen") == "'not measured'"
+
+
 @pytest.mark.parametrize("extension", [True, False])
 def test_controls_and_traits_follow_each_other(lab, extension):
     lab.set_extension(extension)
@@ -55,35 +90,3 @@ def test_controls_and_traits_follow_each_other(lab, extension):
     panel.get_by_role("slider", name="Rows").press("Home")
     panel.get_by_role("slider", name="Length").press("Home")
     expect(total).to_have_text("10 steps")
-
-
-def test_a_button_waits_until_the_running_cell_has_finished(lab):
-    wait = (
-        "import pathlib, time\nwhile not pathlib.Path('go').exists(): time.sleep(0.05)\nseen = panel._explorer.measured"
-    )
-    lab.open(lab.write(SHOW, wait))
-    lab.command("notebook:run-cell-and-select-next")
-    expect(lab.panel).to_have_attribute("data-state", "live")
-    lab.panel.get_by_role("tab", name="Explore").click()
-    lab.notebook("content.activeCellIndex = 1")
-    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
-    lab.page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'busy'")
-
-    lab.panel.get_by_role("button", name="Measure").click()
-    lab.panel.get_by_role("slider", name="Rows").press("End")
-    expect(lab.panel.locator("[data-block=total]")).to_have_text(f"{32 * 20} steps")
-    (lab.server.folder / "go").touch()
-
-    expect(lab.panel.locator("[data-block=measured]")).to_contain_text("rows")
-    assert lab.evaluate("seen") == "'not measured'"
-
-
-def test_a_panel_goes_live_on_a_page_too_busy_for_anywidgets_time_limit(lab):
-    lab.open(lab.write(SHOW))
-    lab.page.evaluate("""() => { AbortSignal.timeout = () => {
-        const limit = new AbortController();
-        queueMicrotask(() => limit.abort());
-        return limit.signal;
-    } }""")
-    lab.run_all()
-    expect(lab.panel).to_have_attribute("data-state", "live")

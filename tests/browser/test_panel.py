@@ -62,6 +62,8 @@ def test_the_magic_shows_a_readable_panel_in_both_themes(lab):
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
     expect(panel).to_have_attribute("data-theme", "dark")
     page.wait_for_function(f"(([text, label, back]) => Math.min(text, label) - back > 100)(({BRIGHTNESS})())")
+    lab.command("apputils:change-theme", theme="JupyterLab Light")
+    expect(panel).to_have_attribute("data-theme", "light")
 
 
 def test_five_hundred_layers_scroll_sort_and_filter(open_report, tmp_path):

@@ -51,6 +51,7 @@ def test_a_profile_works_in_every_state(lab):
     check_figures_and_controls(lab.panel)
     lab.save()
 
+    lab.unload()
     lab.open(path)
     expect(lab.panel).to_have_attribute("data-state", "live")
     check_figures_and_controls(lab.panel)

@@ -35,6 +35,7 @@ def test_a_panel_outlives_a_reload_and_then_its_kernel(lab):
     lab.save()
     assert set(nbformat.read(path, 4).cells[0].outputs[0].data) == {MIME_TYPE, "text/html", "text/plain"}
 
+    lab.unload()
     lab.open(path)
     expect(lab.panel).to_have_attribute("data-state", "live")
     expect(lab.panel.locator("[data-block=total]")).to_have_text(f"{7 * 20} steps")
@@ -43,37 +44,6 @@ def test_a_panel_outlives_a_reload_and_then_its_kernel(lab):
     lab.notebook("sessionContext.shutdown()")
     expect(lab.panel).to_contain_text("From saved data")
     slide_to_most_rows(lab)
-
-
-def test_notebook_7_shows_a_live_panel_and_a_saved_one(lab):
-    path = lab.write(SHOW)
-    lab.open(path, app="notebook")
-    lab.run_all()
-    expect(lab.panel).to_have_attribute("data-state", "live")
-    lab.notebook("sessionContext.restartKernel()")
-    expect(lab.panel).to_have_attribute("data-state", "saved")
-    slide_to_most_rows(lab)
-
-
-@pytest.mark.parametrize("run_by", ["JupyterLab", "nbclient"])
-def test_without_the_extension_a_saved_notebook_shows_its_summary(lab, run_by, monkeypatch):
-    lab.set_extension(False)
-    path = lab.write(SHOW)
-    if run_by == "JupyterLab":
-        lab.open(path)
-        lab.run_all()
-        expect(lab.panel).to_have_attribute("data-state", "live")
-        lab.page.wait_for_function("!JSON.stringify(jupyterapp.shell.currentWidget.model).includes('widget-view')")
-        expect(lab.panel).to_have_count(1)
-        lab.save()
-        lab.notebook("sessionContext.shutdown()")
-    else:
-        monkeypatch.setenv("PYTHONPATH", str(ROOT))
-        nbformat.write(NotebookClient(nbformat.read(path, 4)).execute(), path)
-        lab.trust(path)
-    lab.open(path)
-    expect(lab.page.locator(".rnnprof-summary")).to_contain_text("Packing is 9× slower")
-    expect(lab.page.get_by_text("model not found")).to_have_count(0)
 
 
 def test_an_untrusted_notebook_works_follows_the_theme_and_keeps_text_as_text(lab):
@@ -123,22 +93,58 @@ def test_the_file_menu_exports_the_notebook(lab, tmp_path):
     lab.command("apputils:activate-command-palette")
     lab.page.locator(".lm-CommandPalette-input").fill("rnnprof")
     expect(lab.page.locator(".lm-CommandPalette-item", has_text="Export rnnprof report")).to_be_visible()
+    lab.page.keyboard.press("Escape")
 
     lab.open(lab.write("1 + 1"))
     lab.page.evaluate("void jupyterapp.commands.execute('rnnprof:export-report')")
     expect(lab.page.get_by_role("dialog")).to_contain_text("holds no profiles")
+    lab.page.keyboard.press("Escape")
+    expect(lab.page.get_by_role("dialog")).to_have_count(0)
 
 
-def test_the_server_answers_only_its_own_user_about_its_own_files(lab):
+def test_the_server_answers_only_its_own_user_about_its_own_files(lab, page):
+    """Unlike JupyterLab's own page, this one has no cookie."""
     path = lab.write(saved_cell(to_json(sample.document())))
     (lab.server.folder.parent / "outside.ipynb").write_bytes(path.read_bytes())
     signed = {"Authorization": f"token {lab.server.token}"}
 
     def status(address, headers):
-        return lab.page.request.get(f"{lab.server.url}/{address}", headers=headers, max_redirects=0).status
+        return page.request.get(f"{lab.server.url}/{address}", headers=headers, max_redirects=0).status
 
     for kind in ("report", "document"):
         assert status(f"rnnprof/{kind}/{path.name}", {}) == 403
     for kind in ("report", "document"):
         assert status(f"rnnprof/{kind}/..%2Foutside.ipynb", signed) == 404
     assert status(f"nbconvert/rnnprof/{path.name}", signed) == 200
+
+
+def test_notebook_7_shows_a_live_panel_and_a_saved_one(lab):
+    path = lab.write(SHOW)
+    lab.open(path, app="notebook")
+    lab.run_all()
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    lab.notebook("sessionContext.restartKernel()")
+    expect(lab.panel).to_have_attribute("data-state", "saved")
+    slide_to_most_rows(lab)
+
+
+@pytest.mark.parametrize("run_by", ["JupyterLab", "nbclient"])
+def test_without_the_extension_a_saved_notebook_shows_its_summary(lab, run_by, monkeypatch):
+    lab.set_extension(False)
+    path = lab.write(SHOW)
+    if run_by == "JupyterLab":
+        lab.open(path)
+        lab.run_all()
+        expect(lab.panel).to_have_attribute("data-state", "live")
+        lab.page.wait_for_function("!JSON.stringify(jupyterapp.shell.currentWidget.model).includes('widget-view')")
+        expect(lab.panel).to_have_count(1)
+        lab.save()
+        lab.notebook("sessionContext.shutdown()")
+        lab.unload()
+    else:
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        nbformat.write(NotebookClient(nbformat.read(path, 4)).execute(), path)
+        lab.trust(path)
+    lab.open(path)
+    expect(lab.page.locator(".rnnprof-summary")).to_contain_text("Packing is 9× slower")
+    expect(lab.page.get_by_text("model not found")).to_have_count(0)

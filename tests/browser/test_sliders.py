@@ -38,10 +38,10 @@ def drag(page, slider, share):
     return int(slider.get_attribute("aria-valuetext").replace(",", ""))
 
 
-def test_dragging_the_sliders_shows_the_right_numbers(lab, page):
+def test_dragging_the_sliders_shows_the_right_numbers(lab):
     lab.open(lab.write(SET_UP, PROFILED))
     lab.run_all()
-    panel = lab.panel
+    panel, page = lab.panel, lab.page
     expect(panel).to_have_attribute("data-state", "live", timeout=60_000)
     panel.get_by_role("tab", name="What if").click()
     figures = panel.locator("[data-block=whatif-figures]")
