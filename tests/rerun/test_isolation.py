@@ -57,7 +57,8 @@ def test_shared_memory_can_be_read_and_written_there_and_is_unchanged_here(kind,
     assert shared[0] == 1
 
 
-def test_nothing_reaches_the_parents_files_sockets_or_terminal(tmp_path, capfd):
+def test_nothing_reaches_the_parents_files_sockets_or_terminal(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("jupyter_rnnprof.support.progress._DELAY", 1e6)  # A busy machine would show a bar.
     (tmp_path / "data").write_text("x" * 9999)
     ours, theirs = socket.socketpair()
     log = logging.Logger("model")

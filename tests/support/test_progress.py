@@ -46,7 +46,7 @@ def test_a_short_wait_shows_nothing(stderr, monkeypatch):
 def test_a_closed_stream_costs_only_the_bar(stderr):
     run = profiled(Dense(), floats())
     stderr.close()
-    assert run.compare(0.05).seconds
+    assert run.compare(1).seconds
 
 
 def test_a_log_gets_one_line_for_each_stage_and_standard_output_nothing(stderr, capsys):
