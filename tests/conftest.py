@@ -1,11 +1,27 @@
+import gc
 import os
 
 import pytest
 import torch
 
+from jupyter_rnnprof.support.garbage import gc_paused
 from jupyter_rnnprof.support.guards import STRICT
 
 os.environ[STRICT] = "1"  # Kernels and scripts that the tests start inherit it.
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that no process is left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import stays to the end, so the garbage collector need never look through it."""
+    with gc_paused():
+        found = yield
+        gc.freeze()
+    return found
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +39,12 @@ def own_rules():
     COSTS.rules.clear()
     COSTS.rules.update(kept)
     COSTS.derived.clear()
+
+
+@pytest.fixture
+def short_reach(monkeypatch):
+    """A calibration tries the formulas on rows of just over 101 steps. The usual thousands take seconds."""
+    monkeypatch.setattr("jupyter_rnnprof.analysis.whole_model._FURTHEST_WIDTH", 101)
 
 
 @pytest.fixture

@@ -156,6 +156,7 @@ def test_a_cost_that_depends_on_chance_is_unknown_and_says_why():
     assert "the waste of model is not" in run.notes[0]
 
 
+@pytest.mark.usefixtures("short_reach")
 def test_training_and_evaluation_in_one_cell():
     model = Tagger()
     with rp.profile() as run:
@@ -165,4 +166,5 @@ def test_training_and_evaluation_in_one_cell():
             model.eval()(ids((5, 1), 5))
     assert by_name(run)["model.rnn"].forward.useful_macs == (3 * POSITIONS + 6) * LSTM_MACS
     assert run._result.training
+    run._session.calibrate(budget=0.01)  # No time is asked for.
     assert run.what_if(LENGTHS, ROWS, "sorted").backward_macs == run.backward.macs // 3

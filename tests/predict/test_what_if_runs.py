@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 
 import jupyter_rnnprof as rp
 from jupyter_rnnprof.advice.verdict import verdict
-from jupyter_rnnprof.analysis import whole_model
 from jupyter_rnnprof.lengths.batching import plan_epoch
 from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.predict.what_if import what_if
@@ -72,9 +71,8 @@ def counts(run):
 
 
 @pytest.fixture
-def checked(monkeypatch):
+def checked(short_reach):
     """Gives a run's result once its formulas have been tried past 101 steps."""
-    monkeypatch.setattr(whole_model, "_FURTHEST_WIDTH", 101)
     return lambda run: run._session.calibrate(budget=0.01) or run._result
 
 
@@ -149,7 +147,7 @@ class Capped(Tagger):
         return super().forward(x[:, :100], lengths)
 
 
-@pytest.mark.usefixtures("checked")
+@pytest.mark.usefixtures("short_reach")
 def test_a_cost_that_changes_past_the_profiled_rows_is_unknown_there():
     run = train(Capped(False), SEEN)
     unchecked = what_if(run._result, [300] * 4, 4, "sorted")

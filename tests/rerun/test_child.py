@@ -27,7 +27,7 @@ from jupyter_rnnprof.support.errors import InputError
 from tests.profiling import FEATURES, HIDDEN, LENGTHS, POSITIONS, ROWS, WIDTH, by_name, floats, profiled
 from tests.rerun.models import PER_POSITION, USEFUL, Scores, children, logger, needs_fork, never_fork
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, pytest.mark.usefixtures("short_reach")]
 EPOCH = plan_epoch(Lengths.from_rows(LENGTHS), "sorted", 2)
 
 

@@ -10,7 +10,7 @@ from jupyter_rnnprof.rerun import child, sample
 from tests.profiling import HIDDEN, ROWS, WIDTH, by_name, floats, profiled
 from tests.rerun.models import USEFUL, Scores, logger, needs_fork
 
-pytestmark = needs_fork
+pytestmark = [needs_fork, pytest.mark.usefixtures("short_reach")]
 MEMORY = []
 
 

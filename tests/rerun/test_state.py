@@ -151,6 +151,7 @@ def job(plan, profile):
 
 
 @needs_fork
+@pytest.mark.usefixtures("short_reach")
 @pytest.mark.parametrize("seed", range(6))
 def test_state_in_any_place_is_as_without_the_profiler(seed):
     chance = random.Random(seed)
