@@ -56,7 +56,8 @@ def test_one_child_does_every_rerun_with_the_users_settings(forks, tmp_path, mon
         Scores(lambda: calls.append(1), log)(floats()).sum().backward()
     with run._session.one_wait():
         assert (run.forward.useful_macs, run.backward.useful_macs is None) == (USEFUL, False)
-        assert {"packed", "dense"} <= set(run.compare(budget=1).seconds)
+        # Two threads on busy cores may time nothing in a second.
+        assert {"packed", "dense"} <= set(run.compare(budget=1).seconds or run.compare(budget=10).seconds)
         probed = (tmp_path / "log").stat().st_size
         run._session.calibrate(budget=1)  # With two threads on busy cores, it may time too little to predict.
         assert (tmp_path / "log").stat().st_size > probed
