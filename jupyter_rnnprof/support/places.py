@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from .formatting import printable, shortened
+from .formatting import printable
 from .frames import PACKAGE_FOLDER
 
 _LIBRARIES = (f"{PACKAGE_FOLDER}/", *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib")))
@@ -31,9 +31,11 @@ class Place(NamedTuple):
             return f"cell {named[1]}, line {self.line}"
         return f"{printable(Path(self.file).name)}:{self.line}"
 
-    def source(self) -> str:
-        """Empty if the file cannot be read."""
-        return shortened(printable(linecache.getline(self.file, self.line).strip()), _LONGEST_SOURCE)
+    def quoted(self) -> str:
+        """For a sentence: in brackets after a space, with the line's text if the file can be read."""
+        text = printable(linecache.getline(self.file, self.line).strip())
+        text = text if len(text) <= _LONGEST_SOURCE else f"{text[: _LONGEST_SOURCE - 1]}…"
+        return f" ({': '.join(filter(None, [self.label(), text]))})"
 
 
 @lru_cache(maxsize=1024)

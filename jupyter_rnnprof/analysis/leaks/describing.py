@@ -18,7 +18,7 @@ def describe(
     calls = [one.call for one in blamed if one.call is not None]
     layer = (common_layer([call.layer for call in calls]) if calls else None) or model
     place, fix = calls[-1].place if calls else None, fix_for(cause, row.side)
-    line = f" ({': '.join(filter(None, [place.label(), place.source()]))})" if place else ""
+    line = place.quoted() if place else ""
     padding = f"Padding a row of {plural(row.length, 'position')} to {row.width:,}"
     if cause is Cause.BATCH_FIRST:
         start = f"The other rows of its batch change a row's results by {percent(size)}, first in {layer.name}{line}."

@@ -76,4 +76,4 @@ def _fix(site: CellSite, terms: TermCount) -> tuple[str, str]:
 
 
 def _line(site: CellSite) -> str:
-    return f" ({': '.join(filter(None, [site.place.label(), site.place.source()]))})" if site.place else ""
+    return site.place.quoted() if site.place else ""
