@@ -144,8 +144,10 @@ class LossFollower:
             self._note(output, found if output.dim() == tensor.dim() else rest)
         elif found.target is not None and name in ("sum", "mean"):
             self._loss(name, found, tensor)
-        elif name in POOLS and axes == [time_axis(found)]:
-            self._pooled(name, POOLS[name], tensor, found, axes[0])
+        elif found.whole and output.numel() > 1:
+            self._window.ledger.losses.pooled.add(found.output.model)
+            if name in POOLS and axes == [time_axis(found)]:
+                self._pooled(name, POOLS[name], tensor, found, axes[0])
 
     def _picked_column(self, found: PositionMap, tensor: Tensor, index: Any) -> bool:
         time = time_axis(found) if self._of(tensor) is not None else None

@@ -261,6 +261,11 @@ def test_pooling_over_padding_is_a_leak_of_the_output(c, name):
     assert pooling_leaks(watched(lambda: exec(leak.code, {"torch": torch, "x": model(x), "lengths": N}))) == ()
 
 
+def test_a_pooling_with_no_mask_is_noted_even_over_zeros(c):
+    assert watched(lambda: c.zeroed(c.signal).sum(1) / N[:, None]).losses.pooled == {"Net"}
+    assert not watched(lambda: ((c.net(c.x) * REAL[..., None]).sum(1), c.net(c.x).sum().backward())).losses.pooled
+
+
 def test_the_share_is_that_of_all_profiled_steps(c):
     batches = [(2, 2, 9, 9), *[(5,) * 4] * 6, *[LENGTHS] * 6, (4, 3, 4, 4)]
 

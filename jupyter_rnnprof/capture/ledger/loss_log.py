@@ -33,6 +33,7 @@ class LossLog:
     def __init__(self) -> None:
         self.losses: dict[CellSite, TermCount] = {}
         self.poolings: dict[CellSite, tuple[float, RowChange]] = {}  # With the largest change.
+        self.pooled: set[str] = set()  # The models whose positions were reduced with no mask, even over zeros.
         self.own_width: set[str] = set()  # The models whose first output was once not as wide as their input.
         self._queue: deque[_Queued] = deque()
 
@@ -67,5 +68,5 @@ class LossLog:
     def copy(self) -> "LossLog":
         twin = LossLog()
         twin.losses, twin.poolings, twin.own_width = self.losses.copy(), self.poolings.copy(), self.own_width.copy()
-        twin._queue = self._queue.copy()
+        twin.pooled, twin._queue = self.pooled.copy(), self._queue.copy()
         return twin
