@@ -89,7 +89,7 @@ def _leak(leak: Leak) -> None:
 def _row_change(row: RowChange) -> None:
     _require(row.width <= MAX_WIDTH, "width", f"is above {MAX_WIDTH:,}")
     _require(row.length <= row.width, "length", "is above the row's width")
-    _require(len(row.changes) in (0, row.length), "changes", "does not have one entry for each real position")
+    _require(len(row.changes) <= row.length, "changes", "has more entries than the row has real positions")
     _require(not any(change < 0 for change in row.changes), "changes", "holds a negative change")
 
 

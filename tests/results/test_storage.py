@@ -125,7 +125,7 @@ def test_a_foreign_or_newer_file_is_named_with_the_cause(path, content, words):
         (("leak_check", "leaks", 0, "difference"), -1.0, "leaks[0].difference"),
         (("leak_check", "leaks", 0, "cause"), "gremlins", "leaks[0].cause"),
         (("leak_check", "leaks", 0, "row", "width"), 3, "row.length"),
-        (("leak_check", "leaks", 0, "row", "changes"), [0.5], "row.changes"),
+        (("leak_check", "leaks", 0, "row", "changes"), [0.5] * 5, "row.changes"),
         (("leak_check", "leaks", 1, "share"), 1.5, "leaks[1].share"),
         (("leak_check", "tolerance"), "inf", "tolerance"),
         (("leak_check", "effect", "difference"), -1.0, "effect.difference"),

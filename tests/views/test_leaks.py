@@ -57,7 +57,12 @@ def test_a_short_row_in_a_wide_batch_is_still_drawn_large():
     low, high = chart.figure["layout"]["xaxis"]["range"]
     assert (chart.figure["data"][0]["x"], high) == ([508, 509, 510, 511], 511.5)
     assert high - low < 40
-    assert "508 of padding" in chart.caption
+    assert "Not all the padding" in chart.caption
+
+
+def test_fewer_changes_than_positions_are_spread_along_the_row():
+    (bars,) = leaks.picture(replace(REVERSE, row=replace(REVERSE.row, length=400, width=500))).figure["data"]
+    assert bars["x"] == [49.5, 149.5, 249.5, 349.5]
 
 
 def test_a_pooled_result_has_one_change_and_a_loss_has_shares():

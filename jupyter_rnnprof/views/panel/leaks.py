@@ -89,7 +89,8 @@ def binned(leak: Leak, row: RowChange, most: int) -> list[tuple[int, int, float]
     if not row.changes:
         return [(start, start + row.length, float(changes[0]))]
     edges = np.linspace(0, len(changes), min(most, len(changes)) + 1).round().astype(int).tolist()
-    return [(start + low, start + high, float(changes[low:high].max())) for low, high in pairwise(edges)]
+    at = {edge: start + edge * row.length // len(changes) for edge in edges}  # A long row stores fewer changes.
+    return [(at[low], at[high], float(changes[low:high].max())) for low, high in pairwise(edges)]
 
 
 def drawn_padding(row: RowChange) -> int:
@@ -98,10 +99,7 @@ def drawn_padding(row: RowChange) -> int:
 
 def caption(leak: Leak, row: RowChange) -> str:
     other = "in another batch" if leak.cause is Cause.BATCH_FIRST else "alone"
-    given = (
-        f"A row of {formatting.plural(row.length, 'real position')}, "
-        f"with {row.width - row.length:,} of padding on its {row.side}, against the same row {other}."
-    )
+    given = f"The results of a row that is padded on the {row.side}, against those of the same row {other}."
     if drawn_padding(row) < row.width - row.length:
         given += " Not all the padding is drawn."
     if not row.changes:
