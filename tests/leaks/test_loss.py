@@ -262,7 +262,7 @@ def test_pooling_over_padding_is_a_leak_of_the_output(c, name):
 
 
 def test_a_pooling_with_no_mask_is_noted_even_over_zeros(c):
-    assert watched(lambda: c.zeroed(c.signal).sum(1) / N[:, None]).losses.pooled == {"Net"}
+    assert watched(lambda: c.zeroed(c.signal).sum(1) / N[:, None]).losses.pooled == {"c.zeroed"}
     assert not watched(lambda: ((c.net(c.x) * REAL[..., None]).sum(1), c.net(c.x).sum().backward())).losses.pooled
 
 
