@@ -14,6 +14,7 @@ class Cause(StrEnum):
     LAST_COLUMN = auto()
     FIRST_COLUMN = auto()  # Of rows that are padded on the left.
     FINAL_STATE = auto()
+    LOOP = auto()  # One of the model's own, which runs over padded positions.
     REVERSE_DIRECTION = auto()
     MEAN = auto()  # Or a sum.
     MAX = auto()

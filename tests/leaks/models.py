@@ -122,11 +122,11 @@ def dense_final_state(m, x, n, real):
     return m.head(state[0][-1])
 
 
-@leaking(Cause.FINAL_STATE)
+@leaking(Cause.LOOP)
 def final_state_of_a_cell_loop(m, x, n, real):
-    if m.code:
-        return m.head(m.mended(x, "state", rnn=m.rnn)[0][-1])
     state = x.new_zeros(len(x), SIZE)
+    if m.code:
+        return m.head(m.mended(x, "state", cell=m.cell, state=state))
     for position in range(x.size(1)):
         state = m.cell(x[:, position], state)  # leaks
     return m.head(state)

@@ -39,10 +39,13 @@ def cause_of(origin: LeakOrigin, search: Search) -> tuple[Cause, Pair]:
         if not later:
             return Cause.LEFT_POSITIONS, pair
         return Cause.MISSING_MASK, min(later, key=lambda one: one.padded.number)
-    if call.name in RECURRENT or search.looped(call) or search.looped(before):
-        reverse = call.name in RECURRENT and before and search.size(Pair(before.outputs[0], call.outputs[0]))
-        runs_back = (reverse or 0) > search.matcher.tolerance
-        return Cause.LEFT_RECURRENT if left else Cause.REVERSE_DIRECTION if runs_back else Cause.FINAL_STATE, pair
+    if call.name in RECURRENT and before is not None:
+        at_positions = search.size(Pair(before.outputs[0], call.outputs[0])) > search.matcher.tolerance
+        if left or not at_positions:
+            return Cause.LEFT_RECURRENT if left else Cause.FINAL_STATE, pair
+        return Cause.REVERSE_DIRECTION if call.flags[-2] else Cause.OTHER, pair
+    if _named(pair) in (Cause.OTHER, Cause.LAST_COLUMN) and (search.looped(call) or search.looped(before)):
+        return Cause.LOOP, pair
     return _refined(_named(pair), pair, search), pair
 
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from ...capture.ledger.groups import CallGroup
@@ -11,6 +13,7 @@ from ...rerun.axes import is_padded
 from ...rerun.child import Child
 from ...rerun.errors import CannotRerun
 from ...results.leak import Leak, LeakCheck, VariantEffect
+from ...results.variant import Variant
 from ...support.guards import UserCodeError
 from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
@@ -18,8 +21,10 @@ from .loss import loss_leaks, pooling_leaks
 from .reruns import TracedReruns
 from .rows import SHORTEST, CheckedRow
 from .sample_check import SampleCheck, SampleFindings
+from .trace import Trace
 
 MOST_RERUNS = 10  # Of each model.
+_A_ROW = 2  # Re-runs: without its padding, and with it.
 _NO_PADDING = "none of its batches had padding"
 
 
@@ -31,7 +36,8 @@ def check_leaks(
     findings: list[tuple[LayerId, SampleFindings]] = []
     spent: Counter[LayerId] = Counter()
     for index, (model, analysis) in enumerate(chosen):
-        task = partial(_check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model])
+        reserved = _A_ROW * sum(other is model for other, _ in chosen[index + 1 :])
+        task = partial(_check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model], reserved)
         try:
             findings.append((model, found := child.run(task)))
             spent[model] += found.reruns
@@ -95,34 +101,56 @@ def _choose(analyses: list[GroupAnalysis]) -> tuple[list[tuple[LayerId, GroupAna
 
 
 def _check(
-    group: CallGroup, setup: ProbeSetup | None, names: LayerNames, allowed: int, progress: Callable[[float], None]
+    group: CallGroup,
+    setup: ProbeSetup | None,
+    names: LayerNames,
+    allowed: int,
+    reserved: int,
+    progress: Callable[[float], None],
 ) -> SampleFindings:
-    """The child's part. A model's first group is checked the most closely, to leave re-runs for its others."""
-    sample, first = group.sample, allowed == MOST_RERUNS
-    assert sample is not None and group.model is not None  # noqa: PT018
-    row = CheckedRow(sample, setup)
-    one_width = "it takes batches of one width only, so its padding cannot be taken away"
-    if not row.varied:
-        return SampleFindings(doubt=one_width if row.pinned else "only the sequences inside its positions are padded")
-    reruns = TracedReruns(sample, row, names, setup.muted if setup else (), allowed)
+    """The child's part. A model's first group is checked the most closely, but leaves the re-runs ``reserved``."""
+    sample, model, first = group.sample, group.model, allowed == MOST_RERUNS
+    assert sample is not None and model is not None  # noqa: PT018
+    row, reruns = CheckedRow(sample, setup), TracedReruns(sample, names, setup.muted if setup else (), allowed)
     prompts = not group.entries and row.main is sample.axes[0] and not row.main.computed and row.side == "right"
-    check = SampleCheck(group.model, row, reruns, group.used_outputs, prompts)
-    found = check.found
+    found, varied = SampleFindings(), set(row.varied)
+
+    def findings(row: CheckedRow, plain: Trace, thorough: bool) -> SampleFindings:
+        check = SampleCheck(model, row, reruns, plain, group.used_outputs, prompts)
+        check.run(thorough)
+        check.found.effect = check.other_variant() if first and (thorough or reruns.left > reserved) else None
+        return check.found
+
     try:
-        check.run(thorough=first)
-        found.effect = check.other_variant() if first else None
+        found = findings(row, reruns.first(row.plain()), first) if varied else found
     except UserCodeError as error:
         found.doubt = str(error) if isinstance(error, CannotRerun) else f"it fails on a batch of other sizes ({error})"
-    if any(is_padded(sample.axes[index]) for index in row.pinned):
-        found.doubt = found.doubt or one_width
-    elif any(axis.inner and is_padded(axis.inner) for axis in sample.axes):
-        found.doubt = found.doubt or "the padding of the sequences inside its positions cannot be taken away"
-    elif prompts:
-        found.doubt = (
-            found.doubt or "it generates from prompts that are padded on the right, and so may go on from padding"
-        )
-    found.reruns = allowed - reruns.left
+    if varied and not found.leaks and not found.doubt and reruns.left >= reserved + _A_ROW:
+        second = CheckedRow(sample, setup, after=row)
+        with suppress(UserCodeError):  # It may be too short for the model.
+            if second.takes_wider:
+                found = _joined(found, findings(second, reruns.run(second.plain()), False))
+                varied.update(second.varied)
+    found.doubt, found.reruns = found.doubt or _left_out(group, row, varied, prompts), allowed - reruns.left
     return found
+
+
+def _joined(first: SampleFindings, second: SampleFindings) -> SampleFindings:
+    effects = filter(None, [first.effect, first.effect and second.effect])
+    return replace(first, leaks=second.leaks, effect=max(effects, key=lambda one: one.difference, default=None))
+
+
+def _left_out(group: CallGroup, row: CheckedRow, varied: set[int], prompts: bool) -> str | None:
+    """Why a group that showed no leak is still not known to be clean."""
+    calls = [*(entry.axes for entry in group.entries), group.sample.axes if group.sample else ()]
+    missed = {index for axes in calls for index, axis in enumerate(axes) if is_padded(axis)} - varied
+    if missed & set(row.pinned):
+        return "it takes batches of one width only, so its padding cannot be taken away"
+    if any(axis.inner and is_padded(axis.inner) for axes in calls for axis in axes):
+        return "the padding of the sequences inside its positions cannot be taken away"
+    if missed or not varied:
+        return "one of its sequences had no padding in the rows that were checked"
+    return "it generates from prompts that are padded on the right, and so may go on from padding" if prompts else None
 
 
 def _effect(
@@ -131,7 +159,13 @@ def _effect(
     """Known only if it is for every model that has a recurrent layer."""
     recurrent = {layer for layer, stats in ledger.stats.items() if stats.recurrent}
     models = {one.group.model for one in analyses if recurrent & one.group.tallies.keys()}
-    effects = {model: found.effect for model, found in done if found.effect is not None}
+    handed_on = any(axis.computed for one in analyses for entry in one.group.entries[:1] for axis in entry.axes)
+    effects = {}
+    for model, found in done:
+        # What reads its padded positions may be right only because unpacking fills them with zeros.
+        read_on = found.by_position and (handed_on or model.name in ledger.losses.pooled)
+        if (effect := found.effect) and not (read_on and effect.variant is Variant.DENSE and not effect.difference):
+            effects[model] = effect
     if not effects or not models <= effects.keys() or len({one.variant for one in effects.values()}) > 1:
         return None
     changed = [one for one in effects.values() if one.difference]

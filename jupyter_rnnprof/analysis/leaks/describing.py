@@ -12,14 +12,14 @@ _MOST_POSITIONS = 512  # In a picture.
 
 
 def describe(
-    model: LayerId, cause: Cause, blamed: Pair, size: float, row: RowChange, picture: RowChange | None = None
+    model: LayerId, cause: Cause, blamed: Pair, size: float, row: RowChange, picture: RowChange | None = None, thinned: bool = False
 ) -> Leak:
     """``row`` counts the positions of the model's input."""
     calls = [one.call for one in blamed if one.call is not None]
     layer = (common_layer([call.layer for call in calls]) if calls else None) or model
     place, fix = calls[-1].place if calls else None, fix_for(cause, row.side)
     line = place.quoted() if place else ""
-    padding = f"Padding a row of {plural(row.length, 'position')} to {row.width:,}"
+    padding = f"Padding a {'shortened ' * thinned}row of {plural(row.length, 'position')} to {row.width:,}"
     if cause is Cause.BATCH_FIRST:
         start = f"The other rows of its batch change a row's results by {percent(size)}, first in {layer.name}{line}."
     elif cause is Cause.LOSS:

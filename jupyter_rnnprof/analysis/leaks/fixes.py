@@ -47,15 +47,20 @@ _FIXES = {
         _FEATURES + "out = x[torch.arange(len(x)), x.size(1) - lengths]  # the first; the last is x[:, -1]",
     ),
     Cause.FINAL_STATE: Fix(
-        "The final state is taken after the padding has been read. Pack the rows, or in a loop of your own "
-        "keep each row's state once it has ended.",
+        "The final state is taken after the padding has been read. Pack the rows.",
         _FEATURES + _PACK,
+    ),
+    Cause.LOOP: Fix(
+        "A loop over the positions runs over the padded ones too. Keep each row's state as it is at those, "
+        "or pass the layer its mask.",
+        _FEATURES + "{real1}\nfor position in range(x.size(1)):\n"
+        "    state = torch.where(real[:, position, None], cell(x[:, position], state), state)",
     ),
     Cause.REVERSE_DIRECTION: Fix(
         "The reverse direction reads the padding before it reaches the row. Pack the rows.", _FEATURES + _PACK
     ),
     Cause.MEAN: Fix(
-        "The mean or sum runs over the padded width. Add up the real positions, and divide by each row's length.",
+        "The mean or sum takes in the padding, or divides by the width. Add up the real positions, and divide by each row's length.",
         _FEATURES + "{real1}\nout = x.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)",
     ),
     Cause.MAX: Fix(
@@ -63,7 +68,7 @@ _FIXES = {
         _FEATURES + "{real1}\nout = x.masked_fill(~real[..., None], -torch.inf).amax(1)",
     ),
     Cause.SOFTMAX: Fix(
-        "The softmax gives weight to padded positions. Mask their scores first.",
+        "The softmax runs along the positions, and gives weight to the padded ones. Mask their scores first.",
         "# x: the scores, (rows, positions)\n{real1}\nout = x.masked_fill(~real, -torch.inf).softmax(1)",
     ),
     Cause.BATCH_NORM: Fix(
@@ -84,7 +89,7 @@ _FIXES = {
         _CHANNELS + "{real2}\nout = conv(x.masked_fill(~real[:, None], 0))",
     ),
     Cause.MISSING_MASK: Fix(
-        "No mask hides the padded positions from the attention. Pass one.", _FEATURES + "{real1}\n" + _MASK
+        "The attention reads padded positions: it has no mask, or one that does not hide them as keys. Pass one that does.", _FEATURES + "{real1}\n" + _MASK
     ),
     Cause.INVERTED_MASK: Fix(
         "The mask is inverted: it hides the real positions and keeps the padding. Negate it.",
@@ -124,4 +129,7 @@ _FIXES = {
 def fix_for(cause: Cause, side: Side) -> Fix:
     """Its code reads ``x`` and ``lengths``, and most often gives ``out``."""
     words, code = _FIXES[cause]
+    if cause is Cause.LOSS and side == "left":
+        words += " With shifted labels, a row's first real one is predicted from padding, so ignore that too."
+        code += "\nlabels[:, 1:][~real[:, :-1]] = -100  # only if the model shifts its labels"
     return Fix(words, code.format(real1=_REAL[side].format(1), real2=_REAL[side].format(2)))

@@ -22,31 +22,27 @@ from ...rerun.sample import Sample
 from ...support.guards import UserCodeError, user_code
 from ...support.nesting import parts_of, rebuild, tensors_in
 from .rewrites import unchanged
-from .rows import CheckedBatch, CheckedRow
+from .rows import CheckedBatch
 from .trace import Rewrite, Trace, Tracer
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class OutOfReruns(CannotRerun):
-    pass
-
-
 class TracedReruns:
     """``left`` counts down the re-runs that may still be made."""
 
-    def __init__(self, sample: Sample, row: CheckedRow, names: LayerNames, muted: Muted, left: int) -> None:
-        self._sample, self._row, self._names, self._muted, self.left = sample, row, names, muted, left
+    def __init__(self, sample: Sample, names: LayerNames, muted: Muted, left: int) -> None:
+        self._sample, self._names, self._muted, self.left = sample, names, muted, left
         self._widened = True  # Half precision is raised to float32, as its rounding is larger than many a leak.
         self._evaluating = False  # All layers are in eval mode, but for the norms.
         self._was_half = self._training = self._drew = False  # Of the latest re-run.
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
 
-    def first(self) -> Trace:
-        """The run without padding. It settles the conditions of all the others."""
+    def first(self, batch: CheckedBatch) -> Trace:
+        """It settles the conditions of all the others."""
         try:
-            trace = self.run(self._row.plain())
+            trace = self.run(batch)
             if not self._drew or not self._training:
                 return trace
         except CannotRerun:
@@ -57,14 +53,14 @@ class TracedReruns:
             self._widened = not self._was_half
         # Python's and numpy's draws cannot be fixed. Most are for training alone, as are masks too long for the row.
         self._evaluating = self._widened
-        return self.run(self._row.plain())
+        return self.run(batch)
 
     def run(self, batch: CheckedBatch, rewrite: Rewrite = unchanged, seed: int = 0) -> Trace:
         """It may raise ``UserCodeError``."""
         if not self.left:
-            raise OutOfReruns("it is called in more ways than the check's re-runs can cover")
+            raise CannotRerun("it is called in more ways than the check's re-runs can cover")
         self.left -= 1
-        runner, arguments = self._prepared(self._row.arguments(batch))
+        runner, arguments = self._prepared(batch.arguments())
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
         tracer, before = Tracer(self._names, arguments, rewrite), _random_states()

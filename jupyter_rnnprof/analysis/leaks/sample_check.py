@@ -29,27 +29,30 @@ class SampleFindings:
     doubt: str | None = None  # Why it cannot be called clean.
     tolerance: float = 0.0
     effect: VariantEffect | None = None
+    by_position: bool = False  # Of a model with an ``effect``: it returns something for padded positions too.
     reruns: int = 0
 
 
 class SampleCheck:
-    """``used`` has the places of the outputs that the cell computed with. ``prompts`` says that it generates on
+    """``plain`` is the run without padding. ``used`` has the places of the outputs that the cell computed with. ``prompts`` says that it generates on
     from rows that are padded on the right.
     """
 
-    def __init__(self, model: LayerId, row: CheckedRow, reruns: TracedReruns, used: set[int], prompts: bool) -> None:
-        self._model, self._row, self._reruns, self._used, self._prompts = model, row, reruns, used, prompts
-        self.found = SampleFindings()
+    def __init__(
+        self, model: LayerId, row: CheckedRow, reruns: TracedReruns, plain: Trace, used: set[int], prompts: bool
+    ) -> None:
+        self._model, self._row, self._reruns, self._plain = model, row, reruns, plain
+        self._used, self._prompts = used, prompts
+        self.found = SampleFindings(tolerance=COARSE_TOLERANCE if plain.coarse else TOLERANCE)
+        self._matcher = Matcher(row.rows, row.side, self.found.tolerance)
         self._wider: Search | None = None
         self._beside_others: Trace | None = None
 
     def run(self, thorough: bool) -> None:
         """It may raise ``UserCodeError``. Unless ``thorough``, it stops once a wider batch has run and is clean."""
-        row, self._plain = self._row, self._reruns.first()
-        self.found.tolerance = COARSE_TOLERANCE if self._plain.coarse else TOLERANCE
-        self._matcher = Matcher(row.rows, row.side, self.found.tolerance)
-        if not self._plain.outputs:
-            raise CannotRerun("it returns no tensor")
+        row = self._row
+        if self._plain.partial:
+            self.found.doubt = "it returns no tensor"
         refusal = None
         try:
             self._wider = self._judge(self._run_wider(), row.wider()) if row.takes_wider else None
@@ -69,6 +72,7 @@ class SampleCheck:
         packed = {len(call.outputs[0].shape) == 2 for call in plain.calls if call.name in (*RECURRENT, "packed_rnn")}
         if search is None or not packed:
             return None
+        self.found.by_position = any(pair.grew for pair in self._outputs(search))
         variant, dense = Variant.DENSE if all(packed) else Variant.PACKED, self._full_width(run_dense=True)
         rewrite: Rewrite = dense if all(packed) else RunPacked(plain, row.rows, row.side, self._full_width())
         with suppress(UserCodeError):
@@ -131,7 +135,7 @@ class SampleCheck:
             search = Search(search.plain, search.padded, replace(search.matcher, again=self._matcher.again))
             if not (origins := self._origins(search)):
                 self.found.doubt = "its results differ from one call to the next, in a way that no seed settles"
-        elif not self._results(search) and self._wider is None:
+        elif not self._results(search) and self._wider is None and not self.found.doubt:
             self.found.doubt = "none of its results could be compared"
         first: dict[str, Leak] = {}
         for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
@@ -140,7 +144,7 @@ class SampleCheck:
             results = (one.result for one in origins if one.pair == origin.pair)
             result = max(results, key=lambda pair: (bool(pair.plain.shape), search.size(pair)))
             picture = picture_of(self._row.side, search.change(result), search.change(blamed))
-            leak = describe(self._model, cause, blamed, search.size(result), self._row_in(batch), picture)
+            leak = describe(self._model, cause, blamed, search.size(result), self._row_in(batch), picture, self._row.thinned)
             first.setdefault(leak.kind, leak)
         self.found.leaks = list(first.values())
         return search
@@ -162,10 +166,13 @@ class SampleCheck:
         return RowChange(batch.shape.lengths[sequence][-1], batch.shape.widths[sequence], self._row.side)
 
     def _outputs(self, search: Search) -> list[Pair]:
-        """A final state that comes beside the model's result counts only if the cell reads it."""
+        """Those that the cell read, unless it read none or only a loss. Then all that are the model's results."""
         outputs = search.outputs()
-        read = (index for index, pair in outputs.items() if index in self._used or not is_state(pair, search))
-        return [outputs[index] for index in list(read) or outputs]
+        read = [pair for index, pair in outputs.items() if index in self._used]
+        if any(pair.plain.shape and pair.plain.last_weighted for pair in read):
+            return [pair for pair in read if pair.plain.last_weighted]
+        learnt = [pair for pair in outputs.values() if pair.plain.last_weighted] or list(outputs.values())
+        return [pair for pair in learnt if pair in read or not is_state(pair, search)] or learnt
 
     def _results(self, search: Search) -> list[Pair]:
         return list(dict.fromkeys(pair for output in self._outputs(search) for pair in search.results(output)))

@@ -72,6 +72,7 @@ class Trace:
     sites: Counter[Hashable] = field(default_factory=Counter)
     outputs: dict[int, TracedTensor] = field(default_factory=dict)  # By their places in ``tensors_in(output)``.
     coarse: bool = False  # Some of its arithmetic was in half precision or quantised.
+    partial: bool = False  # The model returned no tensor, so ``outputs`` has one from inside it.
 
 
 class Tracer(TorchFunctionMode):
@@ -105,6 +106,9 @@ class Tracer(TorchFunctionMode):
         for index, tensor in outputs.items():
             found = self.trace.outputs[index] = self._known(tensor) or self._keep(tensor, ("output", index))
             found.values = _copy(tensor)
+        if not outputs:  # It returned Python's own values, such as a list of tags, which the last scores stand for.
+            scores = [one for one in self.trace.tensors.values() if one.last_weighted is one]
+            self.trace.outputs, self.trace.partial = dict(enumerate(scores[-1:])), True
         return self.trace
 
     def _add(self, name: str, frame: FrameType, given: dict[Any, Any], made: list[Tensor], writes: bool) -> None:

@@ -75,8 +75,8 @@ class SampleKeeper:
 def _is_better_sample(axes: tuple[SequenceAxis, ...], sample: Sample | None) -> bool:
     """A batch with padding shows what padding looks like, and one of several rows which axis has the rows."""
 
-    def worth(axes: tuple[SequenceAxis, ...]) -> tuple[bool, bool, bool]:
-        padded = any(axis.lengths is not None and min(axis.lengths) < axis.width for axis in axes)
+    def worth(axes: tuple[SequenceAxis, ...]) -> tuple[int, bool, bool]:
+        padded = sum(axis.lengths is not None and min(axis.lengths) < axis.width for axis in axes)
         return padded, axes[0].rows > 1, axes[0].width > 3
 
     return sample is None or (worth(axes), sample.stale) > (worth(sample.axes), False)
