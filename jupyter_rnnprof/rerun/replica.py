@@ -26,6 +26,8 @@ _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _DEEPEST = 4
+# Hooks from these are part of the model: they compute its weights, or gather the hidden states that it returns.
+_OWN_HOOKS = ("torch.nn.utils", "transformers.utils.output_capturing")
 
 
 class ModuleNames(Protocol):
@@ -38,8 +40,8 @@ class ModuleNames(Protocol):
 def replicate(model: nn.Module, names: ModuleNames, *, to_run: bool = False) -> nn.Module:
     """Modules and their containers are new, and tensors are new leaves over the same memory.
 
-    The user's hooks are left behind, apart from those with which torch itself computes weights. It allocates
-    nothing on a device and runs none of the user's code, unless the copy is ``to_run``, which is for a child alone.
+    The user's hooks are left behind. It allocates nothing on a device and runs none of the user's code,
+    unless the copy is ``to_run``, which is for a child alone.
     """
     with torch.inference_mode(False), torch.no_grad():
         replica: nn.Module = _Copier(names, to_run).copy(model)
@@ -137,7 +139,7 @@ class _Copier:
                 twin._buffers.update({name: _own_if_small(item) for name, item in twin._buffers.items()})
             torch_internals.uncompile(twin)
             for table in torch_internals.hook_tables(twin):
-                for key in [key for key, hook in table.items() if not _home(hook).startswith("torch.nn.utils")]:
+                for key in [key for key, hook in table.items() if not _home(hook).startswith(_OWN_HOOKS)]:
                     del table[key]
             pairs = [(twin, module)]
         for new_module, old_module in pairs:

@@ -278,6 +278,22 @@ def leak_after_sampling(m, x, n, real):
     return m.head(m.mended(z) if m.code else z.mean(1)).argmax(-1)  # leaks
 
 
+@leaking(Cause.CONVOLUTION, "model.strided")
+def stride_that_reads_padding_only_after_a_row_of_even_length(m, x, n, real):
+    out = functional.pad(m.linear(x).mT, (0, 1))
+    return m.mended(out, conv=m.strided) if m.code else m.strided(out)  # leaks
+
+
+@leaking(Cause.SOFTMAX)
+def attention_in_a_loop_over_positions(m, x, n, real):
+    out, state = torch.zeros_like(x), mean(x, real)
+    for position in range(x.size(1)):
+        scores = (x @ state[..., None])[..., 0]
+        weights = m.mended(scores) if m.code else scores.softmax(1)  # leaks
+        out[:, position] = state = m.cell((weights[:, None] @ x)[:, 0], state)
+    return out
+
+
 @leaking(Cause.OTHER)
 def fourier_transform_over_the_width(m, x, n, real):
     return m.head(torch.fft.fft(x, dim=1).real)  # leaks
@@ -429,6 +445,16 @@ def masks_at_random_with_numpy_in_training(m, x, n, real):
     if m.training:
         x = x * torch.from_numpy(np.random.rand(*x.shape) > random.uniform(0.1, 0.3))
     return m.head(x)
+
+
+@clean()
+def returns_its_share_of_padding(m, x, n, real):
+    return m.head(x), (~real).float().mean()
+
+
+@clean(training=False)
+def float_mask_on_the_fast_path(m, x, n, real):
+    return m.encoder.layers[0](x, src_key_padding_mask=(~real).float())
 
 
 @clean()

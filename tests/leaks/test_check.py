@@ -103,6 +103,60 @@ def test_a_model_that_is_given_packed_rows(pool, causes):
     assert [leak.cause for leak in run.leaks()] == causes
 
 
+@pytest.mark.parametrize(("read", "causes"), [(0, []), (1, [Cause.MEAN])])
+def test_once_the_cell_reads_an_output_the_others_do_not_count(read, causes):
+    model = Net(lambda m, x, n, real: (out := m.linear(x), m.head(out.mean(1))))
+    with rp.profile() as run:
+        model(batch(), LENGTHS)[read].tanh()
+    assert [leak.cause for leak in run.leaks()] == causes
+
+
+def test_a_maximum_that_padding_wins_only_in_short_rows_is_found():
+    lengths = torch.tensor([120, 90, 101, 64])
+    [leak], _ = checked(lambda m, x, n, real: m.conv(x.mT).relu().amax(2), batch(lengths=lengths), lengths)
+    assert leak.cause is Cause.MAX
+    assert "shortened row" in leak.sentence
+
+
+def test_a_second_sequence_is_checked_though_no_row_is_padded_in_both():
+    class Pair(Net):
+        def forward(self, first, second):
+            return self.rnn(self.embed(first))[0] + self.rnn(self.embed(second))[0].mean(1, keepdim=True)
+
+    model = Pair(None)
+    with rp.profile() as run:
+        model(batch(lengths=torch.tensor([5, 9, 6, 9])), batch(lengths=torch.tensor([12, 7, 12, 8])))
+    assert [leak.cause for leak in run.leaks()] == [Cause.MEAN]
+
+
+def test_padded_letters_inside_words_are_not_called_clean():
+    class Spells(Net):
+        def forward(self, words, c):
+            letters = self.rnn(self.embed(c.flatten(0, 1)))[1][0][-1]
+            return self.rnn(self.embed(words) + letters.view(*words.shape, -1))[0]
+
+    model, words = Spells(None), batch()
+    with rp.profile() as run:
+        model(words, words[..., None] * (torch.arange(6) <= words[..., None] % 6))
+    assert run.leaks() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "causes"), [("dense_bidirectional", [Cause.REVERSE_DIRECTION]), ("causal_convolutions", None)]
+)
+def test_a_model_that_returns_lists_can_leak_but_is_not_called_clean(name, causes):
+    found, _ = checked(lambda *given: BODIES[name](*given).argmax(-1).tolist())
+    assert (found and [leak.cause for leak in found]) == causes
+
+
+def test_running_dense_is_not_called_harmless_if_the_cell_relies_on_unpacked_zeros():
+    model = Net(lambda m, x, n, real: models.packed(m.rnn, x, n)[0])
+    with rp.profile() as run:
+        model(batch(), LENGTHS).sum(1) / LENGTHS[:, None]
+    assert run.leaks() == ()
+    assert run._result.leak_check.effect is None
+
+
 def test_a_leak_in_a_scripted_layer_gets_its_layer_and_size():
     class Centre(nn.Module):
         def forward(self, x):
@@ -114,7 +168,7 @@ def test_a_leak_in_a_scripted_layer_gets_its_layer_and_size():
     assert [(leak.layer, leak.cause) for leak in run.leaks()] == [("model.2", Cause.OTHER)]
 
 
-def test_a_mask_that_only_validation_forgets_is_found_in_ten_re_runs_of_two_rows(tmp_path):
+def test_a_mask_that_only_validation_forgets_is_found_in_ten_re_runs_of_a_few_rows(tmp_path):
     parent, log = os.getpid(), tmp_path / "calls"
 
     def body(m, x, n, real):
@@ -130,7 +184,7 @@ def test_a_mask_that_only_validation_forgets_is_found_in_ten_re_runs_of_two_rows
     log.write_text("")
     assert [leak.cause for leak in run.leaks()] == [Cause.MISSING_MASK]
     calls = log.read_text().splitlines()
-    assert set(calls) == {"True 2"}
+    assert set(calls) == {"True 2", "True 3"}
     assert len(calls) == run._result.leak_check.reruns <= 10
 
 

@@ -47,6 +47,15 @@ def test_bert_leaks_in_its_first_attention_without_the_right_mask(mask, cause):
     assert (leak.layer, leak.cause, leak.place) == ("model.bert.encoder.layer.0.attention.self", cause, None)
 
 
+def test_a_model_that_pools_berts_hidden_states_is_checked():
+    class Pools(torch.nn.Sequential):
+        def forward(self, ids):
+            return self[0](ids, attention_mask=ids != 0, output_hidden_states=True).hidden_states[-2].mean(1)
+
+    [leak] = leaks(Pools(made("bert").bert), RIGHT)
+    assert (leak.layer, leak.cause) == ("model", Cause.MEAN)
+
+
 def test_gpt2_padded_on_the_left_leaks_until_it_is_given_positions():
     [leak] = leaks(made("gpt2"), LEFT, attention_mask=LEFT != 0)
     assert (leak.layer, leak.cause) == ("model.transformer", Cause.LEFT_POSITIONS)

@@ -36,7 +36,8 @@ def check_leaks(
     findings: list[tuple[LayerId, SampleFindings]] = []
     spent: Counter[LayerId] = Counter()
     for index, (model, analysis) in enumerate(chosen):
-        reserved = _A_ROW * sum(other is model for other, _ in chosen[index + 1 :])
+        later = sum(other is model for other, _ in chosen[index + 1 :])
+        reserved = later and _A_ROW * later + 1  # One more tells a leak from noise.
         task = partial(_check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model], reserved)
         try:
             findings.append((model, found := child.run(task)))
@@ -125,7 +126,7 @@ def _check(
         found = findings(row, reruns.first(row.plain()), first) if varied else found
     except UserCodeError as error:
         found.doubt = str(error) if isinstance(error, CannotRerun) else f"it fails on a batch of other sizes ({error})"
-    if varied and not found.leaks and not found.doubt and reruns.left >= reserved + _A_ROW:
+    if varied and not found.leaks and not found.doubt and reruns.left >= max(reserved, 1) + _A_ROW:
         second = CheckedRow(sample, setup, after=row)
         with suppress(UserCodeError):  # It may be too short for the model.
             if second.takes_wider:

@@ -12,7 +12,13 @@ _MOST_POSITIONS = 512  # In a picture.
 
 
 def describe(
-    model: LayerId, cause: Cause, blamed: Pair, size: float, row: RowChange, picture: RowChange | None = None, thinned: bool = False
+    model: LayerId,
+    cause: Cause,
+    blamed: Pair,
+    size: float,
+    row: RowChange,
+    picture: RowChange | None = None,
+    thinned: bool = False,
 ) -> Leak:
     """``row`` counts the positions of the model's input."""
     calls = [one.call for one in blamed if one.call is not None]
@@ -46,5 +52,5 @@ def picture_of(side: Side, result: TensorChange | None, at_layer: TensorChange |
         if change is not None and change.along:
             step = -(-len(change.along) // _MOST_POSITIONS)
             sizes = tuple(max(change.along[start : start + step]) for start in range(0, len(change.along), step))
-            return RowChange(len(sizes), max(len(sizes), change.width // step), side, sizes, change is not result)
+            return RowChange(len(change.along), change.width, side, sizes, change is not result)
     return None

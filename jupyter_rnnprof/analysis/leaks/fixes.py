@@ -60,7 +60,8 @@ _FIXES = {
         "The reverse direction reads the padding before it reaches the row. Pack the rows.", _FEATURES + _PACK
     ),
     Cause.MEAN: Fix(
-        "The mean or sum takes in the padding, or divides by the width. Add up the real positions, and divide by each row's length.",
+        "The mean or sum takes in the padding, or divides by the width. "
+        "Add up the real positions, and divide by each row's length.",
         _FEATURES + "{real1}\nout = x.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)",
     ),
     Cause.MAX: Fix(
@@ -89,7 +90,9 @@ _FIXES = {
         _CHANNELS + "{real2}\nout = conv(x.masked_fill(~real[:, None], 0))",
     ),
     Cause.MISSING_MASK: Fix(
-        "The attention reads padded positions: it has no mask, or one that does not hide them as keys. Pass one that does.", _FEATURES + "{real1}\n" + _MASK
+        "The attention reads padded positions: it has no mask, or one that does not hide them as keys. "
+        "Pass one that does.",
+        _FEATURES + "{real1}\n" + _MASK,
     ),
     Cause.INVERTED_MASK: Fix(
         "The mask is inverted: it hides the real positions and keeps the padding. Negate it.",

@@ -34,8 +34,9 @@ class SampleFindings:
 
 
 class SampleCheck:
-    """``plain`` is the run without padding. ``used`` has the places of the outputs that the cell computed with. ``prompts`` says that it generates on
-    from rows that are padded on the right.
+    """``plain`` is the run without padding, and ``used`` has the places of the outputs that the cell computed with.
+
+    ``prompts`` says that the model generates from rows that are padded on the right.
     """
 
     def __init__(
@@ -144,7 +145,9 @@ class SampleCheck:
             results = (one.result for one in origins if one.pair == origin.pair)
             result = max(results, key=lambda pair: (bool(pair.plain.shape), search.size(pair)))
             picture = picture_of(self._row.side, search.change(result), search.change(blamed))
-            leak = describe(self._model, cause, blamed, search.size(result), self._row_in(batch), picture, self._row.thinned)
+            leak = describe(
+                self._model, cause, blamed, search.size(result), self._row_in(batch), picture, self._row.thinned
+            )
             first.setdefault(leak.kind, leak)
         self.found.leaks = list(first.values())
         return search

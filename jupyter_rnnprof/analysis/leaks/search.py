@@ -92,7 +92,11 @@ class Search:
         before, after = pair.plain.call, pair.padded.call
         # Where a loop took more turns, the two are of different turns. The leak may be there before the extra ones.
         twin = self.padded.tensors.get(pair.plain.key, pair.padded)
-        if twin.number < pair.padded.number and self.matcher.side == "right" and self.size(same_turn := Pair(pair.plain, twin)) > self.matcher.tolerance:
+        if (
+            twin.number < pair.padded.number
+            and self.matcher.side == "right"
+            and self.size(same_turn := Pair(pair.plain, twin)) > self.matcher.tolerance
+        ):
             return [same_turn]
         only_padded = after is not None and after.site not in self.plain.sites
         only_plain = before is not None and before.site not in self.padded.sites

@@ -167,9 +167,14 @@ class Tracer(TorchFunctionMode):
 
 
 def _choose_path(frame: FrameType, source: Tensor) -> None:
-    """A masked encoder's fast path gives zeros at padded positions, which a model may rely on. Others hide calls."""
+    """The fast paths of torch's attention layers hide their calls, so one is taken only where its results differ.
+
+    An encoder's gives zeros at padded positions. A layer's reads a mask of weights as one of flags.
+    """
     fastpath.restore()
-    if source.is_nested or (frame.f_code is _ENCODER and frame.f_locals["src_key_padding_mask"] is not None):
+    mask = frame.f_locals.get("src_key_padding_mask")
+    weights = isinstance(mask, Tensor) and torch_internals.is_readable(mask) and bool((mask > 0).any())
+    if source.is_nested or weights or (frame.f_code is _ENCODER and mask is not None):
         fastpath.prepare(frame)
 
 

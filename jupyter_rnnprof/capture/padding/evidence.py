@@ -40,7 +40,7 @@ def read(leaves: list[Leaf], context: CallContext) -> PaddingEvidence:
         elif (
             _is_table(value)
             and len(candidates) < _MOST_CANDIDATES
-            and (not leaf.sounds_like_state or leaf is leaves[0])
+            and (not (leaf.sounds_like_state and value.is_floating_point()) or leaf is leaves[0])
         ):
             candidate = CandidateBatch(leaf, context)
             named = arguments.looks_like_mask(leaf)
