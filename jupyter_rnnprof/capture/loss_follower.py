@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,10 +21,11 @@ from .hooks.state import Args, Kwargs
 from .ledger.loss_log import CellSite
 from .ledger.timeline import PROFILER
 from .ledger.window import StepWindow
-from .losses.functions import LOSSES, terms_of, values_of
-from .losses.maps import PositionMap, any_feature, argument, carried, name_of
-from .losses.outputs import ends_on_positions, places_padding, positions_of
-from .losses.pooling import POOLS, column_of, pooling_change, time_axis
+from .losses.functions import LOSSES, averages, terms_of, values_of
+from .losses.maps import PositionMap, any_feature, carried, name_of
+from .losses.outputs import OutputPositions, ends_on_positions, numbered, places_padding, positions_of
+from .losses.pooling import POOLS, as_reduction, column_of, pooling_change, time_axis
+from .losses.uses import ResultUses, Use
 from .padding.claims import PaddingEvidence, Strength
 from .padding.model_call import ModelCall
 
@@ -38,8 +40,17 @@ class LossFollower:
 
     def __init__(self, window: StepWindow) -> None:
         self._window = window
-        self.maps: dict[int, tuple[weakref.ref[Tensor], int, PositionMap]] = {}  # By the id, with the version.
+        self._maps: dict[int, tuple[weakref.ref[Tensor], int, PositionMap]] = {}  # By the id, with the version.
         self._calls: Counter[object] = Counter()
+        self._results = ResultUses()
+        self._packed: tuple[weakref.ref[Tensor], str] | None = None  # The latest first output, which may be packed.
+
+    def __bool__(self) -> bool:
+        return bool(self._maps or self._results.followed)
+
+    def clear(self) -> None:
+        self._maps.clear()
+        self._results.followed.clear()
 
     def begin(
         self,
@@ -57,6 +68,7 @@ class LossFollower:
         sequences += [batch] if batch and all(batch.width != one.width for one in sequences) else []
         if not sequences or call.has_cache or evidence.notes or not self._is_wanted(model, call, sequences):
             return
+        self._packed = (weakref.ref(tensors[0]), model)
         given = self._of(next(iter(call.tensors()), None))
         inherits = any(claim.strength is Strength.INHERITED for claim, _ in evidence.claims)
         placed = (inherits and given is not None and given.whole and given.output.placed) or places_padding(evidence)
@@ -72,12 +84,27 @@ class LossFollower:
                 if output.sequences or evidence.known:
                     self._note(tensor, PositionMap(output, places))
 
+    def unpacked(self, data: Tensor, tensor: Tensor, sequence: SequenceAxis, batch_first: bool) -> None:
+        """The cell has padded ``data`` again."""
+        with torch_internals.unobserved():
+            if self._packed is not None and self._packed[0]() is data and _is_plain(tensor):
+                rows, width = sequence.rows, sequence.width
+                output = OutputPositions(self._packed[1], rows, width, [sequence], True, True, not batch_first)
+                sizes = [*tensor.shape[:2], *[1] * (tensor.dim() - 2)]
+                self._note(tensor, PositionMap(output, numbered(output, sizes, tensor.device)))
+
     def enters(self, module: nn.Module, call: ModelCall) -> bool:
         """Whether ``see`` is to be shown the calls inside the module, as inside a loss or an activation."""
-        return any(id(tensor) in self.maps for tensor in call.tensors()) and next(module.parameters(), None) is None
+        if not self or not self._follows(call.tensors()):
+            return False
+        if next(module.parameters(), None) is None:
+            return True
+        self._results.add(call.tensors(), Use.RESCALED if isinstance(module, nn.LayerNorm | nn.RMSNorm) else Use.KEPT)
+        return False
 
     def through_layer(self, operands: list[Tensor], output: Any) -> bool:
         """Says whether the output has the first operand's positions, as after a linear layer."""
+        self._results.add(operands, Use.KEPT)
         found = self._of(operands[0]) if operands else None
         if found is None or not _is_plain(output) or found.target:
             return False
@@ -88,27 +115,29 @@ class LossFollower:
             if output.shape[:-1] != operands[0].shape[:-1] or places.size(-1) > 1 or output.device != places.device:
                 return False
             # A bias fills the positions that were masked.
-            places = places if found.whole else torch.maximum(places, ~places)
-            self._note(output, PositionMap(found.output, places, found.whole))
+            places = places if found.mask is None else torch.maximum(places, ~places)
+            self._note(output, PositionMap(found.output, places, found.whole and found.mask is None))
         return True
 
     def see(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         """A light call has ended, in the cell or in a module without weights."""
-        maps = self.maps
-        if not any(id(arg) in maps for arg in args[:3]) or isinstance(func, torch_internals.Overload):
+        if not self._follows(args[0] if args and type(args[0]) in (list, tuple) else args[:3]) or isinstance(
+            func, torch_internals.Overload
+        ):
             return
         timeline = self._window.ledger.timeline
         timeline.begin(PROFILER)
         try:
             # The maps are not laid out as the tensors are, so torch may refuse them what it did to those.
             with torch_internals.unobserved(), suppress(RuntimeError, IndexError):
+                self._results.see(func, args, kwargs, output, self._maps)
                 self._see(func, args, kwargs, output)
         finally:
             timeline.end(PROFILER)
 
     def _see(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         name, first = name_of(func), args[0]
-        if name == "setitem" or (output is first and id(first) in self.maps):
+        if name == "setitem" or (output is first and id(first) in self._maps):
             self._written(name, func, args, kwargs)
             return
         found = next(filter(None, map(self._of, args[:3])), None)
@@ -120,65 +149,82 @@ class LossFollower:
             if output.dim() and func is not functional.ctc_loss:
                 self._note(output, terms)
             elif terms is not None:
-                self._loss(name, terms, values_of(func, args, kwargs))
-        elif name in _REDUCTIONS:
-            self._reduced(found, name, args, kwargs, output)
-        elif name != "getitem" or not self._picked_column(found, *args):
+                self._loss(name, terms, values_of(func, args, kwargs), output, *averages(func, args, kwargs))
+        elif (reduction := as_reduction(name, args, kwargs, output))[0] not in _REDUCTIONS or name == "softmax":
             self._note(output, carried(found, func, args, kwargs, output, self._of))
+            if name == "getitem":
+                self._picked_column(found, first, args[1], output)
+            elif name == "softmax" and self._of(output) is None:
+                self._reduced(found, *reduction, first, output)
+        else:
+            self._reduced(found, *reduction, first, output)
 
     def _written(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> None:
         """The call changed its first argument in place, or returned it as it was."""
         tensor = args[0]
-        if (entry := self.maps.pop(id(tensor), None)) is None or name == "setitem":
+        if (entry := self._maps.pop(id(tensor), None)) is None or name == "setitem":
             return
         if torch_internals.version_of(tensor) <= entry[1] + 1 and _are_plain(*args, *kwargs.values()):
             of = partial(self._of, written=(tensor, entry[2]))
             self._note(tensor, carried(entry[2], func, args, kwargs, tensor, of))
 
-    def _reduced(self, found: PositionMap, name: str, args: Args, kwargs: Kwargs, output: Tensor) -> None:
-        tensor, dim = args[0], argument(args, kwargs, 2 if "norm" in name else 1, "dim")
+    def _reduced(self, found: PositionMap, name: str, dim: Any, tensor: Tensor, output: Tensor) -> None:
         if self._of(tensor) is None or not tensor.dim() or not isinstance(dim, int | tuple | list | None):
             return
         axes = [axis % tensor.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(tensor.dim()))]
         if (rest := found.without(axes)) is not None:
             self._note(output, found if output.dim() == tensor.dim() else rest)
         elif found.target is not None and name in ("sum", "mean"):
-            self._loss(name, found, tensor)
-        elif found.whole and output.numel() > 1:
-            self._window.ledger.losses.pooled.add(found.output.model)
-            if name in POOLS and axes == [time_axis(found)]:
-                self._pooled(name, POOLS[name], tensor, found, axes[0])
+            self._loss(name, found, tensor, output, name == "mean", output.numel() == 1)
+        elif output.numel() > 1:
+            self._pooled(name, POOLS.get(name) if axes == [time_axis(found)] else None, tensor, found, output)
 
-    def _picked_column(self, found: PositionMap, tensor: Tensor, index: Any) -> bool:
+    def _picked_column(self, found: PositionMap, tensor: Tensor, index: Any, output: Tensor) -> None:
         time = time_axis(found) if self._of(tensor) is not None else None
         if time is None or (picked := column_of(index, time, tensor.dim())) is None:
-            return False
+            return
         (column, others), left = picked, found.output.sequences[0].side == "left"
         found.output.looped |= column not in (0, -1)
         kept = tensor.detach()[others]
         if column == (0 if left else -1) and all(
             n in (1, m) for n, m in zip(found.places.shape, kept.shape, strict=True)
         ):
-            self._pooled("column", Cause.FIRST_COLUMN if left else Cause.LAST_COLUMN, kept, found, time)
-        return True
+            self._pooled("column", Cause.FIRST_COLUMN if left else Cause.LAST_COLUMN, kept, found, output)
 
-    def _loss(self, name: str, found: PositionMap, values: Tensor | None) -> None:
+    def _loss(
+        self, name: str, found: PositionMap, values: Tensor | None, output: Tensor, averaged: bool, even: bool
+    ) -> None:
         places = found.places
+        averaged &= places.numel() > found.output.rows  # The mean of a column divides by the rows, at any width.
         nonzero = places >= 0 if values is None else any_feature(values, places).expand(places.shape)
-        tensors = [places, nonzero]
+        tensors = [places, nonzero, *map(torch.as_tensor, (averaged, even and (found.mask is None or found.mask)))]
         if found.target is not None:
-            values = found.target.values
-            tensors += [found.target.places, values.float() if values.is_floating_point() else values.long()]
-        self._add(name, Cause.LOSS, found, tensors)
+            at, values, one_feature = found.target
+            tensors += [at, values.float() if values.is_floating_point() else values.long(), torch.tensor(one_feature)]
+        self._add(name, Cause.LOSS, found, tensors, output)
 
-    def _pooled(self, name: str, cause: Cause, tensor: Tensor, found: PositionMap, time: int) -> None:
-        if _is_padded(found.output.sequences) and (change := pooling_change(name, tensor, found, time)) is not None:
-            self._add(name, cause, found, [change])
+    def _pooled(self, name: str, cause: Cause | None, tensor: Tensor, found: PositionMap, output: Tensor) -> None:
+        """``cause`` is None if its change cannot be measured."""
+        if sum(size > 1 for size in found.places.shape) > 1:  # Not a part of one row, nor a selection of positions.
+            self._add(name, Cause.OTHER, found, [(found.places >= 0).all()])
+        time = time_axis(found) if _is_padded(found.output.sequences) else None
+        if cause is not None and time is not None and (changes := pooling_change(name, tensor, found, time)):
+            self._add(name, cause, found, changes, output)
 
-    def _add(self, name: str, cause: Cause, found: PositionMap, tensors: list[Tensor]) -> None:
+    def _add(
+        self, name: str, cause: Cause, found: PositionMap, tensors: list[Tensor], output: Tensor | None = None
+    ) -> None:
         place = next((Place.of(frame) for frame in stack() if is_users(frame.f_code.co_filename)), None)
-        site = CellSite(found.output.model, place, name, cause, found.output.time_major)
-        self._window.ledger.losses.add(site, found.output, tensors)
+        site, log = (
+            CellSite(found.output.model, place, name, cause, found.output.time_major),
+            self._window.ledger.losses,
+        )
+        log.add(site, found.output, tensors)
+        if output is not None:
+            self._results.note(output, cause, log.uses.setdefault(site, set()))
+
+    def _follows(self, values: Iterable[Any]) -> bool:
+        return any(id(value) in self._maps or id(value) in self._results.followed for value in values)
 
     def _is_wanted(self, model: str, call: ModelCall, sequences: list[SequenceAxis]) -> bool:
         log, padded = self._window.ledger.losses, _is_padded(sequences)
@@ -191,15 +237,15 @@ class LossFollower:
     def _of(self, value: Any, written: tuple[Tensor, PositionMap] | None = None) -> PositionMap | None:
         if written is not None and value is written[0]:
             return written[1]
-        if (entry := self.maps.get(id(value))) is None:
+        if (entry := self._maps.get(id(value))) is None:
             return None
         with torch_internals.functions_off():
             return entry[2] if torch_internals.version_of(value) == entry[1] else None
 
     def _note(self, tensor: Tensor, found: PositionMap | None) -> None:
         if found is not None and found.places.dim() == tensor.dim() > 0:
-            alive = weakref.ref(tensor, partial(self.maps.pop, id(tensor)))
-            self.maps[id(tensor)] = (alive, torch_internals.version_of(tensor), found)
+            alive = weakref.ref(tensor, partial(self._maps.pop, id(tensor)))
+            self._maps[id(tensor)] = (alive, torch_internals.version_of(tensor), found)
 
 
 def _is_padded(sequences: list[SequenceAxis]) -> bool:

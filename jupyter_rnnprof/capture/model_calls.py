@@ -109,7 +109,7 @@ class ModelCalls:
         """Before the ledger is."""
         self._loops.close()
         self._uses.waiting.clear()
-        self._losses.maps.clear()
+        self._losses.clear()
 
     def enter_backward(self, reached: Iterable[CallLog], ends_pass: bool = True) -> None:
         """A backward pass has added to these."""
@@ -139,7 +139,7 @@ class ModelCalls:
     def follow(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         if self._stack.backward_depth:
             return
-        if self._losses.maps and (self._in_loss or not self._stack.calls):
+        if self._losses and (self._in_loss or not self._stack.calls):
             self._losses.see(func, args, kwargs, output)
         args = (*args, *(value for value in kwargs.values() if isinstance(value, Tensor))) if kwargs else args
         if not args:
@@ -165,6 +165,8 @@ class ModelCalls:
             self._window.ledger.recurrent.note_pack(output[1], axis.width)
         if not self._stack.calls:
             self._batches.note_padded(tensor, axis)
+            if operator is torch.ops.aten._pad_packed_sequence:
+                self._losses.unpacked(inputs[0], tensor, axis, inputs[2])
             self._state.following = True
         elif len(packs := self._stack.call_log.clues.packs) < 8 and operator is not torch.ops.aten._pad_packed_sequence:
             packs.append((str(axis.source), axis.lengths, axis.width))

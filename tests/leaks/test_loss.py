@@ -82,9 +82,18 @@ def ctc(scores, lengths):
     return F.ctc_loss(scores.log_softmax(2).transpose(0, 1), ones[:, None], torch.as_tensor(lengths), ones)
 
 
-def one_by_one(net, x):
+def unpacked(net, x, batch_first=True):
     packed = pack_padded_sequence(net.embed(x), N, batch_first=True, enforce_sorted=False)
-    return net.head(pad_packed_sequence(net.rnn(packed)[0], batch_first=True)[0])
+    return pad_packed_sequence(net.rnn(packed)[0], batch_first=batch_first)[0]
+
+
+def by_column(scores, target, **settings):
+    return sum(F.cross_entropy(scores[:, t], target[:, t], **settings) for t in range(WIDTH))
+
+
+def attended(x, masked=False):
+    scores = x[..., 0].masked_fill(~REAL, -torch.inf) if masked else x[..., 0]
+    return (scores.softmax(1)[..., None] * x).sum(1)
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +155,10 @@ LEAKING = {
     "a target of another width": (lambda c: flat(c.translator(c.x, c.wide)[:, 1:], c.wide[:, 1:]), 20 / 44),
     "one by one": (lambda c: flat(c.net.head(c.net.rnn(c.net.embed(c.x))[0]), c.y), SHARE),
     "one by one, flattened": (lambda c: flat(c.net.head(c.net.rnn(c.net.embed(c.x))[0].flatten(0, 1)), c.y), SHARE),
-    "one by one, packed": (lambda c: flat(one_by_one(c.net, c.x), c.y), SHARE),
+    "one by one, packed": (lambda c: flat(c.net.head(unpacked(c.net, c.x)), c.y), SHARE),
+    "a loop over columns": (lambda c: by_column(c.net(c.x), c.y), SHARE),
+    "masked, then averaged": (lambda c: (terms(c.net(c.x), c.y) * REAL.float()).mean(), SHARE),
+    "zeros in both, averaged": (lambda c: F.mse_loss(c.zeroed(c.signal), c.target), SHARE),
     "mse": (lambda c: F.mse_loss(c.frames(c.signal), c.target), SHARE),
     "l1": (lambda c: nn.L1Loss()(c.target, c.frames(c.signal)), SHARE),
     "bce": (lambda c: F.binary_cross_entropy(c.frames(c.signal).sigmoid(), (c.target > 0).float()), SHARE),
@@ -169,10 +181,23 @@ CLEAN = {
     "shifted": lambda c: flat(c.net(c.x)[:, :-1], c.x[:, 1:], ignore_index=0),
     "a real target after left padding": lambda c: flat(c.net(c.left)[:, :-1], c.left[:, 1:], ignore_index=0),
     "the target's own lengths": lambda c: flat(c.translator(c.x, c.other), c.other, ignore_index=0),
-    "one by one, packed": lambda c: flat(one_by_one(c.net, c.x), c.y, ignore_index=0),
-    "masked frames": lambda c: F.mse_loss(c.frames(c.signal) * REAL[..., None], c.target),
+    "one by one, packed": lambda c: flat(c.net.head(unpacked(c.net, c.x)), c.y, ignore_index=0),
+    "masked frames": lambda c: F.mse_loss(c.frames(c.signal) * REAL[..., None], c.target, reduction="sum"),
+    "a loop over columns": lambda c: by_column(c.net(c.x), c.y, ignore_index=0),
+    "the mean of each masked column": lambda c: [
+        column.mean() for each in [terms(c.net(c.x), c.y) * REAL] for column in (each[:, t] for t in range(WIDTH))
+    ],
+    "a stop flag beside a masked loss": lambda c: [
+        (
+            F.binary_cross_entropy_with_logits(out[..., 0], (~is_real((N - 1).tolist())).float()),
+            flat(out, c.y, ignore_index=0),
+        )
+        for out in [c.net(c.x)]
+    ],
     "masked by the model": lambda c: ((c.zeroed(c.signal) - c.target) ** 2).sum() / POSITIONS,
-    "weights": lambda c: F.binary_cross_entropy_with_logits(c.frames(c.signal), c.target, REAL[..., None].float()),
+    "weights": lambda c: F.binary_cross_entropy_with_logits(
+        c.frames(c.signal), c.target, REAL[..., None].float(), reduction="sum"
+    ),
     "ctc": lambda c: ctc(c.net(c.x), N),
     "ctc after a stride": lambda c: ctc(c.strided(c.signal), (N + 1) // 2),
 }
@@ -188,6 +213,17 @@ UNCHECKED = {
     "a CRF": lambda c: c.chain(c.net(c.x), c.y, REAL).backward(),
     "one position more than the mask": lambda c: (terms(c.net(c.x), c.y) * is_real((9, 5, 8, 3))).sum(),
     "overwritten": lambda c: [(each := terms(c.net(c.x), c.y)).__setitem__(~REAL, 1.0), each.sum()],
+    "a mean with weights that make up for it": lambda c: (terms(c.net(c.x), c.y) * (REAL / REAL.float().mean())).mean(),
+    "a mean that is rescaled": lambda c: (terms(c.net(c.x), c.y) * REAL).mean() / REAL.float().mean(),
+    "a mean of zeros, rescaled": lambda c: c.zeroed(c.signal).mean(1) * WIDTH / N[:, None],
+    "a mean of zeros, normalised": lambda c: F.normalize(torch.cat([c.zeroed(c.signal).mean(1)])),
+    "a mean of zeros, normalised by a layer": lambda c: nn.LayerNorm(FEATURES)(c.zeroed(c.signal).mean(1)),
+    "a mean with the lengths in its mask": lambda c: (c.net(c.x) * (REAL * WIDTH / N[:, None])[..., None]).mean(1),
+    "a mean that is logged": lambda c: c.net(c.x).mean(1).norm().item(),
+    "the last column of full rows": lambda c: torch.where((N == WIDTH)[:, None], c.net(c.x)[:, -1], 0),
+    "a masked softmax": lambda c: attended(c.net(c.x), masked=True),
+    "pooled over features": lambda c: F.adaptive_avg_pool1d(c.net(c.x), 1),
+    "unpacked and summed": lambda c: unpacked(c.net, c.x).sum(1),
     "masked mean": lambda c: (c.net(c.x) * REAL[..., None]).sum(1) / N[:, None],
     "masked max": lambda c: c.net(c.x).masked_fill(~REAL[..., None], -1e9).max(1),
     "a sum of zeros": lambda c: c.zeroed(c.signal).sum(1),
@@ -222,6 +258,7 @@ FIXED = {
     "a pad value that is a class": lambda c: (c.net, c.x, c.tags, flat),
     "time-major": lambda c: (c.major, c.x.T, c.tags.T, flat),
     "on the left": lambda c: (c.frames, floats(left=True), floats(left=True), F.mse_loss),
+    "zeros in both": lambda c: (c.zeroed, c.signal, c.target, F.mse_loss),
     "by hand": lambda c: (c.frames, c.signal, c.target, lambda output, target: (output - target).abs().mean()),
     "ctc": lambda c: (c.net, c.x, torch.ones(ROWS, 1).long(), lambda output, _: ctc(output, (WIDTH,) * ROWS)),
 }
@@ -244,6 +281,8 @@ def test_the_fix_that_is_shown_comes_out_clean(c, name):
 POOLED = {
     "mean": (lambda x: x.mean(1), Cause.MEAN, False),
     "max": (lambda x: x.transpose(1, 2).max(dim=-1).values, Cause.MAX, False),
+    "adaptive": (lambda x: nn.AdaptiveAvgPool1d(1)(x.mT), Cause.MEAN, False),
+    "max_pool1d": (lambda x: F.max_pool1d(x.mT, x.size(1)), Cause.MAX, False),
     "last": (lambda x: x[:, -1, :], Cause.LAST_COLUMN, False),
     "first": (lambda x: x[:, 0], Cause.FIRST_COLUMN, True),
 }
@@ -261,9 +300,46 @@ def test_pooling_over_padding_is_a_leak_of_the_output(c, name):
     assert pooling_leaks(watched(lambda: exec(leak.code, {"torch": torch, "x": model(x), "lengths": N}))) == ()
 
 
+def logged_and_used(c):
+    pooled = c.net.embed(c.x).mean(1)
+    return pooled.norm().item(), nn.Linear(FEATURES, 2)(pooled)
+
+
+STILL_LEAKING = {
+    "masked, over the width": (lambda c: (c.net(c.x) * REAL[..., None].float()).mean(1), Cause.MEAN),
+    "masked, time-major": (lambda c: (c.major(c.x.T) * REAL.T.contiguous()[..., None]).mean(0), Cause.MEAN),
+    "normalised": (lambda c: F.normalize(c.net(c.x).mean(1)), Cause.MEAN),
+    "rescaled": (lambda c: c.net(c.x).sum(1) / N[:, None], Cause.MEAN),
+    "logged and used": (logged_and_used, Cause.MEAN),
+    "trained on": (lambda c: c.net(c.x).mean(1).sum().backward(), Cause.MEAN),
+    "reordered": (lambda c: c.net(c.x)[:, -1][N.argsort()], Cause.LAST_COLUMN),
+    "unpacked": (lambda c: unpacked(c.net, c.x)[:, -1], Cause.LAST_COLUMN),
+    "unpacked, time-major": (lambda c: unpacked(c.net, c.x, batch_first=False)[-1], Cause.LAST_COLUMN),
+    "softmax": (lambda c: attended(c.net(c.x)), Cause.SOFTMAX),
+}
+
+
+@pytest.mark.parametrize("name", STILL_LEAKING)
+def test_a_pooling_that_nothing_makes_up_for_is_found(c, name):
+    cell, cause = STILL_LEAKING[name]
+    assert [leak.cause for leak in pooling_leaks(watched(cell, c))] == [cause]
+
+
+def test_the_size_after_unpacking_is_that_of_each_row_alone(c):
+    sums = unpacked(c.net, c.x).detach().sum(1)
+    (leak,) = pooling_leaks(watched(lambda: unpacked(c.net, c.x).mean(1)))
+    alone = sums / N[:, None]
+    assert leak.difference == pytest.approx(((sums / WIDTH - alone).abs().max() / alone.abs().max()).item(), 1e-4)
+
+
 def test_a_pooling_with_no_mask_is_noted_even_over_zeros(c):
-    assert watched(lambda: c.zeroed(c.signal).sum(1) / N[:, None]).losses.pooled == {"c.zeroed"}
-    assert not watched(lambda: ((c.net(c.x) * REAL[..., None]).sum(1), c.net(c.x).sum().backward())).losses.pooled
+    def cell():
+        c.zeroed(c.signal)[:, 1:].sum(1), unpacked(c.net, c.x).sum(1)
+        (c.frames(c.signal) * REAL[..., None]).sum(1), c.square(c.x).sum().backward()
+
+    ledger = watched(cell)
+    assert pooling_leaks(ledger) == ()
+    assert sorted(name.rpartition(".")[2] for name in ledger.losses.pooled) == ["rnn", "zeroed"]
 
 
 def test_the_share_is_that_of_all_profiled_steps(c):

@@ -7,7 +7,6 @@ from ...results.leak import Cause, Leak
 from ...support.formatting import count, percent, plural
 from .fixes import fix_for
 
-_ROUNDING = 1e-4
 _BY_CLASS = ("cross_entropy", "nll_loss")
 _BY_HAND = ("sum", "mean")
 
@@ -24,22 +23,27 @@ def loss_leaks(ledger: Ledger) -> tuple[Leak, ...] | None:
 def pooling_leaks(ledger: Ledger) -> tuple[Leak, ...]:
     log, leaks = ledger.losses, []
     log.read(wait=True)
-    for site, (change, row) in log.poolings.items():
-        if change > _ROUNDING and site.model not in log.own_width:
+    for site, (change, row, _) in log.poolings.items():
+        if log.leaks(site):
             fix, place = fix_for(site.cause, row.side), site.place and site.place.label()
-            start = f"Padding rows to {plural(row.width, 'position')} changes their results by {percent(change)}"
-            sentence = f"{start}, where the output of {site.model} is pooled{_line(site)}. {fix.words}"
+            what, line = (
+                "weights" if site.cause is Cause.SOFTMAX else "results",
+                site.place.quoted() if site.place else "",
+            )
+            start = f"Padding rows to {plural(row.width, 'position')} changes their {what} by {percent(change)}"
+            sentence = f"{start}, where the output of {site.model} is pooled{line}. {fix.words}"
             leaks.append(Leak("output", None, change, sentence, fix.code, site.cause, site.model, place, row=row))
     return tuple(leaks)
 
 
 def _loss_leak(site: CellSite, terms: TermCount) -> Leak:
     share, (words, code) = terms.padded / terms.terms, _fix(site, terms)
+    place, line = (site.place.label(), site.place.quoted()) if site.place else (None, "")
+    words = words if terms.adds else "They are zeros, but the mean still divides by their number. Leave them out."
     sentence = (
-        f"{percent(share)} of the terms of the loss on the output of {site.model}{_line(site)} are at padded "
+        f"{percent(share)} of the terms of the loss on the output of {site.model}{line} are at padded "
         f"positions: {count(terms.padded)} of {plural(terms.terms, 'position')}. {words}"
     )
-    place = site.place and site.place.label()
     return Leak("loss", None, share, sentence, code, Cause.LOSS, site.model, place, share, terms.row)
 
 
@@ -73,7 +77,3 @@ def _fix(site: CellSite, terms: TermCount) -> tuple[str, str]:
         "Nothing masks them. Give the loss the real positions only.",
         f"{mask}loss = F.{name}(output[real], target[real])",
     )
-
-
-def _line(site: CellSite) -> str:
-    return site.place.quoted() if site.place else ""

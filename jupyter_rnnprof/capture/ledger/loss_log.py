@@ -1,8 +1,8 @@
 """What the cell's losses and poolings did with padded positions."""
 
-from collections import deque
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from ...results.leak import Cause, RowChange
 from ...support.places import Place
 from ..losses.outputs import OutputPositions
 from ..losses.terms import TermCount, count_terms
+from ..losses.uses import Use
+
+_ROUNDING = 1e-4
 
 
 class CellSite(NamedTuple):
@@ -22,51 +25,65 @@ class CellSite(NamedTuple):
     time_major: bool
 
 
-class _Queued(NamedTuple):
-    site: CellSite
-    output: OutputPositions
-    tensors: list[Tensor]  # Ours, and on their way to the host.
-    arrived: Any  # A CUDA event.
+class Pooling(NamedTuple):
+    change: float
+    row: RowChange
+    only_scale: bool  # The padding adds nothing but to the divisor.
 
 
 class LossLog:
     def __init__(self) -> None:
         self.losses: dict[CellSite, TermCount] = {}
-        self.poolings: dict[CellSite, tuple[float, RowChange]] = {}  # With the largest change.
+        self.poolings: dict[CellSite, Pooling] = {}  # With the largest change.
+        self.uses: dict[CellSite, set[Use]] = {}
         self.pooled: set[str] = set()  # The models whose positions were reduced with no mask, even over zeros.
         self.own_width: set[str] = set()  # The models whose first output was once not as wide as their input.
-        self._queue: deque[_Queued] = deque()
+        # Our tensors on their way to the host, for each turn of a loop over the output, and the last CUDA event.
+        self._queue: dict[tuple[CellSite, OutputPositions], tuple[list[list[Tensor]], Any]] = {}
 
     def add(self, site: CellSite, output: OutputPositions, tensors: list[Tensor]) -> None:
-        """For a loss, what ``count_terms`` reads; for a pooling, its change. It waits for no device."""
-        device = tensors[0].device
-        if device.type == "cuda":
+        """It waits for no device.
+
+        A loss gives what ``count_terms`` reads, and a pooling what ``pooling_change`` returns. ``Cause.OTHER`` stands
+        for any reduction over positions, and gives whether none was masked.
+        """
+        device, event = next((tensor.device for tensor in tensors if tensor.is_cuda), None), None
+        if device is not None:
             tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        self._queue.append(_Queued(site, output, tensors, event))
+            event = torch.cuda.current_stream(device).record_event()
+        turns, earlier = self._queue.get((site, output), ([], None))
+        self._queue[site, output] = ([*turns, tensors], event or earlier)
 
     def read(self, wait: bool = False) -> None:
         """Enter what has reached the host."""
-        while self._queue and (wait or self._queue[0].arrived is None or self._queue[0].arrived.query()):
-            site, output, tensors, arrived = self._queue.popleft()
+        for (site, output), (turns, arrived) in list(self._queue.items()):
             if arrived is not None:
+                if not (wait or arrived.query()):
+                    return
                 arrived.synchronize()
+            del self._queue[site, output]
+            arrays = [np.concatenate([one.numpy().ravel() for one in each]) for each in zip(*turns, strict=True)]
             if site.cause is Cause.LOSS:
                 earlier = self.losses.get(site, TermCount())
-                arrays = [tensor.numpy().ravel() for tensor in tensors]
                 self.losses[site] = earlier.plus(count_terms(output, arrays, earlier.fill))
+            elif site.cause is Cause.OTHER:
+                self.pooled.update([site.model] * bool(arrays[0].any()))
             elif not (output.looped and site.cause is Cause.FIRST_COLUMN):
-                change, sequence = float(tensors[0]), output.sequences[0]
-                if self.poolings.get(site, (0.0,))[0] < change < torch.inf:
+                change, sequence = float(arrays[0].max()), output.sequences[0]
+                if self.poolings.get(site, (_ROUNDING,))[0] < change < torch.inf:
                     row = RowChange(min(sequence.lengths or ()), sequence.width, sequence.side)
-                    self.poolings[site] = (change, row)
+                    self.poolings[site] = Pooling(change, row, bool(arrays[1].max() < _ROUNDING))
 
     def leaks(self, site: CellSite) -> bool:
+        uses = self.uses.get(site, set())
+        if site.cause is not Cause.LOSS:
+            rescaled = Use.RESCALED in uses and not self.poolings[site].only_scale
+            return site.model not in self.own_width and (not uses or Use.KEPT in uses or rescaled)
         count = self.losses[site]
-        return count.leaks or (count.assumed and site.model not in self.own_width)
+        found = count.leaks or (count.assumed and site.model not in self.own_width)
+        return found and (count.adds or Use.RESCALED not in uses)
 
     def copy(self) -> "LossLog":
         twin = LossLog()
-        twin.losses, twin.poolings, twin.own_width = self.losses.copy(), self.poolings.copy(), self.own_width.copy()
-        twin.pooled, twin._queue = self.pooled.copy(), self._queue.copy()
+        vars(twin).update({name: held.copy() for name, held in vars(self).items()})
         return twin

@@ -44,9 +44,19 @@ def terms_of(found: PositionMap, func: Any, args: Args, kwargs: Kwargs, first: b
     return terms.compared(target).masked(kept)
 
 
+def averages(func: Any, args: Args, kwargs: Kwargs) -> tuple[bool, bool]:
+    """Whether the loss divides by all of its terms, even the masked ones, and whether no weights may make up for it."""
+    reduction = kwargs.get("reduction") if _by_element(func, args) else None
+    return reduction in ("mean", "batchmean"), reduction == "mean" and kwargs.get("weight") is None
+
+
+def _by_element(func: Any, args: Args) -> bool:
+    return func is not functional.ctc_loss and (func not in _BY_CLASS or args[1].is_floating_point())
+
+
 def values_of(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
     """The terms, where only they can show what was masked: by weights, or by zeros in both tensors."""
-    if func is functional.ctc_loss or (func in _BY_CLASS and not args[1].is_floating_point()):
+    if not _by_element(func, args):
         return None
     settings = {name: value for name, value in kwargs.items() if name not in ("size_average", "reduce")}
     with torch.no_grad():

@@ -22,6 +22,7 @@ _LOGARITHMS = ("log", "log2", "log1p", "log_softmax", "log_sigmoid")
 class Target(NamedTuple):
     places: Tensor
     values: Tensor  # A copy of its first feature at each.
+    one_feature: bool
 
 
 class PositionMap(NamedTuple):
@@ -29,21 +30,27 @@ class PositionMap(NamedTuple):
 
     output: OutputPositions
     places: Tensor
-    whole: bool = True  # Every position is there, on the axes that it began on, and none is masked or weighted.
+    whole: bool = True  # Every position is there, on the axes that it began on, and nothing was added to mask it.
     logarithm: bool = False
     target: Target | None = None  # What it has been compared with, which makes its elements the terms of a loss.
+    mask: Tensor | bool | None = None  # Once it has been masked or weighted: whether by 0 and 1 only.
 
     def masked(self, kept: Tensor) -> "PositionMap":
         """A position stays if any of its features does."""
-        places, kept = self.places, any_feature(kept, self.places)
-        return self._replace(places=torch.where(kept | (places < 0), places, ~places), whole=False)
+        places, flags = self.places, kept.bool()
+        mask = (kept.dtype is torch.bool or (kept == flags).all()) & (self.mask is None or self.mask)
+        return self._replace(mask=mask).at(torch.where(any_feature(flags, places) | (places < 0), places, ~places))
+
+    def at(self, places: Tensor) -> "PositionMap":
+        """The strides are kept, since they tell the positions from the rows."""
+        return self._replace(places=torch.empty_like(self.places).copy_(places))
 
     def compared(self, target: Tensor) -> "PositionMap":
         if self.target is not None:
             return self
         target = _aligned(target.detach(), self.places.dim())
         values = target.as_strided(self.places.shape, target.stride())
-        return self._replace(target=Target(self.places, values.clone()), whole=False)
+        return self._replace(target=Target(self.places, values.clone(), values.shape == target.shape), whole=False)
 
     def without(self, axes: list[int]) -> "PositionMap | None":
         """After a reduction over features."""
@@ -98,6 +105,8 @@ def carried(
         spread = places.contiguous().expand(first.shape)
         spread = spread.reshape(output.shape) if first.numel() <= _MOST_PLACES else spread.view(output.shape)
         return _moved(found._replace(whole=found.whole and places.is_contiguous()), spread)
+    if name == "index_select" and output.shape == first.shape:  # As unpacking puts the rows back in their order.
+        return found.at(func(places, *args[1:])) if places.stride(int(args[1])) == found.output.width else None
     if name in _TRANSPOSES.split():
         return _moved(found, func(places.expand(first.shape), *args[1:], **kwargs))
     return _indexed(found, name, first, argument(args, kwargs, 1, "mask"), output) if name in _INDEXING else None
@@ -123,11 +132,15 @@ def _combined(found: PositionMap, name: str, values: list[Any], output: Tensor, 
             return None
         places = (torch.minimum if name == "mul" else torch.maximum)(found.places, own[1].places)
         target = next((one.target for one in own if one.target is not None), None)
-        return PositionMap(found.output, places, False, any(one.logarithm for one in own), target)
+        return PositionMap(found.output, places, False, any(one.logarithm for one in own), target, False)
     if name == "where":  # As a method, it takes the condition second.
         return found.masked(~_flags_among(values) if maps[-1] is own[0] else _flags_among(values))
     for value, its in zip(values, maps, strict=True):
-        if its is not own[0] and isinstance(value, Tensor) and value.dim():
+        if its is own[0] or not isinstance(value, Tensor):
+            continue
+        if found.mask is not None and (name == "div" or not value.dim()):
+            found = found._replace(mask=False)
+        if value.dim():
             covers = _covers(_aligned(value, output.dim()), found.places)
             if covers and value.dtype is not torch.bool and (name == "sub" or (name == "mul" and found.logarithm)):
                 found = found.compared(value)

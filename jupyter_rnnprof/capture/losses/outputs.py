@@ -50,8 +50,12 @@ def positions_of(
     # The first output may have as many classes as positions. A square batch has as much padding either way.
     plain = len(fitting) == 1 or (first and last == 2 and fitting[:1] == leading[:1])
     found.certain = plain and last > 1 and len(evidence.axes) == 1
-    places = torch.arange(rows * width, dtype=torch.int32, device=tensor.device).view(rows, width)
-    return found, (places.T if found.time_major else places).reshape(sizes)
+    return found, numbered(found, sizes, tensor.device)
+
+
+def numbered(output: OutputPositions, sizes: list[int], device: torch.device) -> Tensor:
+    places = torch.arange(output.rows * output.width, dtype=torch.int32, device=device).view(output.rows, output.width)
+    return (places.T if output.time_major else places).reshape(sizes)
 
 
 def ends_on_positions(last: tuple[Operation, int], found: OutputPositions, outputs: list[Tensor]) -> bool:

@@ -28,6 +28,7 @@ class TermCount(NamedTuple):
     unclear: bool = False
     fill: int | None = None  # The target's pad value, if no real position has it.
     row: RowChange | None = None
+    adds: bool = False  # Otherwise the padded terms are zeros, which only a mean counts.
 
     def plus(self, other: "TermCount") -> "TermCount":
         fills = {one.fill for one in (self, other) if one.row}
@@ -40,6 +41,7 @@ class TermCount(NamedTuple):
             self.unclear or other.unclear,
             fills.pop() if len(fills) == 1 else None,
             self.row or other.row,
+            self.adds or other.adds,
         )
 
 
@@ -48,11 +50,14 @@ class _Padding(NamedTuple):
     side: Side
     shown: bool = False  # The target has it too, and not by chance.
     fill: Any = None
+    stops: bool = False  # The target is a stop flag, which is trained on the padding by design.
 
 
 def count_terms(output: OutputPositions, arrays: list[Any], fill: int | None) -> TermCount:
-    """``arrays`` has the terms' places, whether each is other than 0, and the target's places and values, if any."""
-    places, nonzero, *target = arrays
+    """``arrays`` has the terms' places, whether each is other than 0, whether they are averaged, whether that is with
+    no weights but 0 and 1, and the fields of the ``Target``, if any.
+    """
+    places, nonzero, averaged, even, *target = arrays
     reached, counted = _table(output, places[places >= 0]), _table(output, places[(places >= 0) & nonzero])
     padded = [one for one in output.sequences if one.lengths and min(one.lengths) < one.width]
     count = TermCount(int(np.count_nonzero(reached)))
@@ -63,15 +68,21 @@ def count_terms(output: OutputPositions, arrays: list[Any], fill: int | None) ->
         if padding is None and not (tables and (output.certain or not target) and len(output.sequences) == 1):
             return count
         padding = padding or tables[0]
+    if padding.stops and target[2].all():  # The first class of a one-hot target looks the same.
+        return TermCount()
+    # Packing gives the lengths in another order than the rows.
+    reordered = any(sorted(counted.sum(axis=1).tolist()) == sorted(one.lengths or ()) for one in padded)
+    if not (adds := bool((counted & padding.table).any()) and not reordered):
+        reached = counted = _table(output, np.where(places < 0, ~places, places))
+        span = reached.any(axis=0)
+        if not (averaged.any() and (padding.table & span).any() and (reached == span).all()):
+            return count._replace(clean=True)
+        count = TermCount(int(np.count_nonzero(reached)))
     hits, span = (counted & padding.table).sum(axis=1), reached.any(axis=0)
-    if not hits.any():
-        return count._replace(clean=True)
-    if any(sorted(counted.sum(axis=1).tolist()) == sorted(one.lengths or ()) for one in padded):
-        return count._replace(clean=True)  # Packing gives the lengths in another order than the rows.
     # A mask that differs from ours, as by an end token, still hides some padding. A forgotten one hides none.
     expected = np.count_nonzero(padding.table & span)
     unmasked = not (padding.table & span & ~reached).any() and hits.sum() >= _NEARLY_ALL * expected
-    found = bool(unmasked and hits.max() > 1)
+    found = bool(unmasked and hits.max() > 1 and (adds or even.all()))
     shortest = int((~padding.table & span).sum(axis=1).min())
     return count._replace(
         padded=int(np.count_nonzero(reached & padding.table)),
@@ -80,6 +91,7 @@ def count_terms(output: OutputPositions, arrays: list[Any], fill: int | None) ->
         unclear=True,
         fill=padding.fill if isinstance(padding.fill, int) else None,
         row=RowChange(shortest, int(span.sum()), padding.side) if found else None,
+        adds=found and adds,
     )
 
 
@@ -135,4 +147,5 @@ def _beside(sequence: SequenceAxis, values: Any, seen: Booleans) -> _Padding | N
     real = np.count_nonzero(seen & ~table)
     chance = ((np.count_nonzero(same & ~table) + 1) / (real + 1)) ** np.count_nonzero(same & table)
     fill = None if (same & ~table).any() else padding[-1].item()
-    return _Padding(table[turn], sequence.side, bool(chance < _UNLIKELY), fill)
+    stops = padding[-1] == 1 and extra.max() <= 1 and not values[seen & ~own].any()
+    return _Padding(table[turn], sequence.side, bool(chance < _UNLIKELY), fill, bool(stops))
