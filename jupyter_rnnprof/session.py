@@ -9,6 +9,7 @@ from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from .analysis.assemble import RunAnalysis, assemble
+from .analysis.figures import GroupAnalysis
 from .analysis.leaks.check import check_leaks
 from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_DELETED = "it has been deleted"
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
@@ -95,12 +97,15 @@ class Session:
             _warn(failure)
 
     def release_large_models(self, *, probe: bool = False) -> None:
-        """Their weights are not held from now on. To ``probe`` first is to do so while their user surely has them."""
+        """Their weights are not held from now on. To ``probe`` first is to do so while their user surely has them.
+
+        The leak check can wait for a model that its user still holds.
+        """
         large = [model for model in self._models() if not model.small]
         try:
             if probe and large:
                 with OwnCode(_warn):
-                    self.checked_result()
+                    (self.checked_result if any(model.is_orphan for model in large) else self.result)()
         finally:
             for model in large:
                 model.release(_weakly(self._end_child))
@@ -258,7 +263,8 @@ class Session:
         self._end_child()
         drop_kept(self._watcher.ledger)
         if self._result is not None:
-            self._analysis = RunAnalysis(self._result, [], None, "it has been deleted")
+            groups = [GroupAnalysis(group, obstacle=_DELETED) for group in self._watcher.ledger.groups.values()]
+            self._analysis = RunAnalysis(self._result, [], None, _DELETED, groups)
 
     def _note_problem(self, error: CannotRerun, text: str) -> None:
         if isinstance(error, ChildProblem) and all(note.text != text for note in self.result().notes):

@@ -67,6 +67,11 @@ class KeptModel:
         self._weights = _describe(self._replica)
         self.small = weight_bytes(parts.values()) <= SMALL_MODEL_BYTES
 
+    @property
+    def is_orphan(self) -> bool:
+        """Whether its user has let go of the model."""
+        return self._original() is None
+
     def is_of(self, module: nn.Module) -> bool:
         return self._original() is module
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.rerun import sample
 from jupyter_rnnprof.results.leak import Cause
 from jupyter_rnnprof.results.variant import Variant
 from tests.leaks import models
@@ -186,6 +187,16 @@ def test_a_mask_that_only_validation_forgets_is_found_in_ten_re_runs_of_a_few_ro
     calls = log.read_text().splitlines()
     assert set(calls) == {"True 2", "True 3"}
     assert len(calls) == run._result.leak_check.reruns <= 10
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_large_models_waste_waits_for_the_check_only_if_it_is_the_last_chance(held, monkeypatch):
+    monkeypatch.setattr(sample, "SMALL_MODEL_BYTES", 0)
+    kept = [nn.Sequential(nn.Embedding(50, SIZE, 0), nn.Linear(SIZE, SIZE), nn.Softmax(1))]
+    with rp.profile() as run:
+        (kept[0] if held else kept.pop())(batch())
+    assert (run._result.leak_check is None) == held
+    assert [leak.cause for leak in run.leaks()] == [Cause.SOFTMAX]
 
 
 def test_the_check_leaves_the_model_and_the_random_numbers_alone():

@@ -23,7 +23,6 @@ class TensorChange:
 
     size: float  # The largest, relative to the largest value.
     padded: Tensor  # The real values in the padded run.
-    scale: float
     along: tuple[float, ...] = ()  # The size at each real position, if an axis holds them.
     width: int = 0  # Of that axis in the padded run.
     of_rows: bool = True  # Else it follows from the lengths alone, and not from what the rows hold.
@@ -43,24 +42,20 @@ class _RowPart(NamedTuple):
 
 @dataclass(frozen=True)
 class Matcher:
-    """``again`` repeats the unpadded run, and shows what is random.
+    """``beside_others`` repeats the unpadded run with other values in all rows but the last.
 
-    ``beside_others`` repeats it with other values in all rows but the last. With it only that row is compared, and
-    only in tensors where the rows have not mixed.
+    With it only that row is compared, and only in tensors where the rows have not mixed.
     """
 
     rows: int
     side: Side
     tolerance: float
-    again: Trace | None = None
     beside_others: Trace | None = None
 
     def change(self, plain: TracedTensor, padded: TracedTensor) -> TensorChange | None:
         """None if they cannot be compared."""
         before, after = plain.values, padded.values
         if before is None or after is None or before.dim() != after.dim() or not before.numel():
-            return None
-        if self.again is not None and not self._is_same(before, _values_in(self.again, plain)):
             return None
         if self.beside_others is None:
             return self._best([(before, after)], self.rows)
@@ -75,11 +70,13 @@ class Matcher:
         ]
         return self._best(parts if of_rows else [(before, after), *parts], 1, of_rows)
 
-    def _is_same(self, one: Tensor, other: Tensor | None) -> bool:
-        if other is None:
-            return False
-        gaps, scale = _gaps(one, other)
-        return float(gaps.max()) <= self.tolerance / 10 * scale
+    def repeats(self, plain: TracedTensor, again: Trace) -> bool:
+        """Whether it was the same when the run was repeated."""
+        other = _values_in(again, plain)
+        return plain.values is not None and other is not None and self._is_same(plain.values, other)
+
+    def _is_same(self, one: Tensor, other: Tensor) -> bool:
+        return torch.equal(one, other) or largest_gap(one, other) <= self.tolerance / 10
 
     def _best(self, pairs: list[tuple[Tensor, Tensor]], rows: int, of_rows: bool = True) -> TensorChange | None:
         """The real values may lie in any of several places, so the likeliest is the one where they are nearest."""
@@ -89,16 +86,16 @@ class Matcher:
             if len(grown) > _MOST_GROWN_AXES or any(after.size(axis) < before.size(axis) for axis in grown):
                 continue
             for real, sure in self._readings(before, after, grown, rows):
-                if not (before.isfinite().any() or real.isfinite().any()):
-                    return None
                 gaps, scale = _gaps(before, real)
+                if not gaps.max() and not before.isfinite().any():
+                    return None
                 size, mean = float(gaps.max()) / scale, float(gaps.mean()) / scale
                 if size <= self.tolerance:
-                    return TensorChange(size, real, scale, of_rows=of_rows)
+                    return TensorChange(size, real, of_rows=of_rows)
                 if sure and (best is None or mean < best[0]):
                     along = gaps.movedim(grown[0], 0).reshape(before.size(grown[0]), -1).amax(1) if grown else None
                     sizes = () if along is None else tuple((along / scale).tolist())
-                    best = mean, TensorChange(size, real, scale, sizes, after.size(grown[0]) if grown else 0, of_rows)
+                    best = mean, TensorChange(size, real, sizes, after.size(grown[0]) if grown else 0, of_rows)
         return best and best[1]
 
     def _readings(self, before: Tensor, after: Tensor, grown: list[int], rows: int) -> Iterator[tuple[Tensor, bool]]:
@@ -129,6 +126,10 @@ def largest_gap(one: Tensor, other: Tensor) -> float:
 
 def _gaps(before: Tensor, after: Tensor) -> tuple[Tensor, float]:
     """With the largest value. A score that both have masked is not that, and becoming NaN is a change of it all."""
+    if before.is_floating_point() and after.is_floating_point():  # Nearly all are plain, and take this short way.
+        (low, high), gaps = before.aminmax(), (before - after).abs_()
+        if low >= HIDDEN and low < high and gaps.max().isfinite():
+            return gaps, float(max(-low, high))
     one, other = _finite(before), _finite(after)
     masked = (one == other) & (one < HIDDEN)
     scale = float(one.masked_fill(masked, 0).abs().max()) or float(other.masked_fill(masked, 0).abs().max())

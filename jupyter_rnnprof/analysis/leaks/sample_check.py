@@ -48,6 +48,7 @@ class SampleCheck:
         self._matcher = Matcher(row.rows, row.side, self.found.tolerance)
         self._wider: Search | None = None
         self._beside_others: Trace | None = None
+        self._again: Trace | None = None
 
     def run(self, thorough: bool) -> None:
         """It may raise ``UserCodeError``. Unless ``thorough``, it stops once a wider batch has run and is clean."""
@@ -131,9 +132,8 @@ class SampleCheck:
         if self._runs_across_rows(search, batch):
             return search
         origins = self._origins(search)
-        if origins and self._matcher.again is None:
-            self._matcher = replace(self._matcher, again=self._reruns.run(self._row.plain(), seed=1))
-            search = Search(search.plain, search.padded, replace(search.matcher, again=self._matcher.again))
+        if origins:
+            search.again = self._again = self._again or self._reruns.run(self._row.plain(), seed=1)
             if not (origins := self._origins(search)):
                 self.found.doubt = "its results differ from one call to the next, in a way that no seed settles"
         elif not self._results(search) and self._wider is None and not self.found.doubt:

@@ -47,7 +47,13 @@ class Search:
 
     def __init__(self, plain: Trace, padded: Trace, matcher: Matcher) -> None:
         self.plain, self.padded, self.matcher = plain, padded, matcher
-        self.change = cache(lambda pair: matcher.change(*pair))
+        self.again: Trace | None = None  # The plain run repeated. What differs in it is noise, and is not compared.
+        self._changes = cache(matcher.change)
+
+    def change(self, pair: Pair) -> TensorChange | None:
+        """None if the two cannot be compared."""
+        noisy = self.again is not None and not self.matcher.repeats(pair.plain, self.again)
+        return None if noisy else self._changes(*pair)
 
     def outputs(self) -> dict[int, Pair]:
         """By their places in the plain run's output. A list with a tensor for each position is longer when padded."""
@@ -69,7 +75,7 @@ class Search:
         return [pair for pair in found if (change := self.change(pair)) and change.of_rows]
 
     def size(self, pair: Pair) -> float:
-        change: TensorChange | None = self.change(pair)
+        change = self.change(pair)
         return 0.0 if change is None else change.size
 
     def origins(self, result: Pair) -> list[LeakOrigin]:

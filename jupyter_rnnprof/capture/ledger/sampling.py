@@ -37,10 +37,12 @@ class SampleKeeper:
 
     def discard(self, group: CallGroup) -> None:
         """Every generating loop opens such a group again, so a small model's copy is kept for the next."""
-        if group.sample is not None and group.model not in self.first_turns and any(map(is_padded, group.sample.axes)):
+        if group.sample is None:
+            return
+        self._spare = (group, group.sample.model) if group.sample.model.small else None
+        if group.model not in self.first_turns and any(map(is_padded, group.sample.axes)):
             self.first_turns[group.model] = group
-        elif group.sample is not None:
-            self._spare = (group, group.sample.model) if group.sample.model.small else None
+        else:
             self._allowance.left += group.sample.size
             self._count, group.sample = self._count - 1, None
 

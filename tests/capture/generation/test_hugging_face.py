@@ -182,7 +182,7 @@ def test_generate_inside_a_module_is_cut_into_turns():
     assert (run.forward.useful_macs, run.decoding.tokens) == (useful, sum(ends))
 
 
-def test_a_model_is_copied_once_for_many_loops_and_not_kept_after_them(monkeypatch):
+def test_a_model_is_copied_once_for_many_loops_and_goes_with_its_profile(monkeypatch):
     copies = []
 
     def replicate(*args, original=sample.replicate):
@@ -194,6 +194,7 @@ def test_a_model_is_copied_once_for_many_loops_and_not_kept_after_them(monkeypat
     with rp.profile() as run:
         for _ in range(3):
             generate(model, prompts, (2, 3, 2))
+    assert run.decoding.tokens == 3 * (2 + 3 + 2)
+    del run
     gc.collect()
     assert [copy() for copy in copies] == [None]
-    assert run.decoding.tokens == 3 * (2 + 3 + 2)
