@@ -120,7 +120,10 @@ def full_size_wav2vec2() -> tuple[nn.Module, dict[str, Tensor]]:
 
 
 def wait(build: Callable[[], tuple[nn.Module, dict[str, Tensor]]], training: bool, rounds: int) -> str:
-    """From the end of the user's code to the waste, over the time of one bare batch: the median, and the extremes."""
+    """From the end of the user's code to the waste, over the time of one bare batch: the median, and the extremes.
+
+    Then likewise from there to the end of the leak check.
+    """
     model, batch = build()
     model.train(training)
 
@@ -131,7 +134,7 @@ def wait(build: Callable[[], tuple[nn.Module, dict[str, Tensor]]], training: boo
             output.sum().backward()
 
     step()
-    bare, waits = [], []
+    bare, waits, checks = [], [], []
     for _ in range(rounds):
         bare.append(timeit.timeit(step, number=1))
         with rp.profile() as run:
@@ -139,9 +142,11 @@ def wait(build: Callable[[], tuple[nn.Module, dict[str, Tensor]]], training: boo
             end = time.perf_counter()
         assert run.forward.waste is not None
         waits.append(time.perf_counter() - end)
+        checks.append(timeit.timeit(run.leaks, number=1) / bare[-1])
     ratios = sorted(waited / batch_seconds for waited, batch_seconds in zip(waits, bare, strict=True))
     middle = f"{statistics.median(waits):.2f} s, {statistics.median(ratios):.1f} batches"
-    return f"{middle} ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+    leaks = f"{statistics.median(checks):.1f} more for leaks ({min(checks):.1f} to {max(checks):.1f})"
+    return f"{middle} ({ratios[0]:.1f} to {ratios[-1]:.1f}), {leaks}"
 
 
 def main() -> None:
