@@ -73,7 +73,8 @@ def batches(count: int) -> list[Batch]:
     made = []
     for lengths in torch.from_numpy(rows).long():
         real = torch.arange(int(lengths.max())) < lengths[:, None]
-        made.append((torch.randint(1, WORDS, real.shape) * real, lengths, torch.randint(TAGS, real.shape)))
+        ids, tags = torch.randint(1, WORDS, real.shape) * real, torch.randint(TAGS, real.shape)
+        made.append((ids, lengths, tags.masked_fill(~real, -100)))
     return made
 
 

@@ -156,8 +156,9 @@ def _advice(
     untimed = [option for option in inside if option.gain is None]
     if (untimed and not timed) or (is_padded and any(not option.harmful for option in untimed)):
         return f"{_padding(now, timed)} {_without_times(untimed)}", None
-    if consequences.leaks_in(result):
-        return "Mend the leak. As for speed, no harmless option that was timed is clearly faster.", None
+    if leaks := consequences.leaks_in(result):
+        which = "leaks" if leaks[1:] else "leak"
+        return f"Mend the {which}. As for speed, no harmless option that was timed is clearly faster.", None
     if drastic := _best(inside):
         return f'Leave it. Only "{drastic.title}" is clearly faster, at {ratio(drastic.gain)}. {drastic.cost}', _LEAVE
     if is_padded and not reorder:

@@ -288,7 +288,7 @@ def _notes(before: Result, after: Result, per_step: bool, renamed: tuple[str, st
             f"so a change of up to {percent(DRIFT + drift)} is noise."
         )
     if renamed:
-        notes.append(f"The model {renamed[0]} is taken to be the one now called {renamed[1]}.")
+        notes.append(f"What was called {renamed[0]} is taken to be the model now called {renamed[1]}.")
     if before.environment.torch != after.environment.torch:
         notes.append(f"PyTorch changed from {before.environment.torch} to {after.environment.torch}.")
     for word, run in (("first", before), ("second", after)):

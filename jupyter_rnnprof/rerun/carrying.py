@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -43,6 +44,8 @@ def carried(task: Task, names: ModuleNames) -> Iterator[Task]:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, one: Any) -> Any:
+            if isinstance(one, CodeType):  # cloudpickle drops the file's name, by which a leak's line is found.
+                return marshal.loads, (marshal.dumps(one),)
             reduced = cargo.reduce(one)
             return super().reducer_override(one) if reduced is NotImplemented else reduced
 

@@ -1,6 +1,7 @@
 """What the check covers, what it says when it cannot tell, and what it costs."""
 
 import itertools
+import linecache
 import os
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.rerun import sample
+from jupyter_rnnprof.rerun import child, sample
 from jupyter_rnnprof.results.leak import Cause
 from jupyter_rnnprof.results.variant import Variant
 from tests.leaks import models
@@ -197,6 +198,15 @@ def test_a_large_models_waste_waits_for_the_check_only_if_it_is_the_last_chance(
         (kept[0] if held else kept.pop())(batch())
     assert (run._result.leak_check is None) == held
     assert [leak.cause for leak in run.leaks()] == [Cause.SOFTMAX]
+
+
+def test_a_fresh_process_finds_the_leak_and_its_line_is_quoted_from_the_users_cell(monkeypatch):
+    source = "def body(m, x, n, real):\n    return m.linear(x).mean(1)\n"
+    monkeypatch.setitem(linecache.cache, "a-cell.py", (len(source), None, source.splitlines(True), "a-cell.py"))
+    monkeypatch.setattr(child, "can_fork", lambda: False)
+    exec(compile(source, "a-cell.py", "exec"), names := {})
+    [leak], _ = checked(names["body"])
+    assert "(a-cell.py:2: return m.linear(x).mean(1))" in leak.sentence
 
 
 def test_the_check_leaves_the_model_and_the_random_numbers_alone():

@@ -85,7 +85,7 @@ def test_a_long_row_keeps_its_one_changed_position_and_nan_is_not_drawn_as_no_ch
     ("check", "value", "said"),
     [
         (CLEAN, "none", "in model or the loss, to 0.01%"),
-        (replace(CLEAN, loss_checked=False), "none", "no outer loss followed"),
+        (replace(CLEAN, loss_checked=False), "none", "in the outputs of"),
         (None, "unknown", "Not checked for leaks"),
         (UNCHECKED, "unknown", "Not checked for leaks: model, because re-runs are off."),
         (

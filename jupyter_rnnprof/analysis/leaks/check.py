@@ -17,6 +17,7 @@ from ...results.variant import Variant
 from ...support.guards import UserCodeError
 from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
+from .describing import describe
 from .loss import loss_leaks, pooling_leaks
 from .reruns import TracedReruns
 from .rows import SHORTEST, CheckedRow
@@ -49,7 +50,8 @@ def check_leaks(
         if progress is not None:
             progress((index + 1) / len(chosen))
     in_cell, leaks = loss_leaks(ledger), dict[object, Leak]()
-    for leak in [*(leak for _, found in findings for leak in found.leaks), *pooling_leaks(ledger), *(in_cell or ())]:
+    in_models = [describe(leak) for _, found in findings for leak in found.leaks]
+    for leak in [*in_models, *pooling_leaks(ledger), *(in_cell or ())]:
         leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
     done = [(model, found) for model, found in findings if found.leaks or not found.doubt]
     return LeakCheck(

@@ -12,8 +12,8 @@ class Fix(NamedTuple):
 
 
 _REAL = {
-    "right": "real = torch.arange(x.size({0}), device=x.device) < lengths.to(x.device)[:, None]",
-    "left": "real = torch.arange(x.size({0}), 0, -1, device=x.device) <= lengths.to(x.device)[:, None]",
+    "right": "columns = torch.arange(x.size({0}), device=x.device)\nreal = columns < lengths.to(x.device)[:, None]",
+    "left": "to_end = torch.arange(x.size({0}), 0, -1).to(x.device)\nreal = to_end <= lengths.to(x.device)[:, None]",
 }
 _FEATURES = "# x: (rows, positions, features)\n"
 _CHANNELS = "# x: (rows, channels, positions)\n"
@@ -31,9 +31,10 @@ out = torch.zeros_like(x)
 for row, kept in enumerate(real):
     out[row, :, kept] = norm(x[row : row + 1, :, kept])[0]"""
 _MASK = """\
-out, _ = attention(x, x, x, key_padding_mask=~real)  # True hides a position
-# nn.TransformerEncoder takes src_key_padding_mask=~real, and a Hugging Face model attention_mask=real.
-# In a softmax of your own: scores.masked_fill(~real[:, None, None], -torch.inf)"""
+out, _ = attention(x, x, x, key_padding_mask=~real)
+# Hugging Face: attention_mask=real
+# nn.TransformerEncoder: src_key_padding_mask=~real
+# Your own softmax: -inf at keys that are not real"""
 _ROW_BY_ROW = "Normalise each row over its real positions, or use a layer norm."
 
 _FIXES = {
@@ -62,7 +63,8 @@ _FIXES = {
     Cause.MEAN: Fix(
         "The mean or sum takes in the padding, or divides by the width. "
         "Add up the real positions, and divide by each row's length.",
-        _FEATURES + "{real1}\nout = x.masked_fill(~real[..., None], 0).sum(1) / real.sum(1, keepdim=True)",
+        _FEATURES
+        + "{real1}\ntotal = x.masked_fill(~real[..., None], 0).sum(1)\nout = total / real.sum(1, keepdim=True)",
     ),
     Cause.MAX: Fix(
         "The maximum can come from a padded position. Mask those first.",

@@ -6,11 +6,11 @@ from math import prod
 
 from ...capture.naming.layers import LayerId
 from ...rerun.errors import CannotRerun
-from ...results.leak import Cause, Leak, RowChange, VariantEffect
+from ...results.leak import Cause, RowChange, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
 from .causes import RECURRENT, across_rows, cause_of, is_state
-from .describing import describe, picture_of
+from .describing import FoundLeak, picture_of
 from .matching import Matcher, largest_gap
 from .reruns import TracedReruns
 from .rewrites import FullWidth, RunPacked, unchanged
@@ -25,7 +25,7 @@ _MENDED_BY_PACKING = (Cause.FINAL_STATE, Cause.REVERSE_DIRECTION, Cause.LEFT_REC
 
 @dataclass
 class SampleFindings:
-    leaks: list[Leak] = field(default_factory=list)
+    leaks: list[FoundLeak] = field(default_factory=list)
     doubt: str | None = None  # Why it cannot be called clean.
     tolerance: float = 0.0
     effect: VariantEffect | None = None
@@ -138,17 +138,15 @@ class SampleCheck:
                 self.found.doubt = "its results differ from one call to the next, in a way that no seed settles"
         elif not self._results(search) and self._wider is None and not self.found.doubt:
             self.found.doubt = "none of its results could be compared"
-        first: dict[str, Leak] = {}
+        first: dict[bool, FoundLeak] = {}  # Of the outputs, and of the loss.
         for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
             cause, blamed = cause_of(origin, search)
             cause = Cause.RIGHT_PROMPTS if self._prompts and cause is Cause.LAST_COLUMN else cause
             results = (one.result for one in origins if one.pair == origin.pair)
             result = max(results, key=lambda pair: (bool(pair.plain.shape), search.size(pair)))
             picture = picture_of(self._row.side, search.change(result), search.change(blamed))
-            leak = describe(
-                self._model, cause, blamed, search.size(result), self._row_in(batch), picture, self._row.thinned
-            )
-            first.setdefault(leak.kind, leak)
+            leak = FoundLeak.at(blamed, self._model, cause, search.size(result), self._row_in(batch))
+            first.setdefault(cause is Cause.LOSS, replace(leak, picture=picture, thinned=self._row.thinned))
         self.found.leaks = list(first.values())
         return search
 
@@ -160,7 +158,7 @@ class SampleCheck:
             if mixing.change(twin) is None and any(map(mixing.change, mixing.inputs(twin))):
                 candidates = [one for one in (*self._outputs(mixing), twin) if one.is_real_valued]
                 size = next(filter(None, (_last_rows_gap(one, self._row.rows) for one in candidates)), 0.0)
-                self.found.leaks = [describe(self._model, Cause.BATCH_FIRST, pair, size, self._row_in(batch))]
+                self.found.leaks = [FoundLeak.at(pair, self._model, Cause.BATCH_FIRST, size, self._row_in(batch))]
                 return True
         return False
 

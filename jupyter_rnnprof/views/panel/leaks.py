@@ -45,9 +45,8 @@ def headline(result: Result) -> Figure | None:
         kinds = dict.fromkeys("the loss" if leak.kind == "loss" else "the outputs" for leak in check.leaks)
         return Figure(LABEL, f"{len(check.leaks):,} found", "measured", f"into {' and '.join(kinds)}")
     models = formatting.shortened(formatting.printable(formatting.listed(check.checked, 2)), 30)
-    loss = " or the loss" if check.loss_checked else ""
-    detail = f"in {models}{loss}, {leak_words.tolerance(check)}"
-    return Figure(LABEL, "none", "measured", detail if check.loss_checked else f"{detail}; no outer loss followed")
+    covered = f"{models} or the loss" if check.loss_checked else f"the outputs of {models}"
+    return Figure(LABEL, "none", "measured", f"in {covered}, {leak_words.tolerance(check)}")
 
 
 def gaps(result: Result) -> str:
