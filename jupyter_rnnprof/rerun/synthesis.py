@@ -85,6 +85,12 @@ def _value(value: Any, role: ArgumentRole, sample: Sample, shape: BatchShape, so
     return result.requires_grad_(value.requires_grad)
 
 
+def counts_columns(values: Tensor) -> bool:
+    """Whether it holds 0, 1, 2 and so on in every row, as position ids do that take no notice of padding."""
+    whole = values.dtype in (torch.int32, torch.int64) and values.dim() in (1, 2) and values.size(-1) > 1
+    return whole and bool((values == torch.arange(values.size(-1), device=values.device)).all())
+
+
 def _spread(first: int, count: int, wanted: int, backwards: bool = False) -> Tensor:
     """``wanted`` positions among ``count``, keeping both ends, where special tokens stand."""
     positions = torch.from_numpy(first + np.linspace(0, count - 1, wanted).round().astype(np.int64))
@@ -108,6 +114,9 @@ def _row(
         axis, length, width = sample.axes[sequence], shape.lengths[sequence][index], shape.widths[sequence]
         have = max(1, axis.lengths[source.row]) if axis.lengths else axis.width
         left = axis.side == "left"
+        if left and width <= axis.width and counts_columns(values):
+            values = values.narrow(dim, 0, width)
+            continue
         real = _spread(axis.width - have if left else 0, have, length, source.backwards)
         padding = real.new_full((width - length,), 0 if left else axis.width - 1)
         values = values.index_select(dim, torch.cat([padding, real] if left else [real, padding]).to(values.device))

@@ -223,6 +223,11 @@ def inverted_mask(m, x, n, real):
     return m.mended(x, attention=m.attention) if m.code else m.attention(x, x, x, real)[0]  # leaks
 
 
+@leaking(Cause.INVERTED_MASK, "model.encoder.layers.0.self_attn")
+def inverted_mask_over_values_that_are_still_zero(m, x, n, real):
+    return mean(m.mended(x, attention=m.attention) if m.code else m.encoder.layers[0](x, None, real), real)  # leaks
+
+
 @leaking(Cause.LEFT_POSITIONS, left=True)
 def learnt_positions_of_left_padded_rows(m, x, n, real):
     places = m.mended(x, "position_ids") if m.code else torch.arange(x.size(1))

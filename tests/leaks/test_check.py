@@ -113,6 +113,49 @@ def test_once_the_cell_reads_an_output_the_others_do_not_count(read, causes):
     assert [leak.cause for leak in run.leaks()] == causes
 
 
+@pytest.mark.parametrize("lengths", [torch.tensor([30, 21, 26]), torch.tensor([300, 200, 250])])
+def test_a_marker_that_thinning_drops_is_no_leak(lengths):
+    ids = batch(lengths=lengths).clamp(max=40)
+    ids[:, 1] = 49
+
+    def at_the_marker(m, x, n, real):
+        return (m.score(x).masked_fill((m.ids != 49)[..., None], -1e9).softmax(1) * m.linear(x)).sum(1)
+
+    assert checked(at_the_marker, ids, lengths)[0] == ()
+
+
+def test_an_argument_that_holds_for_one_width_only_raises_no_alarm():
+    class Told(Net):
+        def forward(self, ids, pads):
+            return models.mean(self.linear(self.embed(ids)), torch.arange(ids.size(1)) < ids.size(1) - pads[:, None])
+
+    model, lengths = Told(None), torch.tensor([14, 11, 12])
+    with rp.profile() as run:
+        model(batch(lengths=lengths), 14 - lengths)
+    assert run.leaks() is None
+
+
+def test_a_metric_that_the_cell_ignores_beside_its_loss_is_no_leak():
+    def with_confidence(m, x, n, real):
+        return nn.functional.cross_entropy(m.head(x).mT, m.ids, ignore_index=0), m.head(x).amax(2).mean()
+
+    model = Net(with_confidence)
+    with rp.profile() as run:
+        model(batch(), LENGTHS)[0].backward()
+    assert run.leaks() == ()
+
+
+def test_a_causal_mask_of_floats_is_made_at_each_width():
+    class Causal(Net):
+        def forward(self, ids, ahead):
+            return self.encoder(self.embed(ids), ahead)
+
+    model = Causal(None)
+    with rp.profile() as run:
+        model(batch(), nn.Transformer.generate_square_subsequent_mask(14))
+    assert run.leaks() == ()
+
+
 def test_a_maximum_that_padding_wins_only_in_short_rows_is_found():
     lengths = torch.tensor([120, 90, 101, 64])
     [leak], _ = checked(lambda m, x, n, real: m.conv(x.mT).relu().amax(2), batch(lengths=lengths), lengths)

@@ -56,8 +56,9 @@ def test_a_model_that_pools_berts_hidden_states_is_checked():
     assert (leak.layer, leak.cause) == ("model", Cause.MEAN)
 
 
-def test_gpt2_padded_on_the_left_leaks_until_it_is_given_positions():
-    [leak] = leaks(made("gpt2"), LEFT, attention_mask=LEFT != 0)
+@pytest.mark.parametrize("columns", [None, torch.arange(14).repeat(len(LEFT), 1)])
+def test_gpt2_padded_on_the_left_leaks_until_it_is_given_the_right_positions(columns):
+    [leak] = leaks(made("gpt2"), LEFT, attention_mask=LEFT != 0, position_ids=columns)
     assert (leak.layer, leak.cause) == ("model.transformer", Cause.LEFT_POSITIONS)
     positions = offered(leak, x=LEFT)["position_ids"]
     assert leaks(made("gpt2"), LEFT, attention_mask=LEFT != 0, position_ids=positions) == ()

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from ...results.leak import Cause
 from .matching import HIDDEN
 from .search import LeakOrigin, Pair, Search
@@ -52,7 +54,7 @@ def cause_of(origin: LeakOrigin, search: Search) -> tuple[Cause, Pair]:
 def _refined(cause: Cause, pair: Pair, search: Search) -> Cause:
     left, name = search.matcher.side == "left", pair.padded.call.name if pair.padded.call else ""
     grown = sum(old != new for old, new in zip(pair.plain.shape, pair.padded.shape, strict=False))
-    if cause in _MASKABLE and _hides_real_positions(pair):
+    if cause in _MASKABLE and _hides_real_positions(pair.plain, cause in _POOLS):
         return Cause.INVERTED_MASK
     if cause is Cause.SOFTMAX and grown > 1:
         return Cause.MISSING_MASK
@@ -96,15 +98,27 @@ def _reads_positions(pair: Pair) -> bool:
     return bool(tables) and _named(pair) is Cause.OTHER
 
 
-def _hides_real_positions(pair: Pair) -> bool:
-    """In the run without padding, a mask that is the right way round hides nothing."""
-    pools = _named(pair) in _POOLS
-    for index, operand in enumerate(_operands(pair.plain.call)):
-        if (values := operand.values) is not None and not values.is_complex():
-            says_none = (pools and not index) or not values.is_floating_point()
-            if (values < HIDDEN).all() or (says_none and not values.any()):
-                return True
-    return False
+def hides_all(mask: Tensor) -> bool:
+    """Whether it is a mask, or scores after one, that leaves no position."""
+    return not mask.is_complex() and bool((mask < HIDDEN).all() if mask.is_floating_point() else not mask.any())
+
+
+def _hides_real_positions(tensor: TracedTensor, pools: bool = False) -> bool:
+    """Of the call that made it. In the run without padding, a mask that is the right way round hides nothing."""
+    operands = [one.values for one in _operands(tensor.call) if one.values is not None]
+    return any(map(hides_all, operands)) or (pools and bool(operands) and not operands[0].any())
+
+
+def attends_to_padding_only(search: Search) -> Pair | None:
+    """The first such layer's output. While the padded values are zeros, as in a new model, no result shows it."""
+    pairs = (
+        Pair(search.plain.tensors.get(call.outputs[0].key, call.outputs[0]), call.outputs[0])
+        for call in search.padded.calls
+    )
+    attended = (pair for pair in pairs if _named(pair) is Cause.MISSING_MASK)
+    return next(
+        (one for one in attended if _hides_real_positions(one.plain) and not _hides_real_positions(one.padded)), None
+    )
 
 
 def _operands(call: TracedCall | None) -> list[TracedTensor]:

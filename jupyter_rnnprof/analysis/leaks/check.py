@@ -12,12 +12,12 @@ from ...capture.naming.layers import LayerId, LayerNames
 from ...rerun.axes import is_padded
 from ...rerun.child import Child
 from ...rerun.errors import CannotRerun
-from ...results.leak import Leak, LeakCheck, VariantEffect
+from ...results.leak import Cause, Leak, LeakCheck, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
 from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
-from .describing import describe
+from .describing import FoundLeak, describe
 from .loss import loss_leaks, pooling_leaks
 from .reruns import TracedReruns
 from .rows import SHORTEST, CheckedRow
@@ -26,6 +26,7 @@ from .trace import Trace
 
 MOST_RERUNS = 10  # Of each model.
 _A_ROW = 2  # Re-runs: without its padding, and with it.
+_BY_MASK = (Cause.MEAN, Cause.SOFTMAX, Cause.MISSING_MASK, Cause.INVERTED_MASK, Cause.LAST_COLUMN, Cause.FIRST_COLUMN)
 _NO_PADDING = "none of its batches had padding"
 
 
@@ -39,7 +40,10 @@ def check_leaks(
     for index, (model, analysis) in enumerate(chosen):
         later = sum(other is model for other, _ in chosen[index + 1 :])
         reserved = later and _A_ROW * later + 1  # One more tells a leak from noise.
-        task = partial(_check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model], reserved)
+        prompts = not analysis.group.entries and _prompts_end_in_padding(ledger, model)
+        task = partial(
+            _check, analysis.group, analysis.setup, ledger.names, MOST_RERUNS - spent[model], reserved, prompts
+        )
         try:
             findings.append((model, found := child.run(task)))
             spent[model] += found.reruns
@@ -109,38 +113,55 @@ def _check(
     names: LayerNames,
     allowed: int,
     reserved: int,
+    prompts: bool,
     progress: Callable[[float], None],
 ) -> SampleFindings:
     """The child's part. A model's first group is checked the most closely, but leaves the re-runs ``reserved``."""
     sample, model, first = group.sample, group.model, allowed == MOST_RERUNS
     assert sample is not None and model is not None  # noqa: PT018
     row, reruns = CheckedRow(sample, setup), TracedReruns(sample, names, setup.muted if setup else (), allowed)
-    prompts = not group.entries and row.main is sample.axes[0] and not row.main.computed and row.side == "right"
     found, varied = SampleFindings(), set(row.varied)
 
-    def findings(row: CheckedRow, plain: Trace, thorough: bool) -> SampleFindings:
+    def checked(row: CheckedRow, plain: Trace, thorough: bool) -> SampleCheck:
         check = SampleCheck(model, row, reruns, plain, group.used_outputs, prompts)
         check.run(thorough)
-        check.found.effect = check.other_variant() if first and (thorough or reruns.left > reserved) else None
-        return check.found
+        return check
 
     try:
-        found = findings(row, reruns.first(row.plain()), first) if varied else found
+        if varied:
+            check = checked(row, reruns.first(row.plain()), first)
+            if any(map(_may_come_from_thinning, check.found.leaks)):
+                whole = CheckedRow(sample, setup, thin=False)
+                confirmed = checked(whole, reruns.run(whole.plain()), first)
+                check = check if confirmed.found.leaks else confirmed  # A long row's trace may not have fitted.
+            found = replace(check.found, effect=check.other_variant() if first else None, by_position=check.by_position)
     except UserCodeError as error:
         found.doubt = str(error) if isinstance(error, CannotRerun) else f"it fails on a batch of other sizes ({error})"
     if varied and not found.leaks and not found.doubt and reruns.left >= max(reserved, 1) + _A_ROW:
         second = CheckedRow(sample, setup, after=row)
+        second = second if set(second.varied) <= varied else CheckedRow(sample, setup, after=row, thin=False)
         with suppress(UserCodeError):  # It may be too short for the model.
             if second.takes_wider:
-                found = _joined(found, findings(second, reruns.run(second.plain()), False))
-                varied.update(second.varied)
+                check = checked(second, reruns.run(second.plain()), False)
+                found.leaks = [leak for leak in check.found.leaks if not _may_come_from_thinning(leak)]
+                varied.update(() if check.found.doubt else second.varied)
+                if found.effect and reruns.left > reserved and (effect := check.other_variant()):
+                    found.effect = max(found.effect, effect, key=lambda one: one.difference)
     found.doubt, found.reruns = found.doubt or _left_out(group, row, varied, prompts), allowed - reruns.left
     return found
 
 
-def _joined(first: SampleFindings, second: SampleFindings) -> SampleFindings:
-    effects = filter(None, [first.effect, first.effect and second.effect])
-    return replace(first, leaks=second.leaks, effect=max(effects, key=lambda one: one.difference, default=None))
+def _may_come_from_thinning(leak: FoundLeak) -> bool:
+    """A row may have lost the marker or the span that a mask is made from, and a mask that hides all hides nothing."""
+    return leak.thinned and leak.cause in _BY_MASK
+
+
+def _prompts_end_in_padding(ledger: Ledger, model: LayerId) -> bool:
+    turns = (
+        entry for group in ledger.groups.values() if group.turns and group.model is model for entry in group.entries
+    )
+    prompts = (turn.axes[1] for turn in turns if turn.prefill and turn.axes)
+    return any(is_padded(prompt) and prompt.side == "right" for prompt in prompts)
 
 
 def _left_out(group: CallGroup, row: CheckedRow, varied: set[int], prompts: bool) -> str | None:

@@ -27,6 +27,7 @@ class FoundLeak:
     row: RowChange  # In the positions of the model's input.
     picture: RowChange | None = None
     thinned: bool = False
+    by_mask: bool = False  # The size is the change that an inverted mask makes, with or without padding.
 
     @classmethod
     def at(cls, blamed: Pair, model: LayerId, cause: Cause, size: float, row: RowChange) -> "FoundLeak":
@@ -43,6 +44,8 @@ def describe(found: FoundLeak) -> Leak:
     padding = f"Padding a {'shortened ' * found.thinned}row of {plural(row.length, 'position')} to {row.width:,}"
     if cause is Cause.BATCH_FIRST:
         start = f"The other rows of its batch change a row's results by {size}, first in {found.layer}{line}."
+    elif found.by_mask:
+        start = f"Attending to the padding alone changes a row's results by {size}, first in {found.layer}{line}."
     elif cause is Cause.LOSS:
         start = f"{padding} changes the loss in {found.layer} by {size}{line}."
     else:

@@ -60,10 +60,13 @@ class TracedReruns:
         if not self.left:
             raise CannotRerun("it is called in more ways than the check's re-runs can cover")
         self.left -= 1
-        runner, arguments = self._prepared(batch.arguments())
+        made = batch.arguments()
+        # A cache that was empty at the call may have been filled since.
+        stale = [name for index, name in enumerate(made) if cache_tensor(name, made[name], not index) is not None]
+        runner, arguments = self._prepared(made | dict.fromkeys(stale))
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
-        tracer, before = Tracer(self._names, arguments, rewrite), _random_states()
+        tracer, before = Tracer(self._names, arguments, batch.unsure(made), rewrite), _random_states()
         try:
             with nn.modules.module.register_module_forward_hook(tracer.end_module), FixedDraws(), tracer:  # type: ignore[no-untyped-call]
                 output = runner.forward(arguments)

@@ -8,13 +8,21 @@ from torch.nn import functional
 
 from ...rerun.errors import CannotRerun
 from ...results.batch import Side
-from .causes import RECURRENT
+from .causes import RECURRENT, hides_all
 from .trace import Rewrite, Trace
 
 Args = tuple[Any, ...]
 
 
 def unchanged(name: str, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def unmasked(name: str, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    """Attention runs without any mask that hides every position."""
+    if "attention" in name:
+        args = tuple(None if isinstance(one, Tensor) and hides_all(one) else one for one in args)
+        kwargs = {key: None if isinstance(one, Tensor) and hides_all(one) else one for key, one in kwargs.items()}
     return func(*args, **kwargs)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.padding.caches import cache_tensor
 from ...rerun.axes import Roles
 from ...rerun.sample import Sample
 from ...rerun.synthesis import BatchShape, SourceRow, arguments_at
@@ -18,6 +17,7 @@ from ..setups import ProbeSetup
 SHORTEST = 4  # Of a row that shows most leaks.
 _LONGEST = 8  # Times the probes' shortest row, which has a few positions after every stride. A longer row is thinned.
 _STRIDES = 4  # A thinned row keeps its remainder by this, since a strided layer leaks at some remainders only.
+_WHOLE = (torch.int32, torch.int64)
 _SHORT_ROWS = 3
 _MOST_CLASSES = 8  # A larger number that comes with a row may be an index into it.
 
@@ -30,10 +30,17 @@ class CheckedBatch:
     sources: tuple[SourceRow, ...]
 
     def arguments(self) -> dict[str, Any]:
-        """A cache that was empty at the call may have been filled since."""
-        made = arguments_at(self.sample, self.layout, self.shape, self.sources)
-        stale = [name for index, name in enumerate(made) if cache_tensor(name, made[name], not index) is not None]
-        return made | dict.fromkeys(stale)
+        return arguments_at(self.sample, self.layout, self.shape, self.sources)
+
+    def unsure(self, arguments: dict[str, Any]) -> set[int]:
+        """The ids of those that may be wrong at this width: unexplained indices, and masks with no known rows."""
+        found = set()
+        for value, role in zip(_leaves(arguments), self.layout, strict=True):
+            if isinstance(value, Tensor) and role.holds == "data":
+                indices = value.dtype in _WHOLE and not role.times and value.numel() > 1
+                if indices or (role.times and role.batch is None and value.dim() > 2 and len(value) > 1):
+                    found.add(id(value))
+        return found
 
 
 class CheckedRow:
@@ -43,14 +50,16 @@ class CheckedRow:
     thinned to the least length, where the padding is likeliest to win a maximum. Other rows go with it.
     """
 
-    def __init__(self, sample: Sample, setup: ProbeSetup | None, after: "CheckedRow | None" = None) -> None:
+    def __init__(
+        self, sample: Sample, setup: ProbeSetup | None, after: "CheckedRow | None" = None, thin: bool = True
+    ) -> None:
         self._sample, axes = sample, sample.axes
         self._layout: Roles = setup.layout if setup else sample.layouts[0]
         self.pinned = setup.pinned if setup else ()
         # Sequences that are as wide as each other may have to stay so.
         shortest = list(zip(setup.shortest if setup else [SHORTEST] * len(axes), axes, strict=True))
         self._least = [max(n for n, other in shortest if other.width == axis.width) for axis in axes]
-        self._may_thin = setup is not None and not _may_hold_positions(sample, self._layout)
+        self._may_thin = thin and setup is not None and not _may_hold_positions(sample, self._layout)
         candidates = range(axes[0].rows) if sample.whole else [sample.row]
         self._row = max(candidates, key=lambda row: self._worth(row, after))
         self.varied = self._padded_in(self._row)  # The sequences in which it has padding that can be taken away.
@@ -61,10 +70,10 @@ class CheckedRow:
                 most = least + 1 + _STRIDES if after else _LONGEST * least
                 self.lengths[index] = min(own[index], most - (most - own[index]) % _STRIDES)
                 self.widths[index] = self.lengths[index] + min(axis.width - own[index], _LONGEST * least)
-        self.thinned = self.lengths != own
         self.rows = (setup and setup.rows) or min(_SHORT_ROWS if after else 2, axes[0].rows)
         alike = [row for row in candidates if row != self._row and set(self.varied) <= set(self._padded_in(row))]
         self._beside = alike if after and alike and self._may_thin and not self.pinned else [self._row]
+        self.thinned = self.lengths != own or self._beside != [self._row]
         self.main = axes[self.varied[0] if self.varied else 0]
         self.side: Side = self.main.side
         self.is_ragged = len(set(self.main.lengths or ())) > 1
@@ -123,12 +132,16 @@ class CheckedRow:
         return CheckedBatch(self._sample, self._layout, BatchShape(tuple(final), tuple(lengths)), sources)
 
 
+def _leaves(arguments: dict[str, Any]) -> list[Any]:
+    values: list[Any] = []
+    rebuild(arguments, lambda _, value: values.append(value) or value)  # type: ignore[func-returns-value]
+    return values
+
+
 def _may_hold_positions(sample: Sample, layout: Roles) -> bool:
     """Whether a number that comes with each row may be an index or a length, and so be wrong for a thinned one."""
-    values: list[Any] = []
-    rebuild(sample.arguments, lambda _, value: values.append(value) or value)  # type: ignore[func-returns-value]
-    for value, role in zip(values, layout, strict=True):
-        is_whole = is_integers(value) or (isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64))
+    for value, role in zip(_leaves(sample.arguments), layout, strict=True):
+        is_whole = is_integers(value) or (isinstance(value, Tensor) and value.dtype in _WHOLE)
         by_row = role.holds == "data" and role.batch is not None and not role.times
         if is_whole and by_row and (torch.as_tensor(value) > _MOST_CLASSES).any():
             return True

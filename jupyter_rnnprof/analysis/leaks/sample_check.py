@@ -9,11 +9,11 @@ from ...rerun.errors import CannotRerun
 from ...results.leak import Cause, RowChange, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
-from .causes import RECURRENT, across_rows, cause_of, is_state
+from .causes import RECURRENT, across_rows, attends_to_padding_only, cause_of, is_state
 from .describing import FoundLeak, picture_of
 from .matching import Matcher, largest_gap
 from .reruns import TracedReruns
-from .rewrites import FullWidth, RunPacked, unchanged
+from .rewrites import FullWidth, RunPacked, unchanged, unmasked
 from .rows import CheckedBatch, CheckedRow
 from .search import LeakOrigin, Pair, Search
 from .trace import Rewrite, Trace
@@ -29,7 +29,7 @@ class SampleFindings:
     doubt: str | None = None  # Why it cannot be called clean.
     tolerance: float = 0.0
     effect: VariantEffect | None = None
-    by_position: bool = False  # Of a model with an ``effect``: it returns something for padded positions too.
+    by_position: bool = False
     reruns: int = 0
 
 
@@ -68,13 +68,17 @@ class SampleCheck:
             raise refusal or CannotRerun("its one row has no padding to take away")
         self._beside_longer()
 
+    @property
+    def by_position(self) -> bool:
+        """Whether the model returns something for padded positions too."""
+        return self._wider is not None and any(pair.grew for pair in self._outputs(self._wider))
+
     def other_variant(self) -> VariantEffect | None:
         """Only after ``run``. None if it has no recurrent layer, or the other variant cannot be made."""
         plain, search, row = self._plain, self._wider, self._row
         packed = {len(call.outputs[0].shape) == 2 for call in plain.calls if call.name in (*RECURRENT, "packed_rnn")}
         if search is None or not packed:
             return None
-        self.found.by_position = any(pair.grew for pair in self._outputs(search))
         variant, dense = Variant.DENSE if all(packed) else Variant.PACKED, self._full_width(run_dense=True)
         rewrite: Rewrite = dense if all(packed) else RunPacked(plain, row.rows, row.side, self._full_width())
         with suppress(UserCodeError):
@@ -138,6 +142,8 @@ class SampleCheck:
                 self.found.doubt = "its results differ from one call to the next, in a way that no seed settles"
         elif not self._results(search) and self._wider is None and not self.found.doubt:
             self.found.doubt = "none of its results could be compared"
+        if origins and not (origins := [origin for origin in origins if not origin.is_unsure]):
+            self.found.doubt = "it takes indices or a mask that could not be made to suit another width"
         first: dict[bool, FoundLeak] = {}  # Of the outputs, and of the loss.
         for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
             cause, blamed = cause_of(origin, search)
@@ -147,8 +153,16 @@ class SampleCheck:
             picture = picture_of(self._row.side, search.change(result), search.change(blamed))
             leak = FoundLeak.at(blamed, self._model, cause, search.size(result), self._row_in(batch))
             first.setdefault(cause is Cause.LOSS, replace(leak, picture=picture, thinned=self._row.thinned))
-        self.found.leaks = list(first.values())
+        self.found.leaks = list(first.values()) or self._hidden_inversion(search, batch)
         return search
+
+    def _hidden_inversion(self, search: Search, batch: CheckedBatch) -> list[FoundLeak]:
+        if self.found.doubt or (pair := attends_to_padding_only(search)) is None:
+            return []
+        right = Search(self._reruns.run(self._row.plain(), unmasked), self._plain, self._matcher)
+        size = max(map(right.size, self._results(right)), default=0.0)
+        leak = FoundLeak.at(pair, self._model, Cause.INVERTED_MASK, size, self._row_in(batch))
+        return [replace(leak, thinned=self._row.thinned, by_mask=True)] if size > self.found.tolerance else []
 
     def _runs_across_rows(self, search: Search, batch: CheckedBatch) -> bool:
         """No amount of padding shows this, so the row is put beside others instead."""
@@ -173,6 +187,7 @@ class SampleCheck:
         if any(pair.plain.shape and pair.plain.last_weighted for pair in read):
             return [pair for pair in read if pair.plain.last_weighted]
         learnt = [pair for pair in outputs.values() if pair.plain.last_weighted] or list(outputs.values())
+        learnt = [pair for pair in learnt if pair in read or not read or pair.plain.shape] or learnt  # Not a metric.
         return [pair for pair in learnt if pair in read or not is_state(pair, search)] or learnt
 
     def _results(self, search: Search) -> list[Pair]:

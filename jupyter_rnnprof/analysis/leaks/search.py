@@ -41,6 +41,12 @@ class LeakOrigin:
     result: Pair
     way: tuple[Pair, ...]  # All that changed on the way to the result.
 
+    @property
+    def is_unsure(self) -> bool:
+        """Whether the change may come from the arguments that the check made, and not from the model."""
+        call = self.pair.padded.call
+        return call is not None and any(operand.unsure for operand in call.operands())
+
 
 class Search:
     """Compares two traces."""

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ...capture.hooks import fastpath
 from ...capture.naming.layers import LayerId, LayerNames
 from ...rerun.runner import ModelRunner
+from ...rerun.synthesis import counts_columns
 from ...support import torch_internals
 from ...support.frames import running_expression
 from ...support.nesting import tensors_in
@@ -37,6 +38,7 @@ class TracedTensor:
     call: "TracedCall | None" = None
     key: Hashable = None  # The same in another trace of the same shapes.
     from_arguments: bool = False
+    unsure: bool = False  # It comes, through no weight, from an argument that may not suit the batch that was made.
     last_weighted: "TracedTensor | None" = None  # The latest on the way here that a call made with a weight.
 
     @property
@@ -76,15 +78,16 @@ class Trace:
 
 
 class Tracer(TorchFunctionMode):
-    """For one call of a model, in a child."""
+    """For one call of a model, in a child. ``unsure`` has the ids of arguments."""
 
-    def __init__(self, names: LayerNames, arguments: dict[str, Any], rewrite: Rewrite) -> None:
+    def __init__(self, names: LayerNames, arguments: dict[str, Any], unsure: set[int], rewrite: Rewrite) -> None:
         super().__init__()
         self.trace, self._names, self._rewrite = Trace(), names, rewrite
         self._live: dict[int, tuple[weakref.ref[Tensor], TracedTensor]] = {}
         self._room = _MOST_BYTES
         for index, tensor in enumerate(tensors_in(arguments)):
-            self._keep(tensor, index).from_arguments = True
+            traced = self._keep(tensor, index)
+            traced.from_arguments, traced.unsure = not counts_columns(tensor), id(tensor) in unsure
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, frame = str(getattr(func, "__name__", "")), kwargs or {}, sys._getframe(1)
@@ -131,11 +134,13 @@ class Tracer(TorchFunctionMode):
         trace.calls.append(call)
         trace.sites[call.site] += 1
         trace.coarse |= any(one.is_quantized or one.dtype in (torch.float16, torch.bfloat16) for one in made)
+        weighted = any(one.is_constant for one in operands)
         earlier = max(filter(None, (one.last_weighted for one in operands)), key=attrgetter("number"), default=None)
         for index, tensor in enumerate(made):
             call.outputs.append(one := self._keep(tensor, (call.site, trace.sites[call.site], index)))
             one.call, one.from_arguments = call, any(operand.from_arguments for operand in operands)
-            one.last_weighted = one if any(operand.is_constant for operand in operands) else earlier
+            one.last_weighted = one if weighted else earlier
+            one.unsure = not weighted and any(operand.unsure for operand in operands)
 
     def _origin(self, frame: FrameType | None) -> tuple[LayerId | None, Place | None, Hashable]:
         """The module whose method is running, the user's line, and the expressions from that method inwards."""

@@ -103,7 +103,8 @@ def _bystander(leaf: Leaf, evidence: PaddingEvidence) -> list[ArgumentRole]:
     if tensor.dim() == 3 and leaf.sounds_like_state:
         batches.reverse()
     if not (looks_like_mask(leaf) or not tensor.is_floating_point()):
-        shared = [ArgumentRole(None, times)] if (times := _time_axes(tensor, None, evidence)[:1]) else []
+        times = _time_axes(tensor, None, evidence)  # Two, for a causal mask that is added to the scores.
+        shared = [ArgumentRole(None, some) for some in dict.fromkeys([times[:1], times]) if some]
         return [*(ArgumentRole(batch) for batch in batches), *shared, ArgumentRole()]
     preferred = next((i for i, (anchor, _) in enumerate(evidence.anchors) if anchor.stem & leaf.stem), 0)
     square = tensor.dim() == 2 and tensor.size(0) == tensor.size(1)
