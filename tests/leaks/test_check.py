@@ -135,6 +135,17 @@ def test_an_argument_that_holds_for_one_width_only_raises_no_alarm():
     assert run.leaks() is None
 
 
+def test_features_that_are_by_chance_as_many_as_the_positions_raise_no_alarm():
+    class Featured(Net):
+        def forward(self, ids, features):
+            return models.mean(self.linear(self.embed(ids)), ids != 0) + features.mean(1, keepdim=True)
+
+    model = Featured(None)
+    with rp.profile() as run:
+        model(batch(), torch.randn(5, 14))
+    assert not run.leaks()
+
+
 def test_a_metric_that_the_cell_ignores_beside_its_loss_is_no_leak():
     def with_confidence(m, x, n, real):
         return nn.functional.cross_entropy(m.head(x).mT, m.ids, ignore_index=0), m.head(x).amax(2).mean()

@@ -136,6 +136,7 @@ LEAKING = {
     "a module": (lambda c: nn.CrossEntropyLoss()(c.net(c.x).mT, c.y), SHARE),
     "a module of the user's": (lambda c: Focal()(c.net(c.x), c.y), SHARE),
     "nll": (lambda c: nn.NLLLoss()(nn.LogSoftmax(-1)(c.net(c.x)).flatten(0, 1), c.y.flatten()), SHARE),
+    "zeroed scores": (lambda c: flat(c.net(c.x) * REAL[..., None], c.y), SHARE),
     "a wrong ignore_index": (lambda c: flat(c.net(c.x), c.y, ignore_index=1), SHARE),
     "a pad value that is a class": (lambda c: flat(c.net(c.x), c.tags), SHARE),
     "any target at the padding": (lambda c: flat(c.net(c.x), c.noise), SHARE),
@@ -168,6 +169,7 @@ LEAKING = {
 }
 CLEAN = {
     "ignore_index": lambda c: flat(c.net(c.x), c.y, ignore_index=0).backward(),
+    "zeroed and ignored": lambda c: flat(c.net(c.x) * REAL[..., None], c.y, ignore_index=0),
     "-100": lambda c: nn.CrossEntropyLoss()(c.net(c.x).permute(0, 2, 1), c.y.masked_fill(~REAL, -100)),
     "a class weight": lambda c: nn.CrossEntropyLoss(torch.arange(WORDS).float())(c.net(c.x).transpose(1, 2), c.y),
     "multiplied": lambda c: (terms(c.net(c.x), c.y) * REAL).sum() / REAL.sum(),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...rerun.axes import Roles
+from ...rerun.axes import ArgumentRole, Roles
 from ...rerun.sample import Sample
 from ...rerun.synthesis import BatchShape, SourceRow, arguments_at
 from ...results.batch import Side
@@ -33,14 +33,24 @@ class CheckedBatch:
         return arguments_at(self.sample, self.layout, self.shape, self.sources)
 
     def unsure(self, arguments: dict[str, Any]) -> set[int]:
-        """The ids of those that may be wrong at this width: unexplained indices, and masks with no known rows."""
-        found = set()
-        for value, role in zip(_leaves(arguments), self.layout, strict=True):
-            if isinstance(value, Tensor) and role.holds == "data":
-                indices = value.dtype in _WHOLE and not role.times and value.numel() > 1
-                if indices or (role.times and role.batch is None and value.dim() > 2 and len(value) > 1):
-                    found.add(id(value))
-        return found
+        """The ids of the tensors that may be wrong at this width."""
+        leaves = zip(_leaves(arguments), _leaves(self.sample.arguments), self.layout, strict=True)
+        data = [(made, own, role) for made, own, role in leaves if isinstance(own, Tensor) and role.holds == "data"]
+        inputs = next((made for made, _, role in data if role.times), None)
+        return {id(made) for made, own, role in data if made is not inputs and self._is_unexplained(own, role)}
+
+    def _is_unexplained(self, tensor: Tensor, role: ArgumentRole) -> bool:
+        """Indices, a mask with no known rows, or a table that shows no padding and may be as wide by chance."""
+        if not role.times:
+            return tensor.dtype in _WHOLE and tensor.numel() > 1
+        if role.batch is None:
+            return tensor.dim() > 2 and len(tensor) > 1
+        axis, row = self.sample.axes[role.times[0][1]], self.sources[-1].row
+        if tensor.dim() != 2 or not tensor.is_floating_point() or not axis.lengths:
+            return False
+        values, length = tensor.select(role.batch, row if self.sample.whole else 0), axis.lengths[row]
+        padding = values[length:] if axis.side == "right" else values[: axis.width - length]
+        return len(padding.nan_to_num().unique()) > 1
 
 
 class CheckedRow:

@@ -143,7 +143,7 @@ class SampleCheck:
         elif not self._results(search) and self._wider is None and not self.found.doubt:
             self.found.doubt = "none of its results could be compared"
         if origins and not (origins := [origin for origin in origins if not origin.is_unsure]):
-            self.found.doubt = "it takes indices or a mask that could not be made to suit another width"
+            self.found.doubt = "one of its arguments could not be made to suit another width"
         first: dict[bool, FoundLeak] = {}  # Of the outputs, and of the loss.
         for origin in sorted(origins, key=lambda origin: origin.pair.padded.number):
             cause, blamed = cause_of(origin, search)

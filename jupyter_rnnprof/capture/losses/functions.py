@@ -41,6 +41,7 @@ def terms_of(found: PositionMap, func: Any, args: Args, kwargs: Kwargs, first: b
     kept = target != kwargs["ignore_index"]
     if (weight := kwargs["weight"]) is not None:
         kept &= weight.detach()[target.long().clamp(0, len(weight) - 1)] != 0
+    terms = terms._replace(places=torch.maximum(terms.places, ~terms.places))  # Scores of zero still give a term.
     return terms.compared(target).masked(kept)
 
 
