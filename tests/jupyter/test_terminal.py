@@ -9,7 +9,7 @@ pexpect = pytest.importorskip("pexpect")
 
 TYPED = """\
 %load_ext jupyter_rnnprof
-from jupyter_rnnprof.support import progress; progress._DELAY = 0
+from jupyter_rnnprof.support import progress; progress._DELAY, progress._INTERVAL = 0, 0.01
 import asyncio, sys, torch; rnn = torch.nn.LSTM(8, 16); x = torch.randn(5, 4, 8)
 %%rnnprof -o run --lengths [5, 3, 2, 1] --budget 0.7
 rnn(x)[0].sum().backward()
