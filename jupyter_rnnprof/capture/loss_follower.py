@@ -25,7 +25,7 @@ from .losses.functions import LOSSES, averages, terms_of, values_of
 from .losses.maps import PositionMap, any_feature, carried, name_of
 from .losses.outputs import OutputPositions, ends_on_positions, numbered, places_padding, positions_of
 from .losses.pooling import POOLS, as_reduction, column_of, pooling_change, time_axis
-from .losses.uses import ResultUses, Use
+from .losses.uses import Reduction, ResultUses, Use
 from .padding.claims import PaddingEvidence, Strength
 from .padding.model_call import ModelCall
 
@@ -221,7 +221,8 @@ class LossFollower:
         )
         log.add(site, found.output, tensors)
         if output is not None:
-            self._results.note(output, cause, log.uses.setdefault(site, set()))
+            summed = found.output if name == "sum" else None
+            self._results.note(output, Reduction(cause, log.uses.setdefault(site, set()), summed))
 
     def _follows(self, values: Iterable[Any]) -> bool:
         return any(id(value) in self._maps or id(value) in self._results.followed for value in values)

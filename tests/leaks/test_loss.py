@@ -1,6 +1,7 @@
 """Padded positions that reach a loss, or a pooling, in the cell."""
 
 import gc
+import operator
 import weakref
 from types import SimpleNamespace
 
@@ -151,6 +152,11 @@ LEAKING = {
     "only prompts ignored": (lambda c: flat(c.net(c.x), c.y.masked_fill(is_real((3, 1, 2, 1)), -100)), 14 / (36 - 7)),
     "reduced afterwards": (lambda c: terms(c.net(c.x), c.y).sum(1).mean(), SHARE),
     "gathered by hand": (lambda c: picked(c.net(c.x), c.y).mean(), SHARE),
+    "one row's sum less another's": (
+        lambda c: operator.sub(*(picked(c.net(c.x), y).sum(1) for y in (c.y, c.y))),
+        SHARE,
+    ),
+    "an inverted mask": (lambda c: terms(c.net(c.x), c.y)[~REAL].mean(), 1.0),
     "one-hot": (lambda c: -(F.one_hot(c.y, WORDS) * c.net(c.x).log_softmax(-1)).sum(-1).mean(), SHARE),
     "the target's own lengths": (lambda c: flat(c.translator(c.x, c.other), c.other), 1 - sum(OTHER) / 36),
     "a target of another width": (lambda c: flat(c.translator(c.x, c.wide)[:, 1:], c.wide[:, 1:]), 20 / 44),
@@ -218,6 +224,19 @@ UNCHECKED = {
     "a mean with weights that make up for it": lambda c: (terms(c.net(c.x), c.y) * (REAL / REAL.float().mean())).mean(),
     "a mean that is rescaled": lambda c: (terms(c.net(c.x), c.y) * REAL).mean() / REAL.float().mean(),
     "a mean of zeros, rescaled": lambda c: c.zeroed(c.signal).mean(1) * WIDTH / N[:, None],
+    "a mean of zeros, rescaled by numbers": lambda c: [
+        F.mse_loss(pooled[row] * (WIDTH / length), c.target[row, 0])
+        for pooled in [c.zeroed(c.signal).mean(1)]
+        for row, length in enumerate(LENGTHS)
+    ],
+    "a mean that is scaled and logged": lambda c: (c.net(c.x).mean(1) * 100).norm().item(),
+    "a sum less its padding": lambda c: [x.sum(1) - (x * ~REAL[..., None]).sum(1) for x in [c.net(c.x)]],
+    "a loss less its padding": lambda c: [
+        (each.sum() - each[~REAL].sum()) / POSITIONS for each in [terms(c.net(c.x), c.y)]
+    ],
+    "a loss less its masked padding": lambda c: [
+        each.sum(1).sub((each * ~REAL).sum(1)).mean() for each in [terms(c.net(c.x), c.y)]
+    ],
     "a mean of zeros, normalised": lambda c: F.normalize(torch.cat([c.zeroed(c.signal).mean(1)])),
     "a mean of zeros, normalised by a layer": lambda c: nn.LayerNorm(FEATURES)(c.zeroed(c.signal).mean(1)),
     "a mean with the lengths in its mask": lambda c: (c.net(c.x) * (REAL * WIDTH / N[:, None])[..., None]).mean(1),
@@ -312,6 +331,9 @@ STILL_LEAKING = {
     "masked, time-major": (lambda c: (c.major(c.x.T) * REAL.T.contiguous()[..., None]).mean(0), Cause.MEAN),
     "normalised": (lambda c: F.normalize(c.net(c.x).mean(1)), Cause.MEAN),
     "rescaled": (lambda c: c.net(c.x).sum(1) / N[:, None], Cause.MEAN),
+    "scaled by a number": (lambda c: c.net(c.x).mean(1) * 2, Cause.MEAN),
+    "less a target": (lambda c: c.frames(c.signal).mean(1) - c.target[:, 0], Cause.MEAN),
+    "one sum less another": (lambda c: operator.sub(*(c.net(x).sum(1) for x in (c.x, c.other))), Cause.MEAN),
     "logged and used": (logged_and_used, Cause.MEAN),
     "trained on": (lambda c: c.net(c.x).mean(1).sum().backward(), Cause.MEAN),
     "reordered": (lambda c: c.net(c.x)[:, -1][N.argsort()], Cause.LAST_COLUMN),
@@ -325,6 +347,13 @@ STILL_LEAKING = {
 def test_a_pooling_that_nothing_makes_up_for_is_found(c, name):
     cell, cause = STILL_LEAKING[name]
     assert [leak.cause for leak in pooling_leaks(watched(cell, c))] == [cause]
+
+
+def test_a_sum_that_the_cell_may_have_corrected_is_not_called_clean(c):
+    with rp.profile() as run:
+        UNCHECKED["a sum less its padding"](c)
+    assert run.leaks() is None
+    assert "subtracts from a sum" in str(run)
 
 
 def test_the_size_after_unpacking_is_that_of_each_row_alone(c):

@@ -28,6 +28,7 @@ MOST_RERUNS = 10  # Of each model.
 _A_ROW = 2  # Re-runs: without its padding, and with it.
 _BY_MASK = (Cause.MEAN, Cause.SOFTMAX, Cause.MISSING_MASK, Cause.INVERTED_MASK, Cause.LAST_COLUMN, Cause.FIRST_COLUMN)
 _NO_PADDING = "none of its batches had padding"
+_CORRECTED = "the cell subtracts from a sum over its padded width, which may take the padding out again"
 
 
 def check_leaks(
@@ -57,6 +58,7 @@ def check_leaks(
     in_models = [describe(leak) for _, found in findings for leak in found.leaks]
     for leak in [*in_models, *pooling_leaks(ledger), *(in_cell or ())]:
         leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
+    unchecked |= dict.fromkeys(ledger.losses.corrected(), _CORRECTED)
     done = [(model, found) for model, found in findings if found.leaks or not found.doubt]
     return LeakCheck(
         leaks=tuple(sorted(leaks.values(), key=lambda leak: leak.kind == "loss")),
@@ -169,7 +171,7 @@ def _left_out(group: CallGroup, row: CheckedRow, varied: set[int], prompts: bool
     calls = [*(entry.axes for entry in group.entries), group.sample.axes if group.sample else ()]
     missed = {index for axes in calls for index, axis in enumerate(axes) if is_padded(axis)} - varied
     if missed & set(row.pinned):
-        return "it takes batches of one width only, so its padding cannot be taken away"
+        return "it or one of its arguments holds for one width only, so its padding cannot be taken away"
     if any(axis.inner and is_padded(axis.inner) for axes in calls for axis in axes):
         return "the padding of the sequences inside its positions cannot be taken away"
     if missed or not varied:

@@ -76,12 +76,21 @@ class LossLog:
 
     def leaks(self, site: CellSite) -> bool:
         uses = self.uses.get(site, set())
+        if Use.CORRECTED in uses:
+            return False
         if site.cause is not Cause.LOSS:
-            rescaled = Use.RESCALED in uses and not self.poolings[site].only_scale
-            return site.model not in self.own_width and (not uses or Use.KEPT in uses or rescaled)
+            if site.model in self.own_width:
+                return False
+            if self.poolings[site].only_scale:
+                return Use.SCALED not in uses and (not uses or Use.KEPT in uses)
+            return Use.DROPPED not in uses or not uses.isdisjoint((Use.KEPT, Use.RESCALED))
         count = self.losses[site]
         found = count.leaks or (count.assumed and site.model not in self.own_width)
-        return found and (count.adds or Use.RESCALED not in uses)
+        return found and (count.adds or Use.SCALED not in uses)
+
+    def corrected(self) -> set[str]:
+        """The models with a pooling that took in padding, which the cell may have subtracted again."""
+        return {site.model for site in self.poolings if Use.CORRECTED in self.uses.get(site, ())}
 
     def copy(self) -> "LossLog":
         twin = LossLog()

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Container, Iterable
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from ...support.nesting import tensors_in
 from ..hooks.state import Args, Kwargs
 from .functions import LOSSES
 from .maps import name_of
+from .outputs import OutputPositions
 
 _SCALE_FREE = ("normalize", "cosine_similarity", "cosine_embedding_loss", "layer_norm", "rms_norm", "argmax")
 _SELECTIONS = ("where", "masked_fill", "masked_select", "setitem")
@@ -24,44 +25,71 @@ class Use(Enum):
     KEPT = auto()  # A layer or a loss took it as it was.
     RESCALED = auto()
     DROPPED = auto()  # Only some rows were taken, or one number to log.
+    SCALED = auto()  # Even by a number, after which it is still followed.
+    CORRECTED = auto()  # A sum, less something that may be what the padding added.
+
+
+class Reduction(NamedTuple):
+    """One run of a pooling or a loss. All runs of its line share ``uses``."""
+
+    cause: Cause
+    uses: set[Use]
+    summed: OutputPositions | None  # For a sum, the output that it is of.
 
 
 class ResultUses:
     """It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self.followed: dict[int, tuple[weakref.ref[Tensor], Cause, set[Use]]] = {}
+        self.followed: dict[int, tuple[weakref.ref[Tensor], Reduction]] = {}
 
-    def note(self, tensor: Tensor, cause: Cause, uses: set[Use]) -> None:
-        self.followed[id(tensor)] = (weakref.ref(tensor, partial(self.followed.pop, id(tensor))), cause, uses)
+    def note(self, tensor: Tensor, reduction: Reduction) -> None:
+        self.followed[id(tensor)] = (weakref.ref(tensor, partial(self.followed.pop, id(tensor))), reduction)
 
     def add(self, tensors: Iterable[Tensor], use: Use) -> None:
         for tensor in tensors:
-            if (entry := self.followed.get(id(tensor))) is not None:
-                entry[2].add(use)
+            if (reduction := self._of(tensor)) is not None:
+                reduction.uses.add(use)
 
     def see(self, func: Any, args: Args, kwargs: Kwargs, output: Any, positions: Container[int]) -> None:
         """``positions`` has the ids of the tensors that still have a model's positions."""
-        tensors = list(tensors_in((*args, *kwargs.values())))
+        tensors, name = list(tensors_in((*args, *kwargs.values()))), name_of(func)
+        if name == "sub" and len(tensors) == 2 and _may_correct(*map(self._of, tensors)):
+            self.add(tensors, Use.CORRECTED)
         for tensor in tensors:
-            if (entry := self.followed.get(id(tensor))) is None:
+            if (reduction := self._of(tensor)) is None:
                 continue
             others = [other for other in tensors if other is not tensor and other.dim()]
-            weighs = entry[1] is Cause.SOFTMAX and any(id(other) in positions for other in others)
-            use = Use.KEPT if weighs else _use(func, entry[1], tensor, others, output)
+            weighs = reduction.cause is Cause.SOFTMAX and any(id(other) in positions for other in others)
+            if name in ("mul", "div") and not weighs:
+                reduction.uses.add(Use.SCALED)
+            use = Use.KEPT if weighs else _use(func, reduction.cause, tensor, others, output)
             if use is not None:
-                entry[2].add(use)
+                reduction.uses.add(use)
                 if output is tensor or output is None:  # It was changed in place.
                     del self.followed[id(tensor)]
             elif isinstance(output, Tensor):
-                self.note(output, *entry[1:])
+                self.note(output, reduction)
+
+    def _of(self, tensor: Tensor) -> Reduction | None:
+        entry = self.followed.get(id(tensor))
+        return None if entry is None else entry[1]
+
+
+def _may_correct(first: Reduction | None, second: Reduction | None) -> bool:
+    """The difference of two sums is no correction if they are of two calls, or are rows of the same sum."""
+    if first is None or first.summed is None:
+        return False
+    if second is None:
+        return first.cause is not Cause.LOSS
+    return second is not first and second.summed is first.summed
 
 
 def _use(func: Any, cause: Cause, tensor: Tensor, others: list[Tensor], output: Any) -> Use | None:
     """None if the output stands for the result from now on."""
     name = name_of(func)
     if cause is Cause.LOSS:
-        return Use.RESCALED if name in ("mul", "div") else None
+        return None
     if name in _SELECTIONS or (name == "getitem" and others and output.numel() < tensor.numel()):
         return Use.DROPPED
     if (
