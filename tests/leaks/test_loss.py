@@ -152,7 +152,7 @@ LEAKING = {
     "only prompts ignored": (lambda c: flat(c.net(c.x), c.y.masked_fill(is_real((3, 1, 2, 1)), -100)), 14 / (36 - 7)),
     "reduced afterwards": (lambda c: terms(c.net(c.x), c.y).sum(1).mean(), SHARE),
     "gathered by hand": (lambda c: picked(c.net(c.x), c.y).mean(), SHARE),
-    "one row's sum less another's": (
+    "one call's sum less another's": (
         lambda c: operator.sub(*(picked(c.net(c.x), y).sum(1) for y in (c.y, c.y))),
         SHARE,
     ),
@@ -349,9 +349,23 @@ def test_a_pooling_that_nothing_makes_up_for_is_found(c, name):
     assert [leak.cause for leak in pooling_leaks(watched(cell, c))] == [cause]
 
 
-def test_a_sum_that_the_cell_may_have_corrected_is_not_called_clean(c):
+IN_DOUBT = {
+    "a sum less its padding": UNCHECKED["a sum less its padding"],
+    "a mean of zeros, doubled": lambda c: c.zeroed(c.signal).mean(1) * 2,
+    "used beside a scaled copy": lambda c: [
+        (F.mse_loss(pooled, c.target[:, 0]), pooled / N[:, None]) for pooled in [c.zeroed(c.signal).mean(1)]
+    ],
+}
+
+
+def test_a_mean_of_zeros_that_is_rescaled_row_by_row_is_in_no_doubt(c):
+    assert watched(UNCHECKED["a mean of zeros, rescaled"], c).losses.in_doubt() == set()
+
+
+@pytest.mark.parametrize("name", IN_DOUBT)
+def test_a_pooling_that_the_cell_may_have_made_up_for_is_not_called_clean(c, name):
     with rp.profile() as run:
-        UNCHECKED["a sum less its padding"](c)
+        IN_DOUBT[name](c)
     assert run.leaks() is None
     assert "subtracts from a sum" in str(run)
 

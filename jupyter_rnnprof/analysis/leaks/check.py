@@ -28,7 +28,7 @@ MOST_RERUNS = 10  # Of each model.
 _A_ROW = 2  # Re-runs: without its padding, and with it.
 _BY_MASK = (Cause.MEAN, Cause.SOFTMAX, Cause.MISSING_MASK, Cause.INVERTED_MASK, Cause.LAST_COLUMN, Cause.FIRST_COLUMN)
 _NO_PADDING = "none of its batches had padding"
-_CORRECTED = "the cell subtracts from a sum over its padded width, which may take the padding out again"
+_MADE_UP_FOR = "the cell scales a mean or subtracts from a sum over its padded width, which may make up for the padding"
 
 
 def check_leaks(
@@ -58,7 +58,7 @@ def check_leaks(
     in_models = [describe(leak) for _, found in findings for leak in found.leaks]
     for leak in [*in_models, *pooling_leaks(ledger), *(in_cell or ())]:
         leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
-    unchecked |= dict.fromkeys(ledger.losses.corrected(), _CORRECTED)
+    unchecked |= dict.fromkeys(ledger.losses.in_doubt(), _MADE_UP_FOR)
     done = [(model, found) for model, found in findings if found.leaks or not found.doubt]
     return LeakCheck(
         leaks=tuple(sorted(leaks.values(), key=lambda leak: leak.kind == "loss")),

@@ -75,22 +75,25 @@ class LossLog:
                     self.poolings[site] = Pooling(change, row, bool(arrays[1].max() < _ROUNDING))
 
     def leaks(self, site: CellSite) -> bool:
-        uses = self.uses.get(site, set())
-        if Use.CORRECTED in uses:
-            return False
-        if site.cause is not Cause.LOSS:
-            if site.model in self.own_width:
-                return False
-            if self.poolings[site].only_scale:
-                return Use.SCALED not in uses and (not uses or Use.KEPT in uses)
-            return Use.DROPPED not in uses or not uses.isdisjoint((Use.KEPT, Use.RESCALED))
-        count = self.losses[site]
-        found = count.leaks or (count.assumed and site.model not in self.own_width)
-        return found and (count.adds or Use.SCALED not in uses)
+        return self._takes_in_padding(site) and not self._may_be_undone(site)
 
-    def corrected(self) -> set[str]:
-        """The models with a pooling that took in padding, which the cell may have subtracted again."""
-        return {site.model for site in self.poolings if Use.CORRECTED in self.uses.get(site, ())}
+    def in_doubt(self) -> set[str]:
+        """The models with a pooling that took in padding, which the cell may have made up for."""
+        return {site.model for site in self.poolings if self._takes_in_padding(site) and self._may_be_undone(site)}
+
+    def _takes_in_padding(self, site: CellSite) -> bool:
+        if site.cause is Cause.LOSS:
+            count = self.losses[site]
+            return count.leaks or (count.assumed and site.model not in self.own_width)
+        uses = self.uses.get(site, set()) - {Use.SCALED}
+        rescaled = Use.RESCALED in uses and not self.poolings[site].only_scale
+        kept = not uses or Use.KEPT in uses or Use.CORRECTED in uses
+        return site.model not in self.own_width and (kept or rescaled)
+
+    def _may_be_undone(self, site: CellSite) -> bool:
+        uses = self.uses.get(site, set())
+        only_scale = not self.losses[site].adds if site.cause is Cause.LOSS else self.poolings[site].only_scale
+        return Use.CORRECTED in uses or (only_scale and Use.SCALED in uses)
 
     def copy(self) -> "LossLog":
         twin = LossLog()
