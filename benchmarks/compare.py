@@ -1,9 +1,10 @@
-"""``compare()`` against a plain stopwatch, on the same real batch: python benchmarks/compare.py
+"""``compare()`` against a plain stopwatch, on the same real batch: python benchmarks/compare.py [--device cuda]
 
 Each row profiles one step of a bare layer, asks for the comparison with its default budget, and then times the same
 step packed and dense with nothing but ``perf_counter``. The error is that of the packed/dense ratio.
 """
 
+import argparse
 import statistics
 from time import perf_counter
 
@@ -47,18 +48,22 @@ def stopwatch(layer: nn.RNNBase, inputs: torch.Tensor, lengths: torch.Tensor, ba
         while sum(runs[packed]) < STOPWATCH_SECONDS * (block // 2 + 1) / BLOCKS:
             start = perf_counter()
             step(layer, inputs, lengths, packed, backward)
+            torch.get_device_module(inputs.device).synchronize()
             runs[packed].append(perf_counter() - start)
     return statistics.median(runs[True]) / statistics.median(runs[False])
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     print("| Layer | Lengths | Batch | Step | Packed/dense, stopwatch | `compare()` | Error | Took | Extrapolated |")
     print("|---|---|---|---|--:|--:|--:|--:|---|")
     errors = []
     for make, name, rows, backward in CASES:
-        layer, lengths = make(), torch.tensor(preset(name).sample(rows))
-        inputs = torch.randn(int(lengths.max()), rows, layer.input_size)
+        layer, lengths = make().to(device), torch.tensor(preset(name).sample(rows))
+        inputs = torch.randn(int(lengths.max()), rows, layer.input_size, device=device)
         with rp.profile(lengths=lengths) as run:
             step(layer, inputs, lengths, False, backward)
         start = perf_counter()
@@ -74,7 +79,7 @@ def main() -> None:
         )
     print(
         f"\nMedian error {statistics.median(errors):.0%}, worst {max(errors):.0%}; "
-        f"torch {torch.__version__}, CPU, threads: {torch.get_num_threads()}."
+        f"torch {torch.__version__}, {device}, threads: {torch.get_num_threads()}."
     )
 
 

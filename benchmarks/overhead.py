@@ -1,6 +1,6 @@
 """What watching costs: each loop bare and under each tool, interleaved, as ratios. Also how the cost grows.
 
-python benchmarks/overhead.py [--rounds 41] [--cpu-time] [--only WORDS] [--no-peers]
+python benchmarks/overhead.py [--rounds 41] [--cpu-time] [--only WORDS] [--no-peers] [--device cuda]
 """
 
 import argparse
@@ -67,14 +67,14 @@ class CellLoop(nn.Module):
         return self.head(torch.stack(outputs, 1))
 
 
-def batches(count: int) -> list[Batch]:
+def batches(count: int, device: str = "cpu") -> list[Batch]:
     """UD-EWT sentence lengths, 32 to a batch."""
     rows = np.random.default_rng(0).choice(preset("ud-ewt").rows(), (count, 32))
     made = []
     for lengths in torch.from_numpy(rows).long():
         real = torch.arange(int(lengths.max())) < lengths[:, None]
         ids, tags = torch.randint(1, WORDS, real.shape) * real, torch.randint(TAGS, real.shape)
-        made.append((ids, lengths, tags.masked_fill(~real, -100)))
+        made.append((ids.to(device), lengths, tags.masked_fill(~real, -100).to(device)))
     return made
 
 
@@ -99,9 +99,9 @@ def inference(model: Callable[..., Tensor], data: list[Batch]) -> Callable[[], N
     return loop
 
 
-def narrow_bert() -> nn.Module:
-    """It has as many calls as BERT-base and next to no arithmetic, so its time is the host's, as on a fast GPU."""
-    sizes = {"hidden_size": 8, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 12}
+def bert(width: int) -> nn.Module:
+    """At width 8 it has as many calls as BERT-base and next to no arithmetic, so its time is the host's."""
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(2, width // 64)}
     return transformers.BertForTokenClassification(transformers.BertConfig(vocab_size=WORDS, num_labels=TAGS, **sizes))
 
 
@@ -109,8 +109,8 @@ def two_short_rows(data: list[Batch]) -> list[Batch]:
     return [(ids[:2, :16].clone(), lengths[:2].clamp(max=16), tags[:2, :16].clone()) for ids, lengths, tags in data]
 
 
-def tagging(bert: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda ids, _: bert(input_ids=ids, attention_mask=(ids != 0).long()).logits
+def tagging(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda ids, _: model(input_ids=ids, attention_mask=(ids != 0).long()).logits
 
 
 def generation(width: int, data: list[Batch]) -> Callable[[], None]:
@@ -119,6 +119,7 @@ def generation(width: int, data: list[Batch]) -> Callable[[], None]:
         vocab_size=WORDS, n_embd=width, n_layer=6, n_head=2, bos_token_id=1, eos_token_id=1
     )
     model, prompts = transformers.GPT2LMHeadModel(config).eval(), [ids.flip(1) for ids, _, _ in data]
+    model.to(prompts[0].device)
 
     def loop() -> None:
         for ids in prompts:
@@ -127,21 +128,28 @@ def generation(width: int, data: list[Batch]) -> Callable[[], None]:
     return loop
 
 
-def loops() -> dict[str, Callable[[], None]]:
-    data, dense, packed, cells, bert = batches(12), Tagger(False), Tagger(True), CellLoop(), narrow_bert()
+def loops(device: str) -> dict[str, Callable[[], None]]:
+    data = batches(12, device)
+    dense, packed, cells, narrow = (model.to(device) for model in (Tagger(False), Tagger(True), CellLoop(), bert(8)))
     small = two_short_rows(data)
-    return {
+    found = {
         "BiLSTM tagger, dense, training": trainer(dense, dense, data),
         "BiLSTM tagger, packed, training": trainer(packed, packed, data),
         "`LSTMCell` loop, training": trainer(cells, cells, data),
         "The same, with no model around the layers": trainer(cells.forward, cells, data),
-        "BERT of width 8, training": trainer(tagging(bert), bert, small),
+        "BERT of width 8, training": trainer(tagging(narrow), narrow, small),
         "BiLSTM tagger, dense, inference": inference(dense, data),
         "`LSTMCell` loop, inference": inference(cells, data),
-        "BERT of width 8, inference": inference(tagging(narrow_bert().eval()), small),
+        "BERT of width 8, inference": inference(tagging(bert(8).to(device).eval()), small),
         "`generate()`, GPT-2 of width 8": generation(8, small[:3]),
         "`generate()`, GPT-2 of width 256": generation(256, small[:3]),
     }
+    if device != "cpu":
+        base = bert(768).to(device)
+        wide = [(ids.repeat_interleave(8, 1), 8 * lengths, tags.repeat_interleave(8, 1)) for ids, lengths, tags in data]
+        found["BERT-base, training"] = trainer(tagging(base), base, data)
+        found["BERT-base, training, rows 8 times as long"] = trainer(tagging(base), base, wide[:4])
+    return found
 
 
 def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], peers: bool) -> list[str]:
@@ -169,11 +177,11 @@ def ratios(loop: Callable[[], None], rounds: int, clock: Callable[[], float], pe
     return [f"{statistics.median(each):.2f}×" if each else "" for each in found.values()]
 
 
-def overhead(rounds: int, clock: Callable[[], float], only: str, peers: bool) -> None:
+def overhead(rounds: int, clock: Callable[[], float], only: str, peers: bool, device: str) -> None:
     print(
         "| Loop | rnnprof | Later steps | Skipped steps | `FlopCounterMode` | `torch.profiler` |\n" + "|---" * 6 + "|"
     )
-    for name, loop in loops().items():
+    for name, loop in loops(device).items():
         if only in name:
             print(f"| {name} | {' | '.join(ratios(loop, rounds, clock, peers))} |", flush=True)
 
@@ -214,11 +222,16 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine; use one thread")
     parser.add_argument("--only", default="", help="just the loops with these words in their names")
     parser.add_argument("--no-peers", action="store_true", help="leave out the other tools")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    clock = time.process_time if args.cpu_time else time.perf_counter
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    overhead(args.rounds, clock, args.only, not args.no_peers)
-    if not args.only:
+
+    def clock() -> float:
+        torch.get_device_module(args.device).synchronize()
+        return time.process_time() if args.cpu_time else time.perf_counter()
+
+    print(f"torch {torch.__version__}, {args.device}, {torch.get_num_threads()} threads\n")
+    overhead(args.rounds, clock, args.only, not args.no_peers, args.device)
+    if not args.only and args.device == "cpu":
         growth(clock)
 
 
