@@ -5,18 +5,19 @@ PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS)
 BASE := .venv/.base
 READY := .venv/.ready
 OLDEST := .venv/oldest/.ready
+NATIVE := jupyter_rnnprof/speedup/native
 HAS_BROWSER := $(BIN)/python -c 'import shutil, sys; from jupyter_rnnprof.report.pdf import BROWSERS; sys.exit(not any(map(shutil.which, BROWSERS)))'
 
 # Many containers set this, and every kernel and script would then compile all that pip has not.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test run-tests lint lint-python lint-front-end cuda-check bundles front-end browser debian-browser oldest
+.PHONY: demo lab test run-tests lint lint-python lint-front-end lint-native cuda-check asan native bundles front-end browser debian-browser oldest
 
-demo: front-end
+demo: front-end native
 	mkdir -p build
 	$(BIN)/rnnprof report notebooks/tour.ipynb --execute -o build/tour.html
 
-lab: front-end
+lab: front-end native
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 # Steps that do not need each other run side by side. The failure of any one fails the whole.
@@ -25,10 +26,10 @@ test:
 	$(MAKE) --no-print-directory --jobs lint run-tests PIP_FLAGS=--no-compile
 
 # In their own order, the slow notebooks and browser tests come early, and neither process is left to finish alone.
-run-tests: browser oldest
+run-tests: browser oldest native
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-lint: lint-python lint-front-end
+lint: lint-python lint-front-end lint-native
 
 lint-python: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,6 +39,19 @@ lint-python: .venv/.dev
 
 lint-front-end: bundles
 	$(BIN)/python labextension/hatch_build.py check
+
+lint-native: .venv/.dev
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)/*.[ch]
+	$(BIN)/clang-tidy --quiet $(NATIVE)/*.c -- -std=gnu11 -Wall -Wextra -DLOOPS=portable_loops -DLANES=4
+	$(BIN)/python -m tests.speedup.checked_builds warnings
+
+# The native time loop's tests, under AddressSanitizer and UndefinedBehaviorSanitizer. Needs GCC on Linux.
+asan: .venv/.dev native
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.speedup.checked_builds sanitizers
+
+# Installing compiles it once, and this does so again if its sources have changed. Without it, `accelerate` falls back.
+native: $(READY)
+	-$(BIN)/python jupyter_rnnprof/speedup/build.py
 
 # Needs only torch, numpy, psutil, cloudpickle and pytest, in whichever Python has the GPU build.
 cuda-check:

@@ -1,6 +1,8 @@
 """`accelerate(model)`: faster recurrent layers on packed input, with the stock results."""
 
+import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -8,7 +10,9 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..support.errors import InputError
+from . import library
 from .patch import KINDS, install, is_accelerated, remove
+from .planning import why_not_native
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -36,6 +40,8 @@ def accelerate(model: ModelT, *, undo: bool = False, verbose: bool = False) -> M
             assert isinstance(layer, KINDS)
             if not is_accelerated(layer):
                 install(layer)
+            if isinstance(library.LOADED, str):
+                _say_once(library.LOADED)
             outcome = f"accelerated{_caveat(layer)}"
         kind = getattr(layer, "original_name", type(layer).__name__)
         lines.append(f"{name} ({kind}): {outcome}" if name else f"{kind}: {outcome}")
@@ -67,10 +73,22 @@ def _recurrent_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, layer
 
 
-def _caveat(layer: nn.Module) -> str:
+def _caveat(layer: nn.RNNBase) -> str:
     for weight in layer.parameters():
         if not weight.is_cpu:
             return f", but runs the stock kernel while it is on {weight.device}"
         if weight.dtype not in (torch.float32, torch.float64):
             return f", but runs the stock kernel while it is in {weight.dtype}"
+        if reason := why_not_native(weight.dtype, layer.proj_size > 0):
+            return f", but falls back on torch, because {reason}"
     return ""
+
+
+@cache
+def _say_once(reason: str) -> None:
+    """Not a warning, which a filter could turn into an error in a program that would have run."""
+    print(
+        f"rp.accelerate falls back on torch, and gains less, without its native time loop: {reason}. "
+        "With GCC or Clang installed, run `python -m jupyter_rnnprof.speedup.build`.",
+        file=sys.stderr,
+    )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .layer import Setup, run_layer
-from .memory import warm_allocator
-from .planning import PackedCall, Plan, choose, make_plan
+from .fallback import run_in_torch
+from .layer import run_natively
+from .planning import Plan, choose
 from .stock import STOCK
 from .unpacking import plain
 
@@ -27,10 +27,7 @@ def plan(
     bidirectional: bool,
 ) -> Plan:
     """What `packed_rnn` does with the same arguments, under the current gradient mode."""
-    directions = 1 + bidirectional
-    return make_plan(
-        PackedCall(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, directions)
-    )
+    return choose(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, 1 + bidirectional)
 
 
 def packed_rnn(
@@ -51,21 +48,21 @@ def packed_rnn(
         claimed: tuple[Tensor, ...] = torch.overrides.handle_torch_function(packed_rnn, (data,), mode, *args)
         return claimed
     states, directions = _states(hx), 1 + bidirectional
-    choice = choose(PackedCall(mode, data, plain(batch_sizes), states, params, has_biases, num_layers, directions))
-    if isinstance(choice, str):
+    strategy, _, shape = choose(mode, data, plain(batch_sizes), states, params, has_biases, num_layers, directions)
+    if shape is None:
         return STOCK[mode](*args)
-    warm_allocator()
-    setup = Setup(mode, *choice, has_biases, directions)
+    run_layer = run_natively if strategy == "native" else run_in_torch
     if num_layers == 1:
-        return run_layer(setup, [data, *states, *params])
+        return tuple(run_layer(shape, [data, *states, *params]))
     each, finals = len(params) // num_layers, []
     for layer in range(num_layers):
         if layer and dropout and train:
             # The same call on the same shape as in the stock kernel, so it draws the same random numbers.
             data = torch.dropout(data, dropout, True)
         initial = [state[layer * directions : (layer + 1) * directions] for state in states]
-        data, *final = run_layer(setup, [data, *initial, *params[layer * each : (layer + 1) * each]])
+        data, *final = run_layer(shape, [data, *initial, *params[layer * each : (layer + 1) * each]])
         finals.append(final)
+        shape = shape.above()
     return data, *(torch.cat(state) for state in zip(*finals, strict=True))
 
 

@@ -17,8 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..support.errors import InputError
 from .kernel import packed_rnn
-from .layer import PackedRnn
-from .stock import uncompiled
+from .stock import transform_in_force, uncompiled
 from .unpacking import BatchSizes, plain
 
 KINDS = (nn.LSTM, nn.GRU, nn.RNN)
@@ -61,8 +60,8 @@ def _route(stock: Callable[..., Any], layer: nn.RNNBase, input: Any, hx: Any) ->
 def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
     """What the stock `forward` does with packed input.
 
-    Short calls go to the stock kernel, and must not pay for the detour. So this skips the slower of the stock checks
-    whenever a glance shows that they would find nothing.
+    On a short call, Python costs more than the arithmetic. So this skips the slower of the stock checks whenever a
+    glance shows that they would find nothing.
     """
     data, batch_sizes, sorted_indices, unsorted_indices = packed
     batch_sizes = plain(batch_sizes)
@@ -87,7 +86,7 @@ def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
     options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
     result = packed_rnn(layer.mode, data, batch_sizes, hx, weights, *options)
     data = result[0]
-    if data.requires_grad and isinstance(data.grad_fn, PackedRnn._backward_cls):
+    if data.requires_grad and data.is_cpu and not transform_in_force():
         batch_sizes = batch_sizes.as_subclass(BatchSizes)
     final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
     return PackedSequence._make((data, batch_sizes, sorted_indices, unsorted_indices)), final

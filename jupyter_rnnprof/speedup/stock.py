@@ -17,9 +17,6 @@ STOCK: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "RNN_RELU": torch.rnn_relu,
 }
 
-# Within it, views and in-place edits skip autograd's bookkeeping, which is a sixth of a small operator's cost.
-below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
-
 _TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 
@@ -34,19 +31,22 @@ def transform_in_force() -> str:
     return ""
 
 
-def inside_custom_function() -> bool:
-    """Whether an `autograd.Function`'s forward is running. Apart from inference mode, nothing else turns this off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def flops_are_counted() -> bool:
+    """Whether torch's `FlopCounterMode` is on. It would take a kernel that it cannot see to cost nothing."""
+    depth = torch._C._len_torch_dispatch_stack()
+    return depth > 0 and any(
+        type(torch._C._get_dispatch_stack_at(index)).__module__ == "torch.utils.flop_counter" for index in range(depth)
+    )
 
 
-def is_plain(tensor: object) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether this is an ordinary dense tensor with memory of its own: not a subclass, nor batched by `vmap`."""
     return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
         and torch._C._has_storage(tensor)
         and not tensor.is_neg()
+        and tensor.untyped_storage().nbytes() > 0
     )
 
 

@@ -126,7 +126,7 @@ def test_a_decoder_that_the_loop_calls_once_a_position_wastes_its_finished_rows(
     assert (run.forward.macs, run.forward.useful_macs) == (ROWS * WIDTH * step, POSITIONS * step)
 
 
-@pytest.mark.parametrize("kind", [nn.GRU, nn.RNN])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_an_accelerated_model_has_the_stock_counts_and_results(kind):
     lengths = torch.tensor([90, 40, 70, 20])
     rnn = kind(FEATURES, HIDDEN, batch_first=True, bidirectional=True)
@@ -140,15 +140,6 @@ def test_an_accelerated_model_has_the_stock_counts_and_results(kind):
     fast = profile_unchanged(rnn, step)
     assert (stock.layers[0].accelerated, fast.layers[0].accelerated) == (False, True)
     assert (fast.forward, fast.backward) == (stock.forward, stock.backward)
-
-
-def test_an_accelerated_lstm_counts_the_padding_that_it_runs_as_waste():
-    lengths = torch.tensor([90, 40, 70, 20])
-    rnn = rp.accelerate(nn.LSTM(FEATURES, HIDDEN, batch_first=True))
-    packed = pack_padded_sequence(floats(lengths.tolist(), 90), lengths, batch_first=True, enforce_sorted=False)
-    run = profile_unchanged(rnn, lambda: oracle.backward_from(rnn(packed)[0].data))
-    assert run.layers[0].accelerated
-    assert run.forward.macs >= run.forward.useful_macs == int(lengths.sum()) * 4 * HIDDEN * (FEATURES + HIDDEN)
 
 
 class Seq2Seq(nn.Module):

@@ -1,15 +1,35 @@
 """Batches, layers and comparisons that the tests of the faster kernels share."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.speedup import library
 from jupyter_rnnprof.speedup.kernel import plan
 
 LENGTHS = [17, 40, 1, 23, 40, 5, 31]
+assert isinstance(library.LOADED, library.Library), f"Run jupyter_rnnprof/speedup/build.py: {library.LOADED}"
+INSTRUCTION_SETS = library.LOADED.supported
+LAYERS = {
+    "lstm": (nn.LSTM, {}),
+    "gru": (nn.GRU, {}),
+    "tanh": (nn.RNN, {}),
+    "relu": (nn.RNN, {"nonlinearity": "relu"}),
+}
+
+
+@contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def ragged(width=6, lengths=LENGTHS, dtype=torch.float32, requires_grad=True, seed=0):

@@ -83,6 +83,8 @@ def test_verbose_says_what_happened_to_each_layer(capsys):
     layers = {
         "plain": nn.LSTM(2, 2),
         "short": nn.RNN(2, 2).half(),
+        "precise": nn.GRU(2, 2).double(),
+        "projected": nn.LSTM(2, 2, proj_size=1),
         "custom": Subclass(2, 2),
         "scripted": torch.jit.script(nn.GRU(2, 2)),
         "int8": torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(2, 2)))[0],
@@ -96,6 +98,8 @@ def test_verbose_says_what_happened_to_each_layer(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "plain (LSTM): accelerated",
         "short (RNN): accelerated, but runs the stock kernel while it is in torch.float16",
+        "precise (GRU): accelerated, but falls back on torch, because it is in torch.float64",
+        "projected (LSTM): accelerated, but falls back on torch, because it has projections",
         "custom (Subclass): left alone, because it is a subclass, which may compute something else",
         "scripted (GRU): left alone, because it is compiled with TorchScript",
         "int8 (LSTM): left alone, because it is quantised",

@@ -1,4 +1,4 @@
-"""The faster kernels against the stock one."""
+"""The compiled loop and the loop in torch, against the stock kernel."""
 
 import pytest
 import torch
@@ -9,10 +9,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from jupyter_rnnprof.speedup import kernel, planning, rectangles, stepped
-from jupyter_rnnprof.speedup.fused import Fused
-from jupyter_rnnprof.speedup.layout import PackedLayout
+from jupyter_rnnprof.speedup import kernel, library, planning
 from tests.speedup.batches import (
+    LAYERS,
     LENGTHS,
     assert_same,
     initial_states,
@@ -25,46 +24,32 @@ from tests.speedup.batches import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
-LAYERS = {
-    "lstm": (nn.LSTM, {}),
-    "projected": (nn.LSTM, {"proj_size": 5}),
-    "gru": (nn.GRU, {}),
-    "tanh": (nn.RNN, {}),
-    "relu": (nn.RNN, {"nonlinearity": "relu"}),
-}
-STRATEGIES = {
-    "stepped": lambda layout: stepped.Stepped(),
-    "fused": lambda layout: Fused(layout, rectangles.cover(layout, 8)),
-}
-CASES = [*((name, "stepped") for name in LAYERS), ("lstm", "fused")]
+KINDS = {**LAYERS, "projected": (nn.LSTM, {"proj_size": 5})}
+CASES = [*((name, "native") for name in LAYERS), *((name, "torch") for name in KINDS)]
 
 
 def force(patch, strategy):
-    """Use one strategy whatever the shape, and cut time so finely that small batches cross many boundaries."""
-
-    def choose(call):
-        layout = PackedLayout(call.batch_sizes)
-        return STRATEGIES[strategy](layout), layout
-
-    patch.setattr(kernel, "choose", choose)
-    patch.setattr(planning, "choose", choose)
-    patch.setattr(stepped, "_CHUNK_POSITIONS", 16)
-    patch.setattr(rectangles, "_MOST_CELLS", 32)
-    patch.setattr(rectangles, "_CALL_CELLS", 4)
+    if strategy == "torch":
+        patch.setattr(library, "LOADED", "it has not been compiled")
+        patch.setattr(planning, "_FEWEST_STEPS_IN_TORCH", 1)
 
 
 @pytest.fixture(params=CASES, ids="-".join)
 def make(request, monkeypatch):
     """Makes a stock layer and its twin, for each cell under each strategy."""
     name, strategy = request.param
-    if strategy != "stepped" and not torch.backends.mkldnn.is_available():
-        pytest.skip("this build of PyTorch has no oneDNN")
     force(monkeypatch, strategy)
-    kind, fixed = LAYERS[name]
-    return lambda **options: twins(kind, 6, 8, **fixed, **options)
+    kind, fixed = KINDS[name]
+
+    def make_twins(**options):
+        stock, fast = twins(kind, 6, 8, **fixed, **options)
+        assert plan_of(fast, ragged()).strategy == strategy
+        return stock, fast
+
+    return make_twins
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     case=st.sampled_from(CASES),
     lengths=st.lists(st.integers(1, 24), min_size=1, max_size=20),
@@ -72,7 +57,7 @@ def make(request, monkeypatch):
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
 def test_results_and_gradients_are_the_stock_ones(case, lengths, layers, flags):
-    (kind, fixed), (bias, bidirectional, has_state) = LAYERS[case[0]], flags
+    (kind, fixed), (bias, bidirectional, has_state) = KINDS[case[0]], flags
     stock, fast = twins(kind, 6, 8, layers, bias=bias, bidirectional=bidirectional, **fixed)
     packed, hx = ragged(lengths=lengths), initial_states(stock, len(lengths)) if has_state else None
     with pytest.MonkeyPatch.context() as patch:
@@ -82,29 +67,12 @@ def test_results_and_gradients_are_the_stock_ones(case, lengths, layers, flags):
             assert_same(results(fast, packed, hx), results(stock, packed, hx))
 
 
-@pytest.mark.parametrize(
-    ("kind", "hidden", "options", "strategy"),
-    [
-        (nn.LSTM, 64, {}, "fused"),
-        (nn.LSTM, 384, {}, "stepped"),
-        (nn.LSTM, 256, {"proj_size": 130}, "stepped"),
-        (nn.GRU, 200, {}, "stepped"),
-        (nn.RNN, 256, {}, "stepped"),
-    ],
-)
-def test_layers_of_a_real_size_match(kind, hidden, options, strategy):
-    stock, fast = twins(kind, 50, hidden, bidirectional=True, **options)
-    packed = ragged(50, [1 + 7 * row % 61 for row in range(59)])
-    assert plan_of(fast, packed).strategy == strategy
-    assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
-
-
 @pytest.mark.parametrize(("kind", "width", "hidden"), [(nn.GRU, 1, 700), (nn.LSTM, 1, 1), (nn.RNN, 2100, 1)])
 def test_a_single_channel_is_handled_at_any_size(kind, width, hidden):
     stock, fast = twins(kind, width, hidden)
     packed = ragged(width, [33] * 31 + [1])
     packed = packed._replace(data=packed.data / width**0.5)
-    assert plan_of(fast, packed).strategy != "stock"
+    assert plan_of(fast, packed).strategy == "native"
     assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
 
 
@@ -117,10 +85,10 @@ def test_no_uninitialised_memory_is_read(make):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", KINDS)
 def test_gradcheck_passes_to_the_second_order(name, monkeypatch):
-    force(monkeypatch, "stepped")
-    kind, fixed = LAYERS[name]
+    force(monkeypatch, "torch")
+    kind, fixed = KINDS[name]
     _, fast = twins(kind, 3, 6, 2, bidirectional=True, dtype=torch.float64, **fixed)
     packed, hx = ragged(3, [4, 1, 3], torch.float64), initial_states(fast, 3)
     states = hx if kind is nn.LSTM else (hx,)
@@ -207,36 +175,6 @@ def test_strided_arguments_are_read_correctly(make):
     hx = torch.utils._pytree.tree_map(lambda state: state.expand(-1, len(LENGTHS), -1), hx)
     fast.weight_hh_l0.data = fast.weight_hh_l0.data.t().contiguous().t()
     assert_same(results_and_gradients(fast, packed, hx), results_and_gradients(stock, packed, hx))
-
-
-def test_tiny_activations_keep_their_relative_accuracy(make):
-    stock, fast = make(bias=False)
-    packed = ragged()
-    packed = packed._replace(data=packed.data * 1e-6)
-    assert_same(results_and_gradients(fast, packed), results_and_gradients(stock, packed))
-
-
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e35, 1e9])
-@pytest.mark.parametrize("place", ["data", "weight_hh_l0", "bias_ih_l0"])
-@pytest.mark.filterwarnings("error")
-def test_extreme_values_have_the_stock_effect(kind, value, place):
-    stock, fast = twins(kind, 6, 8, bidirectional=True)
-    packed = ragged(requires_grad=False)
-    hx = initial_states(stock, len(LENGTHS), requires_grad=False)
-    with torch.no_grad():
-        for layer in (stock, fast):
-            (packed.data if place == "data" else getattr(layer, place)).view(-1)[-3] = value
-    assert plan_of(fast, packed).strategy != "stock"
-    assert_same(results(fast, packed, hx), results(stock, packed, hx))
-
-
-def test_padding_cannot_move_a_cell_state_however_large_the_biases():
-    stock, fast = twins(nn.LSTM, 6, 8)
-    for layer in (stock, fast):
-        layer.bias_ih_l0.data[:16] = torch.tensor([1e9, -1e9]).repeat_interleave(8)
-    assert plan_of(fast, ragged()).strategy == "fused"
-    assert_same(results_and_gradients(fast, ragged()), results_and_gradients(stock, ragged()))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

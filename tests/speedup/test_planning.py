@@ -1,114 +1,97 @@
-"""Which strategy a call gets, and what its plan says that it costs."""
+"""What runs a call, what a profile counts for it, and what is kept from the compiled loop."""
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from jupyter_rnnprof.speedup import planning
-from jupyter_rnnprof.speedup.layout import PackedLayout
-from jupyter_rnnprof.speedup.rectangles import cover
-from tests.speedup.batches import LENGTHS, assert_same, initial_states, plan_of, ragged, results, twins
+import jupyter_rnnprof as rp
+from jupyter_rnnprof.speedup import library
+from tests.speedup.batches import (
+    LENGTHS,
+    assert_same,
+    initial_states,
+    plan_of,
+    ragged,
+    results,
+    results_and_gradients,
+    twins,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
-class Products(TorchDispatchMode):
-    """Counts the multiply-accumulates of the primitives that run, from their operands' shapes."""
+class Elements(TorchDispatchMode):
+    """Counts the numbers that operators produce."""
 
-    macs = 0
+    count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        if name in ("mm", "addmm", "addmm_"):
-            self.macs += args[-2].numel() * args[-1].shape[1]
-        elif name == "_linear_pointwise":
-            self.macs += args[0].numel() * result.shape[1]
-        elif name.startswith("mkldnn_rnn_layer"):
-            products = args[0].shape[0] * args[0].shape[1] * (args[1].numel() + args[2].numel())
-            self.macs += products * (2 if name.endswith("backward") else 1)
+        self.count += result.numel() if isinstance(result, torch.Tensor) else 0
         return result
 
 
+@pytest.mark.parametrize(("kind", "options"), [(nn.LSTM, {}), (nn.LSTM, {"proj_size": 3}), (nn.GRU, {})])
+@pytest.mark.parametrize("trained", ["", "_l1", "weight_hh_l0_reverse", "data", "state"])
+def test_a_profile_counts_what_it_does_for_stock_packed(kind, options, trained):
+    counts = []
+    for layer in twins(kind, 6, 8, 2, bidirectional=True, **options):
+        for name, param in layer.named_parameters():
+            param.requires_grad_(trained in name)
+        packed = ragged(requires_grad=trained == "data")
+        hx = initial_states(layer, len(LENGTHS), requires_grad=trained == "state")
+        with rp.profile() as run:
+            sum(out.sum() for out in results(layer, packed, hx)).backward()
+        counts.append((run.forward.macs, run.backward.macs))
+    weights = sum(param.numel() for param in layer.parameters() if param.dim() == 2)
+    assert counts[0] == counts[1]
+    assert counts[1][0] == sum(LENGTHS) * weights
+
+
+def test_torchs_flop_counter_sees_the_stock_products():
+    totals = []
+    for layer in twins(nn.GRU, 6, 8):
+        with FlopCounterMode(display=False) as counter:
+            results(layer, ragged())[0].sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_the_loop_in_torch_has_a_backward_that_is_linear_in_length():
+    counts = []
+    for stretch in (1, 4):
+        packed = ragged(lengths=[length * stretch for length in LENGTHS], dtype=torch.float64)
+        loss = results(twins(nn.LSTM, 6, 8, dtype=torch.float64)[1], packed)[0].sum()
+        with Elements() as elements:
+            loss.backward()
+        counts.append(elements.count)
+    assert counts[1] <= 4.1 * counts[0]
+
+
 @pytest.mark.parametrize(
-    ("kind", "hidden", "options"),
+    ("lengths", "dtype", "trains", "reason"),
     [
-        (nn.LSTM, 8, {}),
-        (nn.LSTM, 8, {"proj_size": 3}),
-        (nn.LSTM, 8, {"dtype": torch.float64}),
-        (nn.GRU, 320, {}),
-        (nn.RNN, 8, {}),
+        ([2, 1], torch.float64, True, "float64"),
+        ([40, 40], torch.float64, True, "float64"),
+        (LENGTHS, torch.float64, False, "float64"),
+        (LENGTHS, torch.bfloat16, True, "bfloat16"),
     ],
 )
-@pytest.mark.parametrize("trained", ["", "_l1", "weight_hh_l0_reverse", "bias", "data", "state"])
-def test_a_plan_counts_the_products_that_run(kind, hidden, options, trained):
-    _, layer = twins(kind, 6, hidden, 2, bidirectional=True, **options)
-    for name, param in layer.named_parameters():
-        param.requires_grad_(trained in name)
-    packed = ragged(dtype=layer.weight_ih_l0.dtype, requires_grad=trained == "data")
-    hx = initial_states(layer, len(LENGTHS), requires_grad=trained == "state")
-    with Products() as forward:
-        loss = sum(out.sum() for out in results(layer, packed, hx))
-    with Products() as backward:
-        if loss.requires_grad:
-            loss.backward()
-    planned = plan_of(layer, packed, hx)
-    assert (planned.forward_macs, planned.backward_macs) == (forward.macs, backward.macs)
-
-
-def test_stepping_costs_what_packing_costs():
-    planned = plan_of(twins(nn.GRU, 6, 8)[1], ragged())
-    forward = sum(LENGTHS) * 3 * 8 * (6 + 8)
-    assert planned == planning.Plan("stepped", "", forward, 2 * forward - len(LENGTHS) * 3 * 8 * 8)
-
-
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize("longest", [2, 9, 14, 40])
-def test_a_reentrant_checkpoint_gets_the_same_strategy_twice(kind, longest):
-    layer, packed, seen = twins(kind, 6, 8)[1], ragged(lengths=[longest, 1]), []
-
-    def run(data):
-        seen.append(plan_of(layer, packed._replace(data=data * 2)).strategy)
-        return data * 2
-
-    checkpoint(run, packed.data, use_reentrant=True).sum().backward()
-    assert seen == [plan_of(layer, packed).strategy] * 2
-
-
-@pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
-def test_inference_leaves_the_stock_kernel_only_for_longer_sequences(no_gradients):
-    layer, short, long = twins(nn.LSTM, 6, 8)[1], ragged(), ragged(lengths=[200, 9])
-    with no_gradients():
-        assert plan_of(layer, short).strategy == "stock"
-        assert (plan_of(layer, long).strategy, plan_of(layer, long).backward_macs) == ("fused", 0)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "dtype", "reason"),
-    [([2, 1], torch.float32, "this size"), ([40, 40], torch.float32, "equal"), (LENGTHS, torch.bfloat16, "bfloat16")],
-)
-def test_a_stock_call_says_why_and_is_bit_identical(lengths, dtype, reason):
+def test_a_stock_call_says_why_and_is_bit_identical(lengths, dtype, trains, reason):
     (stock, fast), packed = twins(nn.LSTM, 6, 8, dtype=dtype), ragged(lengths=lengths, dtype=dtype)
-    planned = plan_of(fast, packed)
-    assert (planned.strategy, planned.forward_macs, planned.backward_macs) == ("stock", None, None)
+    with torch.set_grad_enabled(trains):
+        planned = plan_of(fast, packed)
+        assert all(map(torch.equal, results(fast, packed), results(stock, packed)))
+    assert planned.strategy == "stock"
     assert reason in planned.reason
-    assert all(map(torch.equal, results(fast, packed), results(stock, packed)))
 
 
 def test_other_devices_keep_their_own_kernel():
     layer, packed = twins(nn.GRU, 6, 8)[1], ragged()
     assert "CPU" in plan_of(layer, packed._replace(data=packed.data.to("meta"))).reason
-
-
-def test_switching_onednn_off_is_respected(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    (stock, fast), packed = twins(nn.LSTM, 6, 8), ragged()
-    assert plan_of(fast, packed).strategy == "stepped"
-    assert_same(results(fast, packed), results(stock, packed))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -125,13 +108,69 @@ def test_bad_arguments_raise_the_stock_error(kind, fault):
     assert str(actual.value) == str(expected.value)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.integers(1, 400), min_size=1, max_size=70))
-def test_rectangles_follow_each_other_and_hold_every_position(lengths):
-    sizes = [sum(length > step for length in lengths) for step in range(max(lengths))]
-    step, rows = 0, len(lengths)
-    for rectangle in cover(PackedLayout(torch.tensor(sizes)), 256):
-        assert rectangle.first == step
-        assert sizes[step] <= rectangle.rows <= rows
-        step, rows = step + rectangle.steps, rectangle.rows
-    assert step >= len(sizes)
+@pytest.mark.parametrize(
+    "sizes",
+    [[2, 3, 1], [3, 3, 0], [4, 3, -1], [3, 2, 2], [3, 2], [[3, 2, 1]], [3.0, 2.0, 1.0], [2**62] * 4 + [6]],
+    ids=str,
+)
+def test_batch_sizes_that_packing_cannot_make_do_not_reach_the_compiled_loop(sizes):
+    layer = twins(nn.GRU, 6, 8)[1]
+    packed, hx = PackedSequence(torch.randn(6, 6), torch.tensor([3, 2, 1])), initial_states(layer, 3)
+    assert plan_of(layer, packed, hx).strategy == "native"
+    assert plan_of(layer, packed._replace(batch_sizes=torch.tensor(sizes)), hx).strategy == "stock"
+
+
+def without_memory(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda tensor: tensor[:-1],
+        lambda tensor: tensor[None],
+        torch.Tensor.double,
+        torch.Tensor.to_sparse,
+        torch._neg_view,
+        lambda tensor: tensor.to("meta"),
+        without_memory,
+    ],
+    ids=["short", "rank", "dtype", "sparse", "lazily negated", "device", "freed"],
+)
+def test_no_odd_weight_or_state_reaches_the_compiled_loop(spoil):
+    layer, packed = twins(nn.LSTM, 6, 8, 2, bidirectional=True)[1], ragged()
+    (h, c), weights = initial_states(layer, len(LENGTHS)), layer._flat_weights
+    assert {plan_of(layer, packed, hx).strategy for hx in ((spoil(h), c), (h, spoil(c)))} == {"stock"}
+    for index, weight in enumerate(weights):
+        layer._flat_weights = [*weights[:index], spoil(weight), *weights[index + 1 :]]
+        assert plan_of(layer, packed).strategy == "stock"
+
+
+def test_a_weight_that_shrinks_before_backward_is_an_error():
+    layer = twins(nn.GRU, 6, 8)[1]
+    loss = results(layer, ragged())[0].sum()
+    layer.weight_hh_l0.data = torch.zeros(3, 1)
+    with pytest.raises(RuntimeError):
+        loss.backward()
+
+
+def test_backward_is_right_when_what_it_was_given_has_since_changed(monkeypatch):
+    (stock, fast), packed = twins(nn.LSTM, 6, 9, bidirectional=True), ragged()
+    expected = torch.autograd.grad(results(stock, packed)[0].sum(), list(stock.parameters()))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: torch.stack([saved, saved], -1), lambda two: two[..., 0]
+    ):
+        loss = results(fast, packed)[0].sum()
+    packed.batch_sizes.fill_(1000)
+    monkeypatch.setattr(library.LOADED, "instructions", "portable")
+    assert_same(torch.autograd.grad(loss, list(fast.parameters())), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_profile_leaves_the_results_as_they_are(kind):
+    layer = twins(kind, 6, 8)[1]
+    with rp.profile():
+        watched = results_and_gradients(layer, ragged())
+    assert all(map(torch.equal, watched, results_and_gradients(layer, ragged())))

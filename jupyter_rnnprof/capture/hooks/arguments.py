@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ...rules import catalog
 from ...rules.work import Work
-from ...speedup import kernel
 from ...support import torch_internals
 from .call_log import BatchClues, LookUp
 from .handling import RECURRENT, CallPlan, Handling
@@ -31,10 +30,7 @@ def as_operator(plan: CallPlan, args: Args, kwargs: Kwargs) -> tuple[Any, Args]:
 
 
 def as_accelerated(work: Work, args: Args, tensors: list[Tensor]) -> None:
-    """Replace the stock kernel's cost with what the accelerated call executed."""
-    plan = kernel.plan(*args)
-    if plan.forward_macs is not None:
-        work.macs, work.gradients, work.row_gradients = plan.forward_macs, ((plan.backward_macs or 0, tensors),), ()
+    """An accelerated call executes the stock kernel's products, so the cost in ``work`` stands."""
 
 
 def operands(inputs: Args) -> list[Tensor]:
