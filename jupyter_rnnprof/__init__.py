@@ -16,6 +16,7 @@ _HOMES = {
     "read_lengths": ".lengths.readers.reading",
     "register_rule": ".rules.catalog",
     "unload_ipython_extension": ".jupyter.magic",
+    "unpad": ".unpadding.unpad",
 }
 
 

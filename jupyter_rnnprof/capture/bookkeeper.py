@@ -1,5 +1,7 @@
 """Enters what the hooks report in the ledger: each layer's calls and time, and each call's step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +19,7 @@ from .hooks.handling import RECURRENT, Handling
 from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
 from .hooks.state import Args, Kwargs, ModuleCall
-from .ledger.timeline import BACKWARD, MOST_SPANS
+from .ledger.timeline import BACKWARD, MOST_SPANS, PROFILER
 from .ledger.window import StepWindow
 from .model_calls import ModelCalls
 from .naming.layers import LayerId
@@ -151,6 +153,15 @@ class Bookkeeper(Observer):
     def range_changed(self, args: Args, output: Any) -> None:
         if not self._stack.calls:
             self._outside.range_changed(args, output)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        timeline = self._window.ledger.timeline
+        timeline.begin(PROFILER)
+        try:
+            yield
+        finally:
+            timeline.end(PROFILER)
 
     def can_ignore_backward(self) -> bool:
         steps = self._window.steps

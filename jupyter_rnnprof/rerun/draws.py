@@ -1,8 +1,10 @@
 """Takes the chance out of a re-run. A seed would not do: under one, a wider batch gives each position other draws."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..support import torch_internals
@@ -24,6 +26,12 @@ _FIXED: dict[str, Callable[[dict[str, Any]], Any]] = {
     "randint": lambda given: given.get("low", 0),
     "randperm": lambda given: torch.arange(given["n"]),
 }
+
+
+def random_states() -> object:
+    """Of Python's and numpy's generators, whose draws cannot be fixed."""
+    _, keys, place, *_ = np.random.get_state()
+    return random.getstate(), bytes(keys), place  # type: ignore[arg-type]
 
 
 class FixedDraws(torch_internals.DispatchMode):

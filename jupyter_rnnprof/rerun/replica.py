@@ -37,6 +37,10 @@ class ModuleNames(Protocol):
     def label(self, module: nn.Module, label: Any, /) -> None: ...
 
 
+class LeftBehind:
+    """An attribute of this class is None in a replica."""
+
+
 def replicate(model: nn.Module, names: ModuleNames, *, to_run: bool = False) -> nn.Module:
     """Modules and their containers are new, and tensors are new leaves over the same memory.
 
@@ -76,6 +80,8 @@ class _Copier:
         cls: Any = type(value)
         if issubclass(cls, Tensor):
             return _alias(value) if self._to_run or not isinstance(value, torch_internals.Uninitialized) else value
+        if issubclass(cls, LeftBehind):
+            return None
         if issubclass(cls, nn.Module):
             return self._module(value) if unwrapped(value) is value else self.copy(unwrapped(value))
         if cls is dict and len(value) <= MOST_ITEMS:

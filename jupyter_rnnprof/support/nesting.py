@@ -39,25 +39,30 @@ def is_integers(value: Any) -> bool:
     return type(value) in (list, tuple) and len(value) > 0 and all(isinstance(n, int | np.integer) for n in value)
 
 
-def rebuild(arguments: dict[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+def rebuild(
+    arguments: dict[str, Any], change: Callable[[str, Any], Any], also: tuple[type, ...] = ()
+) -> dict[str, Any]:
     """The arguments in fresh containers, with ``change(path, leaf)`` for each leaf, in a fixed order.
 
-    Leaves are tensors, packed sequences, arrays, lists of whole numbers, whole numbers and flags.
+    Leaves are tensors, packed sequences, arrays, lists of whole numbers, whole numbers, flags, and those of ``also``.
     """
     visits = itertools.count(1)
-    return {name: _rebuilt(name, value, change, 0, visits) for name, value in arguments.items()}
+    return {name: _rebuilt(name, value, change, also, 0, visits) for name, value in arguments.items()}
 
 
-def _rebuilt(path: str, value: Any, change: Callable[[str, Any], Any], depth: int, visits: Iterator[int]) -> Any:
+def _rebuilt(
+    path: str, value: Any, change: Callable[[str, Any], Any], also: tuple[type, ...], depth: int, visits: Iterator[int]
+) -> Any:
     """As a closure it would refer to itself, and that cycle would keep the user's tensors until a collection."""
     spent = next(visits) > _MOST_VISITS
-    if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or is_integers(value):
+    if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or isinstance(value, also) or is_integers(value):
         return value if isinstance(value, Enum) else change(path, value)
     if isinstance(value, _OPAQUE) or depth > _DEEPEST or spent:
         return value
 
     def each(key: Any, item: Any) -> Any:
-        return _rebuilt(f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]", item, change, depth + 1, visits)
+        inner = f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]"
+        return _rebuilt(inner, item, change, also, depth + 1, visits)
 
     if isinstance(value, tuple | list | deque | dict):
         return copy_container(value, each) if len(value) <= MOST_ITEMS else value

@@ -232,6 +232,16 @@ def saved_tensors_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def in_function_forward() -> bool:
+    """Whether an ``autograd.Function``'s forward is running. Apart from inference mode, nothing else turns this off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def mark_constant(function: Callable[..., Any]) -> None:
+    """As ``torch.compiler.assume_constant_result`` does, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
 def apply_function(cls: Any) -> Callable[..., Any]:
     """What ``FUNCTION_ENTRY`` gives for this ``autograd.Function`` when nothing stands there."""
     apply: Callable[..., Any] = vars(_C._FunctionBase)["apply"].__get__(None, cls)

@@ -6,26 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
 from ...capture.hooks import fastpath
 from ...capture.naming.layers import LayerNames
 from ...capture.padding.caches import cache_tensor
-from ...rerun.draws import FixedDraws
+from ...rerun import precision
+from ...rerun.draws import FixedDraws, random_states
 from ...rerun.errors import CannotRerun
 from ...rerun.muting import Muted
-from ...rerun.replica import weight_bytes
 from ...rerun.runner import ModelRunner
 from ...rerun.sample import Sample
-from ...support.guards import UserCodeError, user_code
+from ...support.guards import UserCodeError
 from ...support.nesting import parts_of, rebuild, tensors_in
 from .rewrites import unchanged
 from .rows import CheckedBatch
 from .trace import Rewrite, Trace, Tracer
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class TracedReruns:
@@ -36,8 +33,7 @@ class TracedReruns:
         self._widened = True  # Half precision is raised to float32, as its rounding is larger than many a leak.
         self._evaluating = False  # All layers are in eval mode, but for the norms.
         self._was_half = self._training = self._drew = False  # Of the latest re-run.
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
+        precision.without_tf32()
 
     def first(self, batch: CheckedBatch) -> Trace:
         """It settles the conditions of all the others."""
@@ -66,13 +62,13 @@ class TracedReruns:
         runner, arguments = self._prepared(made | dict.fromkeys(stale))
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
-        tracer, before = Tracer(self._names, arguments, batch.unsure(made), rewrite), _random_states()
+        tracer, before = Tracer(self._names, arguments, batch.unsure(made), rewrite), random_states()
         try:
             with nn.modules.module.register_module_forward_hook(tracer.end_module), FixedDraws(), tracer:  # type: ignore[no-untyped-call]
                 output = runner.forward(arguments)
         finally:
             fastpath.restore()
-        self._drew = _random_states() != before
+        self._drew = random_states() != before
         trace = tracer.finish(_results_in(output))
         trace.coarse |= any(".quantized" in type(part).__module__ for part in runner.model.modules())
         return trace
@@ -88,23 +84,12 @@ class TracedReruns:
             if (drops or self._evaluating) and not hasattr(part, "track_running_stats") and hasattr(part, "training"):
                 part.training = False
         tensors = [*runner.model.parameters(), *runner.model.buffers(), *tensors_in(arguments)]
-        halves = any(tensor.dtype in _HALVES for tensor in tensors)
+        halves = any(tensor.dtype in precision.HALVES for tensor in tensors)
         self._was_half = halves or bool(modes.autocast)
-        if halves and self._widened and 2 * weight_bytes(parts) < _free_bytes(tensors[0].device) / 3:
-            with user_code():
-                runner.model.float()
-            wide = {id(one): one.float() for one in tensors_in(arguments) if one.dtype in _HALVES}
+        if halves and self._widened and precision.widen(runner.model):
+            wide = {id(one): one.float() for one in tensors_in(arguments) if one.dtype in precision.HALVES}
             arguments = rebuild(arguments, lambda _, value: wide.get(id(value), value))
         return runner, arguments
-
-
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else int(psutil.virtual_memory().available)
-
-
-def _random_states() -> object:
-    _, keys, place, *_ = np.random.get_state()
-    return random.getstate(), bytes(keys), place  # type: ignore[arg-type]
 
 
 def _results_in(output: Any) -> dict[int, Tensor]:

@@ -6,6 +6,7 @@ from math import prod
 
 from ...capture.naming.layers import LayerId
 from ...rerun.errors import CannotRerun
+from ...rerun.precision import COARSE_TOLERANCE, TOLERANCE
 from ...results.leak import Cause, RowChange, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
@@ -18,8 +19,6 @@ from .rows import CheckedBatch, CheckedRow
 from .search import LeakOrigin, Pair, Search
 from .trace import Rewrite, Trace
 
-TOLERANCE = 1e-4
-COARSE_TOLERANCE = 5e-2  # Where half precision or quantisation could not be avoided.
 _MENDED_BY_PACKING = (Cause.FINAL_STATE, Cause.REVERSE_DIRECTION, Cause.LEFT_RECURRENT)
 
 

@@ -21,6 +21,14 @@ class LookUp(NamedTuple):
     words: int  # The size of its table.
 
 
+class RanGroup(NamedTuple):
+    """Some rows of a batch, which ``unpad`` ran on their own."""
+
+    lengths: tuple[int, ...]
+    width: int
+    skipped: bool  # Position-wise layers left out the padding.
+
+
 @dataclass(slots=True)
 class BatchClues:
     """What the operators inside a call revealed about the batch that it was given."""
@@ -38,6 +46,7 @@ class CallLog:
     operations: dict[Operation, int] = field(default_factory=dict)  # How often each ran, in the order of first use.
     gradients: dict[Gradient, int] = field(default_factory=dict)  # Likewise, until they are entered in a group.
     clues: BatchClues = field(default_factory=BatchClues)
+    row_groups: list[RanGroup] = field(default_factory=list)
     passes: int = 0  # Backward passes that reached it, until they are entered likewise.
     holds_backward: bool = False  # The call ran a backward itself, so running it again would train the model.
     step: Any = None  # For a module's call, the step that it began in.

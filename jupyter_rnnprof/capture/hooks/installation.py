@@ -38,7 +38,7 @@ class Hooks:
 
     def install(self, observer: Observer) -> None:
         """Call ``uninstall`` afterwards even if this raises."""
-        self._observer = observer
+        self.observer = observer
         self.counter = MacCounter(self.state, self.stack, self._names, observer)
         self._modes = (self.counter.mode.operators, self.counter.mode)
         cleanup = self.cleanup
@@ -104,12 +104,12 @@ class Hooks:
 
     @property
     def is_probe(self) -> bool:
-        return self._observer.stock_only
+        return self.observer.stock_only
 
     def ran_eagerly(self) -> None:
         if self.state.active:
             with self.state.guard:
-                self._observer.ran_eagerly()
+                self.observer.ran_eagerly()
 
     def counter_here(self) -> MacCounter | None:
         """None where a call's shapes are not those of work that this run does."""
@@ -133,6 +133,11 @@ class Hooks:
     def _taken_away(self) -> Iterator[None]:
         with stand_in_lifted(), torch_internals.taken_away(self._modes, self._modules.handles):
             yield
+
+
+def hooks_here() -> list[Hooks]:
+    """Those that are counting in this thread."""
+    return [hooks for hooks in _RUNNING if hooks.state.active and hooks.stack.is_ours()]
 
 
 def _dropping_stale_keys(leave: Callable[..., None]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """What the hooks report."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,10 @@ class Observer:
 
     def range_changed(self, args: Args, output: Any) -> None:
         """A named range opened or closed."""
+
+    def aside(self) -> AbstractContextManager[object]:
+        """A block inside a call whose time is ours, and not the model's."""
+        return nullcontext()
 
     def can_ignore_backward(self) -> bool:
         """Whether it is no matter what the pass that is about to run reaches."""

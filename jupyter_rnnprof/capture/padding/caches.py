@@ -16,11 +16,15 @@ _DEEPEST = 4
 _MOST_PARTS = 24  # Of each container. Layers are alike, so the first few show what it is.
 
 
+def names_cache(name: str) -> bool:
+    """Forecasters call their input "past values"."""
+    words = words_of(name)
+    return bool(words & _CACHE_WORDS) and ("past" not in words or not words - _CACHE_WORDS or "key" in words)
+
+
 def cache_tensor(name: str, value: Any, first: bool) -> Tensor | None:
     """The first tensor of an argument that holds keys and values layer by layer, or is named as a cache."""
-    words = words_of(name)
-    # Forecasters call their input "past values".
-    named = bool(words & _CACHE_WORDS) and ("past" not in words or not words - _CACHE_WORDS or "key" in words)
+    words, named = words_of(name), names_cache(name)
     if isinstance(value, Tensor):
         return value if named and _holds_positions(value) and value.dim() > 3 else None
     for depth, tensors in islice(_holders(value, 0), 2):
@@ -29,6 +33,12 @@ def cache_tensor(name: str, value: Any, first: bool) -> Tensor | None:
         if named or (paired and not first and not words & _RECURRENT_WORDS):
             return tensors[0]
     return None
+
+
+def is_cache(name: str, value: Any) -> bool:
+    """Also an empty one, which holds no tensor yet."""
+    is_object = hasattr(value, "__dict__") and not isinstance(value, Tensor)
+    return (is_object and names_cache(name)) or cache_tensor(name, value, first=True) is not None
 
 
 def is_filled(tensor: Tensor) -> bool:

@@ -67,6 +67,11 @@ class ModelCall:
                 self.arrived = torch.cuda.current_stream(value.device).record_event()
         return value
 
+    def wait_for_copies(self) -> None:
+        """Before any leaf's values are read."""
+        if self.arrived is not None:
+            self.arrived.synchronize()
+
     @property
     def follows_arguments(self) -> bool:
         """Whether ``see`` is to be shown the light calls that the model makes."""

@@ -42,8 +42,7 @@ class LengthsReader:
         tensors = call.tensors()
         if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
             return PaddingEvidence()
-        if call.arrived is not None:
-            call.arrived.synchronize()
+        call.wait_for_copies()
         if layer not in self._histories:
             self._histories[layer] = ModelHistory(is_time_major(call.module))
         history = self._histories[layer]

@@ -1,0 +1,207 @@
+"""Decides, for each call of one model, whether to unpad it. A mode's first batch with padding goes to the check."""
+
+import threading
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..capture.grouped_calls import GroupedCall, left_out_of_times
+from ..capture.naming.layers import LayerNames
+from ..capture.padding.caches import is_cache
+from ..capture.padding.claims import PaddingEvidence
+from ..capture.padding.model_call import ModelCall
+from ..lengths.grouping import RowGroup
+from ..rerun.child import Child, end_idle_child
+from ..rerun.errors import CannotRerun
+from ..rerun.replica import LeftBehind
+from ..rerun.sample import KeptModel
+from ..speedup.stock import transform_in_force
+from ..support import torch_internals
+from ..support.arrays import Ints
+from ..support.guards import OwnCode, UserCodeError, user_code
+from .arguments import NoLengths, layouts_of
+from .check import CheckedCall, find_plan
+from .errors import NotExact
+from .plan import Plan
+from .skipping import is_checkpointed
+from .wrapping import forward_beneath
+
+_MOST_CHECKS = 24  # For one model.
+_MOST_MODES = 256
+_MOST_FAILURES = 8  # In a row, of calls that show no lengths or whose groups raise. The mode is then given up.
+
+
+class _Checked(NamedTuple):
+    """A plan, and what its check covered."""
+
+    plan: Plan
+    layers: Hashable
+    ragged: bool
+    loose: bool  # Even its longest row had padding.
+
+
+@dataclass
+class _Mode:
+    """Calls that differ only in their batches."""
+
+    checked: list[_Checked] = field(default_factory=list)
+    failures: int = 0
+
+
+class _Unpadded(NamedTuple):
+    call: ModelCall
+    mode: _Mode
+    plan: Plan
+    lengths: Ints
+    groups: list[RowGroup]
+
+
+def tell(model: nn.Module, what: str) -> None:
+    """It is shown, and not raised as a warning, which a filter could turn into an error in the user's run."""
+    warnings.showwarning(f"{type(model).__name__} {what}.", RuntimeWarning, "rp.unpad", 0, line="")
+
+
+class Unpadder(LeftBehind):
+    def __init__(self) -> None:
+        self._modes: dict[Hashable, _Mode] = {}
+        self._told: set[str] = set()
+        self._checks = 0
+        self._running = threading.Lock()
+
+    def call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = forward_beneath(model)
+        if torch.compiler.is_compiling():
+            _tell_of_compiler()
+        elif not self._running.locked():  # A call from inside it, or from another thread, runs as before.
+            with self._running:
+                if (unpadded := self._prepared(model, args, kwargs)) is not None:
+                    try:
+                        return self._run(unpadded, forward, args, kwargs)
+                    except UserCodeError as error:
+                        unpadded.mode.failures += 1
+                        self._tell(model, "ran a batch as before, because its groups of rows failed", f" ({error})")
+        return forward(*args, **kwargs)
+
+    def _run(self, unpadded: _Unpadded, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, mode, plan, lengths, groups = unpadded
+        size = plan.layout.size([leaf.value for leaf in call.leaves])
+        with GroupedCall(call, size, lengths) as watched, user_code():
+            output = plan.run(forward, call, lengths, groups, watched.group)
+        mode.failures = 0
+        if plan.returned is None:
+            return output
+        given = dict(zip(call.arguments, (*args, *kwargs.values()), strict=True))[plan.returned]
+        given.update(output)
+        return given
+
+    def _prepared(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Unpadded | None:
+        """None if the call is to run as before."""
+        with OwnCode(lambda problem: self._tell(model, "runs as before, because unpad failed", f" ({problem})")):
+            try:
+                _refuse_other_uses()
+                with torch_internals.unobserved():
+                    return self._planned(ModelCall.of(model, args, kwargs))
+            except (NotExact, CannotRerun) as reason:
+                self._tell(model, f"runs as before, because {reason}")
+        return None
+
+    def _planned(self, call: ModelCall) -> _Unpadded | None:
+        if call.has_cache or any(is_cache(name, value) for name, value in call.arguments.items()):
+            raise NotExact("it is given a cache to fill, as in generate()")
+        if (key := _key(call)) not in self._modes and len(self._modes) >= _MOST_MODES:
+            raise NotExact("it is called in too many different ways")
+        mode = self._modes.setdefault(key, _Mode())
+        if mode.failures >= _MOST_FAILURES:
+            return None
+        call.wait_for_copies()
+        values = [leaf.value for leaf in call.leaves]
+        for checked in (each for each in mode.checked if each.plan.layout.fits(values)):
+            plan = checked.plan
+            lengths, width = plan.layout.lengths(call.leaves), plan.layout.size(values)[1]
+            if lengths.min() == width:
+                return None
+            if (checked.ragged or not np.ptp(lengths)) and (checked.loose or lengths.max() == width):
+                groups = plan.groups(call, lengths)
+                if len(groups) == 1 and groups[0].width == width and not groups[0].skips:
+                    return None
+                if checked.layers == _layers(call.module):
+                    return _Unpadded(call, mode, plan, lengths, groups)
+        try:
+            return self._planned(call) if self._check(call, mode) else None
+        except (NotExact, CannotRerun) as reason:
+            mode.failures += 1 if isinstance(reason, NoLengths) else _MOST_FAILURES
+            raise
+
+    def _check(self, call: ModelCall, mode: _Mode) -> bool:
+        """Says whether it added a plan, which it cannot from a batch without padding."""
+        if not (layouts := layouts_of(call)):
+            return False
+        if (checks := self._checks + 1) > _MOST_CHECKS:
+            raise NotExact("it is called in too many different ways")
+        self._checks = checks
+        with left_out_of_times():
+            plan = _in_child(CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames())), call)
+        if isinstance(plan, str):
+            raise NotExact(plan)
+        if plan.why_whole:
+            self._tell(call.module, f"skips only part of its padding, because {plan.why_whole}")
+        lengths, width = plan.layout.lengths(call.leaves), plan.layout.size([leaf.value for leaf in call.leaves])[1]
+        mode.checked.insert(0, _Checked(plan, _layers(call.module), bool(np.ptp(lengths)), lengths.max() < width))
+        return True
+
+    def _tell(self, model: nn.Module, what: str, detail: str = "") -> None:
+        """Once, whatever the figures in it."""
+        if (kind := "".join(filter(str.isalpha, what))) not in self._told:
+            self._told.add(kind)
+            tell(model, what + detail)
+
+
+def _in_child(checked: CheckedCall, call: ModelCall) -> Plan | str:
+    checked.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    devices = {tensor.device for tensor in (*call.tensors(), *call.module.parameters())}
+    child = Child(LayerNames(), lambda: [checked], devices, slowest=0.0)
+    try:
+        return child.run(partial(find_plan, checked))
+    except CannotRerun as error:
+        return f"it could not be checked in another process: {error}"
+    finally:
+        end_idle_child(child)
+
+
+def _refuse_other_uses() -> None:
+    if transform := transform_in_force():
+        raise NotExact(transform)
+    if is_checkpointed() or torch_internals.current_node() is not None:
+        raise NotExact("all of it runs in a checkpoint, or under hooks on its saved tensors")
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise NotExact("a CUDA graph is being captured")
+
+
+def _key(call: ModelCall) -> Hashable:
+    """A number may be a switch, or count the steps."""
+    switches = tuple(min(leaf.value, 2) for leaf in call.leaves if isinstance(leaf.value, int))
+    words = tuple((name, value if isinstance(value, str) else type(value)) for name, value in call.arguments.items())
+    return call.signature(PaddingEvidence()), call.positional, switches, words
+
+
+def _layers(model: nn.Module) -> Hashable:
+    """It changes when a layer is replaced, added, or set to train."""
+    found, pending = [], [model]
+    for layer in pending:
+        found.append((type(layer), layer.training))
+        pending += filter(lambda child: child is not None, layer._modules.values())
+    return hash(tuple(found))
+
+
+def _tell_of_compiler() -> None:
+    """The compiler calls this once as it traces, and leaves it out of the graph."""
+    warnings.showwarning("A model runs as before under torch.compile.", RuntimeWarning, "rp.unpad", 0, line="")
+
+
+torch_internals.mark_constant(_tell_of_compiler)
