@@ -78,6 +78,9 @@ class _SavedRun:
             "Packed against dense was not measured before this profile was saved."
         )
 
+    def lacks_comparison(self) -> bool:
+        return False
+
     def calibrate(self) -> None:
         pass
 
@@ -186,7 +189,7 @@ class Profile:
         raise InputError(f'{convention!r} is not a FLOP convention. Choose "products" or "deepspeed".')
 
     def compare(self, budget: float = 3.0, *, progress: Callable[[float], None] | None = None) -> Comparison:
-        """Time the recurrent layers packed against dense, in about ``budget`` seconds.
+        """Time the recurrent layers packed against dense, or any other model unpadded, in about ``budget`` seconds.
 
         ``progress`` is called with the fraction done. A loaded profile gives the comparison that it was saved with.
         """
@@ -205,7 +208,7 @@ class Profile:
         """Predict one pass over ``lengths``, by default those seen, under a batching policy.
 
         ``batching`` is "fixed", "random", "sorted", "bucketed" or "token-budget", whose budget is ``max_tokens``.
-        ``way`` runs the recurrent layers "packed", "dense" or "accelerated". The first call times the model briefly.
+        ``way`` is "packed", "dense", "accelerated" or "unpadded". The first call times the model briefly.
         """
         ask = partial(what_if.what_if, batch_size=batch_size, batching=batching, max_length=max_length)
         with self._session.one_wait():
@@ -218,7 +221,8 @@ class Profile:
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
         with self._session.one_wait():
-            if self._session.checked_result().comparison is None and any(layer.recurrent for layer in self.layers):
+            self._session.checked_result()
+            if self._session.lacks_comparison():
                 self.compare()
             self._session.calibrate()
         return verdict.verdict(self._result, lengths)

@@ -15,6 +15,7 @@ from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
 from .benchmark.compare import compare
 from .benchmark.measure import MEASURE_SECONDS, measure
+from .benchmark.unpadded import calibrate_unpadded, check_unpadding, compare_unpadded
 from .capture.ledger.kept import drop_kept, kept_for_reruns
 from .capture.ledger.options import WatchOptions
 from .capture.ledger.steps import StepLog
@@ -22,6 +23,8 @@ from .capture.watcher import Watcher
 from .distributed.launcher import this_rank
 from .distributed.no_sync import under_no_sync
 from .lengths.batching import Epoch
+from .predict.observed import has_layer_variants, padded_variant, written_variant
+from .predict.what_if import expected_comparison
 from .rerun.child import Child, NoChild, end_idle_child, one_child
 from .rerun.errors import CannotRerun, ChildProblem
 from .rerun.sample import KeptModel
@@ -35,6 +38,7 @@ from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
 from .support.progress import ProgressBar, one_bar
+from .unpadding.plan import Plan
 
 if TYPE_CHECKING:
     from .recording.recorder import Recorder
@@ -155,24 +159,30 @@ class Session:
     def measure(self, budget: float) -> None:
         """Make the timed re-runs that this run still lacks, each within the budget."""
         result = self.checked_result()
-        if self._rerun and result.comparison is None and any(layer.recurrent for layer in result.layers):
+        if self._rerun and self.lacks_comparison():
             self.compare(budget)
         if result.layers:
             self.calibrate(budget)
 
+    def lacks_comparison(self) -> bool:
+        """Whether it has none, and there may be variants to time."""
+        result = self.result()
+        return result.comparison is None and (has_layer_variants(result) or self._may_unpad)
+
     @_in_one_wait
     def compare(self, budget: float = 3.0, progress: Progress = None) -> Comparison:
-        """Time the recurrent layers in each variant."""
+        """Time the recurrent layers in each variant, or if there are none, the whole model with ``unpad``."""
         layers, budget = self._analysis.recurrent, checked_budget(budget)
         hidden = [layer.name for layer in self.result().layers if layer.recurrent or layer.kind in _RECURRENT]
         comparison = Comparison("The profiler failed while timing packed against dense. A note says how.")
         with self._timing("packed against dense", progress) as report:
             try:
-                comparison = (
-                    self._child.run(partial(compare, layers, budget), report, budget)
-                    if layers
-                    else compare((), budget, report)
-                )
+                if layers:
+                    comparison = self._child.run(partial(compare, layers, budget), report, budget)
+                elif self._may_unpad and not has_layer_variants(self.result()):
+                    comparison, hidden = self._compare_unpadded(budget, report), []
+                else:
+                    comparison = compare((), budget, report)
             except CannotRerun as error:
                 comparison = Comparison(f"Packed against dense could not be timed, because {error}.")
                 self._note_problem(error, comparison.verdict)
@@ -197,6 +207,7 @@ class Session:
                 try:
                     (width, changes), calibration = self._child.run(task, report, budget)
                     self._result = replace(self.result(), checked_width=width, changes_beyond=changes)
+                    calibration = calibration and self._with_unpadded(calibration, budget)
                 except CannotRerun as error:
                     obstacle = str(error)
                     self._note_problem(error, f"The model could not be timed at other lengths, because {error}.")
@@ -239,12 +250,60 @@ class Session:
             ledger.names, partial(kept_for_reruns, ledger), ledger.timeline.clocks, slowest
         )
 
+    @cached_property
+    def _may_unpad(self) -> bool:
+        """Whether there is a model with padding to try ``unpad`` on. Packed layers skip theirs already."""
+        result = self.result()
+        padded = any(batch.real_positions < batch.padded_positions for batch in result.main_batches)
+        packed = any(layer.packed for layer in result.layers) and not result.unpadded
+        return self._analysis.model is not None and padded and not packed
+
+    @cached_property
+    def _plan(self) -> Plan | None:
+        """That of ``unpad``, if it would be exact. It may raise ``CannotRerun``."""
+        if (model := self._analysis.model) is None or not self._may_unpad:
+            return None
+        found = self._child.run(partial(check_unpadding, model))
+        if isinstance(found, str):
+            self._result = replace(self.result(), why_not_unpadded=found)
+            return None
+        self._result = replace(self.result(), unpadding=found[1])
+        return found[0]
+
+    def _compare_unpadded(self, budget: float, progress: Progress) -> Comparison:
+        plan, result = self._plan, self.result()
+        if plan is None or self._analysis.model is None:
+            return Comparison(f"Under rp.unpad this model would run as before, because {result.why_not_unpadded}.")
+        padded, seen, seconds = expected_comparison(result)
+        task = partial(compare_unpadded, self._analysis.model, plan, result.main_batches, padded, seen, seconds, budget)
+        return self._child.run(task, progress, budget)
+
+    def _with_unpadded(self, calibration: Calibration, budget: float) -> Calibration:
+        """That variant is timed for half as long again."""
+        plan, result, fit = self._plan, self.result(), None
+        if plan is not None and self._analysis.model is not None and calibration.fits:
+            task = partial(calibrate_unpadded, self._analysis.model, plan, result.main_batches, budget / 2)
+            fit = self._child.run(task, None, budget)
+        padded, written = padded_variant(result), written_variant(result)
+        return (
+            calibration.with_unpadded(fit, padded, written)
+            if padded and written and (plan or result.unpadded)
+            else calibration
+        )
+
     def _measure(self, epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction | None:
         model, layers, batches = self._analysis.model, self._analysis.recurrent, self.result().batches
         try:
             if model is None:
                 raise CannotRerun(self._analysis.obstacle)
-            task = partial(measure, model, layers, epoch, variant, batches=batches)
+            unpadded = (variant or written_variant(self.result())) is Variant.UNPADDED
+            if unpadded and self._plan is None:
+                raise CannotRerun(self.result().why_not_unpadded or "rp.unpad has no padding to skip")
+            if unpadded or not layers:
+                variant = None
+            task = partial(
+                measure, model, layers, epoch, variant, batches=batches, plan=self._plan if unpadded else None
+            )
             return self._child.run(task, progress, MEASURE_SECONDS)
         except CannotRerun as error:
             raise InputError(f"The model could not be run again, because {error}.") from None

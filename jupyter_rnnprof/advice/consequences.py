@@ -22,7 +22,11 @@ def leaks_in(result: Result) -> tuple[Leak, ...]:
 
 
 def of_variant(result: Result, written: Variant, wanted: Variant) -> Consequence:
-    """Of taking the recurrent layers from one variant to another."""
+    """Of taking the model from one variant to another."""
+    if wanted is Variant.UNPADDED:
+        return _of_unpadding(result)
+    if written is Variant.UNPADDED:
+        return Consequence("Nothing: outputs and gradients stay the same, to rounding.")
     if written.skips_padding == wanted.skips_padding:
         return Consequence("Nothing: outputs and gradients stay the same, to rounding.")
     effect = _effect(result, wanted)
@@ -48,6 +52,16 @@ def of_variant(result: Result, written: Variant, wanted: Variant) -> Consequence
         stays = ", and the leak would stay" if any(leak.kind == "output" for leak in leaks_in(result)) else ""
         return Consequence(f"The model's results would change{size}{stays}.", harmful=True)
     return Consequence(f"Wrong results: the model would read padding, and its results change{size}.", harmful=True)
+
+
+def _of_unpadding(result: Result) -> Consequence:
+    """``unpad`` checks the model itself, but not what the cell does with its outputs at padded positions."""
+    if leaks_in(result):
+        return Consequence("The results would change, since padding leaks into them.", harmful=True)
+    checked = result.leak_check is not None and result.leak_check.loss_checked
+    dropout = " Dropout draws other masks." if result.training else ""
+    loss = "" if checked else " Code outside the model must ignore its outputs at padded positions."
+    return Consequence(f"The model's results were shown to stay the same, to rounding.{dropout}{loss}")
 
 
 def _effect(result: Result, wanted: Variant) -> VariantEffect | None:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from ..lengths.batching import Epoch
 from ..predict.epoch_cost import formulas_of, merged
 from ..predict.forecast import Forecast, GainBasis
-from ..predict.observed import Setting, written_variant
+from ..predict.observed import Setting, has_layer_variants, written_variant
 from ..predict.what_if import cost_on
 from ..results.result import Result
 from ..results.variant import STOCK_VARIANTS, Variant
@@ -85,7 +85,7 @@ class OptionFinder:
         self._macs_now = self._macs(now, None)
 
     def of_variants(self) -> Iterator[Option]:
-        """Pack, unpack and accelerate. Acceleration is offered only where it has been timed."""
+        """Pack, unpack, accelerate and unpad. The last two are offered only where they have been timed."""
         for variant in self._other_variants():
             yield self._option(OptionKind.VARIANT, self._variant_title(variant), self._now, variant)
 
@@ -159,6 +159,8 @@ class OptionFinder:
             return []
         timed = {*(result.comparison.seconds if result.comparison else ()), *self._forecast.variants}
         faster = [each for each in Variant if each in timed and each not in (*STOCK_VARIANTS, written)]
+        if not has_layer_variants(result):
+            return faster
         return [*faster, Variant.DENSE if written.skips_padding else Variant.PACKED]
 
     def _must_pack(self, variant: Variant) -> bool:
@@ -179,7 +181,7 @@ class OptionFinder:
             harmful = epoch.policy == "sorted" and result.training
         if change and variant and self._written:
             recomputes = variant.skips_padding != self._written.skips_padding
-            if recomputes or not costs:
+            if recomputes or not costs or variant is Variant.UNPADDED:
                 costs.append(change.sentence)
             if recomputes and variant.skips_padding and snippets.is_left_padded(result):
                 costs.append("Moving the padding to the right and back is not in the gain.")

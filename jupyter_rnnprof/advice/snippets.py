@@ -44,9 +44,10 @@ with cProfile.Profile() as trace:
 pstats.Stats(trace).sort_stats("tottime").print_stats(10)"""
 
 
-def model_name(result: Result) -> str:
-    """The variable that holds the recurrent layers, or the model; "model" if its name was not found."""
-    layers = [layer for layer in result.layers if layer.recurrent] or result.layers
+def model_name(result: Result, *, whole: bool = False) -> str:
+    """The variable that holds the recurrent layers, or the ``whole`` model; "model" if its name was not found."""
+    costliest = sorted(result.layers, key=lambda layer: -layer.forward.macs)[:1] if whole else result.layers
+    layers = [layer for layer in result.layers if layer.recurrent and not whole] or costliest
     path = f"{layers[0].name}." if layers else ""
     holders = [layer.name for layer in result.layers if path.startswith(f"{layer.name}.")]
     root = min(holders, key=len) if len(holders) > 1 else path.partition(".")[0]
@@ -82,7 +83,9 @@ def batching(epoch: Epoch) -> str:
 
 
 def variant(result: Result, written: Variant, wanted: Variant) -> str:
-    """The lines that take the recurrent layers from one variant to another."""
+    """The lines that take the model from one variant to another."""
+    if wanted is Variant.UNPADDED:
+        return f"import jupyter_rnnprof as rp\n\nrp.unpad({model_name(result, whole=True)})  # once"
     if wanted is Variant.DENSE:
         return (
             f"import torch\n\n{_IN_FORWARD}out, _ = rnn(x)\n"

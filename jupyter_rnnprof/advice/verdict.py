@@ -117,9 +117,10 @@ def _best(options: list[Option]) -> Option | None:
     return min(near, key=_trouble, default=None)
 
 
-def _trouble(option: Option) -> tuple[bool, bool, float]:
+def _trouble(option: Option) -> tuple[bool, bool, bool, float]:
     unpacks = option.variant is Variant.DENSE and not option.is_pair
-    return option.is_pair, unpacks or option.kind is OptionKind.TOKEN_BUDGET, -(option.gain or 0)
+    one_line = option.variant is Variant.UNPADDED
+    return option.is_pair, unpacks or option.kind is OptionKind.TOKEN_BUDGET, not one_line, -(option.gain or 0)
 
 
 def _mends(result: Result, option: Option) -> bool:
@@ -187,7 +188,8 @@ def _without_times(untimed: list[Option]) -> str:
 
 
 def _promise(option: Option) -> str:
-    basis = {"measured": "measured on its recurrent layers", "extrapolated": "predicted, by extrapolation"}
+    part = "the model" if option.variant is Variant.UNPADDED else "its recurrent layers"
+    basis = {"measured": f"measured on {part}", "extrapolated": "predicted, by extrapolation"}
     return f"the whole cell would run {ratio(option.gain)} as fast ({basis.get(option.basis, option.basis)})"
 
 

@@ -31,9 +31,9 @@ from .estimate import estimate, pool_name, unconfirmed
 from .figures import GroupAnalysis, LayerAnalysis
 from .given import check_given
 from .layers import build_layers
+from .no_padding import explain_unpadded, note_unknown_lengths
 from .phases import is_training, phases_of
 from .times import steps_of, timing_of
-from .unpadded import explain_unpadded, note_unknown_lengths
 from .waste import analyse
 from .whole_model import WholeModel
 
@@ -89,11 +89,13 @@ def assemble(
         stopped_by=ledger.stopped_by,
         phases=phases_of(ledger, analyses, steps),
         decoding=decoding,
+        unpadded=any(analysis.group.unpadded for analysis in main),
         one_width=any(analysis.one_width for analysis in main),
         constant_turns=next(filter(None, (_turns(one.group.entries[0]) for one in main if one.one_width)), None),
     )
     by_key = dict(zip(ledger.groups, analyses, strict=True))
-    recurrent = [_recurrent(logged, by_key) for logged in ledger.recurrent.layers.values()] if child else []
+    logs = ledger.recurrent.layers.values() if child and not result.unpadded else ()
+    recurrent = [_recurrent(logged, by_key) for logged in logs]
     if any(analysis.group in looped for analysis in main):
         return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model", analyses)
     model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios, device)

@@ -22,6 +22,12 @@ def estimate(group: CallGroup) -> GroupAnalysis:
     """The turns of a generating loop get no formulas, since how many there would be on other prompts is unknown."""
     shapes = None if group.turns else shapes_of([entry.axes for entry in group.entries])
     analysis = GroupAnalysis(group, shapes=shapes, obstacle=group.obstacle)
+    if group.unpadded:  # Its operators have the sizes of groups of rows, which only the model's formulas explain.
+        analysis.layers = {
+            layer: LayerAnalysis() if one.forward else LayerAnalysis(0, 0, Formula(), Formula())
+            for layer, one in group.tallies.items()
+        }
+        return analysis
     calls = [LikeCalls(entries, group.turns, group.crossed) for entries in _alike(group.entries)]
     loops: dict[LayerId, frozenset[int]] = {}
     known: dict[object, tuple[LayerAnalysis, frozenset[int]]] = {}  # The blocks of a deep model do the same.

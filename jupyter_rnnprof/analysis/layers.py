@@ -69,7 +69,8 @@ def _layer(
         extra = forward.macs // layer.gates[0] * layer.gates[1]
     if scripted_rnn and saved is None:
         saved = _saved_by_formula(found)
-    formula = figures.forward if forward.macs else Formula()
+    unpadded = any(analysis.group.unpadded for analysis, _ in found)  # Its formula is the padded model's.
+    formula = Formula() if not forward.macs else None if unpadded else figures.forward
     return Layer(
         name=layer.name,
         kind=layer.kind,

@@ -15,11 +15,13 @@ from ..rerun.errors import CannotRerun
 from ..results.formula import Factor, Formula
 from .activations import add_dimensions, kept_formula, padding_bytes, position_bytes
 from .confirmation import Confirmation, macs_of, parts_of
+from .estimate import estimate
 from .fidelity import OTHER_WORK, reference_probe
 from .figures import GroupAnalysis, LayerAnalysis
 from .formulas import SPARE_PROBES, Fitter
 from .probe import ProbeCounts
 from .prober import Prober
+from .row_groups import padded_twin, restated
 
 _HOLLOW_FROM_MACS = 100_000_000  # In the sampled call. Below that, the arithmetic takes less time than the watching.
 _USUAL_PROBES = 3 + SPARE_PROBES
@@ -45,12 +47,27 @@ def analyse(
     found = child.run(partial(_probe, analysis, names), progress)
     by_name, pools = {layer.name: layer for layer in names.layer_ids()}, found.pop("pools")
     found["layers"] = {by_name[name]: figures for name, figures in found["layers"].items() if name in by_name}
-    found["pools"] = {layers: pools[layers[0].name] for layers in analysis.pools if layers[0].name in pools}
+    found["pools"] = {tuple(by_name[name] for name in pool): figures for pool, figures in pools.items()}
     return replace(analysis, **found)
 
 
 def _probe(analysis: GroupAnalysis, names: LayerNames, progress: Callable[[float], None]) -> dict[str, Any]:
     """The child's part. A layer goes back by its name, as a copy of its id would be another layer."""
+    if (group := analysis.group).unpadded:
+        twin = estimate(padded_twin(group, names, progress, sum(group.sample_work.values()) >= _HOLLOW_FROM_MACS))
+        _confirm(twin, names, progress)
+        analysis = restated(twin, analysis)
+    else:
+        _confirm(analysis, names, progress)
+    progress(1.0)
+    return {
+        **{name: getattr(analysis, name) for name in _FOUND},
+        "layers": {layer.name: figures for layer, figures in analysis.layers.items()},
+        "pools": {tuple(layer.name for layer in layers): figures for layers, figures in analysis.pools.items()},
+    }
+
+
+def _confirm(analysis: GroupAnalysis, names: LayerNames, progress: Callable[[float], None]) -> None:
     widths = _widths(analysis)
     prober, whole = _faithful_prober(analysis, names, widths, progress)
     fitter, prober.allowance = Fitter(prober, widths), _FOR_COUNTS
@@ -69,12 +86,6 @@ def _probe(analysis: GroupAnalysis, names: LayerNames, progress: Callable[[float
         assert analysis.shapes is not None
         analysis.reference, analysis.obstacle = None, f"it takes no narrower batch ({prober.setup.refusal})"
         analysis.one_width = any(len(set(analysis.shapes.widths[:, sequence])) == 1 for sequence in pinned)
-    progress(1.0)
-    return {
-        **{name: getattr(analysis, name) for name in _FOUND},
-        "layers": {layer.name: figures for layer, figures in analysis.layers.items()},
-        "pools": {layers[0].name: figures for layers, figures in analysis.pools.items()},
-    }
 
 
 def _widths(analysis: GroupAnalysis) -> list[Factor]:

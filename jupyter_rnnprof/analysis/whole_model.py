@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import nn
 
 from ..capture.hooks.compiled import compiled_code_runs_eagerly
 from ..capture.ledger.groups import CallGroup
@@ -23,10 +24,16 @@ from .figures import GroupAnalysis
 from .probe import observe
 from .setups import ProbeSetup
 
-Prepare = Callable[[Sequence[int], int], Callable[[], object]]
+Change = Callable[[nn.Module], None]  # Is made to a re-run's own copy of the model.
 _LEAST_COVERED = 0.95
 _FURTHEST_WIDTH = 2048
 _REACH_EFFORT = 5000
+
+
+class Prepare(Protocol):
+    """What it returns runs forward, and backward if the cell did, once a call."""
+
+    def __call__(self, lengths: Sequence[int], width: int, change: Change | None = None) -> Callable[[], object]: ...
 
 
 @dataclass
@@ -111,9 +118,20 @@ class WholeModel:
             width, left = wider, left - took
         return width, False
 
+    def only_call(self) -> tuple[ModelRunner, dict[str, Any], LayerNames] | None:
+        """A fresh copy of the model and its sample's arguments, unless a batch goes through several calls."""
+        if len(self._stages) > 1:
+            return None
+        (stage,), (runner,) = self._stages, self._rehearsed()
+        sample = stage.sample
+        runner.reset(stage.setup.muted)
+        made = (
+            sample.arguments if sample.whole else arguments_at(sample, stage.setup.layout, BatchShape.of(sample.axes))
+        )
+        return runner, made, self._names
+
     @contextmanager
     def rerunning(self) -> Iterator[Prepare]:
-        """Gives ``prepare(lengths, width)``, whose result runs forward, and backward if the cell did, once a call."""
         runners = self._rehearsed()
         with compiled_code_runs_eagerly():
             yield partial(self._prepare, runners, set())
@@ -144,7 +162,12 @@ class WholeModel:
             raise CannotRerun(f"it no longer runs ({error})") from error
 
     def _prepare(
-        self, runners: list[ModelRunner], checked: set[tuple[int, BatchShape]], lengths: Sequence[int], width: int
+        self,
+        runners: list[ModelRunner],
+        checked: set[tuple[int, BatchShape]],
+        lengths: Sequence[int],
+        width: int,
+        change: Change | None = None,
     ) -> Callable[[], None]:
         runs = []
         for index, (stage, runner) in enumerate(zip(self._stages, runners, strict=True)):
@@ -153,6 +176,8 @@ class WholeModel:
                 observe(runner, self._names, stage.setup, shape)
                 checked.add((index, shape))
             runner.reset(stage.setup.muted)
+            if change is not None:
+                change(runner.model)
             runs += [(stage, runner, shape)] * stage.repeats
         made = [arguments_at(stage.sample, stage.setup.layout, shape) for stage, _, shape in runs]
 

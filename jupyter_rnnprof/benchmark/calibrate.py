@@ -12,11 +12,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.whole_model import WholeModel
+from ..analysis.whole_model import Change, WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
-from ..results.variant import STOCK_VARIANTS, Variant
+from ..results.variant import LAYER_VARIANTS, STOCK_VARIANTS, Variant
 from ..support.guards import UserCodeError
 from .budget import BudgetTimer, Progress
 from .model_workload import LayersWorkload, ModelWorkload, place
@@ -32,6 +32,7 @@ _MOST_ROUNDS = 8
 _SMALL_BATCH_BYTES = 128 << 20
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
 _PACKED_TERMS = ("real", "call", "longest", "span", "ragged_steps", "ragged_real", "even_real", "unpacking")
+_UNPADDED_TERMS = ("real", "call", "longest", "span", "padded", "real_pairs", "rows")
 _OTHER_TERMS = ("pairs", "rows", "real", "span")
 
 
@@ -58,7 +59,9 @@ def calibrate(
         extent, gradient_cost = _sweep_range(model, batches), GradientCost(timer)
         timer.restart()
         written, placed = place(layers, batches, model.training)
-        workloads = {variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in Variant if placed}
+        workloads = {
+            variant: LayersWorkload(placed, variant, timer, gradient_cost) for variant in LAYER_VARIANTS if placed
+        }
         curve, workloads = _usable(workloads, written, batches)
         workload = ModelWorkload(
             prepare, model.device, model.shortest, timer, workloads.get(written) if written else None
@@ -101,6 +104,19 @@ def calibrate(
     return Calibration(written, fits, tuple(notes))
 
 
+def calibrate_changed(
+    model: WholeModel, change: Change, batches: Sequence[Batch], budget: float, progress: Progress = None
+) -> Fit | None:
+    """The whole model's time once ``unpad`` has changed it. None if too little could be timed."""
+    with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
+        extent = _sweep_range(model, batches)
+        timer.restart()
+        sweep = ShapeSweep(ModelWorkload(prepare, model.device, model.shortest, timer, None, change), extent, timer)
+        sweep.explore(seconds := timer.left - _FITTING_SHARE * timer.budget, at_most=seconds)
+        _repeat([sweep], timer)
+    return _fit(sweep, _UNPADDED_TERMS, extent.rows, ()) if _sufficient(sweep, extent) else None
+
+
 def _usable(
     workloads: dict[Variant, LayersWorkload], written: Variant | None, batches: Sequence[Batch]
 ) -> tuple[tuple[tuple[float, float, float], ...], dict[Variant, LayersWorkload]]:
@@ -110,7 +126,7 @@ def _usable(
     try:
         faster = written is Variant.ACCELERATED or workloads[Variant.ACCELERATED].accelerates(_nonempty(batches[:16]))
         return workloads[Variant.PACKED].gradient_curve(), {
-            variant: workloads[variant] for variant in (Variant if faster else STOCK_VARIANTS)
+            variant: workloads[variant] for variant in (LAYER_VARIANTS if faster else STOCK_VARIANTS)
         }
     except UserCodeError:  # The layers do not run on their own, but the model may.
         return (), {}
@@ -177,7 +193,7 @@ def _fit(
 
 def _can_tell(term: str, sizes: Sizes) -> bool:
     """A term that grows faster than the batch would be fitted to noise on small batches, and blow up on real ones."""
-    if term == "pairs":
+    if term in ("pairs", "real_pairs"):
         return bool(sizes.width.max() >= 48)
     return term not in ("large", "unpacking") or bool((sizes.rows * sizes.width).max() >= 1024)
 

@@ -7,7 +7,7 @@ from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..rerun.serving import require_backward
 from ..results.batch import Batch
 from ..results.comparison import Comparison
-from ..results.variant import STOCK_VARIANTS, Variant
+from ..results.variant import LAYER_VARIANTS, STOCK_VARIANTS, Variant
 from ..support.formatting import listed
 from ..support.guards import UserCodeError
 from . import scheduler, sentences
@@ -51,7 +51,7 @@ class _AlikeLayers:
             accelerates = any(self.copy.accelerates(batch) for batch in list(self.weights)[:64])
         except UserCodeError:  # If the layer cannot run at all, the stock variants will say why.
             accelerates = False
-        for variant in Variant if accelerates else STOCK_VARIANTS:
+        for variant in LAYER_VARIANTS if accelerates else STOCK_VARIANTS:
             self.tasks[variant] = scheduler.Task(LayerWorkload(self.copy, variant, timer, gradient_cost), self.weights)
         scheduler.climb(list(self.tasks.values()), timer, groups * len(self.tasks))
 
@@ -159,13 +159,13 @@ def _comparison(groups: list[_AlikeLayers], differences: list[OutputGap], notes:
         notes=(*sentences.caveats(totals), *notes, *_about_inputs(layers, differences)),
         backward=backward,
         extrapolated=tuple(variant.value for variant, total in totals.items() if total.extrapolated),
-        method=sentences.method(totals, calls, backward),
+        method=sentences.method("The recurrent layers with packing and unpacking", totals, calls, backward),
     )
 
 
 def _totals(groups: list[_AlikeLayers], notes: list[str]) -> dict[Variant, sentences.VariantTime]:
     totals = {}
-    for variant in Variant:
+    for variant in LAYER_VARIANTS:
         if any(variant in group.tasks for group in groups):
             # A layer that ``accelerate`` leaves alone takes its packed time.
             tasks = [group.tasks.get(variant, group.tasks[Variant.PACKED]) for group in groups]

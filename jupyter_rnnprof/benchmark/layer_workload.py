@@ -97,6 +97,7 @@ class LayerCopy:
 
     def run(self, variant: Variant, inputs: Tensor, lengths: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """Padded outputs and final states, from padded inputs with their rows in any order."""
+        assert variant is not Variant.UNPADDED, "That is a variant of the whole model."
         if variant is Variant.DENSE:
             outputs, state = self.module(inputs, state)
             return outputs, state

@@ -10,6 +10,8 @@ from ..lengths.batching import Epoch, example_batches
 from ..results.batch import Batch
 from ..results.calibration import Prediction
 from ..results.variant import Variant
+from ..unpadding.plan import Plan
+from ..unpadding.trying import unpadding_by
 from . import scheduler
 from .budget import BudgetTimer, Progress
 from .model_workload import LayersWorkload, ModelWorkload, accelerating, place
@@ -28,12 +30,13 @@ def measure(
     progress: Progress = None,
     *,
     batches: Sequence[Batch] = (),
+    plan: Plan | None = None,
 ) -> Prediction | None:
     """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
 
-    The model runs as it is written, or with its packed calls accelerated. For any other ``variant``, its recurrent
-    layers are timed in both on the same batches, and the difference is added. ``batches``, those that the run saw, tell
-    how far strides shorten each layer's rows.
+    The model runs as it is written, unpadded by a ``plan``, or with its packed calls accelerated. For any other
+    ``variant``, its recurrent layers are timed in both on the same batches, and the difference is added. ``batches``,
+    those that the run saw, tell how far strides shorten each layer's rows.
     """
     if model.device.type == "meta":
         return None
@@ -41,12 +44,18 @@ def measure(
         weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)
         timer.restart()
         seen = batches or _widest_layers_batches(layers)
-        written, placed = place(layers, seen, model.training) if seen else (None, [])
+        written, placed = place(layers, seen, model.training) if seen and not plan else (None, [])
         if written is Variant.PACKED and variant not in (None, written):
             # The stock packed backward can be so slow that its noise would drown the rest of the model.
             prepare, written = accelerating(prepare), Variant.ACCELERATED
+        change = unpadding_by(plan) if plan else None
         as_written = LayersWorkload(placed, written, timer, gradient_cost) if written else None
-        tasks = [scheduler.Task(ModelWorkload(prepare, model.device, model.shortest, timer, as_written), weights)]
+        tasks = [
+            scheduler.Task(
+                ModelWorkload(prepare, model.device, model.shortest, timer, as_written, change),
+                weights,
+            )
+        ]
         if variant is not None and variant != written:
             if as_written is None:
                 return None

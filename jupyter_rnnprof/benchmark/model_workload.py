@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..analysis.whole_model import Prepare
+from ..analysis.whole_model import Change, Prepare
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.variant import Variant
@@ -125,8 +125,8 @@ class _Accelerating(TorchFunctionMode):
 def accelerating(prepare: Prepare) -> Prepare:
     """The same model, with its packed calls run as ``accelerate`` would run them."""
 
-    def prepare_accelerated(lengths: Sequence[int], width: int) -> Callable[[], object]:
-        step = prepare(lengths, width)
+    def prepare_accelerated(lengths: Sequence[int], width: int, change: Change | None = None) -> Callable[[], object]:
+        step = prepare(lengths, width, change)
 
         def accelerated_step() -> None:
             with _Accelerating():
@@ -138,19 +138,26 @@ def accelerating(prepare: Prepare) -> Prepare:
 
 
 class ModelWorkload(Workload):
-    """The whole model, as written."""
+    """The whole model, as written or after a ``change``."""
 
     linear = False
 
     def __init__(
-        self, prepare: Prepare, device: torch.device, shortest: int, timer: BudgetTimer, layers: LayersWorkload | None
+        self,
+        prepare: Prepare,
+        device: torch.device,
+        shortest: int,
+        timer: BudgetTimer,
+        layers: LayersWorkload | None,
+        change: Change | None = None,
     ) -> None:
+        self._change = change
         self._prepare, self._device, self._timer, self._layers = prepare, device, timer, layers
         self.shortest = max(1, shortest)
 
     @user_code(only=RuntimeError)
     def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
-        return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width), self._device))
+        return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width, self._change), self._device))
 
     def work(self, batch: Batch) -> float:
         return self._layers.work(batch) if self._layers else batch.padded_positions

@@ -73,7 +73,7 @@ def results(outputs: float | None, states: float | None) -> str:
     return f"; dense gives different {' and '.join(names)}" if names else ""
 
 
-def method(totals: dict[Variant, VariantTime], calls: int, backward: bool) -> str:
+def method(what: str, totals: dict[Variant, VariantTime], calls: int, backward: bool) -> str:
     parts = [part for total in totals.values() for part in total.parts]
     timed = min(sum(part.batches for part in total.parts) for total in totals.values())
     fewest, most = min(part.runs for part in parts), max(part.runs for part in parts)
@@ -81,7 +81,7 @@ def method(totals: dict[Variant, VariantTime], calls: int, backward: bool) -> st
     passes = "forward and backward" if backward else "forward only"
     scaled = f", scaled to all {calls:,} calls" if calls > timed else ""
     batches = "one batch" if timed == 1 else f"each of {timed} batches"
-    return f"The recurrent layers, {passes}, with packing and unpacking: the median of {runs} of {batches}{scaled}."
+    return f"{what}, {passes}: the median of {runs} of {batches}{scaled}."
 
 
 def caveats(totals: dict[Variant, VariantTime]) -> list[str]:

@@ -44,7 +44,8 @@ class GroupedCall:
             call_log.clues = BatchClues()
         yield
         for call_log, clues in self._logs:
-            call_log.row_groups.append(RanGroup(tuple(self._lengths[group.rows].tolist()), group.width, group.skips))
+            rows, lengths = (tuple(each.tolist()) for each in (group.rows, self._lengths[group.rows]))
+            call_log.row_groups.append(RanGroup(rows, lengths, group.width, group.skips))
             if self._first:
                 with torch_internals.unobserved():
                     self._restate(call_log.clues, clues, group, values)

@@ -66,6 +66,8 @@ def merge(results: Sequence[Result]) -> Result:
         stopped_by=_first(result.stopped_by for result in results),
         comparison=_first(result.comparison for result in results),
         calibration=_first(result.calibration for result in results),
+        unpadding=_first(result.unpadding for result in results),
+        unpadded=any(result.unpadded for result in results),
         ranks=ranks,
         phases=_phases(results),
         decoding=_decoding([result.decoding for result in results if result.decoding]),

@@ -25,30 +25,40 @@ class LayerFormulas:
     backward: Formula | None
     memory: Formula | None
     packed: bool | None  # None unless it is recurrent.
+    position_wise: bool = False  # Under ``unpad``, it can run on the real positions alone.
 
 
 def formulas_of(result: Result) -> list[LayerFormulas]:
     """A part for each layer that did work in the main mode."""
     packing = {layer.name: layer.packed for layer in result.layers if layer.recurrent}
+    position_wise = set(result.unpadding.position_wise if result.unpadding else ())
     return [
-        LayerFormulas(each.layer, each.forward, each.backward, each.activation_bytes, packing.get(each.layer))
+        LayerFormulas(
+            each.layer,
+            each.forward,
+            each.backward,
+            each.activation_bytes,
+            packing.get(each.layer),
+            each.layer in position_wise,
+        )
         for each in result.scaling
     ]
 
 
 def merged(parts: Sequence[LayerFormulas], name: str = "") -> list[LayerFormulas]:
-    """At most three parts with the same totals, so that a slider's cost does not grow with the model."""
-    groups = {packed: [part for part in parts if part.packed is packed] for packed in (None, False, True)}
+    """A few parts with the same totals, so that a slider's cost does not grow with the model."""
+    groups: dict[tuple[bool | None, bool], list[LayerFormulas]] = {}
+    for part in parts:
+        groups.setdefault((part.packed, part.position_wise), []).append(part)
     return [
         LayerFormulas(
             name,
             _sum(part.forward for part in group),
             _sum(part.backward for part in group),
             _sum(part.memory for part in group),
-            packed,
+            *kind,
         )
-        for packed, group in groups.items()
-        if group
+        for kind, group in groups.items()
     ]
 
 
@@ -87,7 +97,7 @@ class EpochCost:
             if formula is None or not self.known:
                 return None
             try:
-                macs += self._executed(formula, part.packed)
+                macs += self._of_part(formula, part)
                 useful += formula.total(self._alone)
             except LookupError:
                 return None
@@ -112,6 +122,9 @@ class EpochCost:
         mean = max(0, round(total / epoch.batches.sum()))
         largest = round(float(each[epoch.batches >= min(1e-3, epoch.batches.max())].max()))
         return Memory(mean, min(mean, max(0, round(useful / epoch.batches.sum()))), max(mean, largest))
+
+    def _of_part(self, formula: Formula, part: LayerFormulas) -> int:
+        return self._executed(formula, part.packed)
 
     def _executed(self, formula: Formula, packed: bool | None, counts: bool = True) -> int:
         if self._changed and packed is False and self._packed:

@@ -97,6 +97,8 @@ class Forecast:
         fit is a difference of two noisy times, and the other layers' times miss the work between them.
         """
         result, timing = self._result, self._result.timing
+        if result.comparison and Variant.UNPADDED in result.comparison.seconds:  # That timed the whole model.
+            return 0.0
         if timing.outside is None or (model := timing.wall - timing.outside) <= 0:
             return None
         left_over = max(0.0, 1 - layer_seconds / model)

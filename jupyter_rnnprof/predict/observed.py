@@ -16,7 +16,7 @@ from ..support.arrays import Ints
 
 @dataclass(frozen=True)
 class Setting:
-    """How a data set is batched, and how the recurrent layers run (``variant``; None is as written)."""
+    """How a data set is batched, and how the model runs (``variant``; None is as written)."""
 
     batching: str = "random"
     batch_size: int = 32
@@ -83,9 +83,19 @@ def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_pos
 
 
 def written_variant(result: Result) -> Variant | None:
-    """How the recurrent layers ran, by most of their work; None for a model that has none."""
+    """How the model ran. None if it is not known to have any other variant."""
+    return Variant.UNPADDED if result.unpadded else padded_variant(result)
+
+
+def padded_variant(result: Result) -> Variant | None:
+    """The model's without ``unpad``: that of its recurrent layers, by most of their work."""
     work = Counter[Variant]()
     for layer in result.layers:
         if layer.recurrent:
             work[Variant.of(layer.packed, layer.accelerated)] += layer.forward.macs
-    return work.most_common(1)[0][0] if work else None
+    return work.most_common(1)[0][0] if work else Variant.DENSE if result.unpadding or result.unpadded else None
+
+
+def has_layer_variants(result: Result) -> bool:
+    """Whether its recurrent layers can be timed packed and dense."""
+    return any(layer.recurrent for layer in result.layers) and not result.unpadded

@@ -7,14 +7,16 @@ from typing import Any
 from ..lengths.batching import Epoch, policy_named
 from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
+from ..results.comparison import Comparison
 from ..results.cost import Cost
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.errors import InputError
 from ..support.formatting import listed, percent
-from .epoch_cost import EpochCost, LayerFormulas, formulas_of
+from .epoch_cost import EpochCost, LayerFormulas, formulas_of, merged
 from .forecast import Forecast
-from .observed import Setting, observed_in, written_variant
+from .observed import Setting, has_layer_variants, observed_in, padded_variant, written_variant
+from .unpadded_cost import UnpaddedCost
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,14 +75,17 @@ def what_if(
     if max_tokens is not None and policy_named(batching) != "token-budget":
         raise InputError(f'max_tokens does not apply to batching={batching!r}. Give batching="token-budget" with it.')
     variant = None if way is None else Variant.named(way)
-    if variant is not None and written_variant(result) is None:
-        raise InputError(f"way is {way!r}, but no RNN, GRU or LSTM ran in this profile. Leave it out.")
+    possible = (Variant.UNPADDED, padded_variant(result) or Variant.DENSE)
+    if variant not in (None, *possible) and not has_layer_variants(result):
+        cause = "this model ran under rp.unpad" if result.unpadded else "no RNN, GRU or LSTM ran in this profile"
+        raise InputError(f"way is {way!r}, but {cause}. Leave it out, or choose {' or '.join(possible)}.")
+    variant = None if variant is (written_variant(result) or Variant.DENSE) else variant
     epoch = Setting(batching, batch_size, max_length, max_tokens).plan(lengths_for(result, lengths))
     parts = formulas_of(result)
     work = cost_on(result, parts, epoch, variant)
     forward, backward, memory = work.cost(parts), work.cost(parts, backward=True), work.memory()
     time = Forecast(result, observed_in(result)).predict(epoch, variant)
-    doubts = (result.uncounted, _is_accelerated(result, variant), _is_too_wide(result, epoch))
+    doubts = (result.uncounted, _is_too_wide(result, epoch))
     return WhatIf(
         padding_share=epoch.padding_share,
         real_steps=epoch.real_positions,
@@ -100,6 +105,20 @@ def what_if(
     )
 
 
+def expected_comparison(result: Result) -> tuple[Variant, Comparison, float]:
+    """Before ``unpad`` is timed: the model's other variant, the MACs of both, and a padded batch's time."""
+    padded, observed, parts = padded_variant(result) or Variant.DENSE, observed_in(result), merged(formulas_of(result))
+    assert observed is not None
+    written = Variant.UNPADDED if result.unpadded else padded
+    costs = {one: cost_on(result, parts, observed.epoch, one).cost(parts) for one in (padded, Variant.UNPADDED)}
+    macs = {variant.value: cost.macs for variant, cost in costs.items() if cost}
+    if result.other_phase is None:
+        macs[written] = result.forward.macs
+    seconds = (result.timing.wall - (result.timing.outside or 0)) / len(result.main_batches)
+    seconds *= macs[padded] / macs[written] if len(macs) > 1 and macs[written] else 1
+    return padded, Comparison("", macs=macs if len(macs) > 1 else {}, written=written.value), seconds
+
+
 def lengths_for(result: Result, source: Any) -> Lengths:
     """The lengths in ``source``, or for None those seen."""
     if source is None:
@@ -114,8 +133,11 @@ def lengths_for(result: Result, source: Any) -> Lengths:
 
 
 def cost_on(result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: Variant | None) -> EpochCost:
-    work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant.skips_padding)
-    work.known = not (result.changes_beyond and _is_too_wide(result, epoch))
+    if _is_unpadded(result, variant):
+        work: EpochCost = UnpaddedCost(epoch, result.sequence_ratios, parts, result.unpadding)
+    else:
+        work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant.skips_padding)
+    work.known &= not (result.changes_beyond and _is_too_wide(result, epoch))
     return work
 
 
@@ -123,8 +145,8 @@ def _is_too_wide(result: Result, epoch: Epoch) -> bool:
     return result.checked_width is not None and int(epoch.widths.max()) > result.checked_width
 
 
-def _is_accelerated(result: Result, variant: Variant | None) -> bool:
-    return variant is Variant.ACCELERATED if variant else any(layer.accelerated for layer in result.layers)
+def _is_unpadded(result: Result, variant: Variant | None) -> bool:
+    return variant is Variant.UNPADDED if variant else result.unpadded
 
 
 def why_no_time(result: Result, variant: Variant | None) -> str:
@@ -140,7 +162,14 @@ def count_notes(
     """What qualifies the MACs that ``work`` gave for these parts."""
     notes = []
     unknown = [part.name for part in parts if work.cost([part]) is None]
-    if unknown and not work.known:
+    if _is_unpadded(result, variant) and result.unpadding is None:
+        reason = result.why_not_unpadded
+        notes.append(
+            f"FLOPs are unknown: under rp.unpad it would run as before, because {reason}."
+            if reason
+            else "FLOPs are unknown: rp.unpad has not been tried on this model."
+        )
+    elif unknown and not work.known:
         notes.append(
             f"FLOPs are unknown: somewhere past {result.checked_width:,} steps, the model's cost stops following "
             "that of shorter rows. Profile a batch with longer rows."
@@ -159,6 +188,8 @@ def count_notes(
     elif len(result.sequence_ratios) > 1:
         ratios = " and ".join(f"{ratio:.2f}" for ratio in result.sequence_ratios[1:])
         notes.append(f"This assumes that each row's other sequence is {ratios} times as long, its mean in the cell.")
+    elif _is_unpadded(result, variant):
+        notes.append("FLOPs are estimated from the groups of rows that rp.unpad would form in some of these batches.")
     elif not work.exact and epoch.basis == "estimated":
         notes.append(f"FLOPs are estimated from {epoch.method}.")
     elif not work.exact:
@@ -169,8 +200,6 @@ def count_notes(
         notes.append(f"FLOPs were checked up to {result.checked_width:,} steps, and are extrapolated past that.")
     if result.uncounted and parts and not unknown:
         notes.append(f"FLOPs are a lower bound: {listed(sorted(result.uncounted))} could not be counted.")
-    if _is_accelerated(result, variant) and parts and not unknown:
-        notes.append("FLOPs are those of packed layers: rp.accelerate also runs some padding where that is quicker.")
     if epoch.lengths.zeros:
         notes.append(f"Rows of length zero: {epoch.lengths.zeros:,}. pack_padded_sequence refuses them.")
     return notes

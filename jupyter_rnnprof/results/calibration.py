@@ -61,6 +61,7 @@ TERMS: dict[str, Callable[[Sizes], Floats]] = {
     "few_rows": lambda s: s.width * s.rows / (s.rows + 4),  # Products are least efficient on the first few rows.
     "large": lambda s: (s.rows * s.width) ** 2 / (s.rows * s.width + 2048),  # The price of leaving the cache.
     "pairs": lambda s: s.rows * s.width**2,
+    "real_pairs": lambda s: s.real**2 / s.rows,
     "longest": lambda s: s.longest,
     "span": lambda s: s.rows * s.longest,
     "real": lambda s: s.real,
@@ -136,15 +137,23 @@ class Fit:
 class Calibration:
     """Predicts the whole model's time on this machine."""
 
-    written: str | None = None  # A variant's name; None for a model with no recurrent layer.
+    written: str | None = None  # A variant's name; None for a model that has only one.
     fits: dict[str, Fit] = field(default_factory=dict)  # By variant, and under ``WRITTEN`` and ``REST``.
     notes: tuple[str, ...] = ()
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        """The variants of the recurrent layers that can be predicted. Empty for a model that has none."""
+        """Those that can be predicted. Empty for a model that has only one."""
         written = (self.written,) if self.written and WRITTEN in self.fits else ()
         return tuple(Variant(name) for name in (*written, *self.fits) if name in list(Variant))
+
+    def with_unpadded(self, fit: Fit | None, padded: Variant, written: Variant) -> "Calibration":
+        """This one is of the model without ``unpad``, which is ``padded``, whether or not the cell ran it so."""
+        fits = {padded.value if name == WRITTEN else name: each for name, each in self.fits.items()}
+        fits |= {} if fit is None else {Variant.UNPADDED.value: fit}
+        return Calibration(
+            written.value, {WRITTEN if name == written else name: one for name, one in fits.items()}, self.notes
+        )
 
     def predict(self, epoch: PlannedEpoch, variant: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a variant that was not calibrated."""

@@ -9,7 +9,7 @@ from .variant import Variant
 
 @dataclass(frozen=True)
 class Comparison:
-    """The recurrent layers timed in each variant. The dicts are keyed by the variants' names.
+    """The recurrent layers timed in each variant, or with "unpadded" the whole model. The dicts are by variant.
 
     ``seconds``, ``macs`` and ``real_steps`` (which counts positions) cover every call that the run made to those
     layers. Packing and unpacking are included, and backward where the run had one.
@@ -19,9 +19,9 @@ class Comparison:
     seconds: dict[str, float] = field(default_factory=dict)
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)  # An interval around ``seconds``.
     real_steps: int = 0  # In the batches that ``seconds`` covers.
-    macs: dict[str, int] = field(default_factory=dict)  # Forward; of the stock variants only.
+    macs: dict[str, int] = field(default_factory=dict)  # Forward; of packed and dense, or of the model's two.
     written: str | None = None  # The variant that the cell ran.
-    winner: str | None = None  # The faster stock variant, or None for no clear difference.
+    winner: str | None = None  # The faster of those two, or None for no clear difference.
     output_difference: float | None = None  # On real positions: the largest difference over the largest packed value.
     state_difference: float | None = None  # Likewise for the final states. Each is 0.0 if only rounding differs.
     notes: tuple[str, ...] = ()
@@ -37,7 +37,14 @@ class Comparison:
     @property
     def flop_ratio(self) -> float | None:
         """Dense FLOPs over packed FLOPs: what packing would gain if time followed arithmetic."""
-        return self.macs[Variant.DENSE] / self.macs[Variant.PACKED] if self.macs.get(Variant.PACKED) else None
+        padded, lean = self.rivals
+        return self.macs[padded] / self.macs[lean] if self.macs.get(lean) and padded in self.macs else None
+
+    @property
+    def rivals(self) -> tuple[str, str]:
+        """The variant that works on padding and the one that skips it, between which ``winner`` is."""
+        timed = [*self.seconds, *self.macs]
+        return (timed[0], Variant.UNPADDED) if Variant.UNPADDED in timed else (Variant.DENSE, Variant.PACKED)
 
     def __str__(self) -> str:
         lines = [self.verdict]
@@ -47,7 +54,9 @@ class Comparison:
             rate = self.steps_per_second[variant]
             lines.append(f"  {variant:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
         if self.flop_ratio is not None:
-            lines.append(f"Dense does {formatting.ratio(self.flop_ratio)} the FLOPs of packed.")
+            lines.append(
+                f"{self.rivals[0].title()} does {formatting.ratio(self.flop_ratio)} the FLOPs of {self.rivals[1]}."
+            )
         for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
             if gap:
                 lines.append(f"The layers' {name} differ by up to {formatting.percent(gap)} of the largest value.")

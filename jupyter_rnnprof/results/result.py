@@ -13,6 +13,7 @@ from .notes import Note, NoteKind
 from .phase import Phase
 from .ranks import Ranks
 from .timing import Span, Step, Timing
+from .unpadding import Unpadding
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,9 @@ class Result:
     one_width: bool = False  # The model takes batches of one width only, so they cannot be trimmed.
     constant_turns: int | None = None  # If that is because a loop in it always takes so many turns.
     leak_check: LeakCheck | None = None  # None until it has been made.
+    unpadded: bool = False  # ``unpad`` was at work. ``scaling`` is then that of the model without it.
+    unpadding: Unpadding | None = None  # Set once ``unpad`` has been shown to be exact for the model.
+    why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
 
     @property
     def forward(self) -> Cost:

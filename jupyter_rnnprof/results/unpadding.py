@@ -20,6 +20,5 @@ class GroupPrices:
 class Unpadding:
     """A model for which ``unpad`` was shown to be exact."""
 
-    model: str
     prices: GroupPrices
     position_wise: tuple[str, ...] = ()  # The layers that can run on the real positions alone.

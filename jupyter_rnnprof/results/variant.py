@@ -1,4 +1,4 @@
-"""The variants in which a model's recurrent layers can run."""
+"""The variants in which a model can run."""
 
 from enum import StrEnum
 from typing import Any
@@ -10,7 +10,7 @@ class Variant(StrEnum):
     """A member's value is the name that users give as ``way=``, and that results store and hand out as plain text.
 
     Checks, sliders, charts and the verdict follow this list. mypy names the two places that say what a new member does:
-    ``LayerCopy.run``, and ``snippets.variant``.
+    ``LayerCopy.run``, and ``snippets.variant``. All but the last are those of the recurrent layers.
     """
 
     option: str  # The name of the verdict's option that changes to it.
@@ -19,6 +19,7 @@ class Variant(StrEnum):
     PACKED = "packed", "pack", "Pack the sequences"
     DENSE = "dense", "unpack", "Run dense, without packing"
     ACCELERATED = "accelerated", "accelerate", "Use rp.accelerate"
+    UNPADDED = "unpadded", "unpad", "Use rp.unpad"
 
     def __new__(cls, value: str, option: str = "", advice: str = "") -> "Variant":
         member = str.__new__(cls, value)
@@ -38,8 +39,9 @@ class Variant(StrEnum):
 
     @property
     def skips_padding(self) -> bool:
-        """Those that do give the same results as each other."""
-        return self is not Variant.DENSE
+        """Whether the recurrent layers are packed. Those variants give the same results as each other."""
+        return self in (Variant.PACKED, Variant.ACCELERATED)
 
 
-STOCK_VARIANTS = (Variant.PACKED, Variant.DENSE)  # torch's own, which every comparison has.
+STOCK_VARIANTS = (Variant.PACKED, Variant.DENSE)  # torch's own, which every comparison of layers has.
+LAYER_VARIANTS = (*STOCK_VARIANTS, Variant.ACCELERATED)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 MOST_ITEMS = 1024  # A larger container is data of some other kind, and is shared as it is.
 _DEEPEST = 6
+LEAVES = (Tensor, PackedSequence, int, np.ndarray)
 _MOST_VISITS = 4096
 _OPAQUE = (str, bytes, float, type(None), type, nn.Module, FunctionType, MethodType, ModuleType, Enum)
 
@@ -40,29 +41,29 @@ def is_integers(value: Any) -> bool:
 
 
 def rebuild(
-    arguments: dict[str, Any], change: Callable[[str, Any], Any], also: tuple[type, ...] = ()
+    arguments: dict[str, Any], change: Callable[[str, Any], Any], kinds: tuple[type, ...] = LEAVES
 ) -> dict[str, Any]:
     """The arguments in fresh containers, with ``change(path, leaf)`` for each leaf, in a fixed order.
 
-    Leaves are tensors, packed sequences, arrays, lists of whole numbers, whole numbers, flags, and those of ``also``.
+    Leaves are lists of whole numbers, and values of these ``kinds``.
     """
     visits = itertools.count(1)
-    return {name: _rebuilt(name, value, change, also, 0, visits) for name, value in arguments.items()}
+    return {name: _rebuilt(name, value, change, kinds, 0, visits) for name, value in arguments.items()}
 
 
 def _rebuilt(
-    path: str, value: Any, change: Callable[[str, Any], Any], also: tuple[type, ...], depth: int, visits: Iterator[int]
+    path: str, value: Any, change: Callable[[str, Any], Any], kinds: tuple[type, ...], depth: int, visits: Iterator[int]
 ) -> Any:
     """As a closure it would refer to itself, and that cycle would keep the user's tensors until a collection."""
     spent = next(visits) > _MOST_VISITS
-    if isinstance(value, Tensor | PackedSequence | int | np.ndarray) or isinstance(value, also) or is_integers(value):
+    if isinstance(value, kinds) or is_integers(value):
         return value if isinstance(value, Enum) else change(path, value)
     if isinstance(value, _OPAQUE) or depth > _DEEPEST or spent:
         return value
 
     def each(key: Any, item: Any) -> Any:
         inner = f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]"
-        return _rebuilt(inner, item, change, also, depth + 1, visits)
+        return _rebuilt(inner, item, change, kinds, depth + 1, visits)
 
     if isinstance(value, tuple | list | deque | dict):
         return copy_container(value, each) if len(value) <= MOST_ITEMS else value

@@ -113,6 +113,7 @@ def with_leaves(arguments: dict[str, Any], values: list[Any]) -> dict[str, Any]:
 
 def layouts_of(call: ModelCall) -> list[ArgumentLayout]:
     """The readings of this call, likeliest first; none if its rows fill their width. It may raise ``NotExact``."""
+    call.wait_for_copies()
     evidence = _evidence(call)
     axis = evidence.axes[0] if evidence.axes else None
     if axis is not None and (axis.packed or axis.jagged):

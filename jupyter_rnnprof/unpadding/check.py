@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ from .survey import LayerSurvey
 from .trial import Outcome, Trials
 from .wrapping import forward_beneath
 
-_FEWEST_ROWS = 4  # Two groups of two.
+FEWEST_ROWS = 4  # Two groups of two.
 _GRADIENT_SLACK = 20  # Gradients are sums of many terms that cancel, so they round more.
 _NEGLIGIBLE_GRADIENT = 1e-3  # Of the largest. A key's bias, for one, has no gradient but rounding.
 
@@ -86,7 +86,7 @@ class _Change(NamedTuple):
 class _Check:
     def __init__(self, call: CheckedCall, trials: Trials, layout: ArgumentLayout, lengths: Ints) -> None:
         self._call, self._trials, self._layout = call, trials, layout
-        self._values = [leaf for _, leaf in _argument_leaves(call.arguments)]
+        self._values = list(_argument_leaves(call.arguments).values())
         self._width = layout.size(self._values)[1]
         self._rows, wide = _chosen_rows(lengths, self._width, call.most_rows)
         self._lengths, every = lengths[self._rows], np.arange(len(self._rows))
@@ -135,8 +135,8 @@ class _Check:
 
     def _returned(self, padded: Outcome) -> str | None:
         """A model may write to its arguments only to hand its results back in a dict that it was given."""
-        before = dict(_argument_leaves(self._call.arguments))
-        after = dict(_argument_leaves(padded.call.arguments))
+        before = _argument_leaves(self._call.arguments)
+        after = _argument_leaves(padded.call.arguments)
         returned = next((name for name, value in padded.call.arguments.items() if value is padded.output), None)
         written = [leaf.path for leaf in padded.call.leaves if _was_written(leaf.value, leaf.version)]
         if not hasattr(padded.output, "update"):
@@ -185,10 +185,10 @@ class _Check:
         """Each with its size, relative to the largest value."""
         cropped = False
         for path, role in roles.items():
-            old, new, flags = padded.leaves.get(path), unpadded.leaves.get(path), real.get(path)
-            for axis in () if split or flags is None else role.strided:
+            old, new, flags = padded.leaves[path], unpadded.leaves[path], real.get(path)
+            for axis in () if split else role.strided:
                 size, cropped = new.size(axis), True
-                old, flags = (trimmed(one, axis, size, self._layout.side) for one in (old, flags))
+                old, flags = (trimmed(one, axis, size, self._layout.side) for one in (old, real[path]))
             yield f"`{path}`", gap_between(old, new, flags)
         for name in sorted(padded.state.keys() | unpadded.state.keys()):
             old, new = padded.state.get(name), unpadded.state.get(name)
@@ -223,9 +223,9 @@ def _as_written(call: ModelCall) -> Any:
     return call_with(forward_beneath(call.module), call.arguments, call.positional)
 
 
-def _argument_leaves(arguments: dict[str, Any]) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-    rebuild(arguments, lambda path, value: found.append((path, value)) or value)
+def _argument_leaves(arguments: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    rebuild(arguments, found.setdefault)
     return found
 
 
@@ -239,7 +239,7 @@ def _chosen_rows(lengths: Ints, width: int, most: int) -> tuple[Ints, Any]:
     Both groups are ragged if they can be, and the narrow one's longest row is not the batch's.
     """
     order = np.argsort(-lengths, kind="stable")
-    count = max(_FEWEST_ROWS, min(most, len(order)))
+    count = max(FEWEST_ROWS, min(most, len(order)))
     shorter = order[lengths[order] < lengths.max()]
     shorter = shorter if len(shorter) else order
     wide = order[np.linspace(0, len(order) - 1, count - count // 2).round().astype(int)]

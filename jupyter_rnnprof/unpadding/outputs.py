@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ..results.batch import Side
-from ..support.nesting import rebuild
+from ..support.nesting import LEAVES, rebuild
 from .arguments import trimmed
 from .errors import NotExact
 from .weighting import Weighting
+
+_LEAVES = (*LEAVES, float, str)
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,19 @@ class GroupOutput(NamedTuple):
     leaves: list[Any]
     rows: int
     width: int
-    index: Tensor  # Its rows' places in the batch.
+    places: Tensor  # Of its rows, in the batch.
 
 
 def leaves_of(output: Any) -> dict[str, Any]:
     """By their paths."""
     found: dict[str, Any] = {}
-    rebuild({"output": output}, found.setdefault, also=(float, str))
+    rebuild({"output": output}, found.setdefault, _LEAVES)
     return found
 
 
 def with_output_leaves(output: Any, values: Sequence[Any]) -> Any:
     remaining = iter(values)
-    return rebuild({"output": output}, lambda *_: next(remaining), also=(float, str))["output"]
+    return rebuild({"output": output}, lambda *_: next(remaining), _LEAVES)["output"]
 
 
 def joined(role: OutputRole, place: int, groups: Sequence[GroupOutput], width: int, side: Side) -> Tensor:
@@ -60,7 +62,7 @@ def joined(role: OutputRole, place: int, groups: Sequence[GroupOutput], width: i
         expected = dict(enumerate(shape)) | {role.batch: group.rows} | dict.fromkeys(role.times, group.width)
         if list(part.shape) != list((expected | {axis: part.size(axis) for axis in role.strided}).values()):
             raise NotExact("its outputs' shapes do not follow the batch's as they did when it was checked")
-    indices = [group.index.to(parts[0].device) for group in groups]
+    indices = [group.places.to(parts[0].device) for group in groups]
     whole: Tensor = _Join.apply(_Places(role, side, shape, indices), *parts)  # type: ignore[no-untyped-call]
     return whole.flatten(0, 1) if role.flat else whole
 

@@ -29,18 +29,23 @@ def unpad(model: ModelT, undo: bool = False) -> ModelT:
     inner = torch_internals.unwrapped(model)
     if undo:
         _remove(inner)
-    elif isinstance(inner, torch.jit.ScriptModule):
-        tell(inner, "runs as before, because it is compiled with TorchScript")
-    elif isinstance(inner, nn.RNNBase):
-        tell(inner, "runs as before, because a recurrent layer is given no lengths. Pass the model around it")
+    elif reason := obstacle(inner):
+        tell(inner, f"runs as before, because {reason}")
     elif type(inner).forward is nn.Module.forward or "lightning" in type(inner).forward.__module__.split(".")[0]:
         raise InputError(f"{type(inner).__name__} has no forward of its own. Pass unpad() the model inside it.")
     elif vars(inner).get(UNPADDER) is None:
-        _install(inner, Unpadder())
+        install(inner, Unpadder())
     return model
 
 
-def _install(model: nn.Module, unpadder: Unpadder | None) -> None:
+def obstacle(model: nn.Module) -> str:
+    """Why no call of the model can be unpadded, or "" if some may be."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return "it is compiled with TorchScript"
+    return "a recurrent layer on its own is given no lengths" if isinstance(model, nn.RNNBase) else ""
+
+
+def install(model: nn.Module, unpadder: Unpadder | None) -> None:
     own = vars(model)
     if BENEATH not in own:
         own[BENEATH] = own.get("forward")
@@ -78,11 +83,11 @@ def restore(version: int, kind: type[nn.Module], unpadded: bool) -> nn.Module:
     if version > _PICKLE_VERSION:
         raise InputError("This unpadded model was saved by a newer jupyter_rnnprof. Upgrade the package to load it.")
     model = kind.__new__(kind)
-    _install(model, Unpadder() if unpadded else None)
+    install(model, Unpadder() if unpadded else None)
     return model
 
 
-def _methods(kind: type[nn.Module]) -> dict[str, Any]:
+def _methods(kind: Any) -> dict[str, Any]:
     return {
         "forward": forward_for(kind),
         "_replicate_for_data_parallel": _replicate_for_data_parallel,

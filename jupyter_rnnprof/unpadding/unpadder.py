@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from ..speedup.stock import transform_in_force
 from ..support import torch_internals
 from ..support.arrays import Ints
 from ..support.guards import OwnCode, UserCodeError, user_code
-from .arguments import NoLengths, layouts_of
+from .arguments import ArgumentLayout, NoLengths, layouts_of
 from .check import CheckedCall, find_plan
 from .errors import NotExact
 from .plan import Plan
@@ -68,7 +68,8 @@ def tell(model: nn.Module, what: str) -> None:
 
 
 class Unpadder(LeftBehind):
-    def __init__(self) -> None:
+    def __init__(self, find_plan: Callable[[ModelCall, list[ArgumentLayout]], Plan | str] | None = None) -> None:
+        self._find_plan = find_plan or _in_child
         self._modes: dict[Hashable, _Mode] = {}
         self._told: set[str] = set()
         self._checks = 0
@@ -146,7 +147,7 @@ class Unpadder(LeftBehind):
             raise NotExact("it is called in too many different ways")
         self._checks = checks
         with left_out_of_times():
-            plan = _in_child(CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames())), call)
+            plan = self._find_plan(call, layouts)
         if isinstance(plan, str):
             raise NotExact(plan)
         if plan.why_whole:
@@ -162,7 +163,8 @@ class Unpadder(LeftBehind):
             tell(model, what + detail)
 
 
-def _in_child(checked: CheckedCall, call: ModelCall) -> Plan | str:
+def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> Plan | str:
+    checked = CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames()))
     checked.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     devices = {tensor.device for tensor in (*call.tensors(), *call.module.parameters())}
     child = Child(LayerNames(), lambda: [checked], devices, slowest=0.0)
@@ -183,7 +185,7 @@ def _refuse_other_uses() -> None:
         raise NotExact("a CUDA graph is being captured")
 
 
-def _key(call: ModelCall) -> Hashable:
+def _key(call: ModelCall) -> Any:
     """A number may be a switch, or count the steps."""
     switches = tuple(min(leaf.value, 2) for leaf in call.leaves if isinstance(leaf.value, int))
     words = tuple((name, value if isinstance(value, str) else type(value)) for name, value in call.arguments.items())
@@ -195,7 +197,7 @@ def _layers(model: nn.Module) -> Hashable:
     found, pending = [], [model]
     for layer in pending:
         found.append((type(layer), layer.training))
-        pending += filter(lambda child: child is not None, layer._modules.values())
+        pending += [child for child in layer._modules.values() if child is not None]
     return hash(tuple(found))
 
 

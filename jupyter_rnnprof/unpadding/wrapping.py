@@ -5,8 +5,7 @@ It goes on the instance and the class stays as it was, since frameworks look mod
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from types import MethodType
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -19,11 +18,11 @@ def forward_beneath(model: nn.Module) -> Callable[..., Any]:
     """The ``forward`` that a model would have without ``unpad``."""
     if BENEATH not in vars(model):
         return model.forward
-    return vars(model)[BENEATH] or MethodType(type(model).forward, model)
+    return vars(model)[BENEATH] or partial(type(model).forward, model)
 
 
 @cache
-def forward_for(kind: type[nn.Module]) -> Callable[..., Any]:
+def forward_for(kind: Any) -> Callable[..., Any]:
     """``Trainer`` and ``generate`` read the signature, to choose the arguments that they pass."""
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

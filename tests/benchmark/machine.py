@@ -58,9 +58,9 @@ class PricedModel:
 
     @contextlib.contextmanager
     def rerunning(self):
-        def prepare(lengths, width):
+        def prepare(lengths, width, change=None):
             self.asked.append((tuple(lengths), width))
-            return user_code()(lambda: self.clock.advance(self.cost(lengths, width)))
+            return user_code()(lambda: self.clock.advance((change or self.cost)(lengths, width)))
 
         yield prepare
 

@@ -24,6 +24,7 @@ class LookUp(NamedTuple):
 class RanGroup(NamedTuple):
     """Some rows of a batch, which ``unpad`` ran on their own."""
 
+    rows: tuple[int, ...]  # Their places in the batch.
     lengths: tuple[int, ...]
     width: int
     skipped: bool  # Position-wise layers left out the padding.
@@ -70,6 +71,7 @@ class CallLog:
             self.add(operation, times)
         for gradient, times in other.gradients.items():
             self.add_gradient(gradient, times)
+        self.row_groups = self.row_groups + other.row_groups
         other.operations, other.gradients, other.merged_into = {}, {}, self
 
     def copy(self) -> "CallLog":

@@ -9,7 +9,7 @@ from typing import Any
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Sample
 from ...rules.work import Packed
-from ..hooks.call_log import BatchClues, CallLog, Gradient, Operation
+from ..hooks.call_log import BatchClues, CallLog, Gradient, Operation, RanGroup
 from ..naming.layers import LayerId
 from ..padding.claims import Leaf
 from .steps import StepLog
@@ -38,10 +38,11 @@ class CallEntry:
     gradients: Gradients = ()
     passes: int = 0  # Backward passes that reached it.
     prefill: bool = False  # It led up to a generating loop's first token.
+    row_groups: tuple[RanGroup, ...] = ()  # If ``unpad`` ran it as these.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has no use for the step, which refers to the autograd graph."""
-        return CallEntry, (self.axes, None, self.operations, self.gradients, self.passes)
+        return CallEntry, (self.axes, None, self.operations, self.gradients, self.passes, False, self.row_groups)
 
 
 @dataclass(eq=False)
@@ -61,6 +62,10 @@ class CallGroup:
     # The outputs that the cell went on to compute with, by their places in ``tensors_in(output)``.
     used_outputs: set[int] = field(default_factory=set)
     shared: dict[Any, Any] = field(default_factory=dict)  # The entries' tuples, and their items.
+
+    @property
+    def unpadded(self) -> bool:
+        return any(entry.row_groups for entry in self.entries)
 
     @cached_property
     def tallies(self) -> dict[LayerId, LayerTally]:
@@ -106,7 +111,8 @@ class CallGroup:
         call_log.operations, call_log.group = dict(self.entries.pop().operations), None
 
     def enter(self, call_log: CallLog, axes: tuple[SequenceAxis, ...], step: StepLog) -> CallEntry:
-        self.entries.append(CallEntry(axes, step, self._share(call_log.operations)))
+        operations, row_groups = self._share(call_log.operations), tuple(call_log.row_groups)
+        self.entries.append(CallEntry(axes, step, operations, row_groups=row_groups))
         call_log.group, call_log.entry = self, len(self.entries) - 1
         call_log.operations, call_log.clues = {}, BatchClues()
         if call_log.gradients:
@@ -120,7 +126,7 @@ class CallGroup:
             call_log.add_gradient(gradient, times)
         gradients, passes = self._share(call_log.gradients), entry.passes + call_log.passes
         self.entries[call_log.entry] = CallEntry(
-            entry.axes, entry.step, entry.operations, gradients, passes, entry.prefill
+            entry.axes, entry.step, entry.operations, gradients, passes, entry.prefill, entry.row_groups
         )
         call_log.gradients, call_log.passes = {}, 0
 

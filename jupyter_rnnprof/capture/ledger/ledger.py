@@ -94,7 +94,7 @@ class Ledger:
         axes = tuple(evidence.axes)
         shapes, unknown = call_log.clues.shapes, tuple(axis.lengths is None for axis in axes)
         crossed = any((a.width, a.rows) in shapes and (a.rows, a.width) not in shapes for a in axes[:1] if a.lengths)
-        group = self._group(layer, (call.signature(evidence), call.returned, unknown))
+        group = self._group(layer, (call.signature(evidence), call.returned, unknown, bool(call_log.row_groups)))
         group.crossed |= crossed
         self._samples.offer(group, call, call_log, evidence)
         group.enter(call_log, axes, call_log.step)

@@ -28,6 +28,7 @@ class Color(StrEnum):
     PACKED = "var(--rnnprof-packed)"
     DENSE = "var(--rnnprof-dense)"
     ACCELERATED = "var(--rnnprof-accelerated)"
+    UNPADDED = "var(--rnnprof-unpadded)"
     UNKNOWN = "var(--rnnprof-unknown)"
     FIXED = "var(--rnnprof-fixed)"
     RANDOM = "var(--rnnprof-random)"

@@ -2,38 +2,41 @@
 
 import math
 
+from ...predict.observed import has_layer_variants
 from ...results.comparison import Comparison
 from ...results.result import Result
-from ...results.variant import STOCK_VARIANTS, Variant
+from ...results.variant import Variant
 from ...support import formatting
 from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure, Stack, Table, Text
 from ..document.plots import axis, horizontal, row_axis
 
 TITLE = "Packed against dense"
-_LABEL = "Packing the RNN"
 _NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times it both ways on this machine."
 
 
 def applies(result: Result) -> bool:
-    """Whether the run had a layer that could run packed or dense."""
-    return any(layer.recurrent for layer in result.layers) or bool(result.comparison and result.comparison.seconds)
+    """Whether the run had a layer that could run packed or dense, or a model that ``unpad`` was tried on."""
+    tried = result.comparison is not None and bool(result.comparison.seconds or result.why_not_unpadded)
+    return tried or any(layer.recurrent for layer in result.layers)
 
 
 def headline(result: Result) -> Figure | None:
-    """What packing does to the recurrent layers' time, beside what it does to their FLOPs."""
+    """What skipping the padding does to the time, beside what it does to the FLOPs."""
     comparison = result.comparison
     if not applies(result):
         return None
-    if comparison is None or not {*STOCK_VARIANTS} <= comparison.seconds.keys():
-        return Figure(_LABEL, "not timed", "unknown", "see run.compare()" if comparison is None else "")
-    gain = comparison.seconds[Variant.DENSE] / comparison.seconds[Variant.PACKED]
+    label = "Packing the RNN" if has_layer_variants(result) else "With rp.unpad"
+    if comparison is None or not {*comparison.rivals} <= comparison.seconds.keys():
+        return Figure(label, "not timed", "unknown", "see run.compare()" if comparison is None else "")
+    padded, lean = comparison.rivals
+    gain = comparison.seconds[padded] / comparison.seconds[lean]
     ratio = comparison.flop_ratio
     saving = "" if ratio is None else f", which does {formatting.ratio(ratio)} the FLOPs"
-    basis = _basis(comparison, *STOCK_VARIANTS)
+    basis = _basis(comparison, padded, lean)
     if comparison.winner is None:
-        return Figure(_LABEL, "no clear gap", basis, f"from dense{saving}")
+        return Figure(label, "no clear gap", basis, f"from {padded}{saving}")
     value = f"{formatting.ratio(gain)} faster" if gain >= 1 else f"{formatting.ratio(1 / gain)} slower"
-    return Figure(_LABEL, value, basis, f"than dense{saving}")
+    return Figure(label, value, basis, f"than {padded}{saving}")
 
 
 def chart(result: Result) -> Block:
@@ -88,6 +91,8 @@ def qualifications(result: Result, comparison: Comparison) -> list[str]:
 
 def _difference(result: Result, comparison: Comparison) -> list[str]:
     """The whole model's, if it is known. A model may ignore what differs in a layer, or read what was not compared."""
+    if Variant.UNPADDED in comparison.seconds:
+        return []
     if effect := result.leak_check and result.leak_check.effect:
         if not effect.difference:
             return ["The whole model's results are the same either way."]
@@ -106,7 +111,7 @@ def table(comparison: Comparison) -> Table:
         Column("Way"),
         Column("Real steps/s", "number", help="Padding is never credited as work."),
         Column("Spread", "number", help="An interval around the throughput, from the repeats."),
-        Column("Time", "number", help="For all of the run's calls to its recurrent layers."),
+        Column("Time", "number", help="For all of the run's calls to what was timed."),
         Column("Time was"),
         Column("Forward", "number", "counted"),
     ]

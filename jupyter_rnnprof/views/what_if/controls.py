@@ -159,7 +159,7 @@ def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[Variant
     ]
     if start.variant:
         choices = [Choice(variant.value, variant.title()) for variant in variants]
-        found.append(Control("way", "Recurrent layers", "select", start.variant.value, choices))
+        found.append(Control("way", "Run it", "select", start.variant.value, choices))
     return found
 
 

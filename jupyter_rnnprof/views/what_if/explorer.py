@@ -12,7 +12,7 @@ from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS
 from ...predict.epoch_cost import LayerFormulas, formulas_of, merged
 from ...predict.forecast import Forecast
-from ...predict.observed import Setting, observed_in, written_variant
+from ...predict.observed import Setting, has_layer_variants, observed_in, padded_variant, written_variant
 from ...predict.what_if import cost_on, count_notes, lengths_for, why_no_time
 from ...results.calibration import Prediction
 from ...results.cost import Cost
@@ -88,7 +88,9 @@ class WhatIfExplorer:
     def controls(self) -> list[Control]:
         """Every control, at its starting value."""
         calibration, written = self._result.calibration, self._written
-        possible = {*STOCK_VARIANTS, written, *self._forecast.variants} if written else set()
+        possible = {written, padded_variant(self._result), *self._forecast.variants}
+        possible |= {*STOCK_VARIANTS} if has_layer_variants(self._result) else set()
+        possible |= {Variant.UNPADDED} if self._result.unpadding else set()
         lengths = self._sources.lengths({"distribution": self._sources.start})
         found = controls.policy_controls(
             replace(self._start, variant=written), lengths, [each for each in Variant if each in possible]
@@ -139,7 +141,11 @@ class WhatIfExplorer:
             notes.append(why_no_time(result, setting.variant))
         elif time.extrapolated:
             notes.append("The time is extrapolated: these batches are unlike those that were timed.")
-        if self._written and setting.variant and setting.variant.skips_padding != self._written.skips_padding:
+        if (
+            self._written
+            and setting.variant
+            and (setting.variant is Variant.UNPADDED or setting.variant.skips_padding != self._written.skips_padding)
+        ):
             notes.append(consequences.of_variant(result, self._written, setting.variant).sentence)
         if self._observed is None:
             notes.append("The cell revealed no lengths, so the controls do not start from it.")

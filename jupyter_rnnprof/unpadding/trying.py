@@ -1,0 +1,39 @@
+"""``unpad`` on a re-run's own copy of a model, in the child, where its check needs no further process."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..capture.naming.layers import LayerNames
+from ..capture.padding.model_call import ModelCall
+from ..rerun.errors import CannotRerun
+from ..rerun.sample import GradModes, KeptModel
+from .arguments import layouts_of
+from .check import FEWEST_ROWS, CheckedCall, find_plan
+from .errors import NotExact
+from .plan import Plan
+from .unpad import install, obstacle
+from .unpadder import Unpadder
+
+
+def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes: GradModes) -> Plan | str:
+    """What ``unpad`` would do with this call, or why it would run as before."""
+    if reason := obstacle(model):
+        return reason
+    items = list(arguments.items())
+    call = ModelCall.of(model, tuple(value for _, value in items[:positional]), dict(items[positional:]))
+    try:
+        if not (layouts := layouts_of(call)):
+            return "its batch has no padding"
+        checked = CheckedCall.of(call, layouts, KeptModel(model, LayerNames()))
+        return find_plan(replace(checked, modes=modes, most_rows=FEWEST_ROWS))
+    except (NotExact, CannotRerun) as reason:
+        return str(reason)
+
+
+def unpadding_by(plan: Plan) -> Callable[[nn.Module], None]:
+    """What unpads each fresh copy of the model that this plan was found for."""
+    unpadder = Unpadder(lambda *_: plan)
+    return lambda model: install(model, unpadder)
