@@ -141,7 +141,18 @@ def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
 def peak_rate(threads: int) -> float:
     """FLOPs a second on so many cores at once: the best of twenty tries."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/a.so"]
+        flags = [
+            "-O2",
+            "-march=native",
+            "-ffp-contract=fast",
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c",
+            "-",
+            "-o",
+            f"{folder}/a.so",
+        ]
         subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags], input=PEAK_SOURCE, text=True, check=True)
         spin = ctypes.CDLL(f"{folder}/a.so").spin
     spin.argtypes, spin.restype, rates = [ctypes.c_long], ctypes.c_long, []
@@ -193,7 +204,9 @@ def gain_over_stock(seconds: dict[str, list[float]]) -> float:
 def summary(gains: dict[str, list[float]]) -> str:
     every = [gain for values in gains.values() for gain in values]
     each = ", ".join(f"{name} {statistics.geometric_mean(values):.2f}×" for name, values in gains.items())
-    return f"**{statistics.geometric_mean(every):.2f}×** in the geometric mean ({each}), and {min(every):.2f}× at least."
+    return (
+        f"**{statistics.geometric_mean(every):.2f}×** in the geometric mean ({each}), and {min(every):.2f}× at least."
+    )
 
 
 def title_of(name: str) -> str:
@@ -381,7 +394,17 @@ def small(threads: list[int]) -> None:
     modes = list(itertools.product(threads, (False, True)))
     columns = [f"{'Training' if trains else 'Inference'}, threads: {count}" for count, trains in modes]
     header("Small shapes: gain over stock packed", "Layer", "Hidden", "Rows", "Longest", *columns)
-    shapes = [(16, 2, 3), (16, 4, 24), (50, 32, 16), (300, 8, 1), (512, 1, 1), (512, 1, 12), (512, 4, 8)]
+    shapes = [
+        (16, 1, 1),
+        (16, 2, 3),
+        (16, 4, 24),
+        (50, 32, 16),
+        (300, 8, 1),
+        (512, 24, 1),
+        (512, 1, 1),
+        (512, 1, 12),
+        (512, 4, 8),
+    ]
     lowest = float("inf")
     for kind, (hidden, rows, longest) in itertools.product((*KINDS, nn.RNN), shapes):
         stock = kind(hidden, hidden)

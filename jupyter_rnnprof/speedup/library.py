@@ -1,6 +1,7 @@
 """The compiled time loop, through ctypes: that releases the GIL, and needs no ABI of Python's or of torch's."""
 
 import ctypes
+import struct
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from .build import library_path
 # In the order of native/call.h.
 CELLS = ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")
 INSTRUCTION_SETS = ("portable", "AVX2", "AVX-512")
-Addresses = ctypes.c_void_p * 14
+TENSORS = 14
 
 
 class NativeCall(ctypes.Structure):
@@ -20,10 +21,14 @@ class NativeCall(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("cell", "directions", "steps", "positions", "inputs", "hidden")),
         ("batch_sizes", ctypes.c_void_p),
         *((name, ctypes.c_int64) for name in ("instructions", "threads", "backward")),
-        *((name, Addresses) for name in ("values", "gradients")),
+        *((name, ctypes.c_void_p * TENSORS) for name in ("values", "gradients")),
         *((name, ctypes.c_int64) for name in ("scratch_floats", "record_floats")),
         *((name, ctypes.c_void_p) for name in ("scratch", "records")),
     )
+
+
+# The same fields as bytes, which is several times quicker than giving them to the constructor.
+pack_call = struct.Struct(f"6qP3q{2 * TENSORS}P2q2P").pack
 
 
 class Library:

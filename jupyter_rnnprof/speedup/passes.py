@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .library import CELLS, INSTRUCTION_SETS, Addresses, Library, NativeCall
+from .library import CELLS, INSTRUCTION_SETS, TENSORS, Library, NativeCall, pack_call
 from .shapes import LayerShape
 
 Slots = Sequence[Tensor | None]
@@ -25,7 +25,7 @@ class NativeLayer(NamedTuple):
     def forward(self, inputs: Sequence[Tensor], keep: bool) -> tuple[list[Tensor], Tensor | None]:
         """The outputs, and if `keep`, the records that `backward` needs."""
         inputs = [tensor.contiguous() for tensor in inputs]
-        outputs = [inputs[0].new_empty(size) for size in self.shape.outputs()]
+        outputs = [inputs[0].new_empty(*size) for size in self.shape.outputs()]
         call = self._call(False, self._addresses(outputs, inputs))
         records = inputs[0].new_empty(call.record_floats) if keep else None
         self._run(call, records, inputs[0])
@@ -42,31 +42,21 @@ class NativeLayer(NamedTuple):
         self._run(call, records.contiguous(), inputs[0])
         return found
 
-    def _addresses(self, outputs: Slots, inputs: Slots) -> "Addresses":  # type: ignore[valid-type]
-        """In the order of `Tensors` in native/call.h, which has room for a cell state and for biases."""
-        found = [None if tensor is None else tensor.data_ptr() for tensor in (*outputs, *inputs)]
+    def _addresses(self, outputs: Slots, inputs: Slots) -> list[int]:
+        """In the order of `Tensors` in native/call.h, which has room for a cell state, biases and two directions."""
+        found = [0 if tensor is None else tensor.data_ptr() for tensor in (*outputs, *inputs)]
         if self.shape.mode != "LSTM":
-            found.insert(2, None)
-            found.insert(5, None)
+            found.insert(2, 0)
+            found.insert(5, 0)
         if not self.shape.has_biases:
-            found[8:8] = None, None
-        return Addresses(*found)
+            found[8:8] = 0, 0
+        return found + [0] * (TENSORS - len(found))
 
-    def _call(self, backward: bool, *addresses: object) -> NativeCall:
-        shape = self.shape
-        call = NativeCall(
-            CELLS.index(shape.mode),
-            shape.directions,
-            len(shape.batch_sizes),
-            shape.positions,
-            shape.inputs,
-            shape.hidden,
-            shape.batch_sizes.buffer_info()[0],
-            INSTRUCTION_SETS.index(self.instructions),
-            torch.get_num_threads(),
-            backward,
-            *addresses,
-        )
+    def _call(self, backward: bool, values: list[int], gradients: Sequence[int] = (0,) * TENSORS) -> NativeCall:
+        mode, batch_sizes, positions, inputs, hidden, _, directions, _ = self.shape
+        sizes = CELLS.index(mode), directions, len(batch_sizes), positions, inputs, hidden, batch_sizes.buffer_info()[0]
+        settings = INSTRUCTION_SETS.index(self.instructions), torch.get_num_threads(), backward
+        call = NativeCall.from_buffer_copy(pack_call(*sizes, *settings, *values, *gradients, 0, 0, 0, 0))
         self.library.measure(call)
         return call
 

@@ -73,11 +73,11 @@ def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
         weights = layer._flat_weights
     is_lstm = layer.mode == "LSTM"
     if hx is None:
-        stack, batch = layer.num_layers * (2 if layer.bidirectional else 1), int(batch_sizes[0])
-        hx = data.new_zeros((stack, batch, layer.proj_size or layer.hidden_size))
+        stack, batch = layer.num_layers * (2 if layer.bidirectional else 1), batch_sizes.tolist()[0]
+        hx = data.new_zeros(stack, batch, layer.proj_size or layer.hidden_size)
         if is_lstm:
-            hx = (hx, data.new_zeros((stack, batch, layer.hidden_size)))
-        elif data.dtype is not weights[0].dtype or data.shape[1:] != (layer.input_size,):
+            hx = (hx, data.new_zeros(stack, batch, layer.hidden_size))
+        elif data.dtype is not weights[0].dtype or data.dim() != 2 or data.shape[1] != layer.input_size:
             layer.check_input(data, batch_sizes)
     else:
         hx = layer.permute_hidden(hx, sorted_indices)

@@ -59,8 +59,8 @@ def test_any_shape_gives_the_stock_results_and_gradients(kind, widths, lengths, 
 @each_cell
 @pytest.mark.parametrize(
     ("inputs", "hidden", "lengths"),
-    [(300, 270, [9, 4, 7] * 5), (261, 259, [3, 1]), (5, 19, [3, 2] * 160), (17, 33, [450, 200])],
-    ids=["wide", "wide and short", "more rows than a chunk", "many chunks"],
+    [(300, 270, [9, 4, 7] * 5), (261, 259, [2, 1]), (270, 75, [1] * 19), (5, 19, [3, 2] * 160), (17, 33, [450, 200])],
+    ids=["wide", "wide and short", "one step", "more rows than a chunk", "many chunks"],
 )
 def test_sizes_beyond_each_block_match(name, inputs, hidden, lengths):
     kind, fixed = LAYERS[name]

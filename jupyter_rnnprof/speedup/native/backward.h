@@ -5,27 +5,28 @@
 #include "cells.h"
 #include "rows.h"
 
-enum { BACKWARD_CHUNK = 192 };
+enum { BACKWARD_CHUNK = 192, PIECE_ROWS = 128, PIECE_COLUMNS = 256, STEPS_WORTH_STRIPS = 3 };
 
 typedef struct {
   int64_t capacity, gate_rows;
-  float *w_ih, *w_hh, *x, *h_before; // in strips
+  float *piece, *w_hh, *x, *h_before; // in strips; w_hh is null for a very short call
   Rows dh, dc, dx;
   Rows input_gates, state_gates; // the team's, and the same rows unless the cell is a GRU
 } Backward;
 
-static float *take_strips(Worker *worker, int64_t rows, Share columns) {
-  return take(&worker->own, strips_in(columns.most) * strip_stride(rows));
+static float *take_strips(Worker *worker, int64_t rows, int64_t columns) {
+  return take(&worker->own, strips_in(columns) * strip_stride(rows));
 }
 
 static Backward take_backward(Worker *worker) {
   const Call *call = worker->call;
   int64_t rows = divide_up(call->batch_sizes[0], worker->groups), capacity = chunk_capacity(worker, BACKWARD_CHUNK);
   Backward pass = {.capacity = capacity, .gate_rows = gates_of(call->cell) * call->hidden};
-  pass.w_ih = take_strips(worker, call->gradients.x ? pass.gate_rows : 0, worker->inputs);
-  pass.w_hh = take_strips(worker, pass.gate_rows, worker->units);
-  pass.x = take_strips(worker, capacity, worker->inputs);
-  pass.h_before = take_strips(worker, capacity, worker->units);
+  int64_t widest = larger(worker->inputs.most, worker->units.most);
+  pass.piece = take_strips(worker, smaller(PIECE_ROWS, pass.gate_rows), smaller(PIECE_COLUMNS, widest));
+  if (call->steps >= STEPS_WORTH_STRIPS) pass.w_hh = take_strips(worker, pass.gate_rows, worker->units.most);
+  pass.x = take_strips(worker, capacity, worker->inputs.most);
+  pass.h_before = take_strips(worker, capacity, worker->units.most);
   pass.dh = take_rows(&worker->own, rows, worker->units.most);
   pass.dc = take_rows(&worker->own, rows, worker->units.most);
   pass.dx = take_rows(&worker->own, capacity, worker->inputs.most);
@@ -40,20 +41,38 @@ static void weight_to_strips(float *strips, const float *weight, int64_t rows, i
     row_to_strips(strips, strip_stride(rows), row, weight + row * width + columns.first, columns.count);
 }
 
-// to = gates * weight, in whole vectors: the rows of `to` have room for them.
-static Product through_weight(const Backward *pass, Rows gates, const float *weight, Rows to, Share columns) {
+// to = gates * weight, in whole vectors: the rows of `to` have room for them. It still lacks the weight.
+static Product through_weight(const Backward *pass, Rows gates, int64_t rows, Rows to, Share columns) {
   return (Product){
+      .rows = rows,
       .columns = strips_in(columns.count) * LANES,
       .depth = pass->gate_rows,
       .a = gates.start,
       .a_row = gates.stride,
       .a_term = 1,
-      .b = weight,
       .b_strip = strip_stride(pass->gate_rows),
       .c = to.start,
       .c_row = to.stride,
       .addend_row = to.stride,
   };
+}
+
+// Lays the weight out a piece at a time. If many rows use each piece, that is as fast as a copy of the whole weight.
+static void multiply_by_weight(const Backward *pass, Product whole, const float *weight, int64_t width, Share columns) {
+  for (int64_t term = 0; term < whole.depth && whole.rows > 0; term += PIECE_ROWS)
+    for (int64_t column = 0; column < columns.count; column += PIECE_COLUMNS) {
+      Share part = {.first = columns.first + column, .count = smaller(PIECE_COLUMNS, columns.count - column)};
+      Product piece = whole;
+      piece.columns = strips_in(part.count) * LANES;
+      piece.depth = smaller(PIECE_ROWS, whole.depth - term);
+      piece.a += term;
+      piece.b = pass->piece;
+      piece.b_strip = strip_stride(piece.depth);
+      piece.c += column;
+      piece.addend = term > 0 || whole.addend ? piece.c : NULL;
+      weight_to_strips(pass->piece, weight + term * width, piece.depth, width, part);
+      multiply(&piece);
+    }
 }
 
 // The step's rows follow `done` others in the chunk.
@@ -78,12 +97,17 @@ static void step_backward(const Worker *worker, const Backward *pass, Cursor at,
       store(pass->h_before + unit / LANES * stride + (done + row) * LANES, slot(cell.record + slots * unit, H_BEFORE));
   }
   wait_for_team(worker);
-  Product product = through_weight(pass, pass->state_gates, pass->w_hh, pass->dh, worker->units);
+  int64_t carried = call->gradients.h0 ? rows : smaller(rows, rows_at(worker, at.step + at.by));
+  Product product = through_weight(pass, pass->state_gates, carried, pass->dh, worker->units);
   product.a += done * product.a_row;
-  product.rows = call->gradients.h0 ? rows : smaller(rows, rows_at(worker, at.step + at.by));
+  product.b = pass->w_hh;
   product.addend = call->cell == GRU ? product.c : NULL;
   product.last_columns_first = at.step & 1;
-  multiply(&product);
+  if (pass->w_hh) {
+    multiply(&product);
+  } else {
+    multiply_by_weight(pass, product, call->values.weights[worker->direction].w_hh, call->hidden, worker->units);
+  }
 }
 
 // The steps from `at` to `end`, which have `count` positions. Sums begin with the first chunk, and the others add.
@@ -153,9 +177,8 @@ static void sum_parameters(const Worker *worker, const Backward *pass, Chunk chu
 static void pass_to_inputs(const Worker *worker, const Backward *pass, Chunk chunk) {
   const Call *call = worker->call;
   const Share inputs = worker->inputs;
-  Product product = through_weight(pass, pass->input_gates, pass->w_ih, pass->dx, inputs);
-  product.rows = chunk.count;
-  multiply(&product);
+  Product product = through_weight(pass, pass->input_gates, chunk.count, pass->dx, inputs);
+  multiply_by_weight(pass, product, call->values.weights[worker->direction].w_ih, call->inputs, inputs);
   int64_t done = 0;
   for (Cursor at = chunk.at; at.step != chunk.end.step; at = advance(call, at))
     for (int64_t row = 0, rows = rows_at(worker, at.step); row < rows; row++, done++) {
@@ -171,8 +194,7 @@ static void run_backward(Worker *worker) {
   const Weights *weights = &call->values.weights[worker->direction];
   const int64_t rows = rows_at(worker, 0), units = worker->units.count;
   Backward pass = take_backward(worker);
-  if (gradients->x) weight_to_strips(pass.w_ih, weights->w_ih, pass.gate_rows, call->inputs, worker->inputs);
-  weight_to_strips(pass.w_hh, weights->w_hh, pass.gate_rows, call->hidden, worker->units);
+  if (pass.w_hh) weight_to_strips(pass.w_hh, weights->w_hh, pass.gate_rows, call->hidden, worker->units);
   for (int64_t row = 0; row < rows; row++) {
     read_row(row_of(pass.dh, row), gradients->hn, state_offset(worker, row), units);
     read_row(row_of(pass.dc, row), gradients->cn, state_offset(worker, row), units);

@@ -3,7 +3,7 @@
 #include "cells.h"
 #include "linear.h"
 
-enum { FORWARD_CHUNK = 96, POSITIONS_WORTH_STRIPS = 12 };
+enum { FORWARD_CHUNK = 96, ROWS_WORTH_STRIPS = 16 };
 
 typedef struct {
   int64_t capacity;
@@ -13,15 +13,19 @@ typedef struct {
   Rows h[2];
 } Forward;
 
+static Layout layout_for(int64_t rows, bool in_one_product) {
+  return rows < ROWS_WORTH_STRIPS ? IN_PLACE : in_one_product ? IN_PIECES : IN_STRIPS;
+}
+
 static Forward take_forward(Worker *worker) {
   const Call *call = worker->call;
   int64_t rows = divide_up(call->batch_sizes[0], worker->groups), capacity = chunk_capacity(worker, FORWARD_CHUNK);
   int64_t columns = gates_of(call->cell) * strips_in(worker->units.most) * LANES;
   Forward pass = {.capacity = capacity};
-  pass.input = take_linear(worker, call->inputs, call->positions >= POSITIONS_WORTH_STRIPS);
+  pass.input = take_linear(worker, call->inputs, layout_for(call->positions, call->positions <= capacity));
   // A step with one row reads the whole weight for it, in either layout, and gains little from strips.
   int64_t gaining = call->positions - call->steps + call->steps / 8;
-  pass.recurrent = take_linear(worker, call->hidden, gaining >= POSITIONS_WORTH_STRIPS);
+  pass.recurrent = take_linear(worker, call->hidden, layout_for(gaining, call->steps == 1));
   pass.x = take_rows(&worker->own, capacity, call->inputs);
   pass.from_input = take_rows(&worker->own, capacity, columns);
   pass.from_state = take_rows(&worker->own, rows, columns);

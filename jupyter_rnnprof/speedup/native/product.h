@@ -37,7 +37,7 @@ INLINE void tile(const Product *p, int64_t column, const int rows, const int str
   const float *a = p->a, *b = p->b + column / LANES * b_strip, *end = b + p->depth * LANES;
   Vector sums[TILE_ROWS][TILE_STRIPS];
   UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < strips; j++) sums[i][j] = splat(0);
-  do {
+  _Pragma("GCC unroll 2") do {
     // Whichever operand has fewer values is the one that is held in registers.
     if (rows < strips) {
       UNROLLED for (int j = 0; j < strips; j++)
