@@ -45,7 +45,8 @@ static void divide_work(Schedule *schedule) {
   const int64_t most_members =
       larger(1, smaller(divide_up(call->hidden, GRAIN), work / call->steps / WORK_WORTH_A_MEETING));
   // Each group has its own copy of the weights and of their gradients, which must stay small beside its records.
-  const int64_t most_groups = larger(1, smaller(call->batch_sizes[0] / ROWS_WORTH_A_GROUP, call->positions / depth));
+  const int64_t most_groups =
+      larger(1, smaller(call->batch_sizes[0] / ROWS_WORTH_A_GROUP, call->positions / depth / 2));
   int64_t most_busy = 0;
   // Of the divisions that keep most threads busy, the first needs the fewest meetings.
   for (int64_t sides = smaller(call->directions, threads); sides > 0; sides--)
