@@ -1,9 +1,10 @@
 """What hatchling builds besides the Python: the front end, and for a wheel the native time loop."""
 
 import runpy
-import sysconfig
 from pathlib import Path
 from typing import Any
+
+from packaging.tags import platform_tags
 
 ROOT = Path(__file__).resolve().parent
 FRONT_END = runpy.run_path(str(ROOT / "labextension" / "hatch_build.py"))["get_build_hook"]()
@@ -22,7 +23,7 @@ class Everything(FRONT_END):
             return
         if version != "editable":
             # The library is called through ctypes, so it suits every Python on its platform.
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            platform = next(tag for tag in platform_tags() if not tag.startswith(("manylinux", "musllinux")))
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
             build_data["force_include"][str(library)] = library.relative_to(ROOT).as_posix()
 

@@ -37,8 +37,11 @@ def library_path() -> Path:
 
 def compile_library(target: Path, extra_flags: Sequence[str] = ()) -> None:
     compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *extra_flags]
-    is_x86 = "__x86_64__" in _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])
-    units = _X86 * is_x86 + _PORTABLE
+    macros = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull])
+    units = _X86 + _PORTABLE if "__x86_64__" in macros else _PORTABLE
+    if "__clang__" not in macros:
+        # For Arm, GCC would hoist a tile's loads until its sums no longer fit in the registers.
+        compiler.append("-fno-schedule-insns")
     with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor() as pool:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         list(pool.map(lambda unit, to: _run([*compiler, "-c", *unit, "-o", to]), units, objects))

@@ -14,8 +14,9 @@ from . import library
 from .shapes import LayerShape, fit
 from .stock import flops_are_counted, is_plain, transform_in_force
 
-# Below this many steps, the stock backward's quadratic part costs less than a loop in Python.
-_FEWEST_STEPS_IN_TORCH = 32
+# In positions times hidden units. The stock backward fills a gradient in proportion to that at every step, and for
+# a smaller one this costs less than a step in Python does.
+_SMALLEST_IN_TORCH = 50_000
 
 
 class Plan(NamedTuple):
@@ -59,9 +60,10 @@ def choose(
     if not reason:
         return Plan("native", "", shape)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (data, *tensors))
-    # The stock kernel treats a batch of equal lengths as dense, and is then linear too.
-    is_ragged = shape.batch_sizes[0] != shape.batch_sizes[-1]
-    if trains and is_ragged and len(shape.batch_sizes) >= _FEWEST_STEPS_IN_TORCH:
+    # Stock hands a plain float32 LSTM to oneDNN if all lengths are equal, and is then linear too.
+    is_even = shape.batch_sizes[0] == shape.batch_sizes[-1]
+    is_fused = is_even and mode == "LSTM" and data.dtype is torch.float32 and shape.width == shape.hidden
+    if trains and not is_fused and shape.positions * shape.hidden >= _SMALLEST_IN_TORCH:
         return Plan("torch", reason, shape)
     return Plan("stock", reason)
 

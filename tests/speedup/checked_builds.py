@@ -14,7 +14,7 @@ from jupyter_rnnprof.speedup.build import compile_library
 
 FLAGS = {
     "warnings": ["-Wall", "-Wextra", "-Wshadow", "-Werror"],
-    "sanitizers": ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "sanitizers": ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
 }
 TESTS = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("native", "threads", "kernel", "planning")]
 RUN_TESTS = """

@@ -60,12 +60,12 @@ def test_a_compiler_is_needed_only_for_new_sources(sources, monkeypatch, compile
 def test_without_the_library_one_line_says_why_and_the_results_stand(monkeypatch, capsys):
     monkeypatch.setattr(library, "LOADED", "it has not been compiled")
     accelerate._say_once.cache_clear()
-    stock, fast = twins(nn.LSTM, 6, 8)
+    stock, fast = twins(nn.LSTM, 6, 320)
     rp.accelerate(nn.GRU(2, 2), verbose=True)
     said = capsys.readouterr()
     (line,) = said.err.splitlines()
     assert "it has not been compiled" in line
     assert f"python -m {build.__name__}" in line
     assert said.out == "GRU: accelerated, but falls back on torch, because there is no native time loop\n"
-    assert plan_of(fast, ragged()).strategy == "torch"
+    assert [plan_of(fast, ragged(lengths=[99, last])).strategy for last in (98, 99)] == ["torch", "stock"]
     assert_same(results_and_gradients(fast, ragged()), results_and_gradients(stock, ragged()))

@@ -31,7 +31,7 @@ CASES = [*((name, "native") for name in LAYERS), *((name, "torch") for name in K
 def force(patch, strategy):
     if strategy == "torch":
         patch.setattr(library, "LOADED", "it has not been compiled")
-        patch.setattr(planning, "_FEWEST_STEPS_IN_TORCH", 1)
+        patch.setattr(planning, "_SMALLEST_IN_TORCH", 0)
 
 
 @pytest.fixture(params=CASES, ids="-".join)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.speedup import library
+from jupyter_rnnprof.speedup import library, planning
 from tests.speedup.batches import (
     LENGTHS,
     assert_same,
@@ -36,7 +36,8 @@ class Elements(TorchDispatchMode):
 
 @pytest.mark.parametrize(("kind", "options"), [(nn.LSTM, {}), (nn.LSTM, {"proj_size": 3}), (nn.GRU, {})])
 @pytest.mark.parametrize("trained", ["", "_l1", "weight_hh_l0_reverse", "data", "state"])
-def test_a_profile_counts_what_it_does_for_stock_packed(kind, options, trained):
+def test_a_profile_counts_what_it_does_for_stock_packed(kind, options, trained, monkeypatch):
+    monkeypatch.setattr(planning, "_SMALLEST_IN_TORCH", 0)
     counts = []
     for layer in twins(kind, 6, 8, 2, bidirectional=True, **options):
         for name, param in layer.named_parameters():
@@ -60,7 +61,8 @@ def test_torchs_flop_counter_sees_the_stock_products():
     assert totals[0] == totals[1] > 0
 
 
-def test_the_loop_in_torch_has_a_backward_that_is_linear_in_length():
+def test_the_loop_in_torch_has_a_backward_that_is_linear_in_length(monkeypatch):
+    monkeypatch.setattr(planning, "_SMALLEST_IN_TORCH", 0)
     counts = []
     for stretch in (1, 4):
         packed = ragged(lengths=[length * stretch for length in LENGTHS], dtype=torch.float64)
@@ -75,13 +77,12 @@ def test_the_loop_in_torch_has_a_backward_that_is_linear_in_length():
     ("lengths", "dtype", "trains", "reason"),
     [
         ([2, 1], torch.float64, True, "float64"),
-        ([40, 40], torch.float64, True, "float64"),
-        (LENGTHS, torch.float64, False, "float64"),
+        (LENGTHS * 6, torch.float64, False, "float64"),
         (LENGTHS, torch.bfloat16, True, "bfloat16"),
     ],
 )
 def test_a_stock_call_says_why_and_is_bit_identical(lengths, dtype, trains, reason):
-    (stock, fast), packed = twins(nn.LSTM, 6, 8, dtype=dtype), ragged(lengths=lengths, dtype=dtype)
+    (stock, fast), packed = twins(nn.LSTM, 6, 64, dtype=dtype), ragged(lengths=lengths, dtype=dtype)
     with torch.set_grad_enabled(trains):
         planned = plan_of(fast, packed)
         assert all(map(torch.equal, results(fast, packed), results(stock, packed)))

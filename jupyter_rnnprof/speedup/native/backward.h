@@ -5,7 +5,8 @@
 #include "cells.h"
 #include "rows.h"
 
-enum { BACKWARD_CHUNK = 192, PIECE_ROWS = 128, PIECE_COLUMNS = 256, STEPS_WORTH_STRIPS = 3 };
+enum { BACKWARD_CHUNK = 192, PIECE_ROWS = 256, PIECE_COLUMNS = 128, STEPS_WORTH_STRIPS = 3 };
+enum { ROWS_COPIED_TOGETHER = 8 };
 
 typedef struct {
   int64_t capacity, gate_rows;
@@ -36,9 +37,14 @@ static Backward take_backward(Worker *worker) {
   return pass;
 }
 
+// Several rows at a time, so that each visit to a strip fills whole cache lines.
 static void weight_to_strips(float *strips, const float *weight, int64_t rows, int64_t width, Share columns) {
-  for (int64_t row = 0; row < rows; row++)
-    row_to_strips(strips, strip_stride(rows), row, weight + row * width + columns.first, columns.count);
+  for (int64_t first = 0; first < rows; first += ROWS_COPIED_TOGETHER)
+    for (int64_t j = 0; j < columns.count; j += LANES) {
+      float *strip = strips + j / LANES * strip_stride(rows);
+      for (int64_t row = first; row < smaller(rows, first + ROWS_COPIED_TOGETHER); row++)
+        store(strip + row * LANES, load_up_to(weight + row * width + columns.first + j, columns.count - j));
+    }
 }
 
 // to = gates * weight, in whole vectors: the rows of `to` have room for them. It still lacks the weight.
