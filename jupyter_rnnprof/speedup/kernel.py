@@ -1,32 +1,23 @@
 """The one entry point of every accelerated packed call, and the plan that it follows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .fallback import run_in_torch
 from .layer import run_natively
-from .planning import Plan, choose
+from .planning import KernelPlan, choose
 from .stock import STOCK
 from .unpacking import plain
 
-__all__ = ["Plan", "packed_rnn", "plan"]
+__all__ = ["KernelPlan", "packed_rnn", "plan"]
 
 
-def plan(
-    mode: str,
-    data: Tensor,
-    batch_sizes: Tensor,
-    hx: Tensor | Sequence[Tensor],
-    params: Sequence[Tensor],
-    has_biases: bool,
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-) -> Plan:
+def plan(mode: str, *args: Any) -> KernelPlan:
     """What `packed_rnn` does with the same arguments, under the current gradient mode."""
+    data, batch_sizes, hx, params, has_biases, num_layers, _, _, bidirectional = args
     return choose(mode, data, plain(batch_sizes), _states(hx), params, has_biases, num_layers, 1 + bidirectional)
 
 

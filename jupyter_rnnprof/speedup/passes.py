@@ -33,10 +33,8 @@ class NativeLayer(NamedTuple):
 
     def backward(self, inputs: Sequence[Tensor], records: Tensor, grads: Slots, wants: Sequence[bool]) -> Slots:
         """The wanted gradients of the inputs, from those of the outputs. The records are left as they are."""
-        inputs, grads = (
-            [one.contiguous() for one in inputs],
-            [None if one is None else one.contiguous() for one in grads],
-        )
+        inputs = [one.contiguous() for one in inputs]
+        grads = [None if one is None else one.contiguous() for one in grads]
         found = [one.new_empty(one.shape) if wanted else None for one, wanted in zip(inputs, wants, strict=True)]
         call = self._call(True, self._addresses([None] * len(grads), inputs), self._addresses(grads, found))
         self._run(call, records.contiguous(), inputs[0])

@@ -19,7 +19,7 @@ from .stock import flops_are_counted, is_plain, transform_in_force
 _SMALLEST_IN_TORCH = 50_000
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """How one call runs. Every strategy executes the products that stock packed does.
 
     Unless it is native, `reason` says why not. Unless it is stock, `shape` is that of the first layer.
@@ -48,24 +48,24 @@ def choose(
     has_biases: bool,
     layers: int,
     directions: int,
-) -> Plan:
+) -> KernelPlan:
     """`states` holds h, and c for an LSTM."""
     if reason := _needs_stock(data):
-        return Plan("stock", reason)
+        return KernelPlan("stock", reason)
     shape = _first_layer(mode, data, batch_sizes, states, has_biases, directions)
     tensors = (*states, *params)
     if shape is None or layers < 1 or not fit(tensors, _sizes(shape, layers), data.dtype):
-        return Plan("stock", "the arguments are not ordinary tensors that fit together")
+        return KernelPlan("stock", "the arguments are not ordinary tensors that fit together")
     reason = why_not_native(data.dtype, shape.width != shape.hidden)
     if not reason:
-        return Plan("native", "", shape)
+        return KernelPlan("native", "", shape)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (data, *tensors))
     # Stock hands a plain float32 LSTM to oneDNN if all lengths are equal, and is then linear too.
     is_even = shape.batch_sizes[0] == shape.batch_sizes[-1]
     is_fused = is_even and mode == "LSTM" and data.dtype is torch.float32 and shape.width == shape.hidden
     if trains and not is_fused and shape.positions * shape.hidden >= _SMALLEST_IN_TORCH:
-        return Plan("torch", reason, shape)
-    return Plan("stock", reason)
+        return KernelPlan("torch", reason, shape)
+    return KernelPlan("stock", reason)
 
 
 def _needs_stock(data: Tensor) -> str:
