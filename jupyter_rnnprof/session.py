@@ -38,7 +38,7 @@ from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
 from .support.progress import ProgressBar, one_bar
-from .unpadding.plan import Plan
+from .unpadding.plan import UnpadPlan
 
 if TYPE_CHECKING:
     from .recording.recorder import Recorder
@@ -259,7 +259,7 @@ class Session:
         return self._analysis.model is not None and padded and not packed
 
     @cached_property
-    def _plan(self) -> Plan | None:
+    def _plan(self) -> UnpadPlan | None:
         """That of ``unpad``, if it would be exact. It may raise ``CannotRerun``."""
         if (model := self._analysis.model) is None or not self._may_unpad:
             return None

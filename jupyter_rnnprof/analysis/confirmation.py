@@ -95,7 +95,7 @@ class Confirmation:
         if figures.forward != estimated.forward:
             figures.backward = None
         if self._trained is not None:
-            self._backward(part, figures, self._trained, backward, packed and figures.useful != forward)
+            self._backward(part, figures, self._trained, backward)
         if figures.useful_backward is None and figures.useful == forward > 0:
             figures.useful_backward = backward
         return figures.useful is not None
@@ -121,24 +121,23 @@ class Confirmation:
         elif (useful := self._on_rows_alone(quantity, self._rows)) is not None or refuted:
             figures.useful = useful
 
-    def _backward(self, part: Part, figures: LayerAnalysis, trained: Shapes, counted: int, accelerated: bool) -> None:
-        """What ``accelerate`` runs beyond the real positions is counted, but is in no formula."""
+    def _backward(self, part: Part, figures: LayerAnalysis, trained: Shapes, counted: int) -> None:
         quantity, alone = partial(_backward_of, part), self._trained_alone or trained.alone()
-        total, times = None if accelerated else counted, self._times_forward(part)
+        times = self._times_forward(part)
         if figures.backward is not None and self._meets(figures.backward, quantity):
             formula = figures.backward if figures.useful_backward is None else None
-        elif times is not None and figures.forward is not None and not accelerated:
+        elif times is not None and figures.forward is not None:
             formula = figures.forward.scaled(times)
         else:
-            formula = self._first(self._suggested(part, lambda one: one.backward), quantity, trained, total)
-            if formula is None and (accelerated or self._needs_the_same_gradients(part)):
+            formula = self._first(self._suggested(part, lambda one: one.backward), quantity, trained, counted)
+            if formula is None and self._needs_the_same_gradients(part):
                 fitted = None if self._prober.setup.pinned else self._fitter.cost(quantity)
-                if (formula := self._first([fitted], quantity, trained, total)) is None and times is None:
+                if (formula := self._first([fitted], quantity, trained, counted)) is None and times is None:
                     rows = Counter(map(tuple, alone.lengths.tolist()))
                     useful = None if figures.useful is None else self._on_rows_alone(quantity, rows)
                     if useful is not None or figures.backward is not None:
                         figures.useful_backward, figures.backward = useful, None
-        if formula is not None and total in (None, formula.total(trained)):
+        if formula is not None and formula.total(trained) == counted:
             figures.backward = formula
             if figures.useful is not None and self.knows(formula):
                 figures.useful_backward = self._useful(formula, alone)

@@ -112,8 +112,8 @@ def _figures(
             useful.append(_agreed(like.useful(reading.forward) for reading in best))
         if not backward or useful[-1] == forward > 0:
             useful_backward.append(backward)
-        else:  # What ``accelerate`` runs beyond the real positions is not in proportion, forward and backward.
-            useful_backward.append(None if packed else _agreed(like.useful(reading.backward) for reading in best))
+        else:
+            useful_backward.append(_agreed(like.useful(reading.backward) for reading in best))
         chosen += best[:1] if len({like.useful(reading.forward) for reading in best}) == 1 else ()
     figures = LayerAnalysis(sum_if_known(useful), sum_if_known(useful_backward))
     if len(chosen) == len(reached) and analysis.shapes is not None:

@@ -42,18 +42,9 @@ def reference_probe(prober: Prober, group: CallGroup, whole: ProbeCounts | None)
         # Chance gives less work as often as more, and state that builds up gives only more.
         tolerance = _SAME if totals == sorted(totals) else _BY_CHANCE
         repeats = _is_near(totals[-1], totals[0], tolerance)
-        if repeats and (whole is None or _is_near(_total(whole), _as_probed(group, whole), tolerance)):
+        if repeats and (whole is None or _is_near(_total(whole), sum(group.sample_work.values()), tolerance)):
             return ReferenceProbe(least.shape, totals[0], tolerance)
     return None
-
-
-def _as_probed(group: CallGroup, whole: ProbeCounts) -> int:
-    """The sampled call's MACs, less the padding that ``accelerate`` may have run, which a probe leaves out."""
-    total = 0
-    for layer, macs in group.sample_work.items():
-        stock = whole.forward.get(layer, 0)
-        total += stock if group.tallies[layer].packed and stock <= macs <= 2 * stock else macs
-    return total
 
 
 def _total(seen: ProbeCounts) -> int:

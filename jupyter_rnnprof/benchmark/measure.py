@@ -10,7 +10,7 @@ from ..lengths.batching import Epoch, example_batches
 from ..results.batch import Batch
 from ..results.calibration import Prediction
 from ..results.variant import Variant
-from ..unpadding.plan import Plan
+from ..unpadding.plan import UnpadPlan
 from ..unpadding.trying import unpadding_by
 from . import scheduler
 from .budget import BudgetTimer, Progress
@@ -30,7 +30,7 @@ def measure(
     progress: Progress = None,
     *,
     batches: Sequence[Batch] = (),
-    plan: Plan | None = None,
+    plan: UnpadPlan | None = None,
 ) -> Prediction | None:
     """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
 

@@ -15,7 +15,7 @@ from ..results.comparison import Comparison
 from ..results.unpadding import Unpadding
 from ..results.variant import Variant
 from ..support.formatting import percent, ratio
-from ..unpadding.plan import Plan
+from ..unpadding.plan import UnpadPlan
 from ..unpadding.trying import plan_for, unpadding_by
 from . import scheduler, sentences
 from .budget import BudgetTimer, Progress
@@ -27,7 +27,7 @@ _BATCH_SHARE = 0.15  # Of the budget, for one run of a padded batch.
 _THINNING_DOUBT = 1.2
 
 
-def check_unpadding(model: WholeModel, *, progress: Progress = None) -> tuple[Plan, Unpadding] | str:
+def check_unpadding(model: WholeModel, *, progress: Progress = None) -> tuple[UnpadPlan, Unpadding] | str:
     """The plan that ``unpad`` would follow, and what predictions need of it; or why it would run as before."""
     if (only := model.only_call()) is None:
         return "the cell calls several models, or its layers one by one"
@@ -38,20 +38,20 @@ def check_unpadding(model: WholeModel, *, progress: Progress = None) -> tuple[Pl
     return plan, Unpadding(plan.prices, tuple(_layers_in(runner.model, plan, names)))
 
 
-def _layers_in(model: nn.Module, plan: Plan, names: LayerNames) -> list[str]:
+def _layers_in(model: nn.Module, plan: UnpadPlan, names: LayerNames) -> list[str]:
     layers = (names.known(part) for path in plan.position_wise for part in model.get_submodule(path).modules())
     return [layer.name for layer in layers if layer is not None]
 
 
 def calibrate_unpadded(
-    model: WholeModel, plan: Plan, batches: Sequence[Batch], budget: float, progress: Progress = None
+    model: WholeModel, plan: UnpadPlan, batches: Sequence[Batch], budget: float, progress: Progress = None
 ) -> Fit | None:
     return calibrate_changed(model, unpadding_by(plan), batches, budget, progress)
 
 
 def compare_unpadded(
     model: WholeModel,
-    plan: Plan,
+    plan: UnpadPlan,
     batches: Sequence[Batch],
     padded: Variant,
     seen: Comparison,

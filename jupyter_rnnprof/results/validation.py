@@ -13,6 +13,7 @@ from .leak import Leak, RowChange, VariantEffect
 from .ranks import MAX_RANKS, Member, Ranks, Waiting
 from .result import Result
 from .timing import Timing
+from .unpadding import GroupPrices
 
 MAX_WIDTH = 2**31 - 1
 MAX_DEGREE = 8
@@ -76,6 +77,10 @@ def _fit(fit: Fit) -> None:
     _require(all(map(math.isfinite, fit.coefficients.values())), "coefficients", "holds a number that is not finite")
 
 
+def _prices(prices: GroupPrices) -> None:
+    _require(prices.skipped_share <= 1, "skipped_share", "is above 1")
+
+
 def _difference(change: Leak | VariantEffect) -> None:
     _require(not change.difference < 0, "difference", "is negative")
 
@@ -121,6 +126,7 @@ _FURTHER: dict[type, Callable[[Any], None]] = {
     Factor: _factor,
     Fit: _fit,
     Formula: _formula,
+    GroupPrices: _prices,
     Leak: _leak,
     Member: _member,
     Ranks: _ranks,

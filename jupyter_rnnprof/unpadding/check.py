@@ -26,7 +26,7 @@ from .errors import NotExact
 from .gaps import gap_between, scale_of
 from .output_roles import OutputRoles
 from .outputs import OutputRole
-from .plan import Plan, call_with
+from .plan import UnpadPlan, call_with
 from .prices import prices_of
 from .survey import LayerSurvey
 from .trial import Outcome, Trials
@@ -58,7 +58,7 @@ class CheckedCall:
         return cls(model, call.modes, rebuild(call.arguments, detached), call.positional, lengths)
 
 
-def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = None) -> Plan | str:
+def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = None) -> UnpadPlan | str:
     """The plan, or the reason that there is none."""
     precision.without_tf32()
     reasons = []
@@ -76,7 +76,7 @@ def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = N
     return f"it does not run on a few trimmed rows ({reasons[0]})"
 
 
-class _Change(NamedTuple):
+class _Mismatch(NamedTuple):
     """A difference from the padded run, in words."""
 
     text: str
@@ -95,7 +95,7 @@ class _Check:
         self._every = RowGroup(every, self._width, False)
         self._padded = cache(self._run_padded)
 
-    def plan(self) -> Plan:
+    def plan(self) -> UnpadPlan:
         if self._narrow.width == self._width:
             raise NotExact("its labels or other arguments reach into the padding")
         plan, survey = self._surveyed()
@@ -114,7 +114,7 @@ class _Check:
         prices = replace(plan.prices, splits=not why_whole, keeps_width=keeps_width)
         return replace(plan, prices=prices, why_whole=why_whole)
 
-    def _surveyed(self) -> tuple[Plan, LayerSurvey]:
+    def _surveyed(self) -> tuple[UnpadPlan, LayerSurvey]:
         """A plan that has yet to be tried."""
         trials, survey, parts = self._trials, LayerSurvey(), []
         padded, model = self._padded(tuple(self._every.rows)), trials.fresh_model()
@@ -131,7 +131,7 @@ class _Check:
             roles = self._roles.narrowed(roles, groups, parts)
         half = survey.half or bool(self._call.modes.autocast) or trials.was_half
         prices = prices_of(model, layers, self._values[self._layout.anchor].device, self._call.modes.grad, half)
-        return Plan(self._layout, roles, prices, layers, self._returned(padded)), survey
+        return UnpadPlan(self._layout, roles, prices, layers, self._returned(padded)), survey
 
     def _returned(self, padded: Outcome) -> str | None:
         """A model may write to its arguments only to hand its results back in a dict that it was given."""
@@ -145,9 +145,9 @@ class _Check:
             raise NotExact(f"it changes its argument `{[*written, *(before.keys() ^ after.keys())][0]}`")
         return returned
 
-    def _obstacle(self, survey: LayerSurvey) -> _Change | None:
+    def _obstacle(self, survey: LayerSurvey) -> _Mismatch | None:
         refused = survey.reentrant and self._call.distributed
-        return _Change("DDP refuses its reentrant checkpoints") if refused else None
+        return _Mismatch("DDP refuses its reentrant checkpoints") if refused else None
 
     def _arguments(self, group: RowGroup) -> dict[str, Any]:
         rows = self._rows[group.rows]
@@ -158,7 +158,7 @@ class _Check:
         batch = RowGroup(np.array(rows), self._width, False)
         return self._trials.run(self._trials.fresh_model(), self._arguments(batch), _as_written)
 
-    def _difference(self, plan: Plan, batch: RowGroup, groups: list[RowGroup]) -> _Change | None:
+    def _difference(self, plan: UnpadPlan, batch: RowGroup, groups: list[RowGroup]) -> _Mismatch | None:
         """The first thing that changes if this batch is run as these groups."""
         lengths, padded = self._lengths[batch.rows], self._padded(tuple(batch.rows))
         groups = [RowGroup(np.searchsorted(batch.rows, one.rows), one.width, True) for one in groups]
@@ -172,11 +172,11 @@ class _Check:
         except CannotRerun:
             raise
         except UserCodeError as error:
-            return _Change(str(error) if isinstance(error, NotExact) else f"it raises {error}")
+            return _Mismatch(str(error) if isinstance(error, NotExact) else f"it raises {error}")
         reals = {path: self._roles.real(path, role, lengths) for path, role in plan.outputs.items()}
         real = {path: flags for path, flags in reals.items() if flags is not None}
         changes = self._changes(plan.outputs, padded, unpadded, real, len(groups) > 1)
-        past = (_Change(f"{what} changes{_by(gap)}", what) for what, gap in changes if not gap <= self._tolerance)
+        past = (_Mismatch(f"{what} changes{_by(gap)}", what) for what, gap in changes if not gap <= self._tolerance)
         return next(past, None)
 
     def _changes(
@@ -203,7 +203,7 @@ class _Check:
             gap = gap_between(padded.gradients.get(name), unpadded.gradients.get(name), least=least)
             yield f"the gradient of `{name}`", gap / _GRADIENT_SLACK
 
-    def _cause(self, change: _Change) -> str:
+    def _cause(self, change: _Mismatch) -> str:
         padded = self._padded(tuple(self._narrow.rows))
         norms = (one for one in padded.call.module.modules() if hasattr(one, "track_running_stats"))
         if change.path is None:

@@ -32,7 +32,7 @@ def call_with(forward: Forward, arguments: dict[str, Any], positional: int) -> A
 
 
 @dataclass(frozen=True)
-class Plan:
+class UnpadPlan:
     layout: ArgumentLayout
     outputs: dict[str, OutputRole]  # By the leaves' paths.
     prices: GroupPrices

@@ -13,12 +13,12 @@ from ..rerun.sample import GradModes, KeptModel
 from .arguments import layouts_of
 from .check import FEWEST_ROWS, CheckedCall, find_plan
 from .errors import NotExact
-from .plan import Plan
+from .plan import UnpadPlan
 from .unpad import install, obstacle
 from .unpadder import Unpadder
 
 
-def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes: GradModes) -> Plan | str:
+def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes: GradModes) -> UnpadPlan | str:
     """What ``unpad`` would do with this call, or why it would run as before."""
     if reason := obstacle(model):
         return reason
@@ -33,7 +33,7 @@ def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes
         return str(reason)
 
 
-def unpadding_by(plan: Plan) -> Callable[[nn.Module], None]:
+def unpadding_by(plan: UnpadPlan) -> Callable[[nn.Module], None]:
     """What unpads each fresh copy of the model that this plan was found for."""
     unpadder = Unpadder(lambda *_: plan)
     return lambda model: install(model, unpadder)

@@ -28,7 +28,7 @@ from ..support.guards import OwnCode, UserCodeError, user_code
 from .arguments import ArgumentLayout, NoLengths, layouts_of
 from .check import CheckedCall, find_plan
 from .errors import NotExact
-from .plan import Plan
+from .plan import UnpadPlan
 from .skipping import is_checkpointed
 from .wrapping import forward_beneath
 
@@ -40,7 +40,7 @@ _MOST_FAILURES = 8  # In a row, of calls that show no lengths or whose groups ra
 class _Checked(NamedTuple):
     """A plan, and what its check covered."""
 
-    plan: Plan
+    plan: UnpadPlan
     layers: Hashable
     ragged: bool
     loose: bool  # Even its longest row had padding.
@@ -57,7 +57,7 @@ class _Mode:
 class _Unpadded(NamedTuple):
     call: ModelCall
     mode: _Mode
-    plan: Plan
+    plan: UnpadPlan
     lengths: Ints
     groups: list[RowGroup]
 
@@ -68,7 +68,7 @@ def tell(model: nn.Module, what: str) -> None:
 
 
 class Unpadder(LeftBehind):
-    def __init__(self, find_plan: Callable[[ModelCall, list[ArgumentLayout]], Plan | str] | None = None) -> None:
+    def __init__(self, find_plan: Callable[[ModelCall, list[ArgumentLayout]], UnpadPlan | str] | None = None) -> None:
         self._find_plan = find_plan or _in_child
         self._modes: dict[Hashable, _Mode] = {}
         self._told: set[str] = set()
@@ -163,7 +163,7 @@ class Unpadder(LeftBehind):
             tell(model, what + detail)
 
 
-def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> Plan | str:
+def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | str:
     checked = CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames()))
     checked.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     devices = {tensor.device for tensor in (*call.tensors(), *call.module.parameters())}

@@ -9,7 +9,7 @@ from jupyter_rnnprof.benchmark import budget, packed_backward
 from jupyter_rnnprof.benchmark.difference import difference
 from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.results.batch import Batch
-from jupyter_rnnprof.results.variant import Variant
+from jupyter_rnnprof.results.variant import LAYER_VARIANTS, Variant
 from tests.benchmark.machine import call_of, layer_of
 
 LENGTHS = [3, 9, 1, 6]
@@ -26,7 +26,7 @@ def states_of(state):
     return state if isinstance(state, tuple) else (state,)
 
 
-@pytest.mark.parametrize(("name", "variant"), [*itertools.product(MODULES, Variant)])
+@pytest.mark.parametrize(("name", "variant"), [*itertools.product(MODULES, LAYER_VARIANTS)])
 def test_each_variant_computes_what_the_users_layer_does(name, variant):
     module = MODULES[name]()
     copy, axis = LayerCopy(layer_of(module, LENGTHS, backward=True)), 0 if module.batch_first else 1

@@ -1,6 +1,6 @@
 """Writes the sample files of the current format versions: ``python -m tests.formats.samples FORMAT ...``.
 
-Name the formats whose version is new: profile, recording, notebook, sampler or pickle. The files of a released
+Name the formats whose version is new: profile, recording, notebook, sampler, pickle or unpadded. The files of a released
 version are never written again.
 """
 
@@ -30,6 +30,7 @@ from jupyter_rnnprof.results.ranks import Origin, Ranks
 from jupyter_rnnprof.results.result import Result
 from jupyter_rnnprof.session import Session
 from jupyter_rnnprof.speedup import patch, sampler
+from jupyter_rnnprof.unpadding import unpad
 from jupyter_rnnprof.views.document import stored
 
 FOLDER = Path(__file__).parent
@@ -152,6 +153,17 @@ def recurrent_layers():
 def write_pickle():
     pickled = pickle.dumps(rp.accelerate(recurrent_layers()))
     (FOLDER / f"accelerated-v{patch._PICKLE_VERSION}.pickle").write_bytes(pickled)
+
+
+def write_unpadded():
+    (FOLDER / f"unpadded-v{unpad._PICKLE_VERSION}.pickle").write_bytes(pickle.dumps(rp.unpad(position_wise_layers())))
+
+
+def position_wise_layers():
+    layers = nn.Sequential(nn.Embedding(5, 3, padding_idx=0), nn.Linear(3, 2))
+    for weight in layers.parameters():
+        weight.data = torch.linspace(-1, 1, weight.numel()).view_as(weight).clone()
+    return layers
 
 
 if __name__ == "__main__":

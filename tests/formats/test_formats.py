@@ -14,6 +14,7 @@ from jupyter_rnnprof.recording.manifest import Manifest
 from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.result import Result
 from jupyter_rnnprof.speedup import patch, sampler
+from jupyter_rnnprof.unpadding import unpad
 from jupyter_rnnprof.views.document import stored
 from jupyter_rnnprof.views.panel.sections import build
 from tests.formats import interface, samples
@@ -104,6 +105,14 @@ def test_a_pickled_model_is_still_accelerated_and_gives_the_stock_results(versio
     for layer, stock in zip(loaded, samples.recurrent_layers(), strict=True):
         assert "accelerated=True" in repr(layer)
         torch.testing.assert_close(layer(packed)[0].data, stock(packed)[0].data)
+
+
+@pytest.mark.parametrize("version", range(1, unpad._PICKLE_VERSION + 1))
+def test_a_pickled_model_is_still_unpadded_and_gives_the_stock_results(version):
+    loaded, tokens = pickle.loads((FOLDER / f"unpadded-v{version}.pickle").read_bytes()), torch.tensor([[1, 4, 2]])
+    torch.testing.assert_close(loaded(tokens), samples.position_wise_layers()(tokens))
+    assert "forward" in vars(loaded)
+    assert "forward" not in vars(rp.unpad(loaded, undo=True))
 
 
 def test_every_released_name_parameter_column_flag_and_route_is_still_there():

@@ -99,12 +99,11 @@ def test_the_other_variant_is_predicted_without_running_it(pack, variant):
     assert (found.macs, found.useful_macs, found.backward_macs) == counts(train(Tagger(not pack), chunks(sorted(ROWS))))
 
 
-def test_an_accelerated_models_macs_are_not_called_exact():
+def test_an_accelerated_models_macs_are_those_of_packed_layers():
     model = rp.accelerate(Tagger(True))
     found, real = what_if(train(model, SEEN)._result, ROWS, 8, "sorted"), train(model, chunks(sorted(ROWS)))
-    assert (found.exact, found.useful_macs) == (False, real.forward.useful_macs)
-    assert found.macs == train(Tagger(True), chunks(sorted(ROWS))).forward.macs <= real.forward.macs
-    assert any("rp.accelerate" in note for note in found.notes)
+    assert (found.macs, found.useful_macs, found.backward_macs) == counts(real)
+    assert counts(real) == counts(train(Tagger(True), chunks(sorted(ROWS))))
 
 
 def test_a_calibrated_profile_predicts_time_and_times_the_policies(monkeypatch):
