@@ -59,7 +59,7 @@ def _of_unpadding(result: Result) -> Consequence:
     if leaks_in(result):
         return Consequence("The results would change, since padding leaks into them.", harmful=True)
     checked = result.leak_check is not None and result.leak_check.loss_checked
-    dropout = " Dropout draws other masks." if result.training else ""
+    dropout = " Any dropout draws other masks." if result.training else ""
     loss = "" if checked else " Code outside the model must ignore its outputs at padded positions."
     return Consequence(f"The model's results were shown to stay the same, to rounding.{dropout}{loss}")
 

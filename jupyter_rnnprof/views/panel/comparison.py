@@ -113,7 +113,7 @@ def table(comparison: Comparison) -> Table:
         Column("Spread", "number", help="An interval around the throughput, from the repeats."),
         Column("Time", "number", help="For all of the run's calls to what was timed."),
         Column("Time was"),
-        Column("Forward", "number", "counted"),
+        Column("Forward", "number", "predicted" if Variant.UNPADDED in comparison.seconds else "counted"),
     ]
     rows = []
     for variant in _variants(comparison):
