@@ -55,7 +55,7 @@ class ProbeCounts:
 
 
 class _Probe(Observer):
-    stock_only = True
+    is_probe = True
 
     def __init__(self, hooks: Hooks, runner: ModelRunner, keep: bool) -> None:
         self.outputs: dict[LayerId, tuple[int, ...] | None] = {}

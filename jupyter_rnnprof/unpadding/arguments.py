@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..capture.hooks.call_log import BatchClues, LookUp
 from ..capture.padding.arguments import looks_like_mask
 from ..capture.padding.candidates import CallContext
-from ..capture.padding.claims import Leaf, PaddingEvidence
+from ..capture.padding.claims import Claim, Leaf, PaddingEvidence, Strength
 from ..capture.padding.evidence import read
 from ..capture.padding.history import ModelHistory, StrideHistory
 from ..capture.padding.model_call import ModelCall, is_time_major
@@ -60,8 +60,7 @@ class ArgumentLayout:
         lengths = np.ones(rows, np.int64)
         for role, leaf in zip(self.roles, leaves, strict=True):
             if role.holds == "lengths":
-                stated = array_of(leaf) if isinstance(leaf.value, Tensor) else np.asarray(leaf.value)
-                lengths = np.maximum(lengths, stated.reshape(-1).astype(np.int64))
+                lengths = np.maximum(lengths, _values(leaf).reshape(-1).astype(np.int64))
             elif role.fill is not None:
                 values = array_of(leaf) if leaf.value.dim() == 2 else leaf.value.detach()
                 padding = by_position(values == role.fill, role).all(-1)
@@ -111,8 +110,37 @@ def with_leaves(arguments: dict[str, Any], values: list[Any]) -> dict[str, Any]:
     return rebuild(arguments, lambda *_: next(remaining))
 
 
-def layouts_of(call: ModelCall) -> list[ArgumentLayout]:
-    """The readings of this call, likeliest first; none if its rows fill their width. It may raise ``NotExact``."""
+class NoPadding(NamedTuple):
+    """A batch had none, and this tells at a glance that a later one has none either."""
+
+    claim: Claim  # It does not hold the batch.
+    leaf: int | None
+    value: Any  # What a mask held throughout.
+    anchor: tuple[int, int]  # The leaf that has the width, and its axis.
+
+    def holds(self, leaves: list[Leaf]) -> bool:
+        if self.leaf is None:
+            return False
+        values, (anchor, axis) = _values(leaves[self.leaf]), self.anchor
+        if self.claim.strength is Strength.ARGUMENT:
+            return bool(values.min() >= leaves[anchor].value.size(axis))
+        return bool((values == self.value if self.claim.strength is Strength.MASK else values != self.claim.fill).all())
+
+
+def _values(leaf: Leaf) -> Any:
+    return array_of(leaf) if isinstance(leaf.value, Tensor) else np.asarray(leaf.value)
+
+
+def _no_padding(leaves: list[Leaf], evidence: PaddingEvidence) -> NoPadding:
+    anchor, axes = evidence.anchors[0]
+    claim = next((claim for claim, index in evidence.claims if not index), Claim(Strength.TAIL, "", ()))
+    leaf = None if claim.leaf is None else leaves.index(claim.leaf)
+    value = None if claim.leaf is None else _values(claim.leaf).flat[0]
+    return NoPadding(replace(claim, leaf=None), leaf, value, (leaves.index(anchor), axes[1] if axes else 0))
+
+
+def layouts_of(call: ModelCall) -> list[ArgumentLayout] | NoPadding:
+    """The readings of this call, likeliest first, unless its rows fill their width. It may raise ``NotExact``."""
     call.wait_for_copies()
     evidence = _evidence(call)
     axis = evidence.axes[0] if evidence.axes else None
@@ -121,7 +149,7 @@ def layouts_of(call: ModelCall) -> list[ArgumentLayout]:
     if axis is None or axis.lengths is None:
         raise NoLengths("its arguments show no lengths. Pass a mask or lengths, or set its embedding's padding_idx")
     if min(axis.lengths) == axis.width:
-        return []
+        return _no_padding(call.leaves, evidence)
     anchor = call.leaves.index(evidence.anchors[0][0])
     found = [
         ArgumentLayout(each, anchor, axis.side)

@@ -10,7 +10,7 @@ from ..capture.naming.layers import LayerNames
 from ..capture.padding.model_call import ModelCall
 from ..rerun.errors import CannotRerun
 from ..rerun.sample import GradModes, KeptModel
-from .arguments import layouts_of
+from .arguments import NoPadding, layouts_of
 from .check import FEWEST_ROWS, CheckedCall, find_plan
 from .errors import NotExact
 from .plan import UnpadPlan
@@ -25,7 +25,7 @@ def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes
     items = list(arguments.items())
     call = ModelCall.of(model, tuple(value for _, value in items[:positional]), dict(items[positional:]))
     try:
-        if not (layouts := layouts_of(call)):
+        if isinstance(layouts := layouts_of(call), NoPadding):
             return "its batch has no padding"
         checked = CheckedCall.of(call, layouts, KeptModel(model, LayerNames()))
         return find_plan(replace(checked, modes=modes, most_rows=FEWEST_ROWS))

@@ -25,7 +25,7 @@ from ..speedup.stock import transform_in_force
 from ..support import torch_internals
 from ..support.arrays import Ints
 from ..support.guards import OwnCode, UserCodeError, user_code
-from .arguments import ArgumentLayout, NoLengths, layouts_of
+from .arguments import ArgumentLayout, NoLengths, NoPadding, layouts_of
 from .check import CheckedCall, find_plan
 from .errors import NotExact
 from .plan import UnpadPlan
@@ -51,6 +51,7 @@ class _Mode:
     """Calls that differ only in their batches."""
 
     checked: list[_Checked] = field(default_factory=list)
+    no_padding: NoPadding | None = None
     failures: int = 0
 
 
@@ -141,7 +142,10 @@ class Unpadder(LeftBehind):
 
     def _check(self, call: ModelCall, mode: _Mode) -> bool:
         """Says whether it added a plan, which it cannot from a batch without padding."""
-        if not (layouts := layouts_of(call)):
+        if mode.no_padding is not None and mode.no_padding.holds(call.leaves):
+            return False
+        if isinstance(layouts := layouts_of(call), NoPadding):
+            mode.no_padding = layouts
             return False
         if (checks := self._checks + 1) > _MOST_CHECKS:
             raise NotExact("it is called in too many different ways")

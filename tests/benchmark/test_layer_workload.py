@@ -9,7 +9,7 @@ from jupyter_rnnprof.benchmark import budget, packed_backward
 from jupyter_rnnprof.benchmark.difference import difference
 from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.results.batch import Batch
-from jupyter_rnnprof.results.variant import LAYER_VARIANTS, Variant
+from jupyter_rnnprof.results.variant import LAYER_VARIANTS
 from tests.benchmark.machine import call_of, layer_of
 
 LENGTHS = [3, 9, 1, 6]

@@ -1,7 +1,7 @@
 """Writes the sample files of the current format versions: ``python -m tests.formats.samples FORMAT ...``.
 
-Name the formats whose version is new: profile, recording, notebook, sampler, pickle or unpadded. The files of a released
-version are never written again.
+Name the formats whose version is new: profile, recording, notebook, sampler, pickle or unpadded. The files of a
+released version are never written again.
 """
 
 import dataclasses

@@ -144,6 +144,12 @@ def test_results_and_gradients_stay_and_the_work_falls(name, training):
     assert work < 0.8
 
 
+@pytest.mark.parametrize("name", ["ids alone", "pooled", "last real state"])
+def test_padding_is_found_after_batches_that_had_none(name):
+    said, work = compared(*EXACT[name](), [(3, 3), (4, 4, 4), (20, 3, 2, 19, 4, 2)])
+    assert (said, work < 0.7) == ([], True)
+
+
 def test_an_output_that_ends_at_the_longest_row_keeps_its_shape():
     batch = tokens("lengths", extra=4, pick=lambda real: lambda output: [output[real[:, :-4]]])
     assert compared(model(packs), batch)[0] == []

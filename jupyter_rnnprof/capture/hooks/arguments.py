@@ -29,10 +29,6 @@ def as_operator(plan: CallPlan, args: Args, kwargs: Kwargs) -> tuple[Any, Args]:
     return plan.operator, catalog.in_order(plan.operator, args, kwargs) if kwargs else args
 
 
-def as_accelerated(work: Work, args: Args, tensors: list[Tensor]) -> None:
-    """An accelerated call executes the stock kernel's products, so the cost in ``work`` stands."""
-
-
 def operands(inputs: Args) -> list[Tensor]:
     found = []
     for value in inputs:

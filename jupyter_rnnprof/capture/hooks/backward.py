@@ -158,7 +158,7 @@ class BackwardCounter:
                 backward_pass.costs = self._begin(func, args, kwargs, undo).costs
         self._expects_engine = True
         undo.enter_context(patched(*torch_internals.ENGINE_ENTRY, self._listing_unseen))
-        backward_pass.watched = not self._observer.stock_only and any(mark.hooked for mark, _ in backward_pass.costs)
+        backward_pass.watched = not self._observer.is_probe and any(mark.hooked for mark, _ in backward_pass.costs)
         if backward_pass.watched:
             undo.callback(torch_internals.remove_mode, self._mode)
         elif torch_internals.is_top_dispatch(operators):

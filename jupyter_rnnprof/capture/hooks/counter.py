@@ -58,7 +58,7 @@ class MacCounter:
     def is_plain(self, plan: CallPlan, args: Args) -> bool:
         """Whether the call is of dense tensors and plainly the running layer's, as attention, with no weights, is."""
         stack = self._stack
-        if not stack.calls or stack.backward_depth or self._observer.stock_only or len(args) < 2:
+        if not stack.calls or stack.backward_depth or self._observer.is_probe or len(args) < 2:
             return False
         call, x, other = stack.calls[-1], args[0], args[1]
         return (
@@ -173,8 +173,6 @@ class MacCounter:
         work = self._ask(COSTS.rules[operator], name, (operator, inputs, output), operands, covered)
         if work is None:
             return
-        if call.plan.handling is Handling.ACCELERATED and not self._observer.stock_only:
-            self.mode.unwatched(arguments.as_accelerated, (work, call.args, operands), {})
         layer = current = stack.layer
         if current is None or not current.leaf or phase == "backward":
             layer = self._names.owner(work.weights, current, arguments.is_look_up(operator)) or current

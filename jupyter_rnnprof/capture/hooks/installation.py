@@ -104,7 +104,7 @@ class Hooks:
 
     @property
     def is_probe(self) -> bool:
-        return self.observer.stock_only
+        return self.observer.is_probe
 
     def ran_eagerly(self) -> None:
         if self.state.active:

@@ -35,7 +35,7 @@ class ModuleTracker:
         begin_in_backward: Callable[[ModuleCall], None],
     ) -> None:
         self._state, self._stack, self._names, self._observer = state, stack, names, observer
-        self.flush, self._count, self._probing = flush, count, observer.stock_only
+        self.flush, self._count, self._probing = flush, count, observer.is_probe
         self._begin_in_backward = begin_in_backward
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs | None, frame: FrameType | None) -> None:

@@ -30,8 +30,8 @@ class OperatorCall:
 class Observer:
     """Ignores every event. Work is counted into the call stack's ``call_log``, which an observer may replace."""
 
-    # A probe wants what the stock kernels cost on one forward pass, since a formula describes no more than that.
-    stock_only = False
+    # It makes a re-run for counts, and is shown every call, with none of the short ways that the user's run takes.
+    is_probe = False
 
     def begin_layer(self, call: ModuleCall) -> None:
         """A forward call is about to go on the stack."""
@@ -52,7 +52,7 @@ class Observer:
         """In place of ``begin_operator``, ``added`` and ``counted``, for a plain ``linear`` of the running layer's."""
 
     def knows_device(self, device: torch.device) -> bool:
-        """Whether ``added_linear`` will do for a call there. It does for the CPU, unless ``stock_only`` is set."""
+        """Whether ``added_linear`` will do for a call there. It does for the CPU, unless ``is_probe`` is set."""
         return False
 
     def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
