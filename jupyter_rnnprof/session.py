@@ -15,7 +15,6 @@ from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
 from .benchmark.compare import compare
 from .benchmark.measure import MEASURE_SECONDS, measure
-from .benchmark.unpadded import calibrate_unpadded, check_unpadding, compare_unpadded
 from .capture.ledger.kept import drop_kept, kept_for_reruns
 from .capture.ledger.options import WatchOptions
 from .capture.ledger.steps import StepLog
@@ -23,8 +22,7 @@ from .capture.watcher import Watcher
 from .distributed.launcher import this_rank
 from .distributed.no_sync import under_no_sync
 from .lengths.batching import Epoch
-from .predict.observed import has_layer_variants, padded_variant, written_variant
-from .predict.what_if import expected_comparison
+from .predict.observed import has_layer_variants, written_variant
 from .rerun.child import Child, NoChild, end_idle_child, one_child
 from .rerun.errors import CannotRerun, ChildProblem
 from .rerun.sample import KeptModel
@@ -38,7 +36,7 @@ from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
 from .support.progress import ProgressBar, one_bar
-from .unpadding.plan import UnpadPlan
+from .unpadded_variant import UnpaddedVariant, may_unpad
 
 if TYPE_CHECKING:
     from .recording.recorder import Recorder
@@ -75,6 +73,7 @@ class Session:
         self._ranks: Ranks | None = None
         self._unsynced: list[StepLog] = []
         self._calibrated = False
+        self._unpadded: UnpaddedVariant | None = None
 
     @property
     def stopped(self) -> bool:
@@ -180,7 +179,7 @@ class Session:
                 if layers:
                     comparison = self._child.run(partial(compare, layers, budget), report, budget)
                 elif self._may_unpad and not has_layer_variants(self.result()):
-                    comparison, hidden = self._compare_unpadded(budget, report), []
+                    comparison, hidden = self._checked_unpadding().compare(self.result(), budget, report), []
                 else:
                     comparison = compare((), budget, report)
             except CannotRerun as error:
@@ -207,7 +206,8 @@ class Session:
                 try:
                     (width, changes), calibration = self._child.run(task, report, budget)
                     self._result = replace(self.result(), checked_width=width, changes_beyond=changes)
-                    calibration = calibration and self._with_unpadded(calibration, budget)
+                    if calibration is not None and self._may_unpad:
+                        calibration = self._checked_unpadding().added_to(calibration, self.result(), budget / 2)
                 except CannotRerun as error:
                     obstacle = str(error)
                     self._note_problem(error, f"The model could not be timed at other lengths, because {error}.")
@@ -250,46 +250,16 @@ class Session:
             ledger.names, partial(kept_for_reruns, ledger), ledger.timeline.clocks, slowest
         )
 
-    @cached_property
+    @property
     def _may_unpad(self) -> bool:
-        """Whether there is a model with padding to try ``unpad`` on. Packed layers skip theirs already."""
-        result = self.result()
-        padded = any(batch.real_positions < batch.padded_positions for batch in result.main_batches)
-        packed = any(layer.packed for layer in result.layers) and not result.unpadded
-        return self._analysis.model is not None and padded and not packed
+        return self._analysis.model is not None and may_unpad(self.result())
 
-    @cached_property
-    def _plan(self) -> UnpadPlan | None:
-        """That of ``unpad``, if it would be exact. It may raise ``CannotRerun``."""
-        if (model := self._analysis.model) is None or not self._may_unpad:
-            return None
-        found = self._child.run(partial(check_unpadding, model))
-        if isinstance(found, str):
-            self._result = replace(self.result(), why_not_unpadded=found)
-            return None
-        self._result = replace(self.result(), unpadding=found[1])
-        return found[0]
-
-    def _compare_unpadded(self, budget: float, progress: Progress) -> Comparison:
-        plan, result = self._plan, self.result()
-        if plan is None or self._analysis.model is None:
-            return Comparison(f"Under rp.unpad this model would run as before, because {result.why_not_unpadded}.")
-        padded, seen, seconds = expected_comparison(result)
-        task = partial(compare_unpadded, self._analysis.model, plan, result.main_batches, padded, seen, seconds, budget)
-        return self._child.run(task, progress, budget)
-
-    def _with_unpadded(self, calibration: Calibration, budget: float) -> Calibration:
-        """That variant is timed for half as long again."""
-        plan, result, fit = self._plan, self.result(), None
-        if plan is not None and self._analysis.model is not None and calibration.fits:
-            task = partial(calibrate_unpadded, self._analysis.model, plan, result.main_batches, budget / 2)
-            fit = self._child.run(task, None, budget)
-        padded, written = padded_variant(result), written_variant(result)
-        return (
-            calibration.with_unpadded(fit, padded, written)
-            if padded and written and (plan or result.unpadded)
-            else calibration
-        )
+    def _checked_unpadding(self) -> UnpaddedVariant:
+        """Only if ``_may_unpad``. The result then has what the check found."""
+        assert self._analysis.model is not None
+        self._unpadded = self._unpadded or UnpaddedVariant(self._analysis.model, self._child)
+        self._result = self._unpadded.noted(self.result())
+        return self._unpadded
 
     def _measure(self, epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction | None:
         model, layers, batches = self._analysis.model, self._analysis.recurrent, self.result().batches
@@ -297,13 +267,11 @@ class Session:
             if model is None:
                 raise CannotRerun(self._analysis.obstacle)
             unpadded = (variant or written_variant(self.result())) is Variant.UNPADDED
-            if unpadded and self._plan is None:
+            plan = self._checked_unpadding().plan if unpadded and self._may_unpad else None
+            if unpadded and plan is None:
                 raise CannotRerun(self.result().why_not_unpadded or "rp.unpad has no padding to skip")
-            if unpadded or not layers:
-                variant = None
-            task = partial(
-                measure, model, layers, epoch, variant, batches=batches, plan=self._plan if unpadded else None
-            )
+            of_layers = variant if layers and not unpadded else None
+            task = partial(measure, model, layers, epoch, of_layers, batches=batches, plan=plan)
             return self._child.run(task, progress, MEASURE_SECONDS)
         except CannotRerun as error:
             raise InputError(f"The model could not be run again, because {error}.") from None
@@ -321,6 +289,7 @@ class Session:
         assert self._watcher is not None
         self._end_child()
         drop_kept(self._watcher.ledger)
+        self._unpadded = None
         if self._result is not None:
             groups = [GroupAnalysis(group, obstacle=_DELETED) for group in self._watcher.ledger.groups.values()]
             self._analysis = RunAnalysis(self._result, [], None, _DELETED, groups)

@@ -138,7 +138,7 @@ def accelerating(prepare: Prepare) -> Prepare:
 
 
 class ModelWorkload(Workload):
-    """The whole model, as written or after a ``change``."""
+    """The whole model, as written or after a ``change`` that unpads it."""
 
     linear = False
 
@@ -160,7 +160,9 @@ class ModelWorkload(Workload):
         return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width, self._change), self._device))
 
     def work(self, batch: Batch) -> float:
-        return self._layers.work(batch) if self._layers else batch.padded_positions
+        if self._layers:
+            return self._layers.work(batch)
+        return batch.real_positions if self._change else batch.padded_positions
 
     def gradient_seconds(self, batch: Batch) -> float:
         return self._layers.gradient_seconds(batch) if self._layers else 0.0

@@ -7,13 +7,12 @@ from typing import Any
 from ..lengths.batching import Epoch, policy_named
 from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
-from ..results.comparison import Comparison
 from ..results.cost import Cost
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.errors import InputError
 from ..support.formatting import listed, percent
-from .epoch_cost import EpochCost, LayerFormulas, formulas_of, merged
+from .epoch_cost import EpochCost, LayerFormulas, formulas_of
 from .forecast import Forecast
 from .observed import Setting, has_layer_variants, observed_in, padded_variant, written_variant
 from .unpadded_cost import UnpaddedCost
@@ -103,20 +102,6 @@ def what_if(
         extrapolated=time is not None and time.extrapolated,
         notes=(*count_notes(result, parts, work, epoch, variant), *([] if time else [why_no_time(result, variant)])),
     )
-
-
-def expected_comparison(result: Result) -> tuple[Variant, Comparison, float]:
-    """Before ``unpad`` is timed: the model's other variant, the MACs of both, and a padded batch's time."""
-    padded, observed, parts = padded_variant(result) or Variant.DENSE, observed_in(result), merged(formulas_of(result))
-    assert observed is not None
-    written = Variant.UNPADDED if result.unpadded else padded
-    costs = {one: cost_on(result, parts, observed.epoch, one).cost(parts) for one in (padded, Variant.UNPADDED)}
-    macs = {variant.value: cost.macs for variant, cost in costs.items() if cost}
-    if result.other_phase is None:
-        macs[written] = result.forward.macs
-    seconds = (result.timing.wall - (result.timing.outside or 0)) / len(result.main_batches)
-    seconds *= macs[padded] / macs[written] if len(macs) > 1 and macs[written] else 1
-    return padded, Comparison("", macs=macs if len(macs) > 1 else {}, written=written.value), seconds
 
 
 def lengths_for(result: Result, source: Any) -> Lengths:

@@ -76,7 +76,7 @@ def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = N
     return f"it does not run on a few trimmed rows ({reasons[0]})"
 
 
-class _Mismatch(NamedTuple):
+class _Inexactness(NamedTuple):
     """A difference from the padded run, in words."""
 
     text: str
@@ -145,9 +145,9 @@ class _Check:
             raise NotExact(f"it changes its argument `{[*written, *(before.keys() ^ after.keys())][0]}`")
         return returned
 
-    def _obstacle(self, survey: LayerSurvey) -> _Mismatch | None:
+    def _obstacle(self, survey: LayerSurvey) -> _Inexactness | None:
         refused = survey.reentrant and self._call.distributed
-        return _Mismatch("DDP refuses its reentrant checkpoints") if refused else None
+        return _Inexactness("DDP refuses its reentrant checkpoints") if refused else None
 
     def _arguments(self, group: RowGroup) -> dict[str, Any]:
         rows = self._rows[group.rows]
@@ -158,7 +158,7 @@ class _Check:
         batch = RowGroup(np.array(rows), self._width, False)
         return self._trials.run(self._trials.fresh_model(), self._arguments(batch), _as_written)
 
-    def _difference(self, plan: UnpadPlan, batch: RowGroup, groups: list[RowGroup]) -> _Mismatch | None:
+    def _difference(self, plan: UnpadPlan, batch: RowGroup, groups: list[RowGroup]) -> _Inexactness | None:
         """The first thing that changes if this batch is run as these groups."""
         lengths, padded = self._lengths[batch.rows], self._padded(tuple(batch.rows))
         groups = [RowGroup(np.searchsorted(batch.rows, one.rows), one.width, True) for one in groups]
@@ -172,11 +172,11 @@ class _Check:
         except CannotRerun:
             raise
         except UserCodeError as error:
-            return _Mismatch(str(error) if isinstance(error, NotExact) else f"it raises {error}")
+            return _Inexactness(str(error) if isinstance(error, NotExact) else f"it raises {error}")
         reals = {path: self._roles.real(path, role, lengths) for path, role in plan.outputs.items()}
         real = {path: flags for path, flags in reals.items() if flags is not None}
         changes = self._changes(plan.outputs, padded, unpadded, real, len(groups) > 1)
-        past = (_Mismatch(f"{what} changes{_by(gap)}", what) for what, gap in changes if not gap <= self._tolerance)
+        past = (_Inexactness(f"{what} changes{_by(gap)}", what) for what, gap in changes if not gap <= self._tolerance)
         return next(past, None)
 
     def _changes(
@@ -203,7 +203,7 @@ class _Check:
             gap = gap_between(padded.gradients.get(name), unpadded.gradients.get(name), least=least)
             yield f"the gradient of `{name}`", gap / _GRADIENT_SLACK
 
-    def _cause(self, change: _Mismatch) -> str:
+    def _cause(self, change: _Inexactness) -> str:
         padded = self._padded(tuple(self._narrow.rows))
         norms = (one for one in padded.call.module.modules() if hasattr(one, "track_running_stats"))
         if change.path is None:

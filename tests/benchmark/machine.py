@@ -59,6 +59,7 @@ class PricedModel:
     @contextlib.contextmanager
     def rerunning(self):
         def prepare(lengths, width, change=None):
+            """A change is another cost."""
             self.asked.append((tuple(lengths), width))
             return user_code()(lambda: self.clock.advance((change or self.cost)(lengths, width)))
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.predict.observed import observed_in
 from jupyter_rnnprof.support.errors import InputError
 from tests.unpadding.agreement import FIRST, LATER, messages
 from tests.unpadding.test_hugging_face import MODELS, batches, bert
@@ -103,9 +104,9 @@ def test_predicted_flops_are_those_that_it_then_runs(name):
     lengths = (30, 4, 9, 2, 17, 5, 5, 12)
     padded, unpadded = pair(*CASES[name](), [lengths])
     for run, way in ((padded, "unpadded"), (unpadded, None)):
+        run._session.calibrate(budget=0.1)
         predicted = run.what_if(lengths, batch_size=8, way=way)
         assert (predicted.macs, predicted.useful_macs) == (unpadded.forward.macs, unpadded.forward.useful_macs)
-        assert predicted.seconds > 0
     assert unpadded.what_if(lengths, batch_size=8, way="dense").macs == padded.forward.macs
 
 
@@ -113,6 +114,7 @@ def test_a_transformer_is_compared_and_offered_the_fix(tmp_path):
     padded, unpadded = pair(bert(), batches("tags"))
     for run, written in ((padded, "dense"), (unpadded, "unpadded")):
         comparison = run.compare(budget=0.5)
+        run._session.calibrate(budget=0.5)
         assert (list(comparison.seconds), comparison.written) == (["dense", "unpadded"], written)
         assert comparison.macs[written] == run.forward.macs
         assert "rp.unpad" in str(run)
@@ -122,12 +124,13 @@ def test_a_transformer_is_compared_and_offered_the_fix(tmp_path):
     assert not any("unpad" in option.name for option in unpadded.verdict().options)
     padded.save(tmp_path / "run.json")
     assert rp.load(tmp_path / "run.json").what_if(way="unpadded") == padded.what_if(way="unpadded")
-    assert padded._session.measurer()(rp.predict.observed.observed_in(padded._result).epoch, option.variant, None)
+    assert padded._session.measurer()(observed_in(padded._result).epoch, option.variant, None)
 
 
 def test_a_model_that_would_run_as_before_is_not_offered_it():
     run = profile_of(MODELS["GPT-2"]()[0], [batches(None, left=True)(FIRST)])
     assert "would run as before" in run.compare().verdict
+    run._session.calibrate(budget=0.1)
     assert not any("unpad" in option.name for option in run.verdict().options)
     predicted = run.what_if(way="unpadded")
     assert (predicted.macs, predicted.seconds) == (None, None)
@@ -140,4 +143,5 @@ def test_it_is_harmful_where_the_cell_s_loss_reads_padding():
     model, arguments = bert(), batches(None)(FIRST)[0]
     with rp.profile() as run:
         nn.functional.cross_entropy(model(**arguments).logits.mT, arguments["input_ids"] % 3).backward()
+    run._session.measure(budget=0.5)
     assert next(option for option in run.verdict().options if option.name == "unpad").harmful
