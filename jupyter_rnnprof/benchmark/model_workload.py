@@ -160,9 +160,7 @@ class ModelWorkload(Workload):
         return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width, self._change), self._device))
 
     def work(self, batch: Batch) -> float:
-        if self._layers:
-            return self._layers.work(batch)
-        return batch.real_positions if self._change else batch.padded_positions
+        return self._layers.work(batch) if self._layers else batch.padded_positions
 
     def gradient_seconds(self, batch: Batch) -> float:
         return self._layers.gradient_seconds(batch) if self._layers else 0.0

@@ -1,30 +1,36 @@
 """The whole model under ``unpad``: whether that would be exact, and its time beside the padded model's."""
 
-from collections import Counter
+import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import nn
 
 from ..analysis.whole_model import WholeModel
 from ..capture.naming.layers import LayerNames
+from ..lengths.grouping import RowGroup, cheapest_groups, price_of
 from ..results.batch import Batch
 from ..results.calibration import Fit
 from ..results.comparison import Comparison
-from ..results.unpadding import Unpadding
+from ..results.unpadding import GroupPrices, Unpadding
 from ..results.variant import Variant
 from ..support.formatting import percent, ratio
+from ..support.guards import UserCodeError
 from ..unpadding.plan import UnpadPlan
 from ..unpadding.trying import plan_for, unpadding_by
-from . import scheduler, sentences
-from .budget import BudgetTimer, Progress
+from . import sentences
+from .budget import BudgetTimer, Progress, median_interval
 from .calibrate import calibrate_changed
 from .model_workload import ModelWorkload
+from .scheduler import Estimate
 
 _FEWEST_ROWS = 4
-_BATCH_SHARE = 0.15  # Of the budget, for one run of a padded batch.
-_THINNING_DOUBT = 1.2
+_RUNS_A_BATCH = 8  # Of both variants together, before the budget goes on a further batch.
+_MOST_RUNS, _MOST_BATCHES, _MOST_PRICED = 15, 6, 256
+_DOUBT_OF_FEWER_ROWS, _DOUBT_OF_OTHER_BATCHES = 1.1, 1.04
 
 
 def check_unpadding(model: WholeModel, *, progress: Progress = None) -> tuple[UnpadPlan, Unpadding] | str:
@@ -61,62 +67,88 @@ def compare_unpadded(
 ) -> Comparison:
     """``seen`` has what the run itself tells: the variant written, and the MACs of the ``padded`` one and of this.
 
-    ``batch_seconds`` is what one of its padded batches takes. If that is too much for the budget, fewer rows are timed.
+    ``batch_seconds`` is what one of its padded batches takes. Each variant runs at least once, whatever the budget, and
+    never on a narrower batch: on a few positions, a large model's time is all that of reading its weights.
     """
-    share = min(1.0, _BATCH_SHARE * budget / max(batch_seconds, 1e-9))
-    weights = Counter[Batch]()
-    for batch in batches:
-        fewer = _thinned(batch, share, model.shortest)
-        weights[fewer] += len(batch.lengths) / len(fewer.lengths)  # type: ignore[assignment]
-    rows, kept = (max(len(batch.lengths) for batch in each) for each in (batches, weights))
+    batches = [batch for batch in batches if batch.real_positions]
+    chosen = _typical(batches, round(budget / (_RUNS_A_BATCH * max(batch_seconds, 1e-9))))
+    timed = [_thinned(batch, budget / max(batch_seconds, budget), model.shortest) for batch in chosen]
+    changes = {padded: None, Variant.UNPADDED: unpadding_by(plan)}
+    runs = {variant: [list[float]() for _ in timed] for variant in changes}
     with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
         timer.restart()
-        changes: list[Callable[[nn.Module], None] | None] = [None, unpadding_by(plan)]
-        tasks = [
-            scheduler.Task(ModelWorkload(prepare, model.device, model.shortest, timer, None, change), weights)
-            for change in changes
-        ]
-        scheduler.climb(tasks, timer, 2 * len(tasks))
-        scheduler.run(tasks, timer)
-    estimates = [estimate for task in tasks if (estimate := task.estimate())]
-    if len(estimates) < len(tasks):
-        failure = next((f"could not be run ({task.failure})" for task in tasks if task.failure), None)
-        reason = failure or f"could not be timed in {budget:g} s: raise that with compare(budget=...)"
-        return Comparison(f"The model {reason}.", written=seen.written)
-    doubt = _THINNING_DOUBT if kept < rows else 1.0
-    before, after = (
-        sentences.VariantTime((replace(each, low=each.low / doubt, high=each.high * doubt),)) for each in estimates
-    )
-    totals = {padded: before, Variant.UNPADDED: after}
+        for turn, index in itertools.product(range(_MOST_RUNS), range(len(timed))):
+            if turn and sum(min(each[index]) for each in runs.values()) > timer.left:
+                break
+            for variant in list(changes)[:: 1 if turn % 2 else -1]:
+                workload = ModelWorkload(prepare, model.device, model.shortest, timer, None, changes[variant])
+                try:
+                    runs[variant][index].append(workload.time(timed[index]).seconds)
+                except UserCodeError as error:
+                    return Comparison(f"The model could not be run {variant} ({error}).", written=seen.written)
+                timer.report()
+    rows, kept = (max(len(batch.lengths) for batch in each) for each in (chosen, timed))
+    totals = {
+        variant: _total(each, timed, batches, partial(_price, plan.prices, variant), thinned=kept < rows)
+        for variant, each in runs.items()
+    }
+    before, after = totals.values()
     winner = Variant.UNPADDED if after.high < before.low else padded if before.high < after.low else None
-    notes = [
-        *sentences.caveats(totals),
-        *[f"Timed on {kept} of each batch's {rows} rows, and scaled up. Whole batches usually gain more."]
-        * (kept < rows),
-        *[f"It skips only part of its padding, because {plan.why_whole}."] * bool(plan.why_whole),
-    ]
-    extrapolated = tuple(variant.value for variant, total in totals.items() if total.extrapolated or kept < rows)
+    facts = {
+        f"Timed on {kept} of a batch's {rows} rows, and scaled up. A larger budget times it in full.": kept < rows,
+        f"It skips only part of its padding, because {plan.why_whole}.": plan.why_whole,
+    }
     return replace(
         seen,
-        verdict=_sentence(before.seconds / after.seconds, winner, seen, bool(extrapolated)),
+        verdict=_sentence(before.seconds / after.seconds, winner, seen, kept < rows),
         seconds={variant.value: total.seconds for variant, total in totals.items()},
         spread={variant.value: (total.low, total.high) for variant, total in totals.items()},
         real_steps=sum(batch.real_positions for batch in batches),
         winner=winner and winner.value,
         output_difference=0.0,
-        notes=tuple(notes),
+        notes=tuple(note for note, holds in facts.items() if holds),
         backward=model.training,
-        extrapolated=extrapolated,
+        extrapolated=tuple(variant.value for variant in totals if kept < rows),
         method=sentences.method("The whole model", totals, len(batches), model.training),
     )
+
+
+def _typical(batches: Sequence[Batch], count: int) -> list[Batch]:
+    """Evenly spread over them by size."""
+    ordered = sorted(set(batches), key=lambda batch: (batch.padded_positions, batch.real_positions))
+    return [ordered[place] for place in _spread(len(ordered), min(max(1, count), _MOST_BATCHES))]
+
+
+def _spread(among: int, count: int) -> list[int]:
+    count = min(among, count)
+    return [int((place + 0.5) * among / count) for place in range(count)]
+
+
+def _price(prices: GroupPrices, variant: Variant, batch: Batch) -> float:
+    lengths, whole = np.maximum(batch.lengths, 1), RowGroup(np.arange(len(batch.lengths)), batch.width, False)
+    groups = cheapest_groups(lengths, batch.width, prices) if variant is Variant.UNPADDED else [whole]
+    return price_of(lengths, groups, prices)
+
+
+def _total(
+    runs: list[list[float]], timed: list[Batch], every: Sequence[Batch], price: Callable[[Batch], float], thinned: bool
+) -> sentences.VariantTime:
+    """The time of the batches that were timed, scaled by what ``unpad`` expects each batch to cost."""
+    sample = every[:: len(every) // _MOST_PRICED + 1]
+    scale = statistics.fmean(map(price, sample)) * len(every) / sum(map(price, timed))
+    warm = [each[1:] if len(each) > 2 else [min(each)] for each in runs]
+    seconds, low, high = (scale * sum(column) for column in zip(*map(median_interval, warm), strict=True))
+    doubt = _DOUBT_OF_FEWER_ROWS if thinned else _DOUBT_OF_OTHER_BATCHES if len(set(every)) > len(timed) else 1.0
+    estimate = Estimate(seconds, low / doubt, high * doubt, 0.0, 0.0, len(timed), min(map(len, runs)), False, None)
+    return sentences.VariantTime((estimate,))
 
 
 def _thinned(batch: Batch, share: float, shortest: int) -> Batch:
     """Evenly spread over its rows by length, at the same width."""
     lengths = sorted(max(shortest, length) for length in batch.lengths)
-    count = min(len(lengths), max(_FEWEST_ROWS, round(share * len(lengths))))
-    places = ((np.arange(count) + 0.5) * len(lengths) / count).astype(int)
-    return Batch(tuple(lengths[place] for place in places), max(batch.width, *lengths))
+    places = _spread(len(lengths), max(_FEWEST_ROWS, round(share * len(lengths))))
+    # The longest row stays, since it sets the width to which a batch can be trimmed.
+    return Batch((*(lengths[place] for place in places[:-1]), lengths[-1]), max(batch.width, *lengths))
 
 
 def _sentence(gain: float, winner: Variant | None, seen: Comparison, extrapolated: bool) -> str:

@@ -50,8 +50,14 @@ def cheapest_groups(lengths: Ints, width: int, prices: GroupPrices) -> list[RowG
     return groups if len(groups) > 1 else [groups[0]._replace(rows=every)]
 
 
+def price_of(lengths: Ints, groups: list[RowGroup], prices: GroupPrices) -> float:
+    """Of running these groups, in positions."""
+    real = (lengths[group.rows].sum() * group.skips for group in groups)
+    return sum(float(_cost(len(one.rows), one.width, each, prices)[0]) for one, each in zip(groups, real, strict=True))
+
+
 def _cost(rows: Any, width: Any, real: Any, prices: GroupPrices) -> tuple[Any, Any]:
-    """Of one group or of many, and whether skipping lowers it."""
+    """Of one group or of many, and whether skipping lowers it. With a ``real`` of 0, it is without skipping."""
     positions = rows * width
     saved = prices.skipped_share * (positions - real) - prices.skipping
     saved = saved - (1 - prices.skipped_share) * 0.1 * positions  # The copies in and out.

@@ -10,12 +10,13 @@ from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.calibration import WRITTEN, Calibration, Fit
 from jupyter_rnnprof.results.comparison import Comparison
+from jupyter_rnnprof.results.unpadding import GroupPrices
 from jupyter_rnnprof.results.variant import Variant
 from tests.benchmark.machine import Clock, PricedModel
 
 EPOCH = plan_epoch(preset("ud-ewt"), "random", 32)
 BATCHES = [Batch(tuple(rows), max(rows)) for rows in example_batches(EPOCH, 6)]
-PLAN = SimpleNamespace(why_whole="")
+PLAN = SimpleNamespace(why_whole="", prices=GroupPrices(call=30, column=0, pair=0, skipping=0, skipped_share=0.88))
 
 
 def priced(monkeypatch, position, extra=0.0):
@@ -28,11 +29,11 @@ def compared(monkeypatch, position, extra=0.0):
     model, seen = priced(monkeypatch, position, extra), Comparison("", written="dense")
     seconds = position * BATCHES[3].padded_positions
     found = unpadded.compare_unpadded(model, PLAN, BATCHES, Variant.DENSE, seen, seconds, budget=3.0)
-    assert model.clock.now < 3.5
+    assert model.clock.now < 2 * 3.0
     return found
 
 
-@pytest.mark.parametrize(("position", "extrapolated"), [(1e-6, False), (1e-3, True)])
+@pytest.mark.parametrize(("position", "extrapolated"), [(1e-6, False), (1e-3, False), (5e-3, True)])
 def test_the_gain_is_that_of_the_cell_s_batches_even_if_only_some_rows_fit_the_budget(
     monkeypatch, position, extrapolated
 ):
@@ -40,7 +41,7 @@ def test_the_gain_is_that_of_the_cell_s_batches_even_if_only_some_rows_fit_the_b
     true = sum(batch.padded_positions for batch in BATCHES) / sum(batch.real_positions for batch in BATCHES)
     assert found.seconds["dense"] / found.seconds["unpadded"] == pytest.approx(true, rel=0.15)
     assert (found.winner, bool(found.extrapolated)) == ("unpadded", extrapolated)
-    assert any("of each batch's 32 rows" in note for note in found.notes) == extrapolated
+    assert any("of a batch's 32 rows" in note for note in found.notes) == extrapolated
 
 
 def test_it_says_so_where_unpad_is_slower(monkeypatch):
