@@ -182,6 +182,9 @@ class Session:
                     comparison, hidden = self._checked_unpadding().compare(self.result(), budget, report), []
                 else:
                     comparison = compare((), budget, report)
+                    if may_unpad(self.result()) and (obstacle := self._analysis.obstacle):
+                        untried = f"The model could not be run again to try rp.unpad, because {obstacle}."
+                        comparison = Comparison(f"{comparison.verdict} {untried}")
             except CannotRerun as error:
                 comparison = Comparison(f"Packed against dense could not be timed, because {error}.")
                 self._note_problem(error, comparison.verdict)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.hooks.call_log import BatchClues, LookUp
-from ..capture.padding.arguments import looks_like_mask
+from ..capture.padding.arguments import looks_like_mask, names_padding
 from ..capture.padding.candidates import CallContext
 from ..capture.padding.claims import Claim, Leaf, PaddingEvidence, Strength
 from ..capture.padding.evidence import read
@@ -23,13 +23,9 @@ from ..results.batch import Side
 from ..support import torch_internals
 from ..support.arrays import Ints
 from ..support.nesting import rebuild
-from .errors import NotExact
+from .errors import Inconclusive, NotExact
 
 _MOST_LAYOUTS = 3
-
-
-class NoLengths(NotExact):
-    """Another batch may show them."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +56,17 @@ class ArgumentLayout:
         lengths = np.ones(rows, np.int64)
         for role, leaf in zip(self.roles, leaves, strict=True):
             if role.holds == "lengths":
-                lengths = np.maximum(lengths, _values(leaf).reshape(-1).astype(np.int64))
+                found = _values(leaf).reshape(-1).astype(np.int64)
             elif role.fill is not None:
                 values = array_of(leaf) if leaf.value.dim() == 2 else leaf.value.detach()
                 padding = by_position(values == role.fill, role).all(-1)
                 padding = padding.numpy(force=True) if isinstance(padding, Tensor) else padding
-                lengths = np.maximum(lengths, width - trailing(padding[:, ::-1] if self.side == "left" else padding))
+                found = width - trailing(padding[:, ::-1] if self.side == "left" else padding)
+            else:
+                continue
+            if role.holds == "lengths" or names_padding(leaf) or leaf.name == "mask":
+                found = np.where(found > 0, found, width)  # What attention makes of an empty row depends on the width.
+            lengths = np.maximum(lengths, found)
             if lengths.min() >= width:
                 break
         return np.minimum(lengths, width)
@@ -147,10 +148,13 @@ def layouts_of(call: ModelCall) -> list[ArgumentLayout] | NoPadding:
     if axis is not None and (axis.packed or axis.jagged):
         raise NotExact("its input is packed already")
     if axis is None or axis.lengths is None:
-        raise NoLengths("its arguments show no lengths. Pass a mask or lengths, or set its embedding's padding_idx")
+        raise Inconclusive("its arguments show no lengths. Pass a mask or lengths, or set its embedding's padding_idx")
+    anchor_leaf, axes = evidence.anchors[0]
+    if axes is None or [anchor_leaf.value.size(each) for each in axes] != [axis.rows, axis.width]:
+        raise NotExact("its rows hold several sequences each, or it is given a single one")
     if min(axis.lengths) == axis.width:
         return _no_padding(call.leaves, evidence)
-    anchor = call.leaves.index(evidence.anchors[0][0])
+    anchor = call.leaves.index(anchor_leaf)
     found = [
         ArgumentLayout(each, anchor, axis.side)
         for roles in layouts(call.leaves, evidence, ())[:_MOST_LAYOUTS]

@@ -22,8 +22,8 @@ from ..support.formatting import percent
 from ..support.guards import UserCodeError
 from ..support.nesting import rebuild
 from .arguments import ArgumentLayout, trimmed, with_leaves
-from .errors import NotExact
-from .gaps import gap_between, scale_of
+from .errors import Inconclusive, NotExact
+from .gaps import MASKING, gap_between, scale_of
 from .output_roles import OutputRoles
 from .outputs import OutputRole
 from .plan import UnpadPlan, call_with
@@ -58,7 +58,7 @@ class CheckedCall:
         return cls(model, call.modes, rebuild(call.arguments, detached), call.positional, lengths)
 
 
-def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = None) -> UnpadPlan | str:
+def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = None) -> UnpadPlan | NotExact:
     """The plan, or the reason that there is none."""
     precision.without_tf32()
     reasons = []
@@ -71,9 +71,9 @@ def find_plan(call: CheckedCall, *, progress: Callable[[float], None] | None = N
                 raise
             except UserCodeError as error:
                 reasons.append(error)
-        if exact := [str(reason) for reason in reasons if isinstance(reason, NotExact)]:
-            return exact[0]
-    return f"it does not run on a few trimmed rows ({reasons[0]})"
+        if exact := [reason for reason in reasons if isinstance(reason, NotExact)]:
+            return type(exact[0])(str(exact[0]))
+    return NotExact(f"it does not run on a few trimmed rows ({reasons[0]})")
 
 
 class _Inexactness(NamedTuple):
@@ -98,6 +98,9 @@ class _Check:
     def plan(self) -> UnpadPlan:
         if self._narrow.width == self._width:
             raise NotExact("its labels or other arguments reach into the padding")
+        results = self._padded(tuple(self._every.rows)).leaves.values()
+        if any(isinstance(one, Tensor) and one.numel() == 1 and one.isnan() for one in results):
+            raise Inconclusive("its loss is NaN on the rows that were checked, as when none of their labels counts")
         plan, survey = self._surveyed()
         bare = replace(plan, position_wise={}, prices=replace(plan.prices, skipped_share=0.0))
         groups = [self._wide, self._narrow]
@@ -125,7 +128,7 @@ class _Check:
         self._roles = OutputRoles(self._layout, self._lengths, [self._wide, self._narrow], padded, parts)
         with trials.conditions():
             layers = dict(survey.position_wise(model, self._tolerance)) if np.ptp(self._lengths) else {}
-        roles = self._roles.learn(trials.losses)
+        roles = self._roles.learn(trials.clues)
         if groups := self._roles.telling_groups(roles):
             parts = [trials.run(model, self._arguments(group), _as_written).leaves for group in groups]
             roles = self._roles.narrowed(roles, groups, parts)
@@ -146,6 +149,8 @@ class _Check:
         return returned
 
     def _obstacle(self, survey: LayerSurvey) -> _Inexactness | None:
+        if {len(self._rows), len(self._narrow.rows)} <= self._trials.clues.drawn:
+            return _Inexactness("a random choice of rows, as in mixup, would be among fewer")
         refused = survey.reentrant and self._call.distributed
         return _Inexactness("DDP refuses its reentrant checkpoints") if refused else None
 
@@ -190,6 +195,13 @@ class _Check:
                 size, cropped = new.size(axis), True
                 old, flags = (trimmed(one, axis, size, self._layout.side) for one in (old, real[path]))
             yield f"`{path}`", gap_between(old, new, flags)
+            if (
+                role.fill <= -MASKING
+                and old.shape == new.shape
+                and ((old <= -MASKING) & (new > -MASKING)).any()
+                and len(role.times) < 2
+            ):
+                yield f"the masking of `{path}`", math.inf
         for name in sorted(padded.state.keys() | unpadded.state.keys()):
             old, new = padded.state.get(name), unpadded.state.get(name)
             # An activation that it keeps, such as attention's weights, is that of the trimmed batch.
@@ -215,7 +227,7 @@ class _Check:
         elif any(map(names_cache, change.path.split("."))):
             cause = "Pass use_cache=False if the cache is not needed"
         else:
-            cause = "That is a leak of padding, and run.leaks() in a profile finds its place"
+            cause = "If that is a leak of padding, run.leaks() in a profile finds its place"
         return f"{change.text} when its padding is trimmed. {cause}"
 
 

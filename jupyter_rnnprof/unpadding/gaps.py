@@ -9,12 +9,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .plan import are_equal
 
-_MASKING = 1e4  # A value past this marks something as masked, and says nothing of the others' scale.
+MASKING = 5e3  # A value past this marks something as masked, and says nothing of the others' scale.
 
 
 def scale_of(values: Tensor) -> float:
     sizes = values.abs()
-    usual = sizes[sizes < _MASKING] if (sizes < _MASKING).any() else sizes[sizes.isfinite()]
+    usual = sizes[sizes < MASKING] if (sizes < MASKING).any() else sizes[sizes.isfinite()]
     return float(usual.max()) if usual.numel() else 0.0
 
 

@@ -13,9 +13,10 @@ from ..lengths.grouping import RowGroup
 from ..support.arrays import Floats, Ints
 from .arguments import ArgumentLayout
 from .errors import NotExact
+from .gaps import MASKING
 from .outputs import OutputRole
 from .plan import are_equal
-from .trial import LossCalls, Outcome
+from .trial import OperatorClues, Outcome
 from .weighting import Weighting, weighted, weightings_for
 
 _EXACT = 2e-6  # Weightings that come this near a loss cannot be told apart.
@@ -31,11 +32,11 @@ class OutputRoles:
     padded: Outcome
     parts: list[dict[str, Any]]
 
-    def learn(self, losses: LossCalls) -> dict[str, OutputRole]:
+    def learn(self, clues: OperatorClues) -> dict[str, OutputRole]:
         if any(part.keys() != self.padded.leaves.keys() for part in self.parts):
             raise NotExact("it returns a result for each row in a container, and not in a tensor")
         leaves = self.padded.call.leaves
-        candidates = () if losses.weighs_classes else weightings_for(self.layout, leaves, losses.ignored)
+        candidates = () if clues.weighs_classes else weightings_for(self.layout, leaves, clues.ignored)
         weights = self._weights(candidates, self.groups)
         return {path: self._role(path, weights) for path in self.padded.leaves}
 
@@ -103,9 +104,20 @@ class OutputRoles:
 
     def _filled(self, path: str, role: OutputRole) -> OutputRole:
         """A model that marks its padded outputs, as with minus infinity, is taken to rely on that."""
-        whole, real = self.padded.leaves[path].detach(), self.real(path, role, self.lengths)
-        padding = whole.new_empty(0) if real is None else whole[~real.expand_as(whole)]
-        return replace(role, fill=padding[0].item()) if len(padding) and (padding == padding[0]).all() else role
+        whole, axes = self.padded.leaves[path].detach(), (*role.times, *role.strided)
+        for axis in reversed(axes):
+            along, others = (
+                self.real(path, replace(role, times=tuple(some), strided=()), self.lengths)
+                for some in ([axis], set(axes) - {axis})
+            )
+            assert along is not None
+            padding = whole[(~along if others is None else ~along & others).expand_as(whole)]
+            if len(padding) and whole.is_floating_point() and (padding <= -MASKING).all():
+                # Scores for pairs of positions get whole rows of it, whose softmax must not be NaN.
+                return replace(role, fill=padding.min().item() if others is None else -2 * MASKING)
+            if len(padding) and (padding == padding[0]).all():
+                return replace(role, fill=padding[0].item())
+        return role
 
 
 def _by_shape(tensors: Sequence[Tensor], rows: tuple[int, ...], widths: tuple[int, ...]) -> OutputRole:

@@ -40,10 +40,10 @@ class GroupOutput(NamedTuple):
     places: Tensor  # Of its rows, in the batch.
 
 
-def leaves_of(output: Any) -> dict[str, Any]:
+def leaves_of(output: Any, name: str = "output") -> dict[str, Any]:
     """By their paths."""
     found: dict[str, Any] = {}
-    rebuild({"output": output}, found.setdefault, _LEAVES)
+    rebuild({name: output}, found.setdefault, _LEAVES)
     return found
 
 

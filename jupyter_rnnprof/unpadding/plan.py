@@ -69,7 +69,8 @@ class UnpadPlan:
         if len(groups) == 1 and groups[0].width == width:
             return outputs[0]
         weights = self._weights(call, lengths, groups) if len(groups) > 1 else {}
-        assert weights is not None
+        if weights is None:
+            raise NotExact("nothing tells how to weigh its loss")
         return with_output_leaves(
             outputs[0],
             [
@@ -91,7 +92,7 @@ class UnpadPlan:
         if role.batch is not None and (len(parts) > 1 or role.times):
             return joined(role, place, parts, width, self.layout.side)
         if not all(are_equal(found[0], other) for other in found[1:]):
-            raise NotExact(f"`{list(self.outputs)[place]}` cannot be put together from groups of rows")
+            raise NotExact(f"`{list(self.outputs)[place]}` cannot be put together")
         return found[0]
 
     def _weights(self, call: ModelCall, lengths: Ints, groups: list[RowGroup]) -> dict[int, Floats] | None:

@@ -20,7 +20,8 @@ from ..support.guards import user_code
 from ..support.nesting import rebuild
 from .outputs import leaves_of
 
-_SMALL_WEIGHT = 0.02
+_SMALL_WEIGHT, _NEARLY_ZERO = 0.02, 1e-3
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _MEAN = 1  # As torch's kernels number their reductions.
 
 
@@ -34,13 +35,14 @@ class Outcome:
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
-class LossCalls(FixedDraws):
-    """Notes what a loss's mean is taken over, which the few rows of a check may not show."""
+class OperatorClues(FixedDraws):
+    """Notes what a check's results cannot show: what a loss's mean is over, and draws that may pick rows."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ignored: set[int] = set()
         self.weighs_classes = False
+        self.drawn: set[int] = set()  # The sizes of the vectors drawn.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         serving.still_alive()
@@ -48,7 +50,10 @@ class LossCalls(FixedDraws):
             weight, reduction, ignored = args[2:5]
             self.weighs_classes |= weight is not None and reduction == _MEAN
             self.ignored.add(ignored)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        output = super().__torch_dispatch__(func, types, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and getattr(output, "ndim", 0) == 1:
+            self.drawn.add(len(output))
+        return output
 
 
 class Trials:
@@ -61,10 +66,10 @@ class Trials:
         self._autocast = () if widened else modes.autocast
         self._grad, self._positional = modes.grad and not modes.inference, positional
         torch.manual_seed(0)
-        for weight in model.parameters():  # A branch that starts at zero hides what it will do once it has learnt.
-            if weight.requires_grad and weight.is_floating_point() and not weight.any():
+        for weight in model.parameters():  # A branch that starts near zero hides what it will do once it has learnt.
+            if weight.requires_grad and weight.is_floating_point() and not (weight.abs() > _NEARLY_ZERO).any():
                 weight.data = _SMALL_WEIGHT * torch.randn_like(weight)
-        self._kept, self.losses = KeptModel(model, LayerNames()), LossCalls()
+        self._kept, self.clues = KeptModel(model, LayerNames()), OperatorClues()
         if self._grad:
             serving.require_backward()
 
@@ -77,7 +82,7 @@ class Trials:
         stack.enter_context(torch.set_grad_enabled(self._grad))
         for device, dtype in self._autocast:
             stack.enter_context(torch.autocast(device, dtype))
-        stack.enter_context(self.losses)
+        stack.enter_context(self.clues)
         stack.enter_context(user_code())
         return stack
 
@@ -129,14 +134,13 @@ def _noise(like: Tensor) -> Tensor:
 
 
 def _state_of(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """What a ``forward`` may have written: buffers, counters, and tensors that it keeps."""
+    """What a ``forward`` may have written: buffers, counters, and results that it keeps, however they are nested."""
     for path, module in model.named_modules():
-        for name, value in (*module._buffers.items(), *vars(module).items()):
-            key = f"{path}.{name}".lstrip(".")
-            if isinstance(value, list | dict) and not name.startswith("_"):
-                yield key, len(value)
-            elif isinstance(value, int | float):
-                yield key, value
-            elif isinstance(value, Tensor) and torch_internals.is_readable(value):
-                yield key, value.detach()
-                yield f"{key} ", torch_internals.version_of(value)  # Copies of the model share a large tensor.
+        own = {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+        for name, value in (own | module._buffers).items():
+            for key, leaf in leaves_of(value, f"{path}.{name}".lstrip(".")).items():
+                if not isinstance(leaf, Tensor):
+                    yield key, leaf
+                elif torch_internals.is_readable(leaf) and not isinstance(leaf, nn.Parameter):
+                    yield key, leaf.detach()
+                    yield f"{key} ", torch_internals.version_of(leaf)  # Copies of the model share a large tensor.

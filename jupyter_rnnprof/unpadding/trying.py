@@ -28,7 +28,8 @@ def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes
         if isinstance(layouts := layouts_of(call), NoPadding):
             return "its batch has no padding"
         checked = CheckedCall.of(call, layouts, KeptModel(model, LayerNames()))
-        return find_plan(replace(checked, modes=modes, most_rows=FEWEST_ROWS))
+        found = find_plan(replace(checked, modes=modes, most_rows=FEWEST_ROWS))
+        return str(found) if isinstance(found, NotExact) else found
     except (NotExact, CannotRerun) as reason:
         return str(reason)
 

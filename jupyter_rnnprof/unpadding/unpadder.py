@@ -1,5 +1,6 @@
 """Decides, for each call of one model, whether to unpad it. A mode's first batch with padding goes to the check."""
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -25,16 +26,17 @@ from ..speedup.stock import transform_in_force
 from ..support import torch_internals
 from ..support.arrays import Ints
 from ..support.guards import OwnCode, UserCodeError, user_code
-from .arguments import ArgumentLayout, NoLengths, NoPadding, layouts_of
+from .arguments import ArgumentLayout, NoPadding, layouts_of
 from .check import CheckedCall, find_plan
-from .errors import NotExact
+from .errors import Inconclusive, NotExact
 from .plan import UnpadPlan
 from .skipping import is_checkpointed
 from .wrapping import forward_beneath
 
 _MOST_CHECKS = 24  # For one model.
 _MOST_MODES = 256
-_MOST_FAILURES = 8  # In a row, of calls that show no lengths or whose groups raise. The mode is then given up.
+_MOST_FAILURES = 8  # Of calls in a row whose groups raise, or of checks that are inconclusive.
+_COUNTS = {"step", "steps", "epoch", "iter", "iteration", "idx", "batch", "width", "seq", "items"}
 
 
 class _Checked(NamedTuple):
@@ -44,6 +46,7 @@ class _Checked(NamedTuple):
     layers: Hashable
     ragged: bool
     loose: bool  # Even its longest row had padding.
+    widest: float
 
 
 @dataclass
@@ -53,6 +56,7 @@ class _Mode:
     checked: list[_Checked] = field(default_factory=list)
     no_padding: NoPadding | None = None
     failures: int = 0
+    refusals: int = 0  # Plans that it has stay in use when a later check is refused.
 
 
 class _Unpadded(NamedTuple):
@@ -69,7 +73,9 @@ def tell(model: nn.Module, what: str) -> None:
 
 
 class Unpadder(LeftBehind):
-    def __init__(self, find_plan: Callable[[ModelCall, list[ArgumentLayout]], UnpadPlan | str] | None = None) -> None:
+    def __init__(
+        self, find_plan: Callable[[ModelCall, list[ArgumentLayout]], UnpadPlan | NotExact] | None = None
+    ) -> None:
         self._find_plan = find_plan or _in_child
         self._modes: dict[Hashable, _Mode] = {}
         self._told: set[str] = set()
@@ -119,7 +125,7 @@ class Unpadder(LeftBehind):
         if (key := _key(call)) not in self._modes and len(self._modes) >= _MOST_MODES:
             raise NotExact("it is called in too many different ways")
         mode = self._modes.setdefault(key, _Mode())
-        if mode.failures >= _MOST_FAILURES:
+        if mode.failures >= _MOST_FAILURES or (mode.refusals >= _MOST_FAILURES and not mode.checked):
             return None
         call.wait_for_copies()
         values = [leaf.value for leaf in call.leaves]
@@ -128,6 +134,8 @@ class Unpadder(LeftBehind):
             lengths, width = plan.layout.lengths(call.leaves), plan.layout.size(values)[1]
             if lengths.min() == width:
                 return None
+            if width > checked.widest:
+                raise NotExact(f"a batch is wider than the {checked.widest:,} positions that it was made for")
             if (checked.ragged or not np.ptp(lengths)) and (checked.loose or lengths.max() == width):
                 groups = plan.groups(call, lengths)
                 if len(groups) == 1 and groups[0].width == width and not groups[0].skips:
@@ -135,9 +143,9 @@ class Unpadder(LeftBehind):
                 if checked.layers == _layers(call.module):
                     return _Unpadded(call, mode, plan, lengths, groups)
         try:
-            return self._planned(call) if self._check(call, mode) else None
+            return self._planned(call) if mode.refusals < _MOST_FAILURES and self._check(call, mode) else None
         except (NotExact, CannotRerun) as reason:
-            mode.failures += 1 if isinstance(reason, NoLengths) else _MOST_FAILURES
+            mode.refusals += 1 if isinstance(reason, Inconclusive) else _MOST_FAILURES
             raise
 
     def _check(self, call: ModelCall, mode: _Mode) -> bool:
@@ -152,12 +160,13 @@ class Unpadder(LeftBehind):
         self._checks = checks
         with left_out_of_times():
             plan = self._find_plan(call, layouts)
-        if isinstance(plan, str):
-            raise NotExact(plan)
+        if isinstance(plan, NotExact):
+            raise plan
         if plan.why_whole:
             self._tell(call.module, f"skips only part of its padding, because {plan.why_whole}")
         lengths, width = plan.layout.lengths(call.leaves), plan.layout.size([leaf.value for leaf in call.leaves])[1]
-        mode.checked.insert(0, _Checked(plan, _layers(call.module), bool(np.ptp(lengths)), lengths.max() < width))
+        covered = _layers(call.module), bool(np.ptp(lengths)), lengths.max() < width, _trained_width(call.module)
+        mode.checked.insert(0, _Checked(plan, *covered))
         return True
 
     def _tell(self, model: nn.Module, what: str, detail: str = "") -> None:
@@ -167,7 +176,7 @@ class Unpadder(LeftBehind):
             tell(model, what + detail)
 
 
-def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | str:
+def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | NotExact:
     checked = CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames()))
     checked.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     devices = {tensor.device for tensor in (*call.tensors(), *call.module.parameters())}
@@ -175,7 +184,7 @@ def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | str
     try:
         return child.run(partial(find_plan, checked))
     except CannotRerun as error:
-        return f"it could not be checked in another process: {error}"
+        return NotExact(f"it could not be checked in another process: {error}")
     finally:
         end_idle_child(child)
 
@@ -190,10 +199,26 @@ def _refuse_other_uses() -> None:
 
 
 def _key(call: ModelCall) -> Any:
-    """A number may be a switch, or count the steps."""
-    switches = tuple(min(leaf.value, 2) for leaf in call.leaves if isinstance(leaf.value, int))
-    words = tuple((name, value if isinstance(value, str) else type(value)) for name, value in call.arguments.items())
-    return call.signature(PaddingEvidence()), call.positional, switches, words
+    """A number may be a switch, unless it is named as a count or a size. A factor is one while it is zero."""
+    switches = tuple(
+        bool(leaf.value) if leaf.words & _COUNTS or leaf.sounds_like_lengths else leaf.value
+        for leaf in call.leaves
+        if isinstance(leaf.value, int)
+    )
+    settings = tuple(
+        (name, value if isinstance(value, str) else bool(value))
+        for name, value in (*call.arguments.items(), *vars(call.module).items())
+        if isinstance(value, str | int | float | None)
+    )
+    return call.signature(PaddingEvidence()), call.positional, switches, settings
+
+
+def _trained_width(model: nn.Module) -> float:
+    """Past it, Hugging Face's rotary embeddings may stretch to the batch's longest row."""
+    config = getattr(model, "config", None)
+    settings = {**getattr(config, "__dict__", {}), **(getattr(config, "rope_parameters", None) or {})}
+    limits = (value for name, value in settings.items() if name.endswith("max_position_embeddings"))
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)
 
 
 def _layers(model: nn.Module) -> Hashable:

@@ -14,9 +14,9 @@ from .arguments import ArgumentLayout
 
 
 class Weighting(NamedTuple):
-    over: Literal["sum", "rows", "positions", "labels"]
+    over: Literal["sum", "rows", "positions", "labels", "known values", "weights"]
     skipped: int = 0  # Positions at the start of each row, since a decoder predicts no first token.
-    leaf: int = 0  # The argument that has the labels.
+    leaf: int = 0  # The argument that has the labels, values or weights.
     ignored: float | None = None  # The label that does not count. With None, any negative one.
 
     def weights(self, layout: ArgumentLayout, leaves: list[Leaf], lengths: Ints, groups: list[RowGroup]) -> Floats:
@@ -24,10 +24,12 @@ class Weighting(NamedTuple):
         if self.over == "sum":
             return np.ones(len(groups))
         counts = np.ones_like(lengths) if self.over == "rows" else lengths - self.skipped
-        if self.over == "labels":
-            labels = np.moveaxis(array_of(leaves[self.leaf]), layout.roles[self.leaf].batch or 0, 0)
-            counted = labels >= 0 if self.ignored is None else labels != self.ignored
-            counts = counted.reshape(len(labels), -1)[:, self.skipped :].sum(axis=1)
+        if self.over not in ("rows", "positions"):
+            values = np.moveaxis(array_of(leaves[self.leaf]), layout.roles[self.leaf].batch or 0, 0)
+            if self.over == "labels":
+                values = values >= 0 if self.ignored is None else values != self.ignored
+            values = ~np.isnan(values) if self.over == "known values" else values
+            counts = values.reshape(len(values), -1)[:, self.skipped :].sum(axis=1, dtype=np.float64)
         totals = np.array([counts[group.rows].sum() for group in groups], np.float64)
         return totals / (totals.sum() or np.nan)
 
@@ -39,6 +41,8 @@ def weightings_for(layout: ArgumentLayout, leaves: list[Leaf], ignored: Collecti
         value = leaf.value
         if role.batch is None or not isinstance(value, Tensor) or not can_read(value) or value.dim() > 2:
             continue
+        if value.is_floating_point():
+            yield from (Weighting("weights", 0, index), Weighting("known values", 0, index))
         if value.dim() == 1 and not value.is_floating_point():
             yield from (Weighting("labels", 0, index, label) for label in {None, *ignored})
         elif role.times or not value.is_floating_point():

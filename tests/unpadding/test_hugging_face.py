@@ -31,8 +31,10 @@ def gpt2():
     )
 
 
-def llama():
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, num_key_value_heads=1, **_BERT))
+def llama(**settings):
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=WORDS, num_key_value_heads=1, **_BERT, **settings)
+    )
 
 
 def t5():
@@ -146,6 +148,24 @@ def test_hidden_states_attentions_and_the_cache_keep_the_batch_s_shape():
     keys = [each.past_key_values.layers[1].keys.transpose(1, 2) for each in (got, wanted)]
     assert_close(keys[0][real], keys[1][real])
     assert not keys[0][4, -1].any()
+
+
+def test_an_empty_row_keeps_its_width():
+    def batch(lengths):
+        arguments = batches("rows")(lengths)[0]
+        arguments["attention_mask"][1] *= lengths == FIRST
+        return arguments, lambda output: [output.logits]
+
+    assert compared(bert("ForSequenceClassification", attn_implementation="eager"), batch)[0] == []
+
+
+def test_past_the_width_that_it_was_trained_on_it_runs_as_before():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    said, _ = compared(
+        llama(max_position_embeddings=12, rope_parameters=rope), batches("tokens"), [FIRST, (40, 38, 5, 6)]
+    )
+    assert len(said) == 1
+    assert "the 12 positions" in said[0]
 
 
 def test_generation_is_as_before():

@@ -1,13 +1,16 @@
 """Hand-written models give the padded run's results with less work, or run as before and say why."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+import jupyter_rnnprof as rp
 from tests.profiling import CLASSES, FEATURES, HIDDEN, WORDS, floats, ids, is_real
-from tests.unpadding.agreement import compared
+from tests.unpadding.agreement import FIRST, compared, messages
 
 
 class Model(nn.Module):
@@ -208,6 +211,68 @@ def test_a_masked_score_stays_masked_where_it_was_trimmed():
     assert compared(points, tokens("mask", pick=lambda _: lambda scores: [scores.softmax(1)]))[0] == []
 
 
+def test_scores_for_pairs_stay_masked_when_the_mask_is_added():
+    def parses(self, tokens, mask):
+        states = self.head(self.states(tokens))
+        return states @ states.mT - 1e4 * ~mask[:, None]
+
+    batch = tokens("mask", pick=lambda real: lambda scores: [scores.softmax(2)[real]])
+    said, work = compared(model(parses), batch)
+    assert (said, work < 0.8) == ([], True)
+
+
+@pytest.mark.parametrize("missing", [False, True], ids=["weights", "missing labels"])
+def test_a_weighting_that_the_first_batch_does_not_show_is_not_guessed(missing):
+    def regresses(self, tokens, mask, values):
+        errors = (masked_mean(self.states(tokens), mask)[:, 0] - (values if missing else 1)).nan_to_num().square()
+        return errors.sum() / (~values.isnan()).sum() if missing else (errors * values).sum() / values.sum()
+
+    def batch(lengths):
+        (arguments, results), values = tokens("mask")(lengths), torch.ones(len(lengths))
+        values[0] = 1 if lengths == FIRST else torch.nan if missing else 5
+        return arguments | {"values": values}, results
+
+    assert compared(model(regresses), batch)[0] == []
+
+
+@pytest.mark.parametrize("switches", [(2, 3, 2, 3), (0.0, 0.5, 0.7, 0.0)], ids=["a task", "a factor"])
+def test_a_number_that_switches_the_loss_gets_a_check_of_its_own(switches):
+    def either(self, tokens, mask, switch):
+        pooled = masked_mean(self.states(tokens), mask).square().mean()
+        return pooled if switch in (2, 0.0) else masked_loss(self, tokens, mask)
+
+    remaining = iter(switches)
+
+    def batch(lengths):
+        arguments, results = tokens("mask")(lengths)
+        return arguments | {"switch": next(remaining)}, results
+
+    assert compared(model(either), batch)[0] == []
+
+
+def test_a_first_batch_with_no_label_that_counts_is_not_held_against_the_model():
+    made = rp.unpad(model(tag_loss))
+    arguments = tokens("tags")(FIRST)[0]
+    with messages() as said:
+        assert made(arguments["tokens"], torch.full_like(arguments["tags"], -100)).isnan()
+        calls = []
+        made.embed.register_forward_hook(lambda *_: calls.append(1))
+        made(**arguments)
+    assert (len(said), len(calls) > 1) == (1, True)
+
+
+def test_rows_that_are_paired_at_random_stay_in_one_batch():
+    def mixes(self, tokens, mask):
+        pooled = masked_mean(self.states(tokens), mask)
+        return pooled + pooled[torch.randperm(len(pooled))]
+
+    made, arguments = model(mixes), tokens("mask", extra=3)(FIRST)[0]
+    with messages() as said:
+        outputs = [(torch.manual_seed(1), each(**arguments))[1] for each in (made, rp.unpad(copy.deepcopy(made)))]
+    torch.testing.assert_close(*outputs)
+    assert "mixup" in said[0]
+
+
 def contrastive(self, tokens, mask):
     pooled = masked_mean(self.head(self.states(tokens)), mask)
     return functional.cross_entropy(pooled @ pooled.T, torch.arange(len(tokens)))
@@ -223,7 +288,13 @@ def keeps_states(self, tokens, mask):
     return self.head(self.states(tokens))
 
 
+def keeps_a_penalty(self, tokens, mask):
+    self._extra["penalty"] = (masked_mean(self.states(tokens), mask).square().mean().detach(),)
+    return self.head(self.states(tokens))
+
+
 WHOLE = {
+    "a result kept in a dict": lambda: (model(keeps_a_penalty, _extra={}), tokens("mask", extra=6)),
     "a loss across rows": lambda: (model(contrastive), tokens("mask", extra=6)),
     "weighted classes": lambda: (
         model(lambda self, tokens, tags: tag_loss(self, tokens, tags, weight=torch.tensor([1.0, 1, 1, 1, 1.001]))),
@@ -265,7 +336,10 @@ AS_BEFORE = {
     "a reverse direction": (lambda: model(lambda self, tokens: self.states(tokens), rnn=bidirectional()), "leak"),
     "a mean over the width": (lambda: model(lambda self, tokens: self.states(tokens).mean(1)), "leak"),
     "a loss on padding": (lambda: model(lambda self, tokens: tag_loss(self, tokens, tokens % CLASSES)), "leak"),
-    "a leak that starts at zero": (lambda: model(zero_branch, gate=nn.Parameter(torch.zeros(HIDDEN))), "leak"),
+    "a leak that starts near zero": (
+        lambda: model(zero_branch, gate=nn.Parameter(torch.full((HIDDEN,), 1e-6))),
+        "leak",
+    ),
     "batch statistics": (
         lambda: model(lambda self, tokens: self.norm(self.states(tokens).mT).mT, norm=nn.BatchNorm1d(HIDDEN)),
         "batch statistics",
