@@ -151,7 +151,10 @@ def layouts_of(call: ModelCall) -> list[ArgumentLayout] | NoPadding:
         raise Inconclusive("its arguments show no lengths. Pass a mask or lengths, or set its embedding's padding_idx")
     anchor_leaf, axes = evidence.anchors[0]
     if axes is None or [anchor_leaf.value.size(each) for each in axes] != [axis.rows, axis.width]:
-        raise NotExact("its rows hold several sequences each, or it is given a single one")
+        raise Inconclusive("it is not given a batch of rows")
+    is_stated = any(claim.strength >= Strength.ARGUMENT for claim, index in evidence.claims if not index)
+    if anchor_leaf.value.dim() > 2 and not (anchor_leaf.value.is_floating_point() or is_stated):
+        raise NotExact("its rows hold several sequences each, as with choices, and no mask or lengths are for the rows")
     if min(axis.lengths) == axis.width:
         return _no_padding(call.leaves, evidence)
     anchor = call.leaves.index(anchor_leaf)

@@ -35,7 +35,7 @@ class Skipping:
     """``real`` says which positions of the running group are real, as (rows, width). With None, nothing is skipped."""
 
     def __init__(self) -> None:
-        self._thread = get_ident()
+        self._thread, self._checkpointed = get_ident(), is_checkpointed()
         self.set(None)
 
     def set(self, real: Tensor | None) -> None:
@@ -58,7 +58,7 @@ class Skipping:
 
     def _forward(self, forward: Callable[..., Any], time_major: bool) -> Callable[..., Any]:
         def skipping(*args: Any, **kwargs: Any) -> Any:
-            if self._real is None or get_ident() != self._thread or is_checkpointed():
+            if self._real is None or get_ident() != self._thread or is_checkpointed() > self._checkpointed:
                 return forward(*args, **kwargs)
             real = self._real.T if time_major else self._real
             tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]

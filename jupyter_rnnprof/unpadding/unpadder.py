@@ -4,7 +4,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ from .arguments import ArgumentLayout, NoPadding, layouts_of
 from .check import CheckedCall, find_plan
 from .errors import Inconclusive, NotExact
 from .plan import UnpadPlan
-from .skipping import is_checkpointed
 from .wrapping import forward_beneath
 
 _MOST_CHECKS = 24  # For one model.
@@ -57,6 +56,12 @@ class _Mode:
     no_padding: NoPadding | None = None
     failures: int = 0
     refusals: int = 0  # Plans that it has stay in use when a later check is refused.
+
+    def failed(self, plan: UnpadPlan, error: UserCodeError) -> None:
+        """Outputs that belie a plan, unlike an error of the model's own, call for a new check."""
+        self.failures += 1
+        if isinstance(error, NotExact):
+            self.checked = [each for each in self.checked if each.plan is not plan]
 
 
 class _Unpadded(NamedTuple):
@@ -92,7 +97,7 @@ class Unpadder(LeftBehind):
                     try:
                         return self._run(unpadded, forward, args, kwargs)
                     except UserCodeError as error:
-                        unpadded.mode.failures += 1
+                        unpadded.mode.failed(unpadded.plan, error)
                         self._tell(model, "ran a batch as before, because its groups of rows failed", f" ({error})")
         return forward(*args, **kwargs)
 
@@ -122,6 +127,8 @@ class Unpadder(LeftBehind):
     def _planned(self, call: ModelCall) -> _Unpadded | None:
         if call.has_cache or any(is_cache(name, value) for name, value in call.arguments.items()):
             raise NotExact("it is given a cache to fill, as in generate()")
+        if call.training:  # A gradient cache repeats such a call with gradients, and relies on the same dropout masks.
+            call.modes = replace(call.modes, grad=True, inference=False)
         if (key := _key(call)) not in self._modes and len(self._modes) >= _MOST_MODES:
             raise NotExact("it is called in too many different ways")
         mode = self._modes.setdefault(key, _Mode())
@@ -151,6 +158,8 @@ class Unpadder(LeftBehind):
     def _check(self, call: ModelCall, mode: _Mode) -> bool:
         """Says whether it added a plan, which it cannot from a batch without padding."""
         if mode.no_padding is not None and mode.no_padding.holds(call.leaves):
+            return False
+        if torch_internals.current_node() is not None:  # Backward is repeating a call that ran as before.
             return False
         if isinstance(layouts := layouts_of(call), NoPadding):
             mode.no_padding = layouts
@@ -192,8 +201,8 @@ def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | Not
 def _refuse_other_uses() -> None:
     if transform := transform_in_force():
         raise NotExact(transform)
-    if is_checkpointed() or torch_internals.current_node() is not None:
-        raise NotExact("all of it runs in a checkpoint, or under hooks on its saved tensors")
+    if torch_internals.saved_tensors_hooked():
+        raise NotExact("all of it runs in a checkpoint that is not reentrant, or under hooks on its saved tensors")
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise NotExact("a CUDA graph is being captured")
 

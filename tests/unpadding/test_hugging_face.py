@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import jupyter_rnnprof as rp
 from tests.profiling import WORDS, ids, is_real
@@ -210,6 +211,30 @@ def test_a_checkpoint_recomputes_with_the_same_dropout(reentrant):
 
     loss(0).backward()
     assert ((loss(1e-5) - loss(-2e-5)) / 2e-5).item() == pytest.approx((weight.grad * direction).sum().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("inner", [None, False, True], ids=["plain", "checkpoints", "reentrant checkpoints"])
+def test_a_call_that_is_repeated_with_gradients_draws_the_same_masks(inner):
+    model, arguments = bert(hidden_dropout_prob=0.3), batches(None)(FIRST)[0]
+    rp.unpad(model if inner is None else checkpointed(model, inner))
+    seen = []
+
+    def scores(scale):
+        seen.append(model(**arguments).logits)
+        return scale * seen[-1]
+
+    with messages() as said:
+        checkpoint(scores, torch.ones((), requires_grad=True), use_reentrant=True).sum().backward()
+    assert said == []
+    assert torch.equal(*seen)
+    assert not seen[0][4, -1].any()
+
+
+def test_several_choices_for_each_row_are_not_taken_for_no_padding():
+    real = is_real(FIRST, max(FIRST)).view(3, 2, -1)
+    with messages() as said:
+        rp.unpad(bert("ForMultipleChoice"))(input_ids=3 * real, attention_mask=real.long())
+    assert "choices" in said[0]
 
 
 @pytest.mark.parametrize("make", [bert, lambda: lora(llama())], ids=["BERT", "LoRA"])

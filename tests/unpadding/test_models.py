@@ -261,6 +261,15 @@ def test_a_first_batch_with_no_label_that_counts_is_not_held_against_the_model()
     assert (len(said), len(calls) > 1) == (1, True)
 
 
+def test_a_result_that_only_looked_constant_is_learnt_from_a_later_batch():
+    def counts(self, tokens, mask):
+        return self.head(self.states(tokens)), (mask.sum(1) > 12).sum().float()
+
+    lengths = (20, 3, 14, 2, 19, 4, 2, 1)
+    said, work = compared(model(counts), tokens("mask"), [FIRST, *[lengths] * 8])
+    assert (len(said), work < 0.7) == (1, True)
+
+
 def test_rows_that_are_paired_at_random_stay_in_one_batch():
     def mixes(self, tokens, mask):
         pooled = masked_mean(self.states(tokens), mask)
