@@ -1,8 +1,8 @@
 """Times `rp.unpad` beside the padded model, and prints a Markdown table.
 
-    python benchmarks/unpadding.py [--device cuda] [--layers 2] [--rounds 5] [--only WORDS]
+    python benchmarks/unpadding.py [--device cuda] [--layers 2] [--rounds 12] [--bf16] [--only WORDS]
 
-docs/unpad.md describes the method. On two CPU cores it takes about ten minutes.
+docs/unpad.md describes the method. On two CPU cores it takes about six minutes.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--layers", type=int, default=2, help="BERT-base has 12")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--bf16", action="store_true", help="run under autocast")
     parser.add_argument("--only", default="", help="just the settings with these words, such as squad")
     options = parser.parse_args()

@@ -20,11 +20,11 @@ class _Device(NamedTuple):
     module_seconds: float  # The host's, for one module's forward.
 
 
-_CPU_CORE = _Device(30e9, 1e9, 20e-6)
+_CPU_CORE = _Device(30e9, 0.7e9, 20e-6)
 _ACCELERATOR = _Device(20e12, 300e9, 40e-6)
 _HALF_SPEED_UP = 6  # On an accelerator, with the work between the products.
 _SKIPPING_MODULES = 2  # What one position-wise layer's copies cost the host.
-_POSITION_WISE_AT_BEST = 0.88  # The rest of a position's time goes on work without weights.
+_POSITION_WISE_AT_BEST = 0.93  # The rest of a position's time goes on work without weights.
 
 
 def prices_of(
@@ -42,11 +42,12 @@ def prices_of(
     column = sum(rates.module_seconds / 2 + _macs(one) / rates.numbers / 8 for one in recurrent)
     attends = any("attention" in type(one).__name__.lower() for one in modules)
     sizes = [min(weight.shape[:2]) for weight in model.parameters() if weight.dim() > 1]
+    pair = 1 if trains and device.type == "cpu" else 1 / 3  # With dropout, the CPU has no fused attention.
     skipped = sum(_macs(model.get_submodule(path)) for path in position_wise)
     return GroupPrices(
         call=call / position,
         column=column / position,
-        pair=1 / (3 * statistics.median_high(sizes)) if attends and sizes else 0.0,
+        pair=pair / statistics.median_high(sizes) if attends and sizes else 0.0,
         skipping=len(position_wise) * _SKIPPING_MODULES * rates.module_seconds / position,
         skipped_share=_POSITION_WISE_AT_BEST * min(1.0, skipped / macs),
     )

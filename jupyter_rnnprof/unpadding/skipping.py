@@ -1,9 +1,10 @@
 """Runs position-wise layers, such as linear layers and feed-forward blocks, on the real positions alone."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +14,39 @@ from ..support import torch_internals
 # For each layer's path in the model, whether its tensors have time as their first axis and rows as their second.
 PositionWise = Mapping[str, bool]
 
+_REMEMBERED = 4
+
 
 def is_checkpointed() -> bool:
     """Whether backward may run the caller again, when nothing of ``unpad`` is in force."""
     return torch_internals.saved_tensors_hooked() or torch_internals.in_function_forward()
 
 
-def on_positions(forward: Callable[..., Any], index: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """The layer's output at these places of the first two axes, which it is given as one row."""
+def picked(tensor: Tensor, index: Tensor) -> Tensor:
+    """These places of its first two axes, as one row."""
+    return tensor.flatten(0, 1).index_select(0, index.to(tensor.device)).unsqueeze(0)
 
-    def pick(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.flatten(0, 1).index_select(0, index.to(value.device)).unsqueeze(0)
 
-    output: Tensor = forward(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()}).squeeze(0)
+def on_positions(forward: Callable[..., Any], pick: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> Tensor:
+    """The layer's output when it is given only what ``pick`` takes of each tensor."""
+
+    def each(value: Any) -> Any:
+        return pick(value) if isinstance(value, Tensor) else value
+
+    output: Tensor = forward(*map(each, args), **{name: each(value) for name, value in kwargs.items()})
     return output
+
+
+class _Picked(NamedTuple):
+    """A padded tensor and its real positions, which stay so until either is written to."""
+
+    whole: Tensor
+    real: Tensor
+    versions: tuple[int, int]
+
+
+def _versions(whole: Tensor, real: Tensor) -> tuple[int, int]:
+    return torch_internals.version_of(whole), torch_internals.version_of(real)
 
 
 class Skipping:
@@ -40,6 +58,7 @@ class Skipping:
 
     def set(self, real: Tensor | None) -> None:
         self._real, self._indices = real, dict[tuple[bool, torch.device], Tensor]()
+        self._latest = deque[_Picked](maxlen=_REMEMBERED)
 
     @contextmanager
     def of(self, model: nn.Module, layers: PositionWise) -> Iterator[None]:
@@ -66,8 +85,22 @@ class Skipping:
                 return forward(*args, **kwargs)
             if (index := self._indices.get(key := (time_major, tensors[0].device))) is None:
                 index = self._indices[key] = real.flatten().nonzero().squeeze(1).to(key[1], non_blocking=True)
-            output = on_positions(forward, index, args, kwargs)
-            whole = output.new_zeros((real.numel(), *output.shape[1:]))
-            return whole.index_put_((index.to(output.device),), output).unflatten(0, real.shape)
+            output = on_positions(forward, lambda tensor: self._pick(tensor, index), args, kwargs)
+            whole = output.new_zeros((real.numel(), *output.shape[2:]))
+            whole = whole.index_put_((index.to(output.device),), output.squeeze(0)).unflatten(0, real.shape)
+            self._remember(whole, output)
+            return whole
 
         return skipping
+
+    def _pick(self, whole: Tensor, index: Tensor) -> Tensor:
+        """Layers often share an input, or take another's output. Backward then skips the padded tensor altogether."""
+        for known in self._latest:
+            if known.whole is whole and torch.is_grad_enabled() and known.versions == _versions(whole, known.real):
+                return known.real
+        self._remember(whole, real := picked(whole, index))
+        return real
+
+    def _remember(self, whole: Tensor, real: Tensor) -> None:
+        if real.requires_grad:  # Without gradients there is little to save, and inference tensors have no version.
+            self._latest.appendleft(_Picked(whole, real, _versions(whole, real)))

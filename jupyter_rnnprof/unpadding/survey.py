@@ -13,7 +13,7 @@ from ..rerun.precision import HALVES
 from ..support import torch_internals
 from ..support.guards import UserCodeError, user_code
 from ..support.nesting import tensors_in
-from .skipping import is_checkpointed, on_positions
+from .skipping import is_checkpointed, on_positions, picked
 
 _POSITIONS = 5
 
@@ -76,7 +76,8 @@ def _is_position_wise(layer: nn.Module, call: _LayerCall, tolerance: float) -> b
     order = torch.randperm(len(expected), generator=torch.Generator().manual_seed(0), device="cpu")
     first, second = order[:_POSITIONS], torch.cat([order[:1], order.flip(0)[: _POSITIONS - 1]])[: len(order)]
     with suppress(UserCodeError), user_code():
-        one, other = (on_positions(layer.forward, index, call.args, call.kwargs) for index in (first, second))
+        picks = (partial(picked, index=index) for index in (first, second))
+        one, other = (on_positions(layer.forward, pick, call.args, call.kwargs).squeeze(0) for pick in picks)
         wanted = expected[first]
         near = one.shape == wanted.shape and (one - wanted).abs().max() <= tolerance * wanted.abs().max()
         return bool(near) and torch.equal(one[0], other[0])

@@ -98,7 +98,14 @@ def convolutions():
     return nn.ModuleList(nn.Conv1d(HIDDEN, HIDDEN, 3, padding=1) for _ in range(2))
 
 
+def adds_in_place(self, tokens):
+    states = self.first(self.states(tokens))
+    states += states.cumsum(1)
+    return self.head(states)
+
+
 EXACT = {
+    "an output that is written to": lambda: (model(adds_in_place, first=nn.Linear(HIDDEN, HIDDEN)), tokens()),
     "ids alone": lambda: (model(lambda self, tokens: self.head(self.states(tokens))), tokens()),
     "fixed width": lambda: (model(lambda self, tokens: self.head(self.states(tokens))), tokens(extra=5)),
     "flattened output": lambda: (
