@@ -62,7 +62,7 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab):
     expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} steps")
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"cut at {cut}")
 
-    panel.get_by_role("combobox", name="Recurrent layers").select_option("packed")
+    panel.get_by_role("combobox", name="Run it").select_option("packed")
     expect(figures).to_contain_text(formatting.flops(2 * (RNN * int(rows.sum()) + HEAD * steps)))
 
     panel.get_by_role("button", name="Measure").click()
