@@ -43,8 +43,10 @@ class Comparison:
     @property
     def rivals(self) -> tuple[str, str]:
         """The variant that works on padding and the one that skips it, between which ``winner`` is."""
-        timed = [*self.seconds, *self.macs]
-        return (timed[0], Variant.UNPADDED) if Variant.UNPADDED in timed else (Variant.DENSE, Variant.PACKED)
+        timed = {*self.seconds, *self.macs}
+        if Variant.UNPADDED in timed:
+            return min(timed - {Variant.UNPADDED}, default=Variant.DENSE), Variant.UNPADDED
+        return Variant.DENSE, Variant.PACKED
 
     def __str__(self) -> str:
         lines = [self.verdict]

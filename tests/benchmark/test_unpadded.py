@@ -58,3 +58,9 @@ def test_a_pass_is_predicted_in_either_variant_whichever_the_cell_ran(monkeypatc
     predicted = {variant: calibration.predict(EPOCH, variant).seconds for variant in calibration.variants}
     assert predicted == pytest.approx(true, rel=0.05)
     assert calibration.predict(EPOCH).seconds == predicted[written]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_flop_ratio_does_not_depend_on_the_order_of_a_file_s_keys(order):
+    macs = dict([("dense", 30), ("unpadded", 10)][::order])
+    assert Comparison("", seconds=macs, macs=macs).flop_ratio == 3
