@@ -25,9 +25,7 @@ def of_variant(result: Result, written: Variant, wanted: Variant) -> Consequence
     """Of taking the model from one variant to another."""
     if wanted is Variant.UNPADDED:
         return _of_unpadding(result)
-    if written is Variant.UNPADDED:
-        return Consequence("Nothing: outputs and gradients stay the same, to rounding.")
-    if written.skips_padding == wanted.skips_padding:
+    if written is Variant.UNPADDED or written.skips_padding == wanted.skips_padding:
         return Consequence("Nothing: outputs and gradients stay the same, to rounding.")
     effect = _effect(result, wanted)
     if effect is None:

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..support import torch_internals
 from ..support.guards import user_code
-from ..support.nesting import rebuild, tensors_in
+from ..support.nesting import rebuild, split_arguments, tensors_in
 from . import serving
 from .errors import CannotRerun
 from .indices import check_indices
@@ -43,14 +43,14 @@ class ModelRunner:
 
     def forward(self, arguments: dict[str, Any]) -> Any:
         # Fresh containers each time, since the model may take them apart.
-        modes, items = self.sample.modes, list(rebuild(arguments, _fresh).items())
+        args, kwargs = split_arguments(rebuild(arguments, _fresh), self.sample.positional)
+        modes = self.sample.modes
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode() if modes.inference else torch.set_grad_enabled(modes.grad))
             for device, dtype in modes.autocast:
                 stack.enter_context(torch.autocast(device, dtype))
-            split = self.sample.positional
             stack.enter_context(user_code())
-            return self.model(*(value for _, value in items[:split]), **dict(items[split:]))
+            return self.model(*args, **kwargs)
 
     def rehearse_backward(self, roots: list[Tensor]) -> None:
         """A hook on a gradient runs the user's code too, and only running backward shows what that does."""

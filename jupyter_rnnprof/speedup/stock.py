@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..support.torch_internals import dispatch_modes
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 STOCK: dict[str, Callable[..., tuple[Tensor, ...]]] = {
@@ -33,10 +35,7 @@ def transform_in_force() -> str:
 
 def flops_are_counted() -> bool:
     """Whether torch's `FlopCounterMode` is on. It would take a kernel that it cannot see to cost nothing."""
-    depth = torch._C._len_torch_dispatch_stack()
-    return depth > 0 and any(
-        type(torch._C._get_dispatch_stack_at(index)).__module__ == "torch.utils.flop_counter" for index in range(depth)
-    )
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in dispatch_modes())
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -35,6 +35,12 @@ def copy_container(value: Any, each: Callable[[Any, Any], Any]) -> Any:
     return NotImplemented
 
 
+def split_arguments(arguments: dict[str, Any], positional: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Named arguments as they were passed: so many by position, and the rest by keyword."""
+    items = list(arguments.items())
+    return tuple(value for _, value in items[:positional]), dict(items[positional:])
+
+
 def is_integers(value: Any) -> bool:
     """A plain list of whole numbers, such as lengths."""
     return type(value) in (list, tuple) and len(value) > 0 and all(isinstance(n, int | np.integer) for n in value)

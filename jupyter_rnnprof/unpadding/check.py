@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..capture.naming.layers import LayerNames
 from ..capture.padding.caches import names_cache
 from ..capture.padding.model_call import ModelCall
 from ..lengths.grouping import RowGroup
@@ -50,11 +51,12 @@ class CheckedCall:
     distributed: bool = False
 
     @classmethod
-    def of(cls, call: ModelCall, layouts: list[ArgumentLayout], model: KeptModel) -> "CheckedCall":
+    def of(cls, call: ModelCall, layouts: list[ArgumentLayout]) -> "CheckedCall":
         def detached(_: str, value: Any) -> Any:
             return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
 
         lengths = {layout: layout.lengths(call.leaves) for layout in layouts}
+        model = KeptModel(call.module, LayerNames())
         return cls(model, call.modes, rebuild(call.arguments, detached), call.positional, lengths)
 
 

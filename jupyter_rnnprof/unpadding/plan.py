@@ -15,6 +15,7 @@ from ..lengths.grouping import RowGroup, cheapest_groups
 from ..rerun.axes import SequenceAxis
 from ..results.unpadding import GroupPrices
 from ..support.arrays import Floats, Ints
+from ..support.nesting import split_arguments
 from .arguments import ArgumentLayout, with_leaves
 from .errors import NotExact
 from .outputs import GroupOutput, OutputRole, joined, leaves_of, with_output_leaves
@@ -27,8 +28,8 @@ Around = Callable[[RowGroup, list[Any]], AbstractContextManager[object]]
 
 
 def call_with(forward: Forward, arguments: dict[str, Any], positional: int) -> Any:
-    items = list(arguments.items())
-    return forward(*(value for _, value in items[:positional]), **dict(items[positional:]))
+    args, kwargs = split_arguments(arguments, positional)
+    return forward(*args, **kwargs)
 
 
 @dataclass(frozen=True)

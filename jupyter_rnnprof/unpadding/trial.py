@@ -17,7 +17,7 @@ from ..rerun.draws import FixedDraws, random_states
 from ..rerun.sample import GradModes, KeptModel
 from ..support import torch_internals
 from ..support.guards import user_code
-from ..support.nesting import rebuild
+from ..support.nesting import rebuild, split_arguments
 from .outputs import leaves_of
 
 _SMALL_WEIGHT, _NEARLY_ZERO = 0.02, 1e-3
@@ -87,10 +87,7 @@ class Trials:
         return stack
 
     def run(self, model: nn.Module, arguments: dict[str, Any], how: Callable[[ModelCall], Any]) -> Outcome:
-        items = list(rebuild(arguments, self._own_copy).items())
-        call = ModelCall.of(
-            model, tuple(value for _, value in items[: self._positional]), dict(items[self._positional :])
-        )
+        call = ModelCall.of(model, *split_arguments(rebuild(arguments, self._own_copy), self._positional))
         call.wait_for_copies()
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..capture.naming.layers import LayerNames
 from ..capture.padding.model_call import ModelCall
 from ..rerun.errors import CannotRerun
-from ..rerun.sample import GradModes, KeptModel
+from ..rerun.sample import GradModes
+from ..support.nesting import split_arguments
 from .arguments import NoPadding, layouts_of
 from .check import FEWEST_ROWS, CheckedCall, find_plan
 from .errors import NotExact
@@ -22,12 +22,11 @@ def plan_for(model: nn.Module, arguments: dict[str, Any], positional: int, modes
     """What ``unpad`` would do with this call, or why it would run as before."""
     if reason := obstacle(model):
         return reason
-    items = list(arguments.items())
-    call = ModelCall.of(model, tuple(value for _, value in items[:positional]), dict(items[positional:]))
+    call = ModelCall.of(model, *split_arguments(arguments, positional))
     try:
         if isinstance(layouts := layouts_of(call), NoPadding):
             return "its batch has no padding"
-        checked = CheckedCall.of(call, layouts, KeptModel(model, LayerNames()))
+        checked = CheckedCall.of(call, layouts)
         found = find_plan(replace(checked, modes=modes, most_rows=FEWEST_ROWS))
         return str(found) if isinstance(found, NotExact) else found
     except (NotExact, CannotRerun) as reason:

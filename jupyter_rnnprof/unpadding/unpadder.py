@@ -21,7 +21,6 @@ from ..lengths.grouping import RowGroup
 from ..rerun.child import Child, end_idle_child
 from ..rerun.errors import CannotRerun
 from ..rerun.replica import LeftBehind
-from ..rerun.sample import KeptModel
 from ..speedup.stock import transform_in_force
 from ..support import torch_internals
 from ..support.arrays import Ints
@@ -186,7 +185,7 @@ class Unpadder(LeftBehind):
 
 
 def _in_child(call: ModelCall, layouts: list[ArgumentLayout]) -> UnpadPlan | NotExact:
-    checked = CheckedCall.of(call, layouts, KeptModel(call.module, LayerNames()))
+    checked = CheckedCall.of(call, layouts)
     checked.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     devices = {tensor.device for tensor in (*call.tensors(), *call.module.parameters())}
     child = Child(LayerNames(), lambda: [checked], devices, slowest=0.0)
