@@ -25,9 +25,11 @@ model = Tagger()
 """
 CELL = "%%rnnprof --budget 0.7\nmodel(torch.randn(4, 5, 8), torch.tensor([5, 3, 2, 1])).sum().backward()"
 # The brightness, from 0 to 255, of the verdict, of a chart's label and of the page behind them.
+# A label is missing while its chart is redrawn. No comparison holds for NaN, so the wait goes on.
 BRIGHTNESS = """() => [
   [".rp-verdict", "color"], [".rp-plot .ytick text", "fill"], [".rnnprof", "background-color"]].map(
-  ([selector, property]) => getComputedStyle(document.querySelector(selector)).getPropertyValue(property)
+  ([selector, property]) => !document.querySelector(selector) ? NaN
+    : getComputedStyle(document.querySelector(selector)).getPropertyValue(property)
     .match(/[\\d.]+/g).slice(0, 3).reduce((sum, part) => sum + part / 3, 0))"""
 
 
