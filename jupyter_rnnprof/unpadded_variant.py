@@ -1,5 +1,6 @@
 """A session's model under ``unpad``: the one check, and the timed re-runs that follow its plan."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -10,6 +11,7 @@ from .predict.epoch_cost import formulas_of, merged
 from .predict.observed import observed_in, padded_variant, written_variant
 from .predict.what_if import cost_on
 from .rerun.child import Child
+from .rerun.errors import CannotRerun
 from .results.calibration import Calibration
 from .results.comparison import Comparison
 from .results.result import Result
@@ -25,14 +27,17 @@ def may_unpad(result: Result) -> bool:
 
 
 class UnpaddedVariant:
-    """Any method may raise ``CannotRerun``. Those that take a result need what ``noted`` adds to it."""
+    """Methods that take a result need what ``noted`` adds to it. Only ``compare`` may raise ``CannotRerun``."""
 
     def __init__(self, model: WholeModel, child: Child) -> None:
         self._model, self._child = model, child
 
     @cached_property
     def _found(self) -> tuple[UnpadPlan, Unpadding] | str:
-        return self._child.run(partial(check_unpadding, self._model))
+        try:
+            return self._child.run(partial(check_unpadding, self._model))
+        except CannotRerun as error:
+            return f"it could not be checked in another process: {error}"
 
     @property
     def plan(self) -> UnpadPlan | None:
@@ -61,7 +66,8 @@ class UnpaddedVariant:
         fit, padded, written = None, padded_variant(result), written_variant(result)
         if self.plan is not None and calibration.fits:
             task = partial(calibrate_unpadded, self._model, self.plan, result.main_batches, budget)
-            fit = self._child.run(task, None, budget)
+            with suppress(CannotRerun):  # That costs this variant's times, and not the others'.
+                fit = self._child.run(task, None, budget)
         if padded is None or written is None or not (self.plan or result.unpadded):
             return calibration
         return calibration.with_unpadded(fit, padded, written)

@@ -1,6 +1,7 @@
 """A profile of an unpadded model counts what ran, and one of a padded model says what unpad would do."""
 
 import copy
+import os
 
 import pytest
 from torch import nn
@@ -145,3 +146,17 @@ def test_it_is_harmful_where_the_cell_s_loss_reads_padding():
         nn.functional.cross_entropy(model(**arguments).logits.mT, arguments["input_ids"] % 3).backward()
     run._session.measure(budget=0.5)
     assert next(option for option in run.verdict().options if option.name == "unpad").harmful
+
+
+def _crash(*args, **kwargs):
+    os._exit(1)
+
+
+@pytest.mark.parametrize("task", ["check_unpadding", "calibrate_unpadded"])
+def test_a_child_that_is_lost_over_unpad_costs_no_other_prediction(monkeypatch, task):
+    model, batch = EXACT["pooled"]()
+    run = profile_of(model, [batch(FIRST)])
+    monkeypatch.setattr(f"jupyter_rnnprof.unpadded_variant.{task}", _crash)
+    run._session.calibrate(budget=1.0)
+    assert run.what_if().seconds > 0
+    assert run.what_if(way="unpadded").seconds is None
