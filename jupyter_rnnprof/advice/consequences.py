@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ..lengths.batching import Epoch
 from ..results.leak import Leak, VariantEffect
 from ..results.result import Result
 from ..results.variant import Variant
@@ -80,3 +81,19 @@ def of_other_padding(result: Result, *, mended: bool = False) -> str:
     if check is None or check.unchecked or not check.checked:
         sentences.append("The results may change, since the model could not be checked for leaks.")
     return " ".join(sentences)
+
+
+def of_batching(result: Result, epoch: Epoch) -> str:
+    """Apart from what other padding does to the results."""
+    if epoch.policy == "random":
+        return ""
+    if epoch.policy == "sorted":
+        if result.training:
+            return "No shuffling: every epoch has the same batches in order of length, which often harms training."
+        return "Results come out in order of length."
+    if epoch.policy == "bucketed":
+        return "Less shuffling: a batch holds rows of similar length, though batches still change each epoch."
+    return (
+        f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
+        "so weight each batch's loss by its size."
+    )

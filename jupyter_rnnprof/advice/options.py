@@ -10,6 +10,7 @@ from ..predict.epoch_cost import formulas_of, merged
 from ..predict.forecast import Forecast, GainBasis
 from ..predict.observed import Setting, has_layer_variants, written_variant
 from ..predict.what_if import cost_on
+from ..results.change import Change
 from ..results.result import Result
 from ..results.variant import STOCK_VARIANTS, Variant
 from ..support.formatting import percent
@@ -60,6 +61,7 @@ class Option:
     code: str
     harmful: bool = False  # It loses data, stops shuffling for training, or was not shown to keep or mend the results.
     variant: Variant | None = field(default=None, repr=False)  # The one that it changes to, besides what ``kind`` says.
+    waste: float | None = None  # The forward waste that would remain.
 
     def __post_init__(self) -> None:
         object.__setattr__(
@@ -114,7 +116,7 @@ class OptionFinder:
                 self._option(OptionKind.TRUNCATE, f"Truncate to {cut:,} steps", epoch, None),
                 cost=f"Loses data: {percent(epoch.lost_positions / now.real_positions, 1)} of the steps, "
                 f"from {percent(epoch.truncated_rows / now.lengths.count, 1)} of the rows.",
-                code=snippets.truncate(self._result, cut),
+                code=snippets.code_for(self._result, setting, Change(max_length=cut)) or "",
                 harmful=True,
             )
 
@@ -125,32 +127,29 @@ class OptionFinder:
             return
         loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
         fusable = min(timing.fusable, optimizer)
-        preload = snippets.PRELOAD.format(batch_size=self._setting.batch_size, shuffle=self._result.training)
-        for kind, title, seconds, cost, code in (
+        for kind, title, seconds, cost in (
             (
                 OptionKind.LOADER,
                 "Speed up the data loader",
                 loading,
                 "The rows must fit in memory, and random augmentation is drawn only once. Otherwise, try num_workers.",
-                preload,
             ),
-            (OptionKind.OPTIMIZER, "Fuse the optimiser", fusable, "Nothing but rounding.", snippets.FUSE),
+            (OptionKind.OPTIMIZER, "Fuse the optimiser", fusable, "Nothing but rounding."),
             (
                 OptionKind.ACCUMULATE,
                 "Step the optimiser less often",
                 optimizer - fusable,
                 "The batch that each update sees is larger, so training changes, and the learning rate may need to.",
-                snippets.ACCUMULATE,
             ),
             (
                 OptionKind.OUTSIDE,
                 "Find the slow code around the model",
                 timing.outside - loading - optimizer,
                 "It depends on what that code does. Set-up that the cell does only once counts here too.",
-                snippets.TRACE,
             ),
         ):
             if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
+                code = snippets.outside_code(self._result, self._setting, kind.value) or ""
                 yield Option(kind, title, timing.wall / (timing.wall - seconds), None, "upper bound", 1.0, cost, code)
 
     def _other_variants(self) -> list[Variant]:
@@ -171,13 +170,12 @@ class OptionFinder:
 
     def _option(self, kind: OptionKind, title: str, epoch: Epoch | None, variant: Variant | None) -> Option:
         costs: list[str] = []
-        result, code, harmful = self._result, [], False
+        result, harmful, wanted = self._result, False, Change(variant=variant)
         change = consequences.of_variant(result, self._written, variant) if variant and self._written else None
         if epoch is not None and epoch is not self._now:
             padding = consequences.of_other_padding(result, mended=bool(change and change.mends))
-            costs += filter(None, [snippets.batching_cost(result, epoch), padding])
-            code += [] if epoch.policy == "random" else [snippets.batching(epoch)]
-            code += [snippets.trim(result)] if self._setting.batching == "fixed" else []
+            costs += filter(None, [consequences.of_batching(result, epoch), padding])
+            wanted = Change(epoch.policy, max_tokens=epoch.max_tokens, variant=variant)
             harmful = epoch.policy == "sorted" and result.training
         if change and variant and self._written:
             recomputes = variant.skips_padding != self._written.skips_padding
@@ -185,14 +183,16 @@ class OptionFinder:
                 costs.append(change.sentence)
             if recomputes and variant.skips_padding and snippets.is_left_padded(result):
                 costs.append("Moving the padding to the right and back is not in the gain.")
-            code.append(snippets.variant(result, self._written, variant))
             harmful |= change.harmful
         cost = " ".join(costs) or "Nothing: the model's results do not depend on the padding."
         macs = self._macs(epoch, variant)
         ceiling = self._macs_now / macs if self._macs_now and macs else None
         ratio = self._forecast.ratio(self._now, epoch, variant) if self._now and epoch else None
         wall, outside = result.timing.wall, result.timing.outside
-        option = Option(kind, title, None, None, "unknown", ceiling, cost, snippets.joined(code), harmful, variant)
+        code = snippets.code_for(result, self._setting, wanted) or ""
+        work = epoch and cost_on(result, self._parts, epoch, variant).cost(self._parts)
+        waste = work.waste if work else None
+        option = Option(kind, title, None, None, "unknown", ceiling, cost, code, harmful, variant, waste)
         if ratio is None or outside is None or not wall:
             return option
         other = result.other_phase if epoch is not self._now else None  # Its batches stay as they are.

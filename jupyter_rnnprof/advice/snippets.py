@@ -1,9 +1,10 @@
-"""The few lines that apply each option, and what applying it costs."""
+"""The few lines that apply each option."""
 
 import keyword
 from typing import assert_never
 
-from ..lengths.batching import Epoch
+from ..predict.observed import Setting, written_variant
+from ..results.change import Change
 from ..results.result import Result
 from ..results.variant import Variant
 
@@ -44,6 +45,31 @@ with cProfile.Profile() as trace:
 pstats.Stats(trace).sort_stats("tottime").print_stats(10)"""
 
 
+def bucketing_policy(result: Result) -> str:
+    """The policy that the code for bucketing would give this cell."""
+    return "bucketed"
+
+
+def code_for(result: Result, now: Setting, change: Change) -> str | None:
+    """One piece of code that makes the whole change to a cell that batches as ``now``. None if it would raise."""
+    code, written = [], written_variant(result)
+    if change.batching not in (None, "random"):
+        code.append(batching(change.batching, change.batch_size or now.batch_size, change.max_tokens))
+    if change.batching and now.batching == "fixed":
+        code.append(trim(result))
+    if change.max_length:
+        code.append(truncate(result, change.max_length))
+    if change.variant and written:
+        code.append(variant(result, written, change.variant))
+    return joined(code)
+
+
+def outside_code(result: Result, now: Setting, name: str) -> str | None:
+    """Likewise for the option of this name that saves time outside the model."""
+    preload = PRELOAD.format(batch_size=now.batch_size, shuffle=result.training)
+    return {"loader": preload, "optimizer": FUSE, "accumulate": ACCUMULATE, "outside": TRACE}[name]
+
+
 def model_name(result: Result, *, whole: bool = False) -> str:
     """The variable that holds the recurrent layers, or the ``whole`` model; "model" if its name was not found."""
     costliest = sorted(result.layers, key=lambda layer: -layer.forward.macs)[:1] if whole else result.layers
@@ -70,15 +96,15 @@ def truncate(result: Result, cut: int) -> str:
     return f"{_IN_LOOP}x, lengths = x[:, {kept}], lengths.clamp(max={cut})"
 
 
-def batching(epoch: Epoch) -> str:
-    """The loader that forms this epoch's batches."""
-    if epoch.policy == "sorted":
+def batching(policy: str | None, batch_size: int, max_tokens: int | None) -> str:
+    """The loader that forms such batches."""
+    if policy == "sorted":
         return (
             f"from torch.utils.data import DataLoader\n\n{_ROW_LENGTHS}"
             "order = sorted(range(len(dataset)), key=lambda index: row_lengths[index])\n"
-            f"loader = DataLoader(dataset, batch_size={epoch.batch_size}, sampler=order, collate_fn=collate)"
+            f"loader = DataLoader(dataset, batch_size={batch_size}, sampler=order, collate_fn=collate)"
         )
-    size = f"batch_size={epoch.batch_size}" if epoch.max_tokens is None else f"max_tokens={epoch.max_tokens}"
+    size = f"batch_size={batch_size}" if max_tokens is None else f"max_tokens={max_tokens}"
     return f"{_LOADER}{_ROW_LENGTHS}sampler = rp.BucketBatchSampler(row_lengths, {size})\n{_NEW_LOADER}{_EACH_EPOCH}"
 
 
@@ -115,19 +141,3 @@ def joined(snippets: list[str]) -> str:
     imports = dict.fromkeys(line for line in lines if line.startswith(("import ", "from ")))
     paragraphs = "\n".join(line for line in lines if line not in imports).split("\n\n")
     return "\n\n".join(filter(None, map(str.strip, ["\n".join(imports), *paragraphs])))
-
-
-def batching_cost(result: Result, epoch: Epoch) -> str:
-    """Apart from what other padding does to the results."""
-    if epoch.policy == "random":
-        return ""
-    if epoch.policy == "sorted":
-        if result.training:
-            return "No shuffling: every epoch has the same batches in order of length, which often harms training."
-        return "Results come out in order of length."
-    if epoch.policy == "bucketed":
-        return "Less shuffling: a batch holds rows of similar length, though batches still change each epoch."
-    return (
-        f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
-        "so weight each batch's loss by its size."
-    )

@@ -24,7 +24,7 @@ from .figures import GroupAnalysis
 from .probe import observe
 from .setups import ProbeSetup
 
-Change = Callable[[nn.Module], None]  # Is made to a re-run's own copy of the model.
+ModelChange = Callable[[nn.Module], None]  # Is made to a re-run's own copy of the model.
 _LEAST_COVERED = 0.95
 _FURTHEST_WIDTH = 2048
 _REACH_EFFORT = 5000
@@ -33,7 +33,9 @@ _REACH_EFFORT = 5000
 class Prepare(Protocol):
     """What it returns runs forward, and backward if the cell did, once a call."""
 
-    def __call__(self, lengths: Sequence[int], width: int, change: Change | None = None) -> Callable[[], object]: ...
+    def __call__(
+        self, lengths: Sequence[int], width: int, change: ModelChange | None = None
+    ) -> Callable[[], object]: ...
 
 
 @dataclass
@@ -167,7 +169,7 @@ class WholeModel:
         checked: set[tuple[int, BatchShape]],
         lengths: Sequence[int],
         width: int,
-        change: Change | None = None,
+        change: ModelChange | None = None,
     ) -> Callable[[], None]:
         runs = []
         for index, (stage, runner) in enumerate(zip(self._stages, runners, strict=True)):

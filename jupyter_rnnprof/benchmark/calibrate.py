@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..analysis.whole_model import Change, WholeModel
+from ..analysis.whole_model import ModelChange, WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
@@ -105,7 +105,7 @@ def calibrate(
 
 
 def calibrate_changed(
-    model: WholeModel, change: Change, batches: Sequence[Batch], budget: float, progress: Progress = None
+    model: WholeModel, change: ModelChange, batches: Sequence[Batch], budget: float, progress: Progress = None
 ) -> Fit | None:
     """The whole model's time once ``unpad`` has changed it. None if too little could be timed."""
     with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:

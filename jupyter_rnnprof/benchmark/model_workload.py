@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..analysis.whole_model import Change, Prepare
+from ..analysis.whole_model import ModelChange, Prepare
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.variant import Variant
@@ -125,7 +125,9 @@ class _Accelerating(TorchFunctionMode):
 def accelerating(prepare: Prepare) -> Prepare:
     """The same model, with its packed calls run as ``accelerate`` would run them."""
 
-    def prepare_accelerated(lengths: Sequence[int], width: int, change: Change | None = None) -> Callable[[], object]:
+    def prepare_accelerated(
+        lengths: Sequence[int], width: int, change: ModelChange | None = None
+    ) -> Callable[[], object]:
         step = prepare(lengths, width, change)
 
         def accelerated_step() -> None:
@@ -149,7 +151,7 @@ class ModelWorkload(Workload):
         shortest: int,
         timer: BudgetTimer,
         layers: LayersWorkload | None,
-        change: Change | None = None,
+        change: ModelChange | None = None,
     ) -> None:
         self._change = change
         self._prepare, self._device, self._timer, self._layers = prepare, device, timer, layers

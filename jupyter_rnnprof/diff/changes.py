@@ -25,7 +25,7 @@ Status = Literal["unknown", "same", "noise", "unjudged", "changed"]
 
 
 @dataclass(frozen=True)
-class Change:
+class FigureChange:
     """One figure in both runs. ``noise`` is the difference that chance explains: 0 for a count, None if unknown."""
 
     before: float | None
@@ -62,23 +62,23 @@ class LayerChange:
     name: str
     kind: str
     presence: Literal["both", "added", "removed"]
-    flops: Change  # Forward and backward.
-    waste: Change | None  # Of the forward. None if the layer has no work to waste in one of the runs.
-    seconds: Change  # Forward.
+    flops: FigureChange  # Forward and backward.
+    waste: FigureChange | None  # Of the forward. None if the layer has no work to waste in one of the runs.
+    seconds: FigureChange  # Forward.
 
 
 @dataclass(frozen=True)
 class Diff:
     """Two runs side by side. With ``per_step``, FLOPs and times are means over each run's steps."""
 
-    flops: Change
-    forward_flops: Change
-    backward_flops: Change
-    waste: Change
-    padding_share: Change
-    seconds: Change  # Forward and backward.
-    forward_seconds: Change
-    backward_seconds: Change
+    flops: FigureChange
+    forward_flops: FigureChange
+    backward_flops: FigureChange
+    waste: FigureChange
+    padding_share: FigureChange
+    seconds: FigureChange  # Forward and backward.
+    forward_seconds: FigureChange
+    backward_seconds: FigureChange
     layers: tuple[LayerChange, ...]
     per_step: bool
     environments: tuple[Environment, Environment]
@@ -128,13 +128,13 @@ def diff(before: Result, after: Result) -> Diff:
     reach = None if time_doubt else _student(min(len(before.steps), len(after.steps)) - 1)
     chance = _Chance(reach, DRIFT + _contention_drift(before, after))
 
-    def flops(*parts: str) -> Change:
+    def flops(*parts: str) -> FigureChange:
         old, new = (side.flops(*(getattr(side.result, part) for part in parts)) for side in sides)
-        return Change(old, new)
+        return FigureChange(old, new)
 
-    def seconds(*parts: str) -> Change:
+    def seconds(*parts: str) -> FigureChange:
         old, new = (side.seconds(*(getattr(side.result.timing, part) for part in parts)) for side in sides)
-        return Change(old, new, chance.noise(old, _step_error(sides, parts)))
+        return FigureChange(old, new, chance.noise(old, _step_error(sides, parts)))
 
     renamed = _renamed_model(before, after)
     return Diff(
@@ -161,8 +161,10 @@ def _rank_count(result: Result) -> int:
     return max(1, len(result.ranks.members)) if result.ranks else 1
 
 
-def _share_change(before: float | None, after: float | None) -> Change:
-    return Change(before, before if before is not None and after is not None and math.isclose(before, after) else after)
+def _share_change(before: float | None, after: float | None) -> FigureChange:
+    return FigureChange(
+        before, before if before is not None and after is not None and math.isclose(before, after) else after
+    )
 
 
 def _student(freedom: int) -> float | None:
@@ -237,9 +239,9 @@ def _layer(
         name,
         " → ".join(dict.fromkeys(layer.kind for _, layer in pairs if layer)),
         "both" if old and new else "added" if new else "removed",
-        Change(flops[0], flops[1]),
+        FigureChange(flops[0], flops[1]),
         waste,
-        Change(seconds[0], seconds[1], noise),
+        FigureChange(seconds[0], seconds[1], noise),
     )
 
 

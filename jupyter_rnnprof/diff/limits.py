@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from .changes import Change, Diff
+from .changes import Diff, FigureChange
 
 LimitedFigure = Literal["FLOPs", "waste", "time"]
 # Rounding must not fail a change of exactly the limit.
@@ -18,7 +18,7 @@ class Ruling:
     figure: LimitedFigure
     layer: str | None  # None for the whole run.
     limit: float
-    change: Change
+    change: FigureChange
     result: Literal["within", "noise", "over", "unknown"]
     reason: str = ""
 
@@ -41,7 +41,7 @@ def rulings(diff: Diff, limits: dict[LimitedFigure, float], *, per_layer: bool =
                     yield _rule(figure, layer.name, limit, change, None)
 
 
-def _rule(figure: LimitedFigure, layer: str | None, limit: float, change: Change, doubt: str | None) -> Ruling:
+def _rule(figure: LimitedFigure, layer: str | None, limit: float, change: FigureChange, doubt: str | None) -> Ruling:
     growth = change.difference if figure == "waste" else change.relative
     if doubt or growth is None:
         cause = "the lengths are unknown" if figure == "waste" else "it was not measured"

@@ -9,6 +9,7 @@ from .cost import Cost, total_cost
 from .decoding import Decoding
 from .layer import Layer, Scaling
 from .leak import LeakCheck
+from .loop import UserLoop
 from .notes import Note, NoteKind
 from .phase import Phase
 from .ranks import Ranks
@@ -62,6 +63,8 @@ class Result:
     unpadded: bool = False  # ``unpad`` was at work. ``scaling`` is then that of the model without it.
     unpadding: Unpadding | None = None  # Set once ``unpad`` has been shown to be exact for the model.
     why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
+    loop: UserLoop = field(default_factory=UserLoop)
+    unit: str = "positions"  # What users call a row's positions: "tokens" or "frames", if that is known.
 
     @property
     def forward(self) -> Cost:

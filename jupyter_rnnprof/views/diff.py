@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..diff.changes import Change, Diff, LayerChange
+from ..diff.changes import Diff, FigureChange, LayerChange
 from ..support import formatting
 from ..support.formatting import aligned
 from . import diff_words as words
@@ -120,7 +120,7 @@ def _time_chart(layers: Sequence[LayerChange]) -> Block:
 def _chart(
     title: str,
     layers: Sequence[LayerChange],
-    pick: Callable[[LayerChange], Change],
+    pick: Callable[[LayerChange], FigureChange],
     divisor: float,
     unit: str,
     basis: Basis,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..diff.changes import DRIFT, NEGLIGIBLE, Change, Diff, LayerChange
+from ..diff.changes import DRIFT, NEGLIGIBLE, Diff, FigureChange, LayerChange
 from ..diff.leaks import LeakChange
 from ..diff.limits import Ruling
 from ..support import formatting
@@ -17,7 +17,7 @@ NOISE = (
 )
 
 
-def growth(change: Change) -> str:
+def growth(change: FigureChange) -> str:
     """``+12%``, with noise marked."""
     if (relative := change.relative) is None or not relative:
         return change.status
@@ -27,26 +27,26 @@ def growth(change: Change) -> str:
     return {"noise": f"noise ({amount})", "unjudged": f"{amount} (noise unknown)"}.get(change.status, amount)
 
 
-def points(change: Change) -> str:
+def points(change: FigureChange) -> str:
     """A change in a share: ``-12.0 points``."""
     if not (difference := change.difference):
         return change.status
     return f"{100 * difference:+.1f} points" if abs(difference) >= 5e-4 else f"{100 * difference:+.1g} points"
 
 
-def both(change: Change | None, show: Format) -> str:
+def both(change: FigureChange | None, show: Format) -> str:
     """``1.2 ms → 3.4 ms``, or the one value if they read the same."""
     if change is None:
         return ""
     return " → ".join(dict.fromkeys((show(change.before), show(change.after))))
 
 
-def totals(diff: Diff) -> list[tuple[str, Change, Format, str, Basis]]:
+def totals(diff: Diff) -> list[tuple[str, FigureChange, Format, str, Basis]]:
     """Each headline figure's label, values, format, change in words, and basis."""
     counts = {"FLOPs": diff.flops, "Forward FLOPs": diff.forward_flops, "Backward FLOPs": diff.backward_flops}
     shares = {"Padding waste": diff.waste, "Padding share": diff.padding_share}
     times = {"Model time": diff.seconds, "Forward time": diff.forward_seconds, "Backward time": diff.backward_seconds}
-    groups: list[tuple[dict[str, Change], Format, Callable[[Change], str], Basis]] = [
+    groups: list[tuple[dict[str, FigureChange], Format, Callable[[FigureChange], str], Basis]] = [
         (counts, formatting.flops, growth, "counted"),
         (shares, formatting.percent, points, "counted"),
         (times, formatting.seconds, growth, "measured"),
@@ -95,7 +95,7 @@ def verdict(diff: Diff) -> str:
     return f"{flops}, {waste}, and the model's time{each} {time}." + (f" {layers}." if layers else "")
 
 
-def _moved(change: Change) -> str:
+def _moved(change: FigureChange) -> str:
     relative = change.relative or 0.0
     if math.isinf(relative):
         return "rose from nothing"

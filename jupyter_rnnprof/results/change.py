@@ -1,0 +1,19 @@
+"""What an option alters, as a value that can be predicted, tried, stored and turned into code."""
+
+from dataclasses import dataclass
+
+from .variant import Variant
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A field at its default stays as the cell has it."""
+
+    batching: str | None = None  # A policy. "random" regroups nothing, and pads each batch to its longest row.
+    batch_size: int | None = None
+    max_tokens: int | None = None  # The budget of the token-budget policy.
+    max_length: int | None = None  # Longer rows are cut.
+    variant: Variant | None = None
+    threads: int | None = None
+    no_grad: bool = False
+    frozen: tuple[str, ...] = ()  # The layers whose weights stop taking gradients, with all that is inside them.
