@@ -19,7 +19,7 @@ from ..capture.naming.layers import LayerId
 from ..rerun.axes import SequenceAxis
 from ..rerun.child import Child, one_child
 from ..rerun.errors import CannotRerun, ChildProblem
-from ..results.batch import Batch, Evidence
+from ..results.batch import Batch, Evidence, common_unit
 from ..results.formula import Formula, Term
 from ..results.layer import Scaling
 from ..results.notes import NoteKind
@@ -89,6 +89,7 @@ def assemble(
         stopped_by=ledger.stopped_by,
         phases=phases_of(ledger, analyses, steps),
         decoding=decoding,
+        unit=common_unit(ledger.units),
         unpadded=any(analysis.group.unpadded for analysis in main),
         one_width=any(analysis.one_width for analysis in main),
         constant_turns=next(filter(None, (_turns(one.group.entries[0]) for one in main if one.one_width)), None),

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from itertools import chain, zip_longest
 from typing import Any
 
-from ..results.batch import Evidence, summed
+from ..results.batch import Evidence, common_unit, summed
 from ..results.cost import total_cost
 from ..results.decoding import Decoding
 from ..results.layer import Layer
@@ -69,6 +69,7 @@ def merge(results: Sequence[Result]) -> Result:
         unpadding=_first(result.unpadding for result in results),
         unpadded=any(result.unpadded for result in results),
         ranks=ranks,
+        unit=common_unit(result.unit for result in results if result.layers),
         phases=_phases(results),
         decoding=_decoding([result.decoding for result in results if result.decoding]),
         constant_turns=next(filter(None, (result.constant_turns for result in results)), None),

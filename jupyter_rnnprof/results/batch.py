@@ -7,6 +7,13 @@ from typing import Literal
 from .cost import Cost
 
 Side = Literal["left", "right"]
+Unit = Literal["tokens", "frames", "audio samples", "positions"]  # What users call a row's positions.
+
+
+def common_unit(units: Iterable[Unit]) -> Unit:
+    """The one that all are, and otherwise the word that covers any."""
+    distinct = set(units)
+    return distinct.pop() if len(distinct) == 1 else "positions"
 
 
 @dataclass(frozen=True, slots=True)

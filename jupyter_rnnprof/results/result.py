@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .batch import Batch, Evidence, SequencePadding, share_of, summed
+from .batch import Batch, Evidence, SequencePadding, Unit, share_of, summed
 from .calibration import Calibration
 from .comparison import Comparison
 from .cost import Cost, total_cost
@@ -64,7 +64,7 @@ class Result:
     unpadding: Unpadding | None = None  # Set once ``unpad`` has been shown to be exact for the model.
     why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
     loop: UserLoop = field(default_factory=UserLoop)
-    unit: str = "positions"  # What users call a row's positions: "tokens" or "frames", if that is known.
+    unit: Unit = "positions"  # Of the first sequence.
 
     @property
     def forward(self) -> Cost:

@@ -18,9 +18,11 @@ from ..padding.given_lengths import GivenLengths
 from ..padding.lineage import NO_CALL, Lineage, through_strides
 from ..padding.model_call import ModelCall
 from ..padding.reader import LengthsReader
+from ..padding.units import unit_of
 from . import listed_lengths
 from .ledger import Ledger
 from .options import WatchOptions
+from .steps import StepLog
 from .window import StepWindow
 
 
@@ -34,6 +36,7 @@ class BatchTracker:
         self._reader = LengthsReader(options.pad_id)
         # A scripted function's operators share its one call site, and so the batch that it packed.
         self._script_pack: tuple[object, SequenceAxis] | None = None
+        self._named: StepLog | None = None  # The latest step whose unit is known.
 
     def read(self, layer: LayerId, call: ModelCall, call_log: CallLog) -> PaddingEvidence:
         """The lengths of a call that has ended."""
@@ -44,6 +47,9 @@ class BatchTracker:
         outputs = {id(tensor) for tensor in call.tensors() if self.lineage.call_of(tensor) != NO_CALL}
         evidence = self._reader.read(layer, call, call_log, batches, offers, ledger.fills.get(layer, {}), outputs)
         self._given.note_use(evidence.axes)
+        step = ledger.steps[-1]
+        if step is not self._named and (unit := unit_of(call, evidence, bool(call_log.clues.embeddings), outputs)):
+            self._named, ledger.units = step, ledger.units | {unit}
         for sources, sentence in evidence.notes.items():
             ledger.notes.add(NoteKind.EVIDENCE, sentence, about=sources)
         return evidence

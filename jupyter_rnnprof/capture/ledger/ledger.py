@@ -10,6 +10,7 @@ import torch
 
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
+from ...results.batch import Unit
 from ...results.notes import NoteLog
 from ...support.clocks import queued_seconds
 from ..hooks.call_log import CallLog, Operation
@@ -56,6 +57,7 @@ class Ledger:
         self.generations: list[Generation] = []
         self.checks_drafts = False  # As speculative decoding does, so that turns do not count tokens.
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
+        self.units: frozenset[Unit] = frozenset()  # Of each step's first sequence.
         self.notes, self.uncounted = NoteLog(), Counter[str]()
         self.losses = LossLog()
         allowance = Allowance()
