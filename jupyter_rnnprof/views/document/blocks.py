@@ -91,6 +91,7 @@ class Control:
 
     ``shown_when={"distribution": ("normal", "lognormal")}`` shows it only while each named control has one of those
     values. ``saved`` narrows the values stored for use without a kernel: ``None`` is all, ``()`` makes it live-only.
+    ``disabled`` switches it off, and is the reason, in a few words, that stands in place of its value.
     """
 
     name: str
@@ -100,6 +101,7 @@ class Control:
     options: Sequence[Choice] = ()
     _: KW_ONLY
     help: str = ""
+    disabled: str = ""
     between: bool = False
     shown_when: Mapping[str, Sequence[Value]] = field(default_factory=dict)
     saved: Sequence[Value] | None = None

@@ -89,7 +89,8 @@ class _GridBuilder:
         values, controls = position
         control = controls[names[0]]
         saved = [each for each in control.choices() if control.saved is None or each in control.saved]
-        others = [each for each in saved if each != values[control.name]] if control.is_shown(values) else []
+        can_move = control.is_shown(values) and not control.disabled
+        others = [each for each in saved if each != values[control.name]] if can_move else []
         yield from self.sweep(position, names[1:])
         for value in others:
             if moved := self.visit({**values, control.name: value}):
@@ -102,7 +103,7 @@ class _GridBuilder:
             for position in self.sweep(start, [name]):
                 moves.append(position)
                 yield position
-        hidden = [name for name, control in start[1].items() if not control.is_shown(start[0])]
+        hidden = [name for name, control in start[1].items() if control.disabled or not control.is_shown(start[0])]
         for position in moves:
             for name in hidden:
                 yield from self.sweep(position, [name])

@@ -161,7 +161,7 @@ class Panel(anywidget.AnyWidget):
             except KeyboardInterrupt:
                 problems.append("Interrupted.")
             finally:
-                self.send({"kind": "done", "error": plain("".join(problems))})
+                self.send({"kind": "done", "name": name, "error": plain("".join(problems))})
 
 
 class _ControlValue(traitlets.Any):

@@ -31,13 +31,15 @@ export class ControlView {
     const { input, explorer } = this;
     const control = explorer.control(this.start);
     this.node.hidden = !isShown(control, explorer.values);
-    input.disabled = !explorer.live && control.options.length < 2;
-    this.node.title = input.disabled ? NEEDS_KERNEL : control.help;
-    if (input instanceof HTMLButtonElement) return this.refreshButton(input, control);
+    const whyOff = control.disabled || (!explorer.live && control.options.length < 2 ? NEEDS_KERNEL : "");
+    input.disabled = Boolean(whyOff);
+    this.node.classList.toggle("rp-off", input.disabled);
+    this.node.title = whyOff || control.help;
+    if (input instanceof HTMLButtonElement) return this.refreshButton(input, control, whyOff);
 
     const index = control.options.findIndex((option) => option.value === control.value);
     write(this.label, control.label);
-    write(this.readout, describe(control));
+    write(this.readout, control.disabled || describe(control));
     if (input instanceof HTMLSelectElement) {
       if (JSON.stringify(this.options) !== JSON.stringify(control.options)) {
         fill(input, ...control.options.map(({ label, value }) => new Option(label, String(value))));
@@ -48,13 +50,14 @@ export class ControlView {
     } else {
       input.max = String(control.options.length - 1);
       input.value = String(index);
-      input.ariaValueText = describe(control);
+      input.ariaValueText = control.disabled || describe(control);
     }
     this.options = control.options;
   }
 
-  private refreshButton(button: HTMLButtonElement, control: Control): void {
-    const { progress } = this.explorer;
+  private refreshButton(button: HTMLButtonElement, control: Control, whyOff: string): void {
+    const { progress, failure } = this.explorer;
+    const problem = failure?.name === control.name ? failure.text : "";
     const mine = progress?.name === control.name ? progress : undefined;
     write(button, control.label);
     // A disabled button would drop the keyboard's focus.
@@ -62,7 +65,9 @@ export class ControlView {
     this.progress.hidden = !mine;
     this.progress.value = mine?.share ?? 0;
     this.progress.ariaLabel = control.label;
-    write(this.readout, button.disabled ? NEEDS_KERNEL : (mine?.text ?? ""));
+    this.node.classList.toggle("rp-failed", Boolean(problem));
+    this.readout.role = problem ? "alert" : null;
+    write(this.readout, problem || whyOff || (mine?.text ?? ""));
   }
 
   private makeInput(): HTMLInputElement | HTMLSelectElement | HTMLButtonElement {

@@ -18,6 +18,8 @@ export class Explorer {
   stale = false;
   notice = "";
   progress?: { name: string; share: number; text: string };
+  /** Why the button that was last pressed came to nothing. It stands until the next move or press. */
+  failure?: { name: string; text: string };
 
   private grid: Grid;
   private link?: Link;
@@ -74,6 +76,7 @@ export class Explorer {
     this.values.set(name, to);
     this.unsent.set(name, to);
     this.notice = "";
+    this.failure = undefined;
     if (this.live) this.ask();
     else this.showStored(name);
     this.changed();
@@ -81,6 +84,7 @@ export class Explorer {
 
   press(name: string): void {
     this.notice = "";
+    this.failure = undefined;
     this.progress = { name, share: 0, text: "Waiting for the kernel…" };
     if (!this.link?.send({ kind: "act", name })) this.disconnect();
     this.changed();
@@ -120,7 +124,7 @@ export class Explorer {
       this.progress = { name: text(message.name), share: number(message.share), text: text(message.text) };
     } else if (message.kind === "done") {
       this.progress = undefined;
-      this.notice = text(message.error);
+      this.failure = { name: text(message.name), text: text(message.error) };
     } else if (message.kind === "view") {
       this.live = true;
       if (message.ticket === this.asked) this.stopWaiting();

@@ -23,6 +23,8 @@ export interface Control {
   value: Value;
   options: Option[];
   help: string;
+  /** Why it is switched off, if it is. */
+  disabled: string;
   shownWhen: [string, Value[]][];
 }
 

@@ -42,6 +42,7 @@ export function parseControl(item: unknown): Control {
       .map(record)
       .map((option) => ({ value: value(option.value), label: text(option.label) || String(value(option.value)) })),
     help: text(data.help),
+    disabled: text(data.disabled),
     shownWhen: Object.entries(record(data.shown_when)).map(([name, allowed]) => [name, list(allowed).map(value)]),
   };
 }

@@ -13,6 +13,7 @@ import style from "./viewer.css";
 
 const LIVE = "Figures come from the running kernel.";
 const SAVED = "No kernel is answering. The charts and sliders work from the settings that were saved.";
+const OFFLINE = "The controls work from saved data, and offer the settings it holds.";
 
 export interface Mounted {
   /** Draws every section at once for printing, or goes back to tabs. */
@@ -59,7 +60,7 @@ class Viewer implements Mounted {
 
   private readonly closing = new AbortController();
   private readonly badge = element("span", "rp-badge");
-  private readonly status = attributes(element("p", "rp-status"), { role: "status" });
+  private readonly statuses: HTMLElement[] = [];
   private readonly context: Context;
   private readonly opening: Slot;
   private readonly pages: Page[];
@@ -96,7 +97,13 @@ class Viewer implements Mounted {
     this.applyTheme();
     this.select(this.pages[0]);
     this.refresh();
-    [...this.node.querySelectorAll(".rp-controls")].at(-1)?.after(this.status);
+    // Each tab with controls has its own line, under the last of them.
+    for (const { node } of this.pages) {
+      const status = attributes(element("p", "rp-status"), { role: "status" });
+      [...node.querySelectorAll(".rp-controls")].at(-1)?.after(status);
+      this.statuses.push(status);
+    }
+    this.refresh();
   }
 
   follow(panel: string): void {
@@ -165,7 +172,10 @@ class Viewer implements Mounted {
     this.node.dataset.state = live ? "live" : "saved";
     write(this.badge, live ? "Live" : "From saved data");
     this.badge.title = live ? LIVE : SAVED;
-    write(this.status, notice || (live ? "" : "The controls work from saved data, and offer the settings it holds."));
-    this.status.classList.toggle("rp-notice", Boolean(notice));
+    for (const status of this.statuses) {
+      const hasSlider = status.previousElementSibling?.querySelector(".rp-slider");
+      write(status, notice || (live || !hasSlider ? "" : OFFLINE));
+      status.classList.toggle("rp-notice", Boolean(notice));
+    }
   }
 }
