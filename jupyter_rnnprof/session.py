@@ -218,7 +218,7 @@ class Session:
             calibration = Calibration(notes=(f"It could not be run again, because {obstacle}.",))
         self._result, self._calibrated = replace(self.result(), calibration=calibration), True
 
-    def measurer(self) -> Callable[[Epoch, Variant | None, Progress], Prediction | None] | None:
+    def measurer(self) -> Callable[[Epoch, Variant | None, Progress], Prediction] | None:
         """What the Measure button calls; None if the model cannot be run again."""
         return None if self._analysis.model is None else self._measure
 
@@ -240,7 +240,7 @@ class Session:
     @cached_property
     def _analysis(self) -> RunAnalysis:
         if self._watcher is None or not self._watcher.stopped:
-            raise InputError("The profile has no results yet. Read them after its `with` block has ended.")
+            raise InputError("The profile has no results yet. Read them after its with block has ended.")
         with self._stage("working out the waste") as progress:
             return assemble(self._watcher.ledger, self._child, progress)
 
@@ -264,7 +264,7 @@ class Session:
         self._result = self._unpadded.noted(self.result())
         return self._unpadded
 
-    def _measure(self, epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction | None:
+    def _measure(self, epoch: Epoch, variant: Variant | None, progress: Progress) -> Prediction:
         model, layers, batches = self._analysis.model, self._analysis.recurrent, self.result().batches
         try:
             if model is None:
@@ -277,7 +277,7 @@ class Session:
             task = partial(measure, model, layers, epoch, of_layers, batches=batches, plan=plan)
             return self._child.run(task, progress, MEASURE_SECONDS)
         except CannotRerun as error:
-            raise InputError(f"The model could not be run again, because {error}.") from None
+            raise InputError(f"Nothing was measured, because {error}.") from None
 
     def _models(self) -> list[KeptModel]:
         groups = self._watcher.ledger.sampled() if self._watcher and self.stopped else ()

@@ -98,7 +98,7 @@ def assemble(
     logs = ledger.recurrent.layers.values() if child and not result.unpadded else ()
     recurrent = [_recurrent(logged, by_key) for logged in logs]
     if any(analysis.group in looped for analysis in main):
-        return RunAnalysis(result, recurrent, None, "the loop over its steps is outside the model", analyses)
+        return RunAnalysis(result, recurrent, None, "the loop over its positions is outside the model", analyses)
     model = WholeModel.of(main, shares, ledger.names, training, result.sequence_ratios, device)
     if model is not None and result.timing.outside is None:
         return RunAnalysis(result, recurrent, None, "no one clock follows all of its work", analyses)
@@ -269,7 +269,7 @@ def _note_unknowns(ledger: Ledger, analysis: GroupAnalysis, child_problem: bool)
         if group.model is not None and analysis.obstacle is not None:
             why = f"{group.model.name} could not be run again, because {analysis.obstacle}"
         else:
-            why = "the cost does not follow from the lengths in a way that could be checked, and no hint can settle it"
+            why = "the cost fits no formula in the lengths that could be checked, and no hint can settle it"
         sentence = f"The lengths are known, but the waste of {listed(unknown)} is not: {why}."
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
     elif child_problem and group.model is not None:

@@ -19,7 +19,7 @@ def check_given(ledger: Ledger) -> None:
         if _rows(axis) != _rows(own) and axis.lengths in borne_out:
             restored[axis.width, axis.lengths] = own
         elif _rows(axis) != _rows(own) and min(_rows(own)) < own.width:
-            sentence = f"For `{axis.name}`, {GIVEN} and {own.source} disagree, so {GIVEN} are used."
+            sentence = f'For "{axis.name}", {GIVEN} and {own.source} disagree, so {GIVEN} are used.'
             ledger.notes.add(NoteKind.EVIDENCE, sentence)
 
     def change(axis: SequenceAxis, _: object) -> SequenceAxis:

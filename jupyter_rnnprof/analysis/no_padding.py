@@ -56,7 +56,7 @@ def note_unknown_lengths(ledger: Ledger, analyses: list[GroupAnalysis]) -> None:
     for (model_name, name), axis in causes.items():
         hint = "lengths=, or pad_id= for its ids" if axis.edges else "lengths="
         count = plural(calls[model_name, name], "call")
-        sentence = f"The lengths of `{name}` are unknown in {count} of {model_name}: {axis.doubt}. Pass {hint}."
+        sentence = f'The lengths of "{name}" are unknown in {count} of {model_name}: {axis.doubt}. Pass {hint}.'
         ledger.notes.add(NoteKind.UNKNOWN_WASTE, sentence)
     unknown = [analysis for analysis in analyses if analysis.total().useful_macs is None]
     if len(unknown) < len(analyses) and all(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..analysis.whole_model import WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..lengths.batching import Epoch, example_batches
+from ..rerun.errors import CannotRerun
 from ..results.batch import Batch
 from ..results.calibration import Prediction
 from ..results.variant import Variant
@@ -31,15 +32,15 @@ def measure(
     *,
     batches: Sequence[Batch] = (),
     plan: UnpadPlan | None = None,
-) -> Prediction | None:
-    """The time of one pass. None if the model refuses those batches, or if not even a shortened one fits the budget.
+) -> Prediction:
+    """The time of one pass, or ``CannotRerun`` with the reason why there is none.
 
     The model runs as it is written, unpadded by a ``plan``, or with its packed calls accelerated. For any other
     ``variant``, its recurrent layers are timed in both on the same batches, and the difference is added. ``batches``,
     those that the run saw, tell how far strides shorten each layer's rows.
     """
     if model.device.type == "meta":
-        return None
+        raise CannotRerun("the model is on the meta device, where nothing is computed")
     with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
         weights, gradient_cost = _sample(epoch, max(1, model.shortest)), GradientCost(timer)
         timer.restart()
@@ -58,15 +59,18 @@ def measure(
         ]
         if variant is not None and variant != written:
             if as_written is None:
-                return None
+                raise CannotRerun(f"none of its recurrent layers takes the batch's own rows, so none can run {variant}")
             other = LayersWorkload(placed, variant, timer, gradient_cost)
             tasks += [scheduler.Task(as_written, weights), scheduler.Task(other, weights)]
         scheduler.climb(tasks, timer, len(tasks))
         if all(task.ready for task in tasks):
             scheduler.run(tasks, timer)
         estimates = [estimate for task in tasks if (estimate := task.estimate())]
+    if failure := next((task.failure for task in tasks if task.failure), None):
+        widest = max(batch.width for batch in weights)
+        raise CannotRerun(f"on batches up to {widest:,} wide the model raised {failure.rstrip('.')}")
     if len(estimates) < len(tasks):
-        return None
+        raise CannotRerun(f"not even a shortened batch fits in {budget:g} s. Try smaller batches")
     whole = estimates[0]
     extrapolated = any(estimate.extrapolated for estimate in estimates)
     if len(estimates) == 1:
@@ -75,7 +79,7 @@ def measure(
     rest = max(0.0, whole.seconds - before.seconds)
     doubt = math.hypot(whole.high - whole.seconds, before.high - before.seconds)
     if doubt > rest + after.seconds:  # The difference of two large times says nothing about a small one.
-        return None
+        raise CannotRerun(f"the layers as written take so long that the time {variant} is lost in their noise")
     low, high = after.low + max(0.0, rest - doubt), after.high + rest + doubt
     return Prediction(rest + after.seconds, low, high, extrapolated, whole.batches)
 

@@ -17,9 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help=f"a file of sequence lengths, or one of {', '.join(PRESETS)}")
     parser.add_argument("--column", help="the column that holds the lengths: a name, or a position from 0")
     parser.add_argument("--batch-size", type=int, default=32, metavar="ROWS", help="rows in a batch (default: 32)")
-    parser.add_argument("--max-length", type=int, metavar="STEPS", help="cut longer rows to this length")
+    parser.add_argument("--max-length", type=int, metavar="N", help="cut longer rows to this length")
     parser.add_argument(
-        "--max-tokens", type=int, metavar="STEPS", help="the token budget (default: batch size times mean length)"
+        "--max-tokens", type=int, metavar="N", help="the token budget (default: batch size times mean length)"
     )
 
 
@@ -37,7 +37,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
     lines = [
-        f"{lengths.name}: {lengths.count:,} rows, {lengths.total:,} steps",
+        f"{lengths.name}: {lengths.count:,} rows, {lengths.total:,} positions",
         f"Lengths: shortest {lengths.shortest:,}, median {lengths.quantile(0.5):,}, mean {lengths.mean:,.1f}, "
         f"99th percentile {lengths.quantile(0.99):,}, longest {lengths.longest:,}",
     ]
@@ -46,14 +46,14 @@ def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
     if epoch.truncated_rows:
         lines.append(
             f"Cutting at {epoch.lengths.longest:,} shortens {epoch.truncated_rows:,} rows "
-            f"({percent(epoch.truncated_rows / lengths.count, 2)}) and loses {epoch.lost_positions:,} steps "
+            f"({percent(epoch.truncated_rows / lengths.count, 2)}) and loses {epoch.lost_positions:,} positions "
             f"({percent(epoch.lost_positions / lengths.total, 2)})."
         )
     return lines
 
 
 def _table(epochs: list[Epoch]) -> list[str]:
-    rows = [("Policy", "Padding", "Steps run", "Batches", "Basis")]
+    rows = [("Policy", "Padding", "Positions run", "Batches", "Basis")]
     rows += [
         (
             epoch.policy,

@@ -79,7 +79,7 @@ def _conclusion(outcomes: Sequence[CallCheck]) -> str:
 
 
 def _timings(comparison: Comparison) -> list[str]:
-    rows = [("Way", "Time", "Interval", "Real steps", "Forward")]
+    rows = [("Variant", "Time", "Interval", "Real positions", "Forward")]
     for variant, seconds in comparison.seconds.items():
         interval = " to ".join(map(formatting.seconds, comparison.spread.get(variant, ())))
         rate, flops = (
@@ -93,7 +93,7 @@ def _timings(comparison: Comparison) -> list[str]:
         )
         rows.append((name, formatting.seconds(seconds), interval, rate, flops))
     table = aligned(rows, "<>>>>") if comparison.seconds else []
-    gaps = (("outputs on real steps", comparison.output_difference), ("final states", comparison.state_difference))
+    gaps = (("outputs at real positions", comparison.output_difference), ("final states", comparison.state_difference))
     differences = [
         f"Dense {what} differ from packed ones by up to {formatting.percent(gap)}." for what, gap in gaps if gap
     ]

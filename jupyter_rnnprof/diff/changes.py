@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from ..results.batch import common_unit
 from ..results.cost import Cost
 from ..results.layer import Layer
 from ..results.leak import LeakCheck
@@ -282,7 +283,8 @@ def _notes(before: Result, after: Result, per_step: bool, renamed: tuple[str, st
     if before.batches and after.batches:
         old, new = (statistics.fmean(batch.real_positions for batch in run.batches) for run in (before, after))
         if not math.isclose(old, new):
-            notes.append(f"The data differ: a batch had {old:,.1f} real steps on average, and now has {new:,.1f}.")
+            unit = common_unit((before.unit, after.unit))
+            notes.append(f"The data differ: a batch had {old:,.1f} real {unit} on average, and now has {new:,.1f}.")
     if (drift := _contention_drift(before, after)) >= _NOTABLE_CONTENTION:
         waited = " and ".join(percent(run.timing.contention) for run in (before, after))
         notes.append(

@@ -23,7 +23,7 @@ example:
       loss_fn(model(ids, lengths), tags).backward()
 
 Then try run.forward.flops, run.leaks(), run.verdict(), run.what_if(lengths, batching="bucketed") or
-run.save("run.json"). Outside IPython, use `with jupyter_rnnprof.profile() as run:`.
+run.save("run.json"). Outside IPython, use a block: with jupyter_rnnprof.profile() as run.
 """
 
 

@@ -141,7 +141,7 @@ class Lengths:
     def __repr__(self) -> str:
         zeros = f", {self.zeros:,} of length zero" if self.zeros else ""
         name = f" {self.name!r}" if self.name else ""
-        return f"<Lengths{name}: {self.count:,} rows{zeros}, {self.total:,} steps, longest {self.longest:,}>"
+        return f"<Lengths{name}: {self.count:,} rows{zeros}, {self.total:,} positions, longest {self.longest:,}>"
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: int = 2**62) -> int:

@@ -84,7 +84,7 @@ def _of_mapping(mapping: Mapping[Any, Any]) -> Lengths:
     if all(isinstance(name, str) and not name.isdigit() and np.ndim(mapping[name]) == 0 for name in mapping):
         return as_lengths(list(mapping.values()))
     raise InputError(
-        "This dict could hold lengths in several ways. "
+        "This dict has several readings as lengths. "
         "Give its column of lengths, list(d.values()), or collections.Counter(d) for {length: count}."
     )
 

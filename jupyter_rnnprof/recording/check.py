@@ -64,7 +64,7 @@ def check(recording: Recording, call: Call, device: torch.device, tolerance: flo
     )
     same_masks = (recording.manifest.torch, recording.manifest.machine) == (torch.__version__, platform.machine())
     if outcome.differs and call.random_state is not None and (call.accelerated or not same_masks):
-        return CallCheck(call, "its dropout masks were drawn in another way than they are here")
+        return CallCheck(call, "its dropout masks were drawn differently there and here")
     return outcome
 
 

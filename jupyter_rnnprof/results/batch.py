@@ -70,5 +70,5 @@ class Evidence:
     """How the lengths of some calls of one model were found."""
 
     model: str
-    source: str | None  # A phrase such as "the mask `attention_mask`"; None when nothing revealed them.
+    source: str | None  # A phrase such as 'the mask "attention_mask"'; None when nothing revealed them.
     calls: int

@@ -29,8 +29,17 @@ def _with_note_kinds(data: dict[str, Any]) -> dict[str, Any]:
     return {**data, "note_kinds": [NoteKind.WARM_UP_ONLY if each else NoteKind.OTHER for each in ended]}
 
 
+def _with_quotes(part: Any) -> Any:
+    """Version 1 put the names of arguments between backticks."""
+    return json.loads(json.dumps(part).replace("`", r"\""))
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    return _with_note_kinds(data | {name: _with_quotes(data[name]) for name in ("evidence", "notes") if name in data})
+
+
 # By version, the function that turns a profile's JSON into that of the next version.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _with_note_kinds}
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
 
 _CODECS = Codecs(check_for, tables=(Batch, Note, Step, Span))
 _ENVELOPE = ("format", "version")

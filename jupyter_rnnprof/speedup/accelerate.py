@@ -89,6 +89,6 @@ def _say_once(reason: str) -> None:
     """Not a warning, which a filter could turn into an error in a program that would have run."""
     print(
         f"rp.accelerate falls back on torch, and gains less, without its native time loop: {reason}. "
-        "With GCC or Clang installed, run `python -m jupyter_rnnprof.speedup.build`.",
+        "With GCC or Clang installed, run: python -m jupyter_rnnprof.speedup.build",
         file=sys.stderr,
     )

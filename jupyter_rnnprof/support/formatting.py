@@ -58,10 +58,10 @@ def size(value: float | None) -> str:
     return _scaled(value, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"), 1024)
 
 
-def rate(value: float | None, what: str = "steps") -> str:
-    """``12.5k steps/s``."""
+def rate(value: float | None, unit: str = "positions") -> str:
+    """``12.5k tokens/s``."""
     text = compact(value)
-    return text if text == UNKNOWN else f"{text} {what}/s"
+    return text if text == UNKNOWN else f"{text} {unit}/s"
 
 
 def seconds(value: float | None) -> str:

@@ -147,7 +147,7 @@ class _Check:
         if not hasattr(padded.output, "update"):
             returned = None
         if written or (returned is None and before.keys() != after.keys()):
-            raise NotExact(f"it changes its argument `{[*written, *(before.keys() ^ after.keys())][0]}`")
+            raise NotExact(f'it changes its argument "{[*written, *(before.keys() ^ after.keys())][0]}"')
         return returned
 
     def _obstacle(self, survey: LayerSurvey) -> _Inexactness | None:
@@ -196,26 +196,26 @@ class _Check:
             for axis in () if split else role.strided:
                 size, cropped = new.size(axis), True
                 old, flags = (trimmed(one, axis, size, self._layout.side) for one in (old, real[path]))
-            yield f"`{path}`", gap_between(old, new, flags)
+            yield f'"{path}"', gap_between(old, new, flags)
             if (
                 role.fill <= -MASKING
                 and old.shape == new.shape
                 and ((old <= -MASKING) & (new > -MASKING)).any()
                 and len(role.times) < 2
             ):
-                yield f"the masking of `{path}`", math.inf
+                yield f'the masking of "{path}"', math.inf
         for name in sorted(padded.state.keys() | unpadded.state.keys()):
             old, new = padded.state.get(name), unpadded.state.get(name)
             # An activation that it keeps, such as attention's weights, is that of the trimmed batch.
             if split or not isinstance(old, Tensor) or old.shape == getattr(new, "shape", None):
-                yield f"`{name.strip()}`, which it keeps,", gap_between(old, new)
+                yield f'"{name.strip()}", which it keeps,', gap_between(old, new)
         for outcome in () if cropped else (padded, unpadded):
             if not outcome.gradients:
                 self._trials.backward(outcome, real)
         least = _NEGLIGIBLE_GRADIENT * max((scale_of(one) for one in padded.gradients.values()), default=0.0)
         for name in sorted(padded.gradients.keys() | unpadded.gradients.keys()) if not cropped else ():
             gap = gap_between(padded.gradients.get(name), unpadded.gradients.get(name), least=least)
-            yield f"the gradient of `{name}`", gap / _GRADIENT_SLACK
+            yield f'the gradient of "{name}"', gap / _GRADIENT_SLACK
 
     def _cause(self, change: _Inexactness) -> str:
         padded = self._padded(tuple(self._narrow.rows))

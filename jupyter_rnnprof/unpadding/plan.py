@@ -93,7 +93,7 @@ class UnpadPlan:
         if role.batch is not None and (len(parts) > 1 or role.times):
             return joined(role, place, parts, width, self.layout.side)
         if not all(are_equal(found[0], other) for other in found[1:]):
-            raise NotExact(f"`{list(self.outputs)[place]}` cannot be put together")
+            raise NotExact(f'"{list(self.outputs)[place]}" cannot be put together')
         return found[0]
 
     def _weights(self, call: ModelCall, lengths: Ints, groups: list[RowGroup]) -> dict[int, Floats] | None:

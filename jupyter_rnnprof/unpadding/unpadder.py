@@ -129,7 +129,7 @@ class Unpadder(LeftBehind):
         if call.training:  # A gradient cache repeats such a call with gradients, and relies on the same dropout masks.
             call.modes = replace(call.modes, grad=True, inference=False)
         if (key := _key(call)) not in self._modes and len(self._modes) >= _MOST_MODES:
-            raise NotExact("it is called in too many different ways")
+            raise NotExact("it gets too many kinds of call")
         mode = self._modes.setdefault(key, _Mode())
         if mode.failures >= _MOST_FAILURES or (mode.refusals >= _MOST_FAILURES and not mode.checked):
             return None
@@ -164,7 +164,7 @@ class Unpadder(LeftBehind):
             mode.no_padding = layouts
             return False
         if (checks := self._checks + 1) > _MOST_CHECKS:
-            raise NotExact("it is called in too many different ways")
+            raise NotExact("it gets too many kinds of call")
         self._checks = checks
         with left_out_of_times():
             plan = self._find_plan(call, layouts)

@@ -57,8 +57,9 @@ def _steps(result: Result) -> Iterator[Event]:
         yield {"ph": "C", "name": "Forward", "ts": start, "args": {"FLOPs": 2 * step.macs}}
         if index in sizes:
             real, padded = sizes[index]
+            counts = {"real": real, "padding": padded - real}
             args |= {"real_steps": real, "padding_steps": padded - real}
-            yield {"ph": "C", "name": "Steps", "ts": start, "args": {"real": real, "padding": padded - real}}
+            yield {"ph": "C", "name": result.unit.capitalize(), "ts": start, "args": counts}
         known = {name: value for name, value in args.items() if value is not None}
         yield _slice(f"step {index}", _STEPS, start, _microseconds(end), known)
 

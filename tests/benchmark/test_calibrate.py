@@ -10,6 +10,7 @@ from jupyter_rnnprof.benchmark.packed_backward import GradientCost
 from jupyter_rnnprof.lengths.batching import plan_epoch
 from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.lengths.presets import preset
+from jupyter_rnnprof.rerun.errors import CannotRerun
 from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.variant import Variant
 from jupyter_rnnprof.speedup import kernel
@@ -224,10 +225,14 @@ def test_measuring_shortens_a_batch_that_is_too_slow_and_says_so(monkeypatch):
     assert clock.now <= 5
 
 
-def test_measuring_gives_nothing_for_refused_batches_or_a_variant_that_the_model_lacks(monkeypatch):
+def test_a_setting_that_cannot_be_measured_gives_its_own_reason(monkeypatch):
     clock = Clock(monkeypatch)
-    assert measure(PricedModel(clock, lambda lengths, width: 1e-3 / (width < 50)), [], epoch_of("fixed")) is None
-    assert measure(PricedModel(clock, dense), [], epoch_of(), Variant.PACKED) is None
+    with pytest.raises(CannotRerun, match="wide the model raised ZeroDivisionError"):
+        measure(PricedModel(clock, lambda lengths, width: 1e-3 / (width < 50)), [], epoch_of("fixed"))
+    with pytest.raises(CannotRerun, match="none can run packed"):
+        measure(PricedModel(clock, dense), [], epoch_of(), Variant.PACKED)
+    with pytest.raises(CannotRerun, match="not even a shortened batch fits in 5 s"):
+        measure(PricedModel(clock, lambda lengths, width: 60.0), [], epoch_of(), None, 5)
 
 
 def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypatch):

@@ -59,7 +59,7 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab):
     assert rows.sum() < whole.sum()
     expect(figures).to_contain_text(formatting.flops(2 * (RNN + HEAD) * steps))
     expect(figures).to_contain_text(f"Padding share{formatting.percent(1 - rows.sum() / steps)}")
-    expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} steps")
+    expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} tokens")
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"cut at {cut}")
 
     panel.get_by_role("combobox", name="Run it").select_option("packed")

@@ -13,7 +13,7 @@ def test_the_table_shows_each_policy_the_cut_and_the_zeros(tmp_path, capsys):
     assert table["sorted"] == ["25.00%", "16", "2"]
     assert table["random"][0] == f"{1 - 12 / (4 * (2 + 2 * 4 + 3 * 6) / 6):.2%}"
     assert "1 of 4 rows have length zero" in shown.out
-    assert "loses 4 steps" in shown.out
+    assert "loses 4 positions" in shown.out
     assert not shown.err
 
 

@@ -29,7 +29,7 @@ def test_unknown_is_never_a_number(formatted, value):
         (formatting.count, 149_760, "149,760"),
         (formatting.compact, 12_500, "12.5k"),
         (formatting.size, 3 * 2**19, "1.50 MiB"),
-        (formatting.rate, 9.996, "10.0 steps/s"),
+        (formatting.rate, 9.996, "10.0 positions/s"),
         (formatting.seconds, 0.00084, "840 µs"),
         (formatting.seconds, 0.9999, "1.00 s"),
         (formatting.seconds, 270, "4.50 min"),

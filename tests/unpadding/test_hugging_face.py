@@ -120,7 +120,7 @@ def test_linear_layers_do_no_work_on_padding():
     [
         (gpt2, batches(None, left=True), "leak"),
         (llama, batches(None, left=True), "use_cache=False"),
-        (lambda: bert("ForQuestionAnswering", num_labels=2), None, "`output.loss` changes"),
+        (lambda: bert("ForQuestionAnswering", num_labels=2), None, '"output.loss" changes'),
     ],
     ids=["absolute positions", "rotated keys", "a softmax over padding"],
 )

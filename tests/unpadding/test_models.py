@@ -360,7 +360,7 @@ AS_BEFORE = {
         lambda: model(lambda self, tokens: self.norm(self.states(tokens).mT).mT, norm=nn.BatchNorm1d(HIDDEN)),
         "batch statistics",
     ),
-    "an argument that it writes to": (lambda: model(writes), "changes its argument `tokens`"),
+    "an argument that it writes to": (lambda: model(writes), 'changes its argument "tokens"'),
     "a list for each row": (
         lambda: model(lambda self, tokens: (self.states(tokens), *[torch.ones(1) for _ in tokens])),
         "for each row",

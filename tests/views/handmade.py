@@ -41,7 +41,7 @@ def tagger(**changes):
         EMPTY,
         timing=Timing("host", 10.0, 2.0, 4.0, loading=2.5, optimizer=1.0),
         layers=layers,
-        evidence=(Evidence("model", "a call to `pack_padded_sequence`", 2),),
+        evidence=(Evidence("model", 'a call to "pack_padded_sequence"', 2),),
         batches=(BATCH, replace(BATCH, step=1)),
         picture=BATCH,
         steps=(Step(0.0, 1.0, 2.0, 2000), Step(5.0, 1.0, 2.0, 2000)),

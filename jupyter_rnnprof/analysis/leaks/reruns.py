@@ -54,7 +54,7 @@ class TracedReruns:
     def run(self, batch: CheckedBatch, rewrite: Rewrite = unchanged, seed: int = 0) -> Trace:
         """It may raise ``UserCodeError``."""
         if not self.left:
-            raise CannotRerun("it is called in more ways than the check's re-runs can cover")
+            raise CannotRerun("it gets more kinds of call than the check's re-runs can cover")
         self.left -= 1
         made = batch.arguments()
         # A cache that was empty at the call may have been filled since.

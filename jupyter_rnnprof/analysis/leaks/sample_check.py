@@ -138,7 +138,7 @@ class SampleCheck:
         if origins:
             search.again = self._again = self._again or self._reruns.run(self._row.plain(), seed=1)
             if not (origins := self._origins(search)):
-                self.found.doubt = "its results differ from one call to the next, in a way that no seed settles"
+                self.found.doubt = "its results differ from one call to the next, whatever the seed"
         elif not self._results(search) and self._wider is None and not self.found.doubt:
             self.found.doubt = "none of its results could be compared"
         if origins and not (origins := [origin for origin in origins if not origin.is_unsure]):

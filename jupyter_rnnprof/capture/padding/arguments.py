@@ -80,7 +80,7 @@ def _with_gaps(leaf: Leaf, table: Booleans, axes: Axes, additive: bool) -> list[
     set_is_real = additive or bool(leaf.words & _TRUE_IS_REAL)
     lengths = tuple((table == set_is_real).sum(axis=1).tolist())
     fill = -1e9 if additive else int(not set_is_real)
-    claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], "right", leaf, axes, fill)
+    claim = Claim(Strength.MASK, f'the mask "{leaf.path}"', lengths, table.shape[1], "right", leaf, axes, fill)
     return [claim] if min(lengths) > 0 else []
 
 
@@ -108,7 +108,7 @@ def _square_claims(leaf: Leaf, flags: Booleans, additive: bool) -> list[Claim]:
     found = one_sided(np.asarray(~allowed.any(axis=1)))
     if found is None or min(found[0]) == 0:
         return []
-    source = f"the mask `{leaf.path}`"
+    source = f'the mask "{leaf.path}"'
     return [Claim(Strength.MASK, source, found[0], flags.shape[-1], found[1], leaf, (0, flags.ndim - 1))]
 
 
@@ -123,7 +123,7 @@ def _polarities(leaf: Leaf, table: Booleans, axes: Axes, additive: bool, named: 
         if reading is not None and max(reading[0]) > 0:
             lengths, side = reading
             fill = -1e9 if additive else int(not set_is_real)
-            claim = Claim(Strength.MASK, f"the mask `{leaf.path}`", lengths, table.shape[1], side, leaf, axes, fill)
+            claim = Claim(Strength.MASK, f'the mask "{leaf.path}"', lengths, table.shape[1], side, leaf, axes, fill)
             by_name = says_real if set_is_real else says_padding
             # Empty rows are rare, and so is left padding marked by ones.
             found.append(((min(lengths) > 0, by_name, set_is_real and side == "right"), claim))
@@ -156,7 +156,7 @@ def lengths_claim(leaf: Leaf) -> Claim | None:
     lengths = tuple(values.astype(np.int64, copy=False).tolist())
     if min(lengths) < 0 or not max(lengths):
         return None
-    source = f"the argument `{leaf.path}`"
+    source = f'the argument "{leaf.path}"'
     return Claim(Strength.ARGUMENT, source, lengths, leaf=leaf, certain=leaf.named_as_lengths or leaf.used)
 
 
@@ -177,7 +177,7 @@ def fraction_claim(leaf: Leaf, fractions: Any, width: int) -> Claim:
     whole = bool(np.abs(positions - positions.round()).max() < 0.01) and fractions.min() < 1 == fractions.max()
     whole = whole and (leaf.is_nameless or leaf.sounds_like_lengths)
     lengths = tuple(positions.round().astype(np.int64).tolist())
-    source = f"the fractions in `{leaf.path}`"
+    source = f'the fractions in "{leaf.path}"'
     return Claim(Strength.ARGUMENT, source, lengths, width, leaf=leaf, certain=leaf.named_as_lengths or whole)
 
 

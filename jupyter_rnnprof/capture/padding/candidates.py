@@ -169,7 +169,7 @@ class CandidateBatch:
             return None  # A model's own outputs may settle at a constant, as a forecast that is fed back does.
         known = self.context.fills.get(self.leaf.path)
         if found is None and known is not None and self.readable:
-            source = f"a constant tail in `{self.leaf.path}`"
+            source = f'a constant tail in "{self.leaf.path}"'
             return pad_id_claim(self.leaf, [known[1]], known[0], Strength.TAIL, source)
         return found
 

@@ -57,9 +57,9 @@ def _read(leaf: Leaf, axis: SequenceAxis, time_major: bool) -> SequenceAxis | No
         found = (
             _by_positions(table, real) if by_position else _by_ids(table, real) if _numbers_documents(leaf) else None
         )
-        source = f"the {'positions' if by_position else 'documents'} in `{leaf.path}`"
+        source = f'the {"positions" if by_position else "documents"} in "{leaf.path}"'
     elif values.shape[-2:] == (axis.width, axis.width):
-        found, source = _by_blocks(values, real), f"the mask `{leaf.path}`"
+        found, source = _by_blocks(values, real), f'the mask "{leaf.path}"'
     else:
         return None
     if found is None:

@@ -31,7 +31,7 @@ def by_offsets(vectors: list[Leaf], leaves: list[Leaf], context: CallContext) ->
         flat = next((leaf for leaf in leaves if leaf is not vector and lengths and _is_flat(leaf, sum(lengths))), None)
         if flat is None:
             continue
-        total, source = sum(lengths), f"the offsets `{vector.path}`"
+        total, source = sum(lengths), f'the offsets "{vector.path}"'
         if total in context.squares and len(lengths) > 1:  # The rows attend to each other all the same.
             axis = SequenceAxis(1, total, (total,), source, name=flat.path, documents=lengths)
         else:

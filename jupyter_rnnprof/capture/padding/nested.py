@@ -85,11 +85,11 @@ def _inner_axis(candidate: CandidateBatch, leaves: list[Leaf]) -> SequenceAxis:
     for leaf in tables:
         if leaf.value.shape == candidate.shape[:2] and leaf.named_as_lengths and 0 < array_of(leaf).max() <= width:
             lengths = tuple(array_of(leaf).astype(np.int64).clip(0).reshape(-1).tolist())
-            return SequenceAxis(rows, width, lengths, f"the argument `{leaf.path}`")
+            return SequenceAxis(rows, width, lengths, f'the argument "{leaf.path}"')
     alike = (leaf for leaf in tables if leaf.value.shape == candidate.shape[:3])
     mask = next((leaf for leaf in alike if looks_like_mask(leaf) and "attention" in leaf.words), None)
     if mask is not None:
-        is_pad, source = array_of(mask) == 0, f"the mask `{mask.path}`"
+        is_pad, source = array_of(mask) == 0, f'the mask "{mask.path}"'
     elif pad_id is not None:
         is_pad, source = array_of(candidate.leaf) == pad_id, f"the pad id {pad_id}"
     else:

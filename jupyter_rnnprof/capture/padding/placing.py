@@ -69,8 +69,8 @@ def _is_believable(claim: Claim, candidate: CandidateBatch, axes: Axes) -> bool:
 def _doubt(claim: Claim, candidate: CandidateBatch) -> None:
     """Keep the reason why an argument that fits was not used, for the case that nothing else gives the lengths."""
     if claim.leaf is not None and claim.strength is Strength.MASK and claim.leaf.sounds_like_mask:
-        candidate.doubt = f"nothing tells whether the ones in {claim.source} are real steps or padding"
+        candidate.doubt = f"nothing tells whether the ones in {claim.source} are real or padding"
     elif claim.leaf is not None and claim.shows_padding and not candidate.doubt:
         candidate.doubt = (
-            f"`{claim.leaf.path}` would fit, but the rows do not end there and the model does not use it so"
+            f'"{claim.leaf.path}" would fit, but the rows do not end there and the model does not use it so'
         )

@@ -28,7 +28,7 @@ def start_claim(candidate: CandidateBatch, candidates: list[CandidateBatch]) -> 
         return None
     if width == 1 and ids[0, 0] in pad_ids and not _begins_batch(candidate, memories):
         return None  # Every row has ended.
-    source = f"the start tokens in `{candidate.leaf.path}`"
+    source = f'the start tokens in "{candidate.leaf.path}"'
     return Claim(Strength.PADDING_IDX, source, (width,) * rows, width, "right", candidate.leaf, axes)
 
 

@@ -27,9 +27,9 @@ def layouts(leaves: list[Leaf], evidence: PaddingEvidence, varying: Collection[s
         raise CannotRerun("its rows lie end to end, and cannot be made at other lengths")
     for leaf in leaves:
         if leaf.in_cache and leaf.value is None:
-            raise CannotRerun(f"it continues from the cache `{leaf.path}`, which is not kept")
+            raise CannotRerun(f'it continues from the cache "{leaf.path}", which is not kept')
         if isinstance(leaf.value, Tensor) and (leaf.value.is_nested or torch_internals.has_own_operators(leaf.value)):
-            raise CannotRerun(f"`{leaf.path}` is a {type(leaf.value).__name__}, which cannot be made at other lengths")
+            raise CannotRerun(f'"{leaf.path}" is a {type(leaf.value).__name__}, which cannot be made at other lengths')
     choices = [_roles(leaf, evidence, varying) for leaf in leaves]
     picks = islice(product(*(range(len(roles)) for roles in choices)), 50 * _MOST_LAYOUTS)
     likeliest = sorted(picks, key=sum)[:_MOST_LAYOUTS]

@@ -35,7 +35,7 @@ def settle(candidate: CandidateBatch, candidates: list[CandidateBatch], evidence
             axis = SequenceAxis(axis.rows, axis.width)
             both, outcome = f"{_shown(top, rival)} and {_shown(rival, top)}", "the waste is unknown. Pass lengths="
             outcome += " to settle it"
-        evidence.notes[top.source, rival.source] = f"For `{candidate.leaf.path}`, {both} disagree, so {outcome}."
+        evidence.notes[top.source, rival.source] = f'For "{candidate.leaf.path}", {both} disagree, so {outcome}.'
     index = _index_of(axis, evidence)
     if index is None and evidence.axes and not candidate.feeds_model and top.strength < Strength.ARGUMENT:
         _settle_unexplained(candidate, evidence)

@@ -40,7 +40,7 @@ def tail_claim(leaf: Leaf, axes: Axes) -> Claim | None:
         return None
     side, (runs, fill, clean) = found[0]
     lengths = tuple((width - runs).tolist())
-    return Claim(Strength.TAIL, f"a constant tail in `{leaf.path}`", lengths, width, side, leaf, axes, fill, clean)
+    return Claim(Strength.TAIL, f'a constant tail in "{leaf.path}"', lengths, width, side, leaf, axes, fill, clean)
 
 
 def ends_at(leaf: Leaf, axes: Axes, lengths: Rows, side: Side) -> bool:

@@ -155,7 +155,7 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
             )
     if group := {size: values for size, values in sizes.items() if size.axis == 0} or varying(of("text")) or of("text"):
         if len(group) == 1 and len(values := next(iter(group.values()))) > 1 and set(values) <= {1, 2} and sizes:
-            raise InputError(f"Every item holds {values[0]} values, which may be lengths or steps. {_WAY_OUT}")
+            raise InputError(f"Every item holds {values[0]} values, which may be lengths or a sequence. {_WAY_OUT}")
         return _agreed(group)
     raise InputError(f"The items have no sequence or length in common. {_WAY_OUT}")
 

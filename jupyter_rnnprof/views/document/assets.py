@@ -19,5 +19,5 @@ def asset(name: str) -> str:
     """The text of one file that building ``labextension/`` leaves in ``static/``."""
     path = Path(__file__).parent.with_name("static") / name
     if not path.is_file():
-        raise RuntimeError(f"{path} has not been built. In a checkout, run `pip install -e .` again.")
+        raise RuntimeError(f"{path} has not been built. In a checkout, install it again: pip install -e .")
     return path.read_text(encoding="utf-8")

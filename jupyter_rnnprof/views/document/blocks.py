@@ -75,10 +75,14 @@ class Findings:
 
 @dataclass(frozen=True)
 class Choice:
-    """One position of a slider or a select. Without a label it reads as ``str(value)``."""
+    """One position of a slider or a select. Without a label it reads as ``str(value)``.
+
+    Moving to it also gives other controls the values in ``sets``, unless the same move sets those itself.
+    """
 
     value: Value
     label: str = ""
+    sets: Values | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class Control:
     def choices(self) -> list[Value]:
         """The listed values."""
         return [False, True] if self.kind == "toggle" else [option.value for option in self.options]
+
+    def sets(self, value: Value) -> Values:
+        """What moving it to ``value`` does to other controls."""
+        return next((option.sets for option in self.options if option.value == value), None) or {}
 
     def is_shown(self, values: Values) -> bool:
         """Whether it is visible while the controls have these values."""

@@ -93,7 +93,7 @@ class _GridBuilder:
         others = [each for each in saved if each != values[control.name]] if can_move else []
         yield from self.sweep(position, names[1:])
         for value in others:
-            if moved := self.visit({**values, control.name: value}):
+            if moved := self.visit({**values, **control.sets(value), control.name: value}):
                 yield from self.sweep(moved, names[1:])
 
     def lone_moves(self, start: Position) -> Iterator[Position]:

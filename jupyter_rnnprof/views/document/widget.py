@@ -43,7 +43,7 @@ class Panel(anywidget.AnyWidget):
         self._buttons = document.controls().keys() - self._controls.keys()
         # JupyterLab has the kernel handle widget messages on a thread of their own.
         self._lock = threading.RLock()
-        self._settling = False
+        self._settling, self._settled = False, {name: each.value for name, each in self._controls.items()}
         self._view: dict[str, Any] = {"blocks": [], "controls": []}
         self._esm = asset("loader.js")
         panel = uuid.uuid4().hex
@@ -93,14 +93,16 @@ class Panel(anywidget.AnyWidget):
     def _changed(self, _change: object) -> None:
         with self._lock:
             if not self._settling:
-                self._move({})
+                self._move({name: value for name, value in self._values().items() if value != self._settled[name]})
 
     def _move(self, changes: Mapping[str, Any], ticket: Any = None) -> None:
         """Set several controls as one move, and send the view for where they settle."""
         with self._lock:
             self._settling = True
             try:
-                refused = self._set(changes)
+                moved = [name for name in self._controls if name in changes and changes[name] != self._settled[name]]
+                implied = {key: to for name in moved for key, to in self._controls[name].sets(changes[name]).items()}
+                refused = self._set({**implied, **changes})
                 self._update()
                 # One of the changes may have brought the options that another one needs.
                 if refused and self._set(refused) != refused:
@@ -110,7 +112,7 @@ class Panel(anywidget.AnyWidget):
                 if not isinstance(error, InputError):
                     raise
             finally:
-                self._settling = False
+                self._settling, self._settled = False, self._values()
                 self._send_view(ticket)
 
     def _set(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _MOST_PADDING = 6  # Times the row's length. More would leave its bars too thin 
 
 def opening(result: Result) -> list[Block]:
     """What stands above the verdict; nothing unless a leak was found."""
-    blocks: list[Block] = [_leak(leak) for leak in leaks_in(result)]
+    blocks: list[Block] = [_leak(leak, result.unit) for leak in leaks_in(result)]
     if rest := blocks[_UNFOLDED:]:
         return [*blocks[:_UNFOLDED], Details(formatting.plural(len(rest), "more leak"), rest)]
     return blocks
@@ -69,16 +69,16 @@ def _matters(result: Result) -> bool:
     return bool(leaks_in(result)) or (bool(result.layers) and result.padding_share != 0)
 
 
-def _leak(leak: Leak) -> Block:
-    parts = [block for block in (picture(leak), Code(leak.code, "The fix") if leak.code else None) if block]
+def _leak(leak: Leak, unit: str) -> Block:
+    parts = [block for block in (picture(leak, unit), Code(leak.code, "The fix") if leak.code else None) if block]
     return Stack([Text(leak_words.sentence(leak), "warning"), *([Row(parts)] if parts else [])])
 
 
-def picture(leak: Leak) -> Chart | None:
+def picture(leak: Leak, unit: str = "positions") -> Chart | None:
     """Where along the row the results differ, or how much of a loss is padding."""
     if leak.share is not None:
-        return _terms(leak.share)
-    return _along_the_row(leak, leak.row) if leak.row and leak.row.length else None
+        return _terms(leak.share, unit)
+    return _along_the_row(leak, leak.row, unit) if leak.row and leak.row.length else None
 
 
 def binned(leak: Leak, row: RowChange, most: int) -> list[tuple[int, int, float]]:
@@ -98,22 +98,22 @@ def drawn_padding(row: RowChange) -> int:
 
 def caption(leak: Leak, row: RowChange) -> str:
     other = "in another batch" if leak.cause is Cause.BATCH_FIRST else "alone"
-    given = f"The results of a row that is padded on the {row.side}, against those of the same row {other}."
+    given = f"A row padded on the {row.side}, against the same row {other}."
     if drawn_padding(row) < row.width - row.length:
         given += " Not all the padding is drawn."
     if not row.changes:
         return f"{given} One change stands for the whole row."
-    where = f" These are the outputs of {leak.layer}, before they are pooled." if row.at_layer and leak.layer else ""
+    where = f" These are the outputs of {leak.layer}, before pooling." if row.at_layer and leak.layer else ""
     lost = "" if all(map(math.isfinite, row.changes)) else " A full bar marks a result that is not finite."
     return given + where + lost
 
 
-def _along_the_row(leak: Leak, row: RowChange) -> Chart:
+def _along_the_row(leak: Leak, row: RowChange, unit: str) -> Chart:
     runs = binned(leak, row, _MAX_BARS)
     top = 100 * max((change for _, _, change in runs if math.isfinite(change)), default=0) or 100
     gap = 0.85 if row.changes and len(runs) <= 60 else 1
     real = bars(
-        "Real positions",
+        f"Real {unit}",
         [Color.REAL if math.isfinite(change) else Color.UNKNOWN for _, _, change in runs],
         x=[(low + high - 1) / 2 for low, high, _ in runs],
         y=[min(100 * change, top) for _, _, change in runs],
@@ -126,7 +126,9 @@ def _along_the_row(leak: Leak, row: RowChange) -> Chart:
     span = [min(first, padded[0]) - 0.5, max(last, padded[1]) - 0.5]
     band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": Color.PADDING.faint, "line": {"width": 0}}
     layout = {
-        "xaxis": axis("Position", range=span, showgrid=False, **({"dtick": 1} if row.length + drawn < 9 else {})),
+        "xaxis": axis(
+            unit.capitalize(), range=span, showgrid=False, **({"dtick": 1} if row.length + drawn < 9 else {})
+        ),
         "yaxis": axis("Change", range=[0, 1.05 * top], ticksuffix="%", nticks=4),
         "shapes": [{**band, "x0": padded[0] - 0.5, "x1": padded[1] - 0.5, "layer": "below"}],
         "annotations": [{"x": (sum(padded) - 1) / 2, "y": 0.5, "yref": "paper", "text": "padding", "showarrow": False}],
@@ -136,8 +138,8 @@ def _along_the_row(leak: Leak, row: RowChange) -> Chart:
     return Chart("Where the results differ", figure, caption(leak, row), "measured", height=140)
 
 
-def _terms(share: float) -> Chart:
-    parts = [("Real positions", 1 - share, Color.REAL), ("Padding", share, Color.PADDING)]
+def _terms(share: float, unit: str) -> Chart:
+    parts = [(f"Real {unit}", 1 - share, Color.REAL), ("Padding", share, Color.PADDING)]
     traces = [
         bars(name, color, orientation="h", x=[100 * part], hovertext=[formatting.percent(part)], hoverinfo="text+name")
         for name, part, color in parts
@@ -147,5 +149,5 @@ def _terms(share: float) -> Chart:
         "xaxis": axis("Share of the terms", range=[0, 100], ticksuffix="%", showgrid=False),
         "yaxis": {"visible": False},
     }
-    said = f"{formatting.percent(share)} of the terms are at padded positions."
+    said = f"{formatting.percent(share)} of the terms are on padding."
     return Chart("What the loss is made of", {"data": traces, "layout": layout}, said, "counted", height=130)

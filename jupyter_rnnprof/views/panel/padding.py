@@ -32,7 +32,7 @@ def picture(result: Result) -> Block:
     if len(lengths) > _MAX_ROWS:
         lengths = lengths[np.linspace(0, len(lengths) - 1, _MAX_ROWS).round().astype(int)]
         rows = f"{_MAX_ROWS} of the rows, by length"
-    parts = [("Real steps", lengths, Color.REAL), ("Padding", batch.width - lengths, Color.PADDING)]
+    parts = [(f"Real {result.unit}", lengths, Color.REAL), ("Padding", batch.width - lengths, Color.PADDING)]
     traces = [
         bars(name, color, orientation="h", x=positions.tolist(), hovertemplate=f"{name}: %{{x:,}}<extra></extra>")
         for name, positions, color in (parts if batch.side == "right" else parts[::-1])
@@ -40,7 +40,7 @@ def picture(result: Result) -> Block:
     layout = {
         "barmode": "stack",
         "bargap": 0.2,
-        "xaxis": axis("Step", range=[0, batch.width], showgrid=False),
+        "xaxis": axis(result.unit.capitalize(), range=[0, batch.width], showgrid=False),
         "yaxis": axis(rows, range=[max(len(lengths), 4) - 0.5, -0.5], **_BARE),
     }
     return Chart(TITLE, {"data": traces, "layout": layout}, f"{caption} {evidence(result)}", "counted", height=250)
@@ -91,7 +91,7 @@ def spread(result: Result) -> Chart | None:
     data = [bars("Batches", Color.PADDING, x=middles, y=counts.tolist(), hovertemplate=hover)]
     layout = {
         "bargap": 0.08,
-        "xaxis": axis("Steps that are padding", range=[0, 100], ticksuffix="%"),
+        "xaxis": axis(f"{result.unit.capitalize()} that are padding", range=[0, 100], ticksuffix="%"),
         "yaxis": axis("Batches", **({"dtick": 1} if counts.max() < 6 else {})),
     }
     caption = (

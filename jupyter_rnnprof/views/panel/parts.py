@@ -8,7 +8,7 @@ from ..document.blocks import Column, Field, Figure, Table
 from .layer_tables import flops_field, waste_field
 
 _WORK = [Column("Forward", "number", "counted"), Column("Waste", "number", "counted")]
-_PADDING = Column("Padding", "number", "counted", "The share of the positions.")
+_PADDING = Column("Padding", "number", "counted", "The share of the tokens or frames.")
 
 
 def tables(result: Result) -> list[Table]:
@@ -57,7 +57,7 @@ def _phases(result: Result) -> Table | None:
         return None
     columns = [
         Column("Phase"),
-        Column("Iterations", "number"),
+        Column("Steps", "number"),
         *_WORK,
         Column("Backward", "number", "counted"),
         _PADDING,
@@ -76,7 +76,7 @@ def _phases(result: Result) -> Table | None:
         for phase in result.phases
     ]
     main = "training" if result.training else "validation"
-    caption = f"Validation is every iteration with no backward. Advice and predictions are about {main}."
+    caption = f"Validation is every step with no backward. Advice and predictions are about {main}."
     return Table(columns, rows, "Training and validation", caption)
 
 
@@ -92,7 +92,7 @@ def _sequences(result: Result) -> Table | None:
         ]
         for each in result.sequences
     ]
-    return Table(columns, rows, "Sequences", "Positions, such as tokens or frames, as they went into the model.")
+    return Table(columns, rows, "Sequences", "Tokens or frames, as they went into the model.")
 
 
 def _count(count: int | None) -> Field:

@@ -23,7 +23,7 @@ _COLUMNS = (
     Column("Host", "code"),
     Column("Steps", "number"),
     Column("Forward", "number", "counted"),
-    Column("Padding", "number", "counted", "The fraction of the rank's steps that are padding"),
+    Column("Padding", "number", "counted", "The share of the rank's tokens or frames that is padding"),
     Column("Forward time", "number", "measured"),
     Column("Backward time", "number", "measured", "Under DDP this includes the waiting"),
     Column("Waiting", "number", "predicted"),
@@ -44,7 +44,7 @@ def section(result: Result) -> Section:
     shown, which = _shown(ranks.members, _TABLE_ROWS)
     blocks += [Row(charts), Table(_COLUMNS, [_row(member) for member in shown], "By rank", which)]
     if ranks.waiting:
-        blocks.append(Text(_method(ranks.waiting), "muted"))
+        blocks.append(Text(_method(ranks.waiting, result.unit), "muted"))
     return Section("Ranks", blocks)
 
 
@@ -198,9 +198,10 @@ def _waiting_chart(waiting: Waiting) -> Chart:
     return Chart("Waiting at each step", {"data": data, "layout": layout}, caption, "predicted")
 
 
-def _method(waiting: Waiting) -> str:
+def _method(waiting: Waiting, unit: str) -> str:
+    driver = {"padded steps": f"{unit} with padding", "real steps": f"real {unit}"}.get(waiting.driver, waiting.driver)
     return (
-        f"Waiting is predicted from how the forward time follows each batch's {waiting.driver}. It leaves out "
+        f"Waiting is predicted from how the forward time follows each batch's {driver}. It leaves out "
         "slow hardware and slow loading. To bucket, give the DataLoader "
         "batch_sampler=rp.BucketBatchSampler(lengths, batch_size, rank=rank, world_size=world_size)."
     )

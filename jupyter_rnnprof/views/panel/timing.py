@@ -1,4 +1,4 @@
-"""Where the time went, in all and in each iteration."""
+"""Where the time went, in all and in each step."""
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def method(result: Result) -> str:
 
 
 def steps(result: Result) -> Chart | None:
-    """The model's time in each iteration, which shows warm-up and drift. Long runs are averaged in groups."""
+    """The model's time in each step, which shows warm-up and drift. Long runs are averaged in groups."""
     times = [(step.forward_seconds, step.backward_seconds) for step in result.steps]
     if len(times) < 2 or any(None in pair for pair in times):
         return None
@@ -85,13 +85,13 @@ def steps(result: Result) -> Chart | None:
     layout = {
         "barmode": "stack",
         "bargap": 0.1,
-        "xaxis": axis("Iteration", **({"dtick": 1} if len(times) < 10 else {})),
+        "xaxis": axis("Step", **({"dtick": 1} if len(times) < 10 else {})),
         "yaxis": axis(unit),
     }
-    caption = f"The median iteration spent {formatting.seconds(float(np.median(seconds.sum(axis=1))))} in the model."
+    caption = f"The median step spent {formatting.seconds(float(np.median(seconds.sum(axis=1))))} in the model."
     if group > 1:
         caption += f" Each bar is the mean of {group:,}."
-    return Chart("Time of each iteration", {"data": traces, "layout": layout}, caption, "measured", height=200)
+    return Chart("Time of each step", {"data": traces, "layout": layout}, caption, "measured", height=200)
 
 
 def _unit(largest: float) -> tuple[float, str]:

@@ -66,7 +66,7 @@ def histogram(lengths: Lengths, cut: int | None, unit: str) -> Chart:
     return Chart("Lengths", {"data": data, "layout": layout}, caption, id="whatif-lengths")
 
 
-def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
+def truncation(lengths: Lengths, epoch: Epoch, cut: int | None, unit: str) -> Chart:
     """The positions and rows lost at every cut."""
     points = np.array([0, *cuts(lengths.longest, 24), lengths.longest])
     if epoch.truncated_rows:
@@ -74,16 +74,21 @@ def truncation(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
     kept = np.searchsorted(lengths.values, points, side="right")
     rows = lengths.count - np.append(0, np.cumsum(lengths.counts))[kept]
     positions = lengths.total - np.append(0, np.cumsum(lengths.values * lengths.counts.astype(np.float64)))[kept]
+    lost = 100 * (positions - rows * points.astype(np.float64)) / lengths.total
     data = [
-        _line("Steps lost", points, 100 * (positions - rows * points.astype(np.float64)) / lengths.total, Color.TEXT),
+        _line(f"{unit.capitalize()} lost", points, lost, Color.TEXT),
         _line("Rows cut", points, 100 * rows / lengths.count, Color.MUTED, "dash"),
     ]
-    layout = {"xaxis": axis("Maximum length (steps)"), "yaxis": _percent("Share of the data"), "hovermode": "x unified"}
+    layout = {
+        "xaxis": axis(f"Maximum length ({unit})"),
+        "yaxis": _percent("Share of the data"),
+        "hovermode": "x unified",
+    }
     caption = "Nothing is cut at this setting."
     if cut and epoch.truncated_rows:
         layout |= upright(cut)
         caption = (
-            f"Cutting at {cut:,} loses {formatting.plural(epoch.lost_positions, 'step')} "
+            f"Cutting at {cut:,} loses {formatting.plural(epoch.lost_positions, unit[:-1])} "
             f"({formatting.percent(epoch.lost_positions / lengths.total)}) from "
             f"{formatting.plural(epoch.truncated_rows, 'row')} "
             f"({formatting.percent(epoch.truncated_rows / lengths.count)})."
@@ -118,7 +123,7 @@ def padding(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
         "yaxis": _percent("Padding share"),
         "hovermode": "x unified",
     }
-    caption = "The ring is this setting. The token budget's line takes the batch size times the mean length."
+    caption = "The ring is this setting. The token budget is batch size × mean length."
     return Chart("Padding by policy", {"data": data, "layout": layout}, caption, "predicted", 290, id="whatif-padding")
 
 
@@ -156,7 +161,7 @@ def memory(by_policy: Mapping[str, Memory | None], note: str) -> Block:
     figure = _stacked(list(known), useful, mean - useful, f"Kept for backward by one batch ({unit})", unit)
     hover = f"%{{x:.3r}} {unit}"
     figure["data"].append(markers("Largest batch", "diamond", 9, x=largest, y0=0, dy=1, hovertemplate=hover))
-    caption = "Bars are the mean batch, with the layers as written. It is the largest batch that must fit in memory."
+    caption = "Bars are the mean batch, as written. The largest must fit in memory."
     return Chart("Activation memory", figure, caption, "predicted", id="whatif-memory")
 
 

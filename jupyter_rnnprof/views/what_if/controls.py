@@ -1,7 +1,7 @@
 """The what-if controls, and the lengths and setting that their values stand for."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -53,17 +53,24 @@ class Distributions:
             return _family(name, tuple(values[parameter] for parameter in _PARAMETERS[name]))
         return self._own[name] if name in self._own else preset(name)
 
-    def controls(self) -> list[Control]:
+    def controls(self, settings: Mapping[str, Setting]) -> list[Control]:
+        """A choice of lengths resets the limits that were for other rows: to those in ``settings``, or else to none."""
         labels = {"given": "Your lengths", "seen": "Seen in the cell"}
-        options = [Choice(name, labels[name]) for name in self._own]
-        options += [Choice(name, entry.title) for name, entry in PRESETS.items()]
-        options += [Choice(name, label) for name, label in _FAMILY_LABELS.items()]
+        labels = {name: labels[name] for name in self._own} | {name: each.title for name, each in PRESETS.items()}
+        options = [
+            Choice(name, label, limits(settings.get(name, Setting())))
+            for name, label in (labels | _FAMILY_LABELS).items()
+        ]
         found = [Control("distribution", "Lengths", "select", self.start, options)]
         start = self.lengths({"distribution": self.start})
         for family, parameters in _PARAMETERS.items():
             fitted = families.fit(family, start)
             found += [_parameter(family, name, label, fitted[name], start) for name, label in parameters.items()]
         return found
+
+
+def limits(setting: Setting) -> Values:
+    return {"max_length": setting.max_length or NO_LIMIT, "max_tokens": setting.max_tokens or NO_LIMIT}
 
 
 @lru_cache(maxsize=64)
@@ -131,36 +138,41 @@ def max_length_control(longest: int, start: int | None, value: int) -> Control:
     )
 
 
-def policy_controls(start: Setting, lengths: Lengths, variants: Sequence[Variant]) -> list[Control]:
-    budgets = sorted({*(2**power for power in range(7, 23)), start.max_tokens or 128})
-    found = [
-        Control("batching", "Batching", "select", start.batching, [Choice(*each) for each in POLICY_LABELS.items()]),
-        Control(
-            "batch_size",
-            "Batch size",
-            "slider",
-            start.batch_size,
-            _options(sorted({*_BATCH_SIZES, start.batch_size})),
-            between=True,
-            saved=_SAVED_BATCH_SIZES,
-        ),
-        Control(
-            "max_tokens",
-            "Token budget",
-            "slider",
-            start.max_tokens or NO_LIMIT,
-            [Choice(NO_LIMIT, "automatic"), *_options(budgets)],
-            help="The most steps in a batch, padding included. Automatic is the batch size times the mean length",
-            between=True,
-            shown_when={"batching": ("token-budget",)},
-            saved=[NO_LIMIT],
-        ),
-        max_length_control(lengths.longest, start.max_length, start.max_length or NO_LIMIT),
-    ]
-    if start.variant:
-        choices = [Choice(variant.value, variant.title()) for variant in variants]
-        found.append(Control("way", "Run it", "select", start.variant.value, choices))
-    return found
+def batch_size_control(start: int, value: int, under_budget: bool) -> Control:
+    return Control(
+        "batch_size",
+        "Batch size",
+        "slider",
+        value,
+        _options(sorted({*_BATCH_SIZES, start})),
+        disabled="set by the budget" if under_budget else "",
+        between=True,
+        saved=_SAVED_BATCH_SIZES,
+    )
+
+
+def budget_control(start: int | None, value: int, automatic: int, unit: str) -> Control:
+    """Without a kernel it offers the budgets just above the automatic one."""
+    budgets = sorted({*(2**power for power in range(7, 23)), start or 128})
+    return Control(
+        "max_tokens",
+        "Token budget",
+        "slider",
+        value,
+        [Choice(NO_LIMIT, f"auto: {automatic:,}"), *_options(budgets)],
+        help=f"The most {unit} in a batch, padding included. Auto is what a batch of rows of the mean length holds",
+        between=True,
+        shown_when={"batching": ("token-budget",)},
+        saved=[NO_LIMIT, *[each for each in budgets if each > automatic][:2]],
+    )
+
+
+def batching_control(start: Setting) -> Control:
+    return Control("batching", "Batching", "select", start.batching, [Choice(*each) for each in POLICY_LABELS.items()])
+
+
+def variant_control(written: Variant, variants: Sequence[Variant]) -> Control:
+    return Control("way", "Run it", "select", written.value, [Choice(each.value, each.title()) for each in variants])
 
 
 def setting_of(values: Values, lengths: Lengths, written: Variant | None) -> Setting:

@@ -1,13 +1,13 @@
 """The what-if tab: sliders over lengths and batching, answered from formulas and a calibration, never the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 from ...advice import consequences
-from ...advice.verdict import judge, planned
-from ...lengths.batching import POLICIES, Epoch
+from ...advice.verdict import judge, planned, verdict
+from ...lengths.batching import POLICIES, Epoch, default_budget
 from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS
 from ...predict.epoch_cost import LayerFormulas, formulas_of, merged
@@ -19,13 +19,12 @@ from ...results.cost import Cost
 from ...results.result import Result
 from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
-from ...support.errors import InputError
 from .. import option_table as verdict_view
 from ..document.blocks import Block, Choice, Control, Controls, Figure, Row, Section, Stack, Text, Tiles, Update, Values
 from . import charts, controls
 from . import throughput as speed
 
-Measure = Callable[[Epoch, Variant | None, Callable[[float], None]], Prediction | None]
+Measure = Callable[[Epoch, Variant | None, Callable[[float], None]], Prediction]
 
 # For ``grid.store``: the combinations worth keeping for use without a kernel, most useful first.
 SWEEPS = (("batching", "way"), ("batching", "batch_size"))
@@ -44,8 +43,8 @@ class Exploration:
 def explore(result: Result, measure: Measure | None = None, lengths: Any = None) -> Exploration:
     """The what-if tab, starting from what the cell did.
 
-    ``measure(epoch, variant, progress)`` runs a setting for real; without it there is no Measure button. ``lengths`` is
-    the user's own, as anything that ``what_if`` takes, and the tab then starts from them.
+    ``measure(epoch, variant, progress)`` runs a setting for real, or raises ``InputError``; without it there is no
+    Measure button. ``lengths`` is the user's own, as anything that ``what_if`` takes, and the tab starts from them.
     """
     explorer = WhatIfExplorer(result, measure, None if lengths is None else lengths_for(result, lengths))
     starting = explorer.controls()
@@ -67,7 +66,7 @@ class WhatIfExplorer:
     """Answers the controls. Each block is cached by the values that it depends on."""
 
     def __init__(self, result: Result, measure: Measure | None, given: Lengths | None) -> None:
-        self._result, self._measure = result, measure
+        self._result, self._measure, self._given = result, measure, given
         self._observed, self._written = observed_in(result), written_variant(result)
         self._forecast = Forecast(result, self._observed)
         self._sources = controls.Distributions(given, self._observed.epoch.lengths if self._observed else None)
@@ -78,8 +77,9 @@ class WhatIfExplorer:
             self._start = replace(self._start, max_length=width, max_tokens=epoch.max_tokens)
         self._every_part = formulas_of(result)
         self._parts, self._groups = merged(self._every_part), _charted(result, self._every_part)
-        self._measured: dict[tuple[Lengths, Setting], tuple[Epoch, Prediction]] = {}
+        self._measured: dict[tuple[Lengths, Setting], Prediction] = {}
         cached = lru_cache(maxsize=32)
+        self._batch_size, self._budget = cached(controls.batch_size_control), cached(controls.budget_control)
         self._max_length = cached(controls.max_length_control)
         self._of_cut, self._of_size = cached(self._blocks_of_cut), cached(self._blocks_of_size)
         self._verdict = cached(self._verdict_block)
@@ -91,11 +91,13 @@ class WhatIfExplorer:
         possible = {written, padded_variant(self._result), *self._forecast.variants}
         possible |= {*STOCK_VARIANTS} if has_layer_variants(self._result) else set()
         possible |= {Variant.UNPADDED} if self._result.unpadding else set()
-        lengths = self._sources.lengths({"distribution": self._sources.start})
-        found = controls.policy_controls(
-            replace(self._start, variant=written), lengths, [each for each in Variant if each in possible]
-        )
-        distribution, *parameters = self._sources.controls()
+        start, lengths = self._start, self._sources.lengths({"distribution": self._sources.start})
+        values = {"batching": start.batching, "batch_size": start.batch_size, **controls.limits(start)}
+        found = [controls.batching_control(start), *self._sliders(lengths, values)]
+        if written:
+            found.append(controls.variant_control(written, [each for each in Variant if each in possible]))
+        seen = {"seen": self._observed.setting} if self._observed else {}
+        distribution, *parameters = self._sources.controls({**seen, self._sources.start: start})
         if calibration:
             options = [Choice("max_length", "Maximum length"), Choice("batch_size", "Batch size")]
             found.append(Control("across", "Throughput across", "select", "max_length", options))
@@ -112,25 +114,31 @@ class WhatIfExplorer:
         preset = PRESETS.get(str(values["distribution"]))
         blocks = [
             *self._figures(lengths, setting, epoch),
-            *self._of_cut(lengths, cut, preset.unit.partition(",")[0] if preset else "steps"),
+            *self._of_cut(lengths, cut, preset.unit.partition(",")[0] if preset else self._result.unit),
             charts.padding(lengths, epoch, cut),
             *self._of_size(lengths, setting.batch_size, cut, setting.max_tokens),
             self._speed(lengths, setting, epoch, str(values.get("across"))),
-            self._verdict(lengths, values["batch_size"]),
+            self._verdict(lengths, values["batch_size"], values["distribution"] == self._sources.start),
         ]
-        return Update(blocks, [self._max_length(lengths.longest, self._start.max_length, cut or controls.NO_LIMIT)])
+        return Update(blocks, self._sliders(lengths, values))
 
     def act(self, name: str, values: Values, progress: Callable[[float, str], None]) -> None:
         """The Measure button."""
+        assert self._measure is not None
         lengths = self._sources.lengths(values)
         setting = controls.setting_of(values, lengths, self._written)
-        epoch = setting.plan(lengths)
-        time = (
-            self._measure(epoch, setting.variant, lambda share: progress(share, "Running…")) if self._measure else None
-        )
-        if time is None:
-            raise InputError("The model could not be run at this setting in the time allowed. Try smaller batches.")
-        self._measured[lengths, setting] = epoch, time
+        time = self._measure(setting.plan(lengths), setting.variant, lambda share: progress(share, "Running…"))
+        self._measured[lengths, setting] = time
+
+    def _sliders(self, lengths: Lengths, values: Mapping[str, Any]) -> list[Control]:
+        """Those that follow the lengths or the policy."""
+        start, size, cut = self._start, values["batch_size"], values["max_length"]
+        automatic = default_budget(lengths.truncated(cut or None), size)
+        return [
+            self._batch_size(start.batch_size, size, values["batching"] == "token-budget"),
+            self._budget(start.max_tokens, values["max_tokens"], automatic, self._result.unit),
+            self._max_length(lengths.longest, start.max_length, cut),
+        ]
 
     def _figures(self, lengths: Lengths, setting: Setting, epoch: Epoch) -> list[Block]:
         result = self._result
@@ -149,17 +157,20 @@ class WhatIfExplorer:
             notes.append(consequences.of_variant(result, self._written, setting.variant).sentence)
         if self._observed is None:
             notes.append("The cell revealed no lengths, so the controls do not start from it.")
+        elif (lengths, setting) == (self._observed.epoch.lengths, self._observed.setting):
+            seen, expected = (formatting.percent(each.padding_share) for each in (self._observed.epoch, epoch))
+            notes += [f"The cell's own batches had {seen} padding; these are the policy's."] * (seen != expected)
         measured = self._measured.get((lengths, setting))
         return [
             Tiles(_tiles(result, epoch, cost, time), id="whatif-figures"),
             Text(" ".join(notes), "muted", id="whatif-notes"),
             charts.layers({name: work.cost(parts) for name, parts in self._groups.items()}),
-            Text(_measurement(measured[1], time) if measured else "", "note", id="whatif-measured"),
+            Text(_measurement(measured, time) if measured else "", "note", id="whatif-measured"),
         ]
 
     def _blocks_of_cut(self, lengths: Lengths, cut: int | None, unit: str) -> list[Block]:
         epoch = Setting("fixed", max_length=cut).plan(lengths)
-        return [charts.histogram(lengths, cut, unit), charts.truncation(lengths, epoch, cut)]
+        return [charts.histogram(lengths, cut, unit), charts.truncation(lengths, epoch, cut, self._result.unit)]
 
     def _blocks_of_size(self, lengths: Lengths, batch_size: int, cut: int | None, budget: int | None) -> list[Block]:
         epochs = {policy: Setting(policy, batch_size, cut, budget).plan(lengths) for policy in POLICIES}
@@ -172,32 +183,23 @@ class WhatIfExplorer:
     def _speed(self, lengths: Lengths, setting: Setting, epoch: Epoch, across: str) -> Block:
         if self._forecast.predict(epoch) is None:
             return Text("Throughput is unknown without a calibration of the model's speed.", "muted", id="whatif-speed")
-        time = self._forecast.predict(epoch, setting.variant)
-        here = (speed.position(lengths, setting, across), epoch.real_positions / time.seconds) if time else None
+        times = self._forecast.predict(epoch, setting.variant), self._measured.get((lengths, setting))
+        curves, at = speed.curves(self._rates, lengths, setting, across), speed.position(lengths, setting, across)
+        return speed.throughput(curves, at, epoch, *times, self._result.unit)
 
-        def others(each: Setting) -> Setting:
-            return replace(each, variant=None, **{across: 1})  # type: ignore[arg-type]
-
-        measured = [
-            (speed.position(lengths, at, across), *result)
-            for (of, at), result in self._measured.items()
-            if of == lengths and others(at) == others(setting)
-        ]
-        return speed.throughput(speed.curves(self._rates, lengths, setting, across), here, measured)
-
-    def _verdict_block(self, lengths: Lengths, batch_size: int) -> Block:
-        if (
-            self._observed
-            and lengths == self._observed.epoch.lengths
-            and batch_size == self._observed.setting.batch_size
-        ):
-            found = judge(self._result, self._observed)
+    def _verdict_block(self, lengths: Lengths, batch_size: int, are_starting_lengths: bool) -> Block:
+        """Where the controls start, it is the headline's."""
+        result, observed, start = self._result, self._observed, self._start
+        heading = "The verdict on these lengths"
+        if are_starting_lengths and batch_size == start.batch_size:
+            found = verdict(result, self._given)
+            heading = "The verdict on the cell" if self._given is None else heading
+        elif observed and lengths == observed.epoch.lengths and batch_size == observed.setting.batch_size:
+            found = verdict(result)
         else:
-            budget = self._start.max_tokens if batch_size == self._start.batch_size else None
-            start = replace(self._start, batch_size=batch_size, max_tokens=budget)
-            found = judge(self._result, self._observed, planned(start, lengths))
-        policy = controls.POLICY_LABELS[self._start.batching].lower()
-        heading = f"The verdict on these lengths, starting from {policy} batches of {batch_size:,}"
+            budget = start.max_tokens if batch_size == start.batch_size else None
+            found = judge(result, observed, planned(replace(start, batch_size=batch_size, max_tokens=budget), lengths))
+            heading += f", starting from {controls.POLICY_LABELS[start.batching].lower()} batches of {batch_size:,}"
         table = [verdict_view.table(found)] if len(found.options) > 1 else []
         return Stack([Text(heading, "heading"), Text(found.sentence), *table], id="whatif-verdict")
 
@@ -235,12 +237,15 @@ def _tiles(result: Result, epoch: Epoch, cost: Cost | None, time: Prediction | N
         ),
         Figure(
             "Throughput",
-            formatting.rate(epoch.real_positions / time.seconds if time else None),
+            formatting.rate(epoch.real_positions / time.seconds if time else None, result.unit),
             "predicted" if time else "unknown",
-            "real steps, with backward" if result.training else "real steps, forward only",
+            "real ones, with backward" if result.training else "real ones, forward only",
         ),
         Figure(
-            "Steps lost", formatting.percent(lost), "counted", f"from {formatting.plural(epoch.truncated_rows, 'row')}"
+            f"{result.unit.capitalize()} lost",
+            formatting.percent(lost),
+            "counted",
+            f"from {formatting.plural(epoch.truncated_rows, 'row')}",
         ),
     ]
 

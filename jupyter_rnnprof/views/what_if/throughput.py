@@ -86,9 +86,9 @@ def crossovers(found: Curves) -> list[tuple[float, str]]:
 
 
 def throughput(
-    found: Curves, here: tuple[int, float] | None, measured: Sequence[tuple[int, Epoch, Prediction]]
+    found: Curves, at: int, epoch: Epoch, predicted: Prediction | None, measured: Prediction | None, unit: str
 ) -> Chart:
-    """The curves, a ring at ``here``, and the measurements that lie on this chart's axis."""
+    """The curves, and at the setting's place on the axis a ring for its prediction and a point for its measurement."""
     data: list[dict[str, Any]] = []
     x = list(found.x)
     for variant, (rate, low, high, outside) in found.rates.items():
@@ -98,31 +98,30 @@ def throughput(
         marker = {"symbol": ["circle-open" if each else "circle" for each in outside], "size": 6}
         line = {"x": x, "y": _rounded(rate), "line": {"color": color, "width": 2}, "marker": marker}
         data.append({"type": "scatter", "mode": "lines+markers", "name": name, **line})
-    if here:
-        data.append(this_setting(*here))
+    if predicted:
+        data.append(this_setting(at, epoch.real_positions / predicted.seconds))
     if measured:
-        rate, low, high = np.array([_rates(epoch, time)[:3] for _, epoch, time in measured]).T
-        points = {"x": [at for at, _, _ in measured], "y": rate, "cliponaxis": False}
+        rate, low, high = np.array([_rates(epoch, measured)[:3]]).T
+        points = {"x": [at], "y": rate, "cliponaxis": False}
         error = {"array": high - rate, "arrayminus": rate - low, "color": Color.TEXT, "thickness": 1}
         data.append(markers("Measured", "diamond", 10, error_y=error, **points))
     by_size = found.across == "batch_size"
     layout = {
-        "xaxis": batch_axis(x) if by_size else axis("Maximum length (steps)", rangemode="tozero"),
-        "yaxis": _rate_axis([y for trace in data if trace["mode"] != "none" for y in trace["y"]]),
+        "xaxis": batch_axis(x) if by_size else axis(f"Maximum length ({unit})", rangemode="tozero"),
+        "yaxis": _rate_axis([y for trace in data if trace["mode"] != "none" for y in trace["y"]], unit),
         "hovermode": "x unified",
         "showlegend": True,
     }
     crossings = crossovers(found)
     if crossings:
-        lines = [upright(at, " crossover " * (at == crossings[0][0]), by_size, at > x[-2]) for at, _ in crossings]
+        lines = [upright(on, " crossover " * (on == crossings[0][0]), by_size, on > x[-2]) for on, _ in crossings]
         layout |= {key: [part for line in lines for part in line[key]] for key in ("shapes", "annotations")}
-    caption = (
-        f"{_finding(found, crossings)} Bands are intervals, hollow points extrapolate, and the ring is this setting."
-    )
+    hollow = " Hollow points are extrapolated." * any(rates[3].any() for rates in found.rates.values())
+    caption = f"{_finding(found, crossings)} The ring is this setting, and bands are intervals.{hollow}"
     return Chart("Throughput", {"data": data, "layout": layout}, caption.strip(), "predicted", id="whatif-speed")
 
 
-def _rate_axis(rates: Sequence[float]) -> dict[str, Any]:
+def _rate_axis(rates: Sequence[float], unit: str) -> dict[str, Any]:
     """It follows the lines, which a wide interval would flatten, and is logarithmic if they lie far apart."""
     known = [rate for rate in rates if rate > 0] or [1.0]
     least, most = min(known), max(known)
@@ -130,7 +129,7 @@ def _rate_axis(rates: Sequence[float]) -> dict[str, Any]:
     if most > 10 * least:
         ends = [round(math.log10(end), 1) for end in (least / 1.5, most * 1.5)]
         scale = {"type": "log", "range": ends, "dtick": "D2" if most < 100 * least else 1}
-    return axis("Real steps a second", tickformat="~s", hoverformat=".3~s", **scale)
+    return axis(f"Real {unit} a second", tickformat="~s", hoverformat=".3~s", **scale)
 
 
 def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:

@@ -23,8 +23,8 @@ export function themed(figure: PlotlyFigure, color: (role: string) => string, fa
     gridcolor: color("grid"),
     linecolor: color("line"),
     zerolinecolor: color("line"),
-    tickfont: { color: color("muted"), size: 11 },
-    title: { font: { color: color("muted"), size: 11.5 }, standoff: 8 },
+    tickfont: { color: color("muted"), size: 12 },
+    title: { font: { color: color("muted"), size: 12 }, standoff: 8 },
   };
   const template = {
     layout: {
@@ -33,7 +33,7 @@ export function themed(figure: PlotlyFigure, color: (role: string) => string, fa
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       margin: { l: 48, r: 16, t: 12, b: 40, pad: 3 },
-      legend: { orientation: "h", x: 0, y: 1.02, font: { size: 11 }, yanchor: "bottom", traceorder: "normal" },
+      legend: { orientation: "h", x: 0, y: 1.02, font: { size: 12 }, yanchor: "bottom", traceorder: "normal" },
       hoverlabel: {
         bgcolor: color("background"),
         bordercolor: color("line"),
@@ -42,7 +42,7 @@ export function themed(figure: PlotlyFigure, color: (role: string) => string, fa
       },
       // Dragging would zoom by accident, and would keep a finger from scrolling the page.
       dragmode: false,
-      annotationdefaults: { font: { size: 11 }, arrowcolor: color("muted") },
+      annotationdefaults: { font: { size: 12 }, arrowcolor: color("muted") },
       shapedefaults: { line: { color: color("muted"), width: 1 } },
       xaxis: axis,
       yaxis: axis,

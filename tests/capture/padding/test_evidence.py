@@ -122,7 +122,7 @@ def test_a_mask_with_no_full_row_is_read_by_its_name_or_the_data():
     assert profiled(Dense(), floats(width=12), mask=~real).forward.useful_macs == USEFUL
     undecided = profiled(Dense(), floats(width=12, fill=None), mask=~real)
     assert undecided.forward.useful_macs is None
-    assert "real steps or padding" in undecided.notes[0]
+    assert "real or padding" in undecided.notes[0]
 
 
 def test_a_causal_mask_and_token_types_are_not_padding_masks():
@@ -134,7 +134,7 @@ def test_a_causal_mask_and_token_types_are_not_padding_masks():
 def test_conflicting_evidence_is_reported_not_guessed():
     run = profiled(Dense(), floats(fill=None), lengths=torch.tensor(LENGTHS), mask=is_real((9, 9, 1, 1)))
     assert run.forward.useful_macs is None
-    assert "the mask `mask` (9, 9, 1, 1) and the argument `lengths` (9, 4, 7, 2) disagree" in run.notes[0]
+    assert 'the mask "mask" (9, 9, 1, 1) and the argument "lengths" (9, 4, 7, 2) disagree' in run.notes[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,7 +230,7 @@ def test_one_call_of_unknown_lengths_makes_the_total_unknown():
         model(floats(fill=None), lengths=LENGTHS)
         model(floats(fill=None))
     assert run.forward.useful_macs is None
-    assert {(one.source, one.calls) for one in run.evidence} == {("the argument `lengths`", 1), (None, 1)}
+    assert {(one.source, one.calls) for one in run.evidence} == {('the argument "lengths"', 1), (None, 1)}
 
 
 def test_a_second_sequence_of_unknown_lengths_leaves_only_its_own_layers_unknown():

@@ -72,7 +72,7 @@ def test_numbers_that_the_model_uses_as_lengths_are_lengths(use):
 def test_a_covariate_that_fits_the_width_is_not_lengths(use):
     run = counted(Uses(use), floats(fill=None), torch.tensor(LENGTHS))
     assert run.padding_share is None
-    assert "`extra` would fit" in run.notes[0]
+    assert '"extra" would fit' in run.notes[0]
     assert "Pass lengths=" in run.notes[0]
 
 
@@ -107,7 +107,7 @@ def test_another_sequences_lengths_do_not_replace_the_tail():
 def test_lengths_that_the_data_goes_on_past_are_shown_beside_it():
     run = counted(Dense(), floats(), lengths=torch.tensor([3, 1, 2, 1]))
     assert run.forward.useful_macs is None
-    assert "`lengths` (3, 1, 2, 1) and a constant tail in `x` (9, 4, 7, 2) disagree" in run.notes[0]
+    assert '"lengths" (3, 1, 2, 1) and a constant tail in "x" (9, 4, 7, 2) disagree' in run.notes[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"pad_id": 0}])

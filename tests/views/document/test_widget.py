@@ -99,7 +99,7 @@ def test_a_button_that_fails_says_why_and_frees_the_panel(panel, error, message)
 
     panel._explorer.act = act
     receive(panel, kind="act", name="measure")
-    assert panel.sent[-1] == {"kind": "done", "error": message}
+    assert panel.sent[-1] == {"kind": "done", "name": "measure", "error": message}
 
 
 def test_a_control_cannot_take_a_name_that_widgets_use():

@@ -114,18 +114,18 @@ def test_shapes_formulas_and_memory_have_their_own_tables():
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_the_picture_puts_the_padding_where_it_was(side):
     drawn = traces(padding.picture(tagger(batches=(Batch((2, 4), 5, side=side),))))
-    assert drawn == {"Real steps": [4, 2], "Padding": [1, 3]}
+    assert drawn == {"Real positions": [4, 2], "Padding": [1, 3]}
     assert (next(iter(drawn)) == "Padding") == (side == "left")
 
 
 def test_the_picture_is_of_a_typical_batch():
     chart = padding.picture(tagger(batches=(Batch((9, 9), 9), Batch((9, 4), 9), Batch((9, 1), 9))))
-    assert traces(chart)["Real steps"] == [9, 4]
+    assert traces(chart)["Real positions"] == [9, 4]
 
 
 def test_a_tall_batch_is_drawn_from_its_longest_row_to_its_shortest():
     chart = padding.picture(tagger(batches=(Batch(tuple(range(1, 1001)), 1000),)))
-    rows = traces(chart)["Real steps"]
+    rows = traces(chart)["Real positions"]
     assert (len(rows), rows[0], rows[-1]) == (64, 1000, 1)
     assert chart.caption.startswith("1,000 rows of width 1,000: 50% padding.")
 

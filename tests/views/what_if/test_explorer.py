@@ -12,6 +12,7 @@ from jupyter_rnnprof.views import option_table as verdict_view
 from jupyter_rnnprof.views.document.blocks import Code, Document, Findings, Section, Table
 from jupyter_rnnprof.views.document.grid import store
 from jupyter_rnnprof.views.document.stored import plain, to_json
+from jupyter_rnnprof.views.document.widget import Panel
 from jupyter_rnnprof.views.panel.sections import build_what_if
 from jupyter_rnnprof.views.what_if.explorer import explore
 from tests.predict.made_up import BYTES, HEAD, RNN, Clock, formula, shuffled, tagger
@@ -58,13 +59,13 @@ def test_the_tab_alone_leads_with_the_verdict_on_the_lengths_given():
 
 
 def test_every_chart_shows_the_setting():
-    shown = Tab(tagger(FOUR, calibration=Clock())).at(batching="sorted", max_length=95)
+    shown = Tab(tagger(FOUR, calibration=Clock(), unit="frames")).at(batching="sorted", max_length=95)
     run, real = 2 * 20 + 2 * 95, 10 + 20 + 90 + 95
     assert [figure.value for figure in shown["figures"].figures] == [
         "6.5%",
         "94.3 MFLOP",
         "2.30 ms",
-        "93.5k steps/s",
+        "93.5k frames/s",
         "2.3%",
     ]
     assert {name: sum(bars["y"]) for name, bars in traces(shown["lengths"]).items()} == {"Kept whole": 3, "Cut": 1}
@@ -75,11 +76,11 @@ def test_every_chart_shows_the_setting():
     assert (memory["Useful"]["x"][2] + memory["Padding"]["x"][2]) * 1024 == run / 2 * BYTES
     padding = traces(shown["padding"])
     assert dict(zip(padding["Sorted"]["x"], padding["Sorted"]["y"], strict=True)) == {2: 6.52, 4: 43.42}
-    lost = traces(shown["truncation"])["Steps lost"]
+    lost = traces(shown["truncation"])["Frames lost"]
     assert list(lost["y"]) == pytest.approx(
         [sum(max(0, n - cut) for n in (10, 20, 90, 100)) / 2.2 for cut in lost["x"]], abs=0.01
     )
-    assert "5 steps (2.3%) from 1 row (25%)" in shown["truncation"].caption
+    assert "5 frames (2.3%) from 1 row (25%)" in shown["truncation"].caption
 
 
 def test_useful_memory_is_the_same_under_every_policy_with_the_same_batch_size():
@@ -104,7 +105,7 @@ def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
     def measure(epoch, variant, progress):
         calls.append((epoch.policy, epoch.real_positions, variant))
         progress(0.5)
-        return Prediction(0.004, 0.003, 0.005, False, 2) if variant else None
+        return Prediction(0.004, 0.003, 0.005, False, 2)
 
     tab, shares = Tab(tagger(FOUR, calibration=Clock()), measure), []
     setting = {"batching": "sorted", "way": "packed"}
@@ -113,12 +114,56 @@ def test_only_the_button_runs_the_model_and_its_result_stays_with_its_setting():
     tab.found.explorer.act("measure", tab.values | setting, lambda share, text: shares.append(share))
     assert (calls, shares) == ([("sorted", 220, "packed")], [0.5])
     assert "4.00 ms" in tab.at(**setting)["measured"].text
-    moved = tab.at(**setting, max_length=50)
-    assert not moved["measured"].text
-    assert (traces(moved["speed"])["Measured"]["x"], list(traces(moved["speed"])["Measured"]["y"])) == ([100], [55_000])
-    assert "Measured" not in traces(tab.at(way="packed")["speed"])
-    with pytest.raises(InputError, match="could not be run"):
-        tab.found.explorer.act("measure", tab.values, lambda share, text: None)
+    point = traces(tab.at(**setting)["speed"])["Measured"]
+    assert (point["x"], list(point["y"])) == ([100], [55_000])
+    for change in ({"max_length": 50}, {"batch_size": 4}, {"batching": "random"}, {"way": "dense"}):
+        moved = tab.at(**setting | change)
+        assert not moved["measured"].text
+        assert "Measured" not in traces(moved["speed"])
+
+
+def test_under_a_token_budget_the_batch_size_is_off_and_the_automatic_budget_is_shown():
+    tab = Tab(tagger(FOUR))
+    for batching in tab.controls["batching"].choices():
+        shown = {each.name: each for each in tab.found.explorer.update(tab.values | {"batching": batching}).controls}
+        assert bool(shown["batch_size"].disabled) == (batching == "token-budget")
+    assert shown["max_tokens"].options[0].label == f"auto: {220 // 2}"
+
+
+def test_other_lengths_reset_the_limits_and_the_cells_own_bring_its_width_back():
+    tab = Tab(tagger(FOUR, width=120))
+    panel = Panel(tab.document, tab.found.explorer)
+    panel.max_length, panel.max_tokens = 50, 128
+    panel.distribution = "librispeech"
+    assert (panel.max_length, panel.max_tokens) == (0, 0)
+    panel.max_length = 400
+    panel.batching = "sorted"
+    assert panel.max_length == 400
+    panel._handle_custom_msg({"kind": "move", "ticket": 1, "changes": {"distribution": "seen"}}, [])
+    assert panel.max_length == 120
+    with panel.hold_trait_notifications():
+        panel.distribution, panel.max_length = "squad", 100
+    assert panel.max_length == 100
+
+
+@pytest.mark.parametrize(
+    ("batches", "width", "lengths"),
+    [
+        (shuffled(9, 12), None, None),
+        (shuffled(9, 12) * 3, 170, None),
+        ([[3, 5]], None, None),
+        ([], None, None),
+        ([], None, "squad"),
+        (FOUR, 120, [5, 300, 20, 7]),
+        (FOUR, None, [10, 20, 90, 100]),
+    ],
+)
+def test_the_tab_starts_with_the_headlines_verdict(batches, width, lengths):
+    result = tagger(batches, width=width, calibration=Clock())
+    headline = verdict(result, lengths)
+    _, sentence, *table = Tab(result, lengths=lengths).at()["verdict"].blocks
+    assert sentence.text == headline.sentence
+    assert table == [verdict_view.table(headline)] * (len(headline.options) > 1)
 
 
 @pytest.mark.parametrize(
