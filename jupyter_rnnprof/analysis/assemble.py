@@ -89,6 +89,7 @@ def assemble(
         stopped_by=ledger.stopped_by,
         phases=phases_of(ledger, analyses, steps),
         decoding=decoding,
+        estimated_backward=ledger.timeline.backward.estimated,
         unit=common_unit(ledger.units),
         unpadded=any(analysis.group.unpadded for analysis in main),
         one_width=any(analysis.one_width for analysis in main),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ..capture.ledger.ledger import LayerStats, Ledger
+from ..capture.ledger.timeline import Timeline
 from ..capture.naming.layers import LayerId
 from ..results.cost import Cost, total_cost
 from ..results.formula import Formula
@@ -28,8 +29,9 @@ def build_layers(ledger: Ledger, analyses: list[GroupAnalysis], main: list[Group
         nearest = next((one for one in _line(layer) if one in parameters), None)
         if nearest is not None:
             parameters[nearest] += layer.parameters
+    backward = ledger.timeline.backward.by_layer() if ledger.timeline.whole else None
     return tuple(
-        _layer(layer, stats, ledger, ranked, forward[layer], inside[layer], parameters[layer])
+        _layer(layer, stats, ledger, ranked, forward[layer], inside[layer], parameters[layer], backward)
         for layer, stats in ledger.stats.items()
     )
 
@@ -58,6 +60,7 @@ def _layer(
     forward: Cost,
     inside: int,
     parameters: int,
+    backward_times: dict[LayerId, float] | None,
 ) -> Layer:
     found = [(analysis, analysis.layers[layer]) for analysis in ranked if layer in analysis.layers]
     figures = found[0][1] if found else LayerAnalysis()
@@ -71,13 +74,14 @@ def _layer(
         saved = _saved_by_formula(found)
     unpadded = any(analysis.group.unpadded for analysis, _ in found)  # Its formula is the padded model's.
     formula = Formula() if not forward.macs else None if unpadded else figures.forward
+    backward = _cost(layer, ranked, True)
     return Layer(
         name=layer.name,
         kind=layer.kind,
         calls=stats.calls,
         parameters=parameters,
         forward=forward,
-        backward=_cost(layer, ranked, True),
+        backward=backward,
         seconds=total.seconds if total and timed else None,
         seconds_error=total.error if total and timed else None,
         formula=None if formula is None else str(formula),
@@ -93,7 +97,16 @@ def _layer(
         deepspeed_flops=forward.flops + extra,
         activation_bytes=figures.kept_bytes,
         activation_padding_bytes=figures.kept_padding_bytes,
+        backward_seconds=_backward_seconds(layer, backward, ledger.timeline, backward_times),
     )
+
+
+def _backward_seconds(
+    layer: LayerId, work: Cost, timeline: Timeline, times: dict[LayerId, float] | None
+) -> float | None:
+    if times is None or layer in timeline.untimed or layer in timeline.backward.hidden:
+        return None
+    return times.get(layer, None if work.macs else 0.0)  # Work with no node of its own was done in another layer's.
 
 
 def _saved_by_formula(found: list[tuple[GroupAnalysis, LayerAnalysis]]) -> int | None:

@@ -10,14 +10,15 @@ from torch import Tensor
 from ..capture.hooks import graph
 from ..capture.hooks.call_log import BatchClues, Gradient, Operation
 from ..capture.hooks.installation import Hooks
-from ..capture.hooks.observer import Observer
-from ..capture.hooks.state import ModuleCall
+from ..capture.hooks.observer import Observer, OperatorCall
+from ..capture.hooks.state import Args, ModuleCall
 from ..capture.naming.layers import LayerId, LayerNames
 from ..rerun.errors import CannotRerun
 from ..rerun.hollow import hollow_products
 from ..rerun.runner import ModelRunner, guard, roots_of
 from ..rerun.synthesis import BatchShape, arguments_at
 from ..results.formula import Shapes, Term
+from ..rules.work import Work
 from ..support import torch_internals
 from ..support.guards import ProfilerError, UserCodeError
 from ..support.nesting import first_shape
@@ -62,6 +63,23 @@ class _Probe(Observer):
         self.kept_bytes: dict[LayerId, int] = {}
         self._hooks, self._runner, self._keep = hooks, runner, keep
         self.opaque = False
+        self.uncalled: dict[LayerId, None] = {}  # Another layer computed with their weights, as with ``out_proj``'s.
+        self._saved: list[tuple[int, LayerId, int]] = []  # At each save: the next node's number, the layer, the bytes.
+
+    def begin_operator(self, call: OperatorCall) -> None:
+        # Below autograd, an operator's node has been made already and its inputs saved.
+        call.start = torch_internals.next_node_number() - call.dispatched
+
+    def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: graph.Mark | None) -> None:
+        """What an operator saved goes to the layer that its work does. TorchScript shows too few of a layer's."""
+        running = self._hooks.stack.layer
+        if running is None or layer is running or layer.scripted or self._hooks.stack.covered:
+            return
+        self.uncalled[layer] = None
+        while mark is not None and self._saved and self._saved[-1][0] > call.start:
+            _, charged, size = self._saved.pop()
+            self.kept_bytes[charged] -= size
+            self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + size
 
     def end_layer(self, call: ModuleCall, output: Any) -> None:
         if call.layer not in self.outputs:
@@ -71,7 +89,9 @@ class _Probe(Observer):
         """Charge each storage that backward needs to the first layer that saves it."""
         with torch_internals.unobserved():
             if (layer := self._hooks.stack.layer) is not None and self._runner.is_new(tensor):
-                self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + tensor.untyped_storage().nbytes()
+                size = tensor.untyped_storage().nbytes()
+                self.kept_bytes[layer] = self.kept_bytes.get(layer, 0) + size
+                self._saved.append((torch_internals.next_node_number(), layer, size))
             return tensor.detach() if self._keep else None
 
 
@@ -101,7 +121,8 @@ def observe(
         raise ProfilerError(hooks.state.failure)
     forward, calls = call_log.forward(), 20 + len(probe.outputs) + sum(call_log.operations.values())
     effort = calls + sum(forward.values()) // (_HOLLOW_MACS_A_CALL if setup.hollow else _MACS_A_CALL)
-    found = probe.kept_bytes, probe.outputs, call_log.clues, probe.opaque, call_log.operations, call_log.gradients
+    outputs = {**probe.uncalled, **probe.outputs}
+    found = probe.kept_bytes, outputs, call_log.clues, probe.opaque, call_log.operations, call_log.gradients
     return ProbeCounts(shape, forward, costs, *found, effort)
 
 

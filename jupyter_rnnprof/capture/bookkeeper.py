@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -13,13 +12,14 @@ from ..rules.recurrent import is_packed_call
 from ..rules.work import Packed, Work
 from ..support import torch_internals
 from ..support.nesting import first_shape, tensors_in
+from .backward_timer import BackwardTimer
 from .hooks.call_log import CallLog, Gradient
-from .hooks.graph import Mark
+from .hooks.graph import BackwardGraph, Mark
 from .hooks.handling import RECURRENT, Handling
 from .hooks.installation import Hooks
 from .hooks.observer import Observer, OperatorCall
 from .hooks.state import Args, Kwargs, ModuleCall
-from .ledger.timeline import BACKWARD, MOST_SPANS, PROFILER
+from .ledger.timeline import PROFILER
 from .ledger.window import StepWindow
 from .model_calls import ModelCalls
 from .naming.layers import LayerId
@@ -43,7 +43,7 @@ class Bookkeeper(Observer):
         self._hooks, self._state, self._stack = hooks, hooks.state, hooks.stack
         self._window, self._models, self._outside = window, models, outside
         self._reached: dict[CallLog, None] = {}  # By the backward pass that is running.
-        self._backward: tuple[Any, float] = (None, 0.0)  # Whose time it interrupted, and when.
+        self._backward: BackwardTimer | None = None
 
     def begin_layer(self, call: ModuleCall) -> None:
         if not self._stack.calls:
@@ -59,6 +59,8 @@ class Bookkeeper(Observer):
         if not stats.hooked:
             with torch_internals.functions_off():
                 stats.hooked, stats.input_shape = True, first_shape(call.args)
+        if call.covered:
+            ledger.timeline.backward.hidden.add(layer)
         stats.calls += 1
         call.began = ledger.timeline.hand_over(layer)
 
@@ -82,7 +84,9 @@ class Bookkeeper(Observer):
         if isinstance(first, Tensor) and (type(first) is not Tensor or not first.is_cpu):
             with torch_internals.functions_off():  # A model's inner parts may be on other devices than its first.
                 self._window.ledger.timeline.use(first.device)
-        if call.plan.handling in _NO_WORK or (layer is not None and (call.dispatched or layer.leaf)):
+        if call.plan.handling in _NO_WORK or (
+            layer is not None and (layer.leaf or (call.dispatched and layer.scripted))
+        ):
             return
         if layer is None:
             self._outside.pause()
@@ -170,7 +174,7 @@ class Bookkeeper(Observer):
     def reached_unwatched(self, call_log: CallLog) -> None:
         self._reached[call_log] = None
 
-    def begin_backward(self, roots: list[Tensor]) -> None:
+    def begin_backward(self, roots: list[Tensor], reach: BackwardGraph, builds_graph: bool) -> None:
         self._outside.pause()
         self._models.used(roots)
         if self._window.steps.current is None:
@@ -178,7 +182,19 @@ class Bookkeeper(Observer):
         timeline = self._window.ledger.timeline
         if roots and not self._stack.calls:
             timeline.use(roots[0].device)
-        self._backward = (timeline.switch(BACKWARD), perf_counter())
+        self._backward = BackwardTimer(self._state, timeline, reach, builds_graph)
+
+    def begin_inner_backward(self, reach: BackwardGraph) -> None:
+        if self._backward is not None:
+            self._backward.begin_inner(reach)
+
+    def begin_recomputed(self, call: ModuleCall) -> None:
+        if self._backward is not None:
+            self._backward.enter(call.layer)
+
+    def end_inner(self) -> None:
+        if self._backward is not None and self._state.active:
+            self._backward.leave()
 
     def recomputed(self, layer: LayerId, macs: int) -> None:
         self._window.ledger.stats_of(layer).recomputed_macs += macs
@@ -194,10 +210,9 @@ class Bookkeeper(Observer):
             self._models.enter_backward([self._reached.popitem()[0]], ends_pass=False)
 
     def end_backward(self) -> None:
-        ledger, (before, began) = self._window.ledger, self._backward
-        ledger.timeline.switch(before)
-        if len(ledger.timeline.calls) < MOST_SPANS:
-            ledger.timeline.calls.append((BACKWARD, began, perf_counter()))
+        timer, self._backward = self._backward, None
+        if timer is not None:
+            timer.end(self._stack.layer)
         reached, self._reached = self._reached, {}
         self._models.enter_backward(reached)
         self._window.steps.end_backward()

@@ -69,6 +69,7 @@ def merge(results: Sequence[Result]) -> Result:
         unpadding=_first(result.unpadding for result in results),
         unpadded=any(result.unpadded for result in results),
         ranks=ranks,
+        estimated_backward=_mean([result.estimated_backward for result in results]),
         unit=common_unit(result.unit for result in results if result.layers),
         phases=_phases(results),
         decoding=_decoding([result.decoding for result in results if result.decoding]),
@@ -160,6 +161,7 @@ def _layer(layers: Sequence[Layer], rank_count: int) -> Layer:
         forward=total_cost(layer.forward for layer in layers),
         backward=total_cost(layer.backward for layer in layers),
         seconds=_mean([layer.seconds for layer in layers], rank_count),
+        backward_seconds=_mean([layer.backward_seconds for layer in layers], rank_count),
         seconds_error=None if None in errors else math.hypot(*errors) / rank_count,
         **{name: _sum([getattr(layer, name) for layer in layers]) for name in summed},
     )

@@ -35,6 +35,7 @@ class Layer:
     deepspeed_flops: int = 0
     activation_bytes: int | None = None  # Kept for backward, measured on one batch (``Result.picture``).
     activation_padding_bytes: int | None = None  # The part of those that holds padding, predicted.
+    backward_seconds: float | None = None  # Measured, with the time in which a checkpoint recomputes it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,6 +63,7 @@ class Result:
     unpadded: bool = False  # ``unpad`` was at work. ``scaling`` is then that of the model without it.
     unpadding: Unpadding | None = None  # Set once ``unpad`` has been shown to be exact for the model.
     why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
+    estimated_backward: float = 0.0  # The seconds of backward that are shared among the layers as other passes' were.
     loop: UserLoop = field(default_factory=UserLoop)
     unit: Unit = "positions"  # Of the first sequence.
 

@@ -29,6 +29,8 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 LeafNode: Any = _C._functions.AccumulateGrad
 # Raised through an operator once a checkpoint has recomputed the last tensor that it needs.
 RecomputationDone: type[Exception] = _checkpoint._StopRecomputationError
+# A checkpoint that is not reentrant runs its function again inside one of these.
+Recomputation: type = _checkpoint._recomputation_hook
 # It takes the top function mode off its stack, in Python, for as long as that mode handles a call.
 LIFTS_MODE = torch.overrides.handle_torch_function.__code__
 # Every ``Function.apply`` looks here next, even one that was bound to a name long ago.
@@ -265,6 +267,11 @@ def saved_for_backward(node: Any) -> list[Any]:
     with suppress(RuntimeError):  # An earlier backward has freed them.
         saved = [getattr(one, "data", None) for one in getattr(node, "_raw_saved_tensors", ())]
     return [*saved, *getattr(node, "__dict__", {}).values()]
+
+
+def after_last_node(callback: Callable[[], None]) -> None:
+    """For the pass that is running. Callbacks run in the order given."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def node_number(node: Any) -> int:

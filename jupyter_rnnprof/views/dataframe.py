@@ -36,6 +36,7 @@ _COLUMNS = {
     **_fields("Int64", "total_macs", "recomputed_macs", "saved_macs", "deepspeed_flops"),
     **_fields("Int64", "activation_bytes", "activation_padding_bytes"),
     **_fields("boolean", "packed", "accelerated"),
+    **_fields("Float64", "backward_seconds"),
 }
 
 

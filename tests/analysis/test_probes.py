@@ -13,7 +13,20 @@ import jupyter_rnnprof as rp
 from jupyter_rnnprof.analysis import waste
 from tests import oracle
 from tests.models.agreement import assert_agrees, cut
-from tests.profiling import FEATURES, HIDDEN, LENGTHS, POSITIONS, ROWS, WIDTH, WORDS, by_name, floats, ids, profiled
+from tests.profiling import (
+    FEATURES,
+    HIDDEN,
+    LENGTHS,
+    POSITIONS,
+    ROWS,
+    WIDTH,
+    WORDS,
+    by_name,
+    floats,
+    ids,
+    is_real,
+    profiled,
+)
 from tests.rerun.models import USEFUL, Scores, needs_fork
 
 pytestmark = needs_fork
@@ -279,3 +292,20 @@ def test_a_call_to_a_framework_whose_loop_has_ended_is_left_out():
         model.loop.close()
     assert run.forward.useful_macs == USEFUL
     assert run._session._analysis.model is not None
+
+
+def test_a_transformer_encoder_has_its_activation_memory_at_any_lengths():
+    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(FEATURES, 2, 8, batch_first=True), 1), floats()
+    saved, weights = {}, {weight.data_ptr() for weight in model.parameters()}
+
+    def keep(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, print):
+        model(x, src_key_padding_mask=~is_real())
+    run = profiled(model, x, src_key_padding_mask=~is_real(), backward=True)
+    kept = {layer.name.rpartition(".")[2]: layer.activation_bytes for layer in run.layers}
+    assert kept["out_proj"] == x.nbytes
+    assert sum(layer.activation_bytes for layer in run.layers) == sum(each.nbytes() for each in saved.values())
+    assert all(each.activation_bytes is not None for each in run._result.scaling)

@@ -5,6 +5,7 @@ from time import perf_counter, sleep
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import jupyter_rnnprof as rp
@@ -78,6 +79,22 @@ def test_event_times_agree_with_a_synchronised_stopwatch(gpu):
             model(x).sum().backward()
     assert run.timing.clock == "CUDA events"
     assert [run.layers[1].seconds, run.layers[2].seconds, run.timing.backward] == pytest.approx(expected, rel=0.15)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant checkpoint"])
+def test_each_layer_s_backward_time_agrees_with_a_synchronised_stopwatch(gpu, heavy, reentrant):
+    x = torch.randn(ROWS, NARROW, device=gpu, requires_grad=True)
+
+    def alone(layer, given):
+        forward, output = stopwatch(lambda: layer(given))
+        return stopwatch(output.sum().backward)[0] + forward * (reentrant or (reentrant is False and given is x))
+
+    hidden = heavy[0](x).detach().requires_grad_()
+    expected = [[alone(heavy[0], x), alone(heavy[1], hidden)] for _ in range(2)][-1]
+    with rp.profile() as run:
+        for _ in range(STEPS):
+            (heavy(x) if reentrant is None else checkpoint(heavy, x, use_reentrant=reentrant)).sum().backward()
+    assert [layer.backward_seconds / STEPS for layer in run.layers[1:]] == pytest.approx(expected, rel=0.2)
 
 
 def test_the_wall_time_is_a_stopwatch_s_when_the_device_is_the_bottleneck(gpu, heavy):

@@ -232,8 +232,11 @@ class BackwardCounter:
             if ignored and not self._state.resting:
                 undo.callback(setattr, self._state, "resting", False)
                 self._state.resting = True
-            if not stack.backward_depth:
-                self._observer.begin_backward([root for root in roots if isinstance(root, Tensor)])
+            if stack.backward_depth:
+                self._observer.begin_inner_backward(reach)
+            else:
+                tensors = [root for root in roots if isinstance(root, Tensor)]
+                self._observer.begin_backward(tensors, reach, self._builds_graph)
         stack.backward_depth += 1
         undo.callback(self._end, self._node, self._origin, self._state.provenance)
         if self._state.provenance is not None:
@@ -273,9 +276,11 @@ class BackwardCounter:
                     self._modules.drop_dead(None)
         finally:
             stack.backward_depth -= 1
-        if not stack.backward_depth:
-            self._passed_over = None
-            with self._state.guard:
+        with self._state.guard:
+            if stack.backward_depth:
+                self._observer.end_inner()
+            else:
+                self._passed_over = None
                 self._observer.end_backward()
 
     def _origin_of(self, node: Any) -> _ForwardWork | None:

@@ -6,7 +6,7 @@ so a packed RNN's thousands of nodes cost nothing, and the engine runs exactly a
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from ...rules.heavy import sounds_heavy
 from ...rules.work import Gradients, Work
 from ...support import torch_internals
+from ..naming.layers import LayerId
 from .call_log import CallLog, Gradient, Operation
 
 # MACs, and the places of the operands whose gradients need them.
@@ -146,6 +147,16 @@ class BackwardGraph:
 
     costs: list[tuple[Mark, Gradient]]
     opaque: list[Any]  # Nodes with no mark that may do products: these have to be watched as they run.
+    nodes: set[Any]  # Of a marked call, only those of its outputs.
+    key: object
+    is_partial: bool  # Only some gradients are wanted, so some of the nodes may not run.
+
+    def numbered(self) -> Iterator[tuple[int, Any, LayerId | None]]:
+        """Each node that an operator made: its number, itself, and the layer that a mark on it is counted for."""
+        for node in self.nodes:
+            if type(node) is not _LEAF:
+                mark = node.metadata.get(self.key) if type(node) in _MARKED else None
+                yield torch_internals.node_number(node), node, mark.whole[0][0] if isinstance(mark, Mark) else None
 
 
 def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) -> BackwardGraph:
@@ -173,10 +184,11 @@ def walk(roots: Iterable[Any], key: object, targets: list[Any] | None = None) ->
                     todo.append(source)
     marks = [shortcut for shortcut in shortcuts if isinstance(shortcut, Mark)]
     if targets is None:
-        return BackwardGraph([(mark, mark.whole) for mark in marks], opaque)
+        return BackwardGraph([(mark, mark.whole) for mark in marks], opaque, seen, key, False)
     wanted = _upstream_of(targets, _readers(seen, shortcuts, key))
     needs = [(mark, {place for place, edge in enumerate(mark.edges) if id(edge) in wanted}) for mark in marks]
-    return BackwardGraph([(mark, mark.gradient(needed)) for mark, needed in needs if id(mark) in wanted], opaque)
+    costs = [(mark, mark.gradient(needed)) for mark, needed in needs if id(mark) in wanted]
+    return BackwardGraph(costs, opaque, seen, key, True)
 
 
 def _readers(nodes: Iterable[Any], shortcuts: Iterable[Shortcut], key: object) -> dict[int, list[Any]]:

@@ -56,6 +56,7 @@ class ModuleTracker:
             call = ModuleCall(module, layer, frame, args, kwargs, rule, covered, not (frame or rule or covered))
             if stack.backward_depth:
                 self._begin_in_backward(call)
+                self._observer.begin_recomputed(call)
             elif calls and not self._probing:
                 self._observer.begin_layer(call)
             else:
@@ -122,7 +123,9 @@ class ModuleTracker:
         if call.layer.lazy:
             with torch_internals.unobserved():
                 self._names.refresh(call.module, call.layer)
-        if not self._stack.backward_depth:
+        if self._stack.backward_depth:
+            self._observer.end_inner()
+        else:
             with functions_off():
                 self._observer.end_layer(call, output)
 

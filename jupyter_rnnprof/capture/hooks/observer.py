@@ -10,7 +10,7 @@ from torch import Tensor
 from ...rules.work import Work
 from ..naming.layers import LayerId
 from .call_log import CallLog, Gradient
-from .graph import Mark
+from .graph import BackwardGraph, Mark
 from .handling import CallPlan
 from .state import Args, Kwargs, ModuleCall
 
@@ -87,8 +87,17 @@ class Observer:
     def reached_unwatched(self, call_log: CallLog) -> None:
         """Backward is to reach the work of a call that ran unwatched."""
 
-    def begin_backward(self, roots: list[Tensor]) -> None:
+    def begin_backward(self, roots: list[Tensor], reach: BackwardGraph, builds_graph: bool) -> None:
         """An outermost backward pass is about to run."""
+
+    def begin_inner_backward(self, reach: BackwardGraph) -> None:
+        """A pass is about to run inside another."""
+
+    def begin_recomputed(self, call: ModuleCall) -> None:
+        """A call is about to go on the stack during a backward pass."""
+
+    def end_inner(self) -> None:
+        """The latest inner pass or recomputed call ended, or failed."""
 
     def recomputed(self, layer: LayerId, macs: int) -> None:
         """Forward work ran again during backward."""

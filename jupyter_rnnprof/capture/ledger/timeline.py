@@ -15,6 +15,8 @@ from ...results.notes import Note, NoteKind
 from ...results.timing import NO_CLOCK, Span
 from ...support import formatting
 from ...support.clocks import Clock, HostClock, accelerator_may_be_busy, clock_for
+from ..hooks.node_makers import NodeMakers
+from .backward_times import BackwardPart, BackwardTimes
 from .steps import StepLog
 
 BACKWARD = "backward"
@@ -53,6 +55,7 @@ class Timeline:
 
     def __init__(self, busy: Iterable[torch.device] = ()) -> None:
         self.totals: dict[Any, TimeTotal] = {}  # Of each layer, and of backward.
+        self.backward, self.makers = BackwardTimes(), NodeMakers()
         self.activities = dict.fromkeys(ACTIVITIES, 0.0)
         self.on_host = dict.fromkeys(ACTIVITIES, 0.0)  # The same by the host's clock, with its waits for the device.
         self.untimed: set[Any] = set()
@@ -108,10 +111,11 @@ class Timeline:
         return before
 
     def hand_over(self, owner: Any, ended: Any = None, began: float = 0.0) -> float:
-        """As ``switch``, but it returns the host's time, and is quick between two layers on the host's clock.
+        """As ``switch`` to a layer or to none, but it returns the host's time, and is quick on the host's clock.
 
         A call that ends here gives its layer as ``ended``, and the host's time at its start.
         """
+        self.makers.running(owner)
         now, step, total = perf_counter(), self.step, self.totals.get(self._owner)
         if total is not None and type(self.clock) is HostClock and (pair := self.steps.get(step)) is not None:
             seconds = now - self._since
@@ -122,7 +126,7 @@ class Timeline:
                 total.step, total.latest = step, seconds
                 total.steps += 1
             total.seconds += seconds
-            pair[self._owner is BACKWARD] += seconds
+            pair[0] += seconds
             self._owner, self._since = owner, now
         else:
             self.switch(owner)
@@ -176,7 +180,7 @@ class Timeline:
         twin.steps = {step: pair.copy() for step, pair in self.steps.items()}
         twin.activities, twin.on_host = self.activities.copy(), self.on_host.copy()
         twin.untimed, twin.clocks, twin._pending = self.untimed.copy(), self.clocks.copy(), self._pending.copy()
-        twin.calls = self.calls.copy()
+        twin.calls, twin.backward = self.calls.copy(), self.backward.copy()
         if self._finished:
             return twin
         twin.switch(None)
@@ -252,6 +256,9 @@ class Timeline:
             self._pending.popleft()
 
     def _add(self, owner: Any, seconds: float, step: StepLog | None) -> None:
+        if type(owner) is BackwardPart:
+            self.backward.seconds[owner] = self.backward.seconds.get(owner, 0.0) + seconds
+            owner = BACKWARD
         total = self.totals.get(owner)
         if total is None:
             if owner in self.activities:

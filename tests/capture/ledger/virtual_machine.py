@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from jupyter_rnnprof.capture import bookkeeper
+from jupyter_rnnprof.capture import backward_timer
 from jupyter_rnnprof.capture.ledger import batches, ledger, steps, timeline
 from jupyter_rnnprof.support import clocks
 
@@ -33,7 +33,7 @@ class VirtualMachine:
         self.holding_memory = [GPU]
         self.waits, self.marked = [], set()  # The devices that the profiler waited for, and those that got an event.
         self._free_at, self._monkeypatch = {}, monkeypatch
-        for module in (clocks, ledger, bookkeeper, steps, timeline):
+        for module in (clocks, ledger, backward_timer, steps, timeline):
             monkeypatch.setattr(module, "perf_counter", lambda: self.now)
         monkeypatch.setattr(ledger, "cuda_peaks", lambda: {0: 0, 1: 0} | {one.index: 1 for one in self.holding_memory})
         for name, stand_in in {
