@@ -1,6 +1,6 @@
 """An amount of work, and how much of it was needed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -35,3 +35,11 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
         macs += cost.macs
         useful = None if useful is None or cost.useful_macs is None else useful + cost.useful_macs
     return Cost(macs, useful)
+
+
+def waste_bounds(costs: Sequence[Cost]) -> tuple[float, float] | None:
+    """The sum's waste if the terms whose own is unknown waste nothing, and if all. None if all are unknown."""
+    macs, known = sum(cost.macs for cost in costs), total_cost(cost for cost in costs if cost.waste is not None)
+    if not known.macs or known.useful_macs is None:
+        return None
+    return (known.padding_macs or 0) / macs, max(0.0, 1 - known.useful_macs / macs)

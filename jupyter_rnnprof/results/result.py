@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from .batch import Batch, Evidence, SequencePadding, Unit, share_of, summed
 from .calibration import Calibration
 from .comparison import Comparison
-from .cost import Cost, total_cost
+from .cost import Cost, total_cost, waste_bounds
 from .decoding import Decoding
 from .layer import Layer, Scaling
 from .leak import LeakCheck
@@ -85,15 +85,8 @@ class Result:
     @property
     def waste_bounds(self) -> tuple[float, float] | None:
         """The forward waste if the layers whose own is unknown waste nothing, and if all. None if all are unknown."""
-        whole, known = (
-            self.forward,
-            total_cost(layer.forward for layer in self.layers if layer.forward.waste is not None),
-        )
-        if whole.waste is not None:
-            return whole.waste, whole.waste
-        if not known.macs or known.useful_macs is None:
-            return None
-        return (known.padding_macs or 0) / whole.macs, max(0.0, 1 - known.useful_macs / whole.macs)
+        waste = self.forward.waste
+        return waste_bounds([layer.forward for layer in self.layers]) if waste is None else (waste, waste)
 
     @property
     def used_other_threads(self) -> bool:

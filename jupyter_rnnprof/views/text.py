@@ -36,7 +36,7 @@ def summary(result: Result) -> str:
     if result.layers:
         paragraphs += [
             *(f"{_table(table)}\n{_wrapped(table.caption)}" for table in parts.tables(result)),
-            _table(layer_tables.costs(result, _MAX_LAYERS)),
+            _table(layer_tables.brief_costs(result, _MAX_LAYERS), layer_tables.SPARE_COLUMNS),
             _wrapped(padding.evidence(result)),
             _time(result),
             *_comparison(result),
@@ -110,7 +110,8 @@ def _advice(advice: Verdict) -> list[str]:
     return [_wrapped(f"{advised.title}. Cost: {advised.cost}"), textwrap.indent(_lines(advised.code), "    ")]
 
 
-def _table(table: Table) -> str:
+def _table(table: Table, spare: Sequence[str] = ()) -> str:
+    """It does without the ``spare`` columns, one by one, while it is too wide."""
     labels = [column.label for column in table.columns]
     bases: list[str] = [column.basis or "" for column in table.columns]
     body = [
@@ -119,7 +120,15 @@ def _table(table: Table) -> str:
         if row
     ]
     sides = "".join(">" if column.kind == "number" else "<" for column in table.columns)
-    return "\n".join(filter(None, formatting.aligned([labels, bases, *body], sides)))
+    for count in range(len(spare) + 1):
+        rows = [
+            ["" if label in spare[:count] else text for label, text in zip(labels, row, strict=True)]
+            for row in (labels, bases, *body)
+        ]
+        lines = formatting.aligned(rows, sides)
+        if max(map(len, lines)) <= WIDTH:
+            break
+    return "\n".join(filter(None, lines))
 
 
 def _wrapped(text: str, indent: str = "") -> str:

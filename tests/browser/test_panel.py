@@ -73,8 +73,10 @@ def test_five_hundred_layers_scroll_sort_and_filter(open_report, tmp_path):
     path.write_text(html.page(build(huge())[0]), encoding="utf-8")
     page = open_report(path)
     overview = page.get_by_role("tabpanel", name="Overview")
+    expect(names(overview)).to_have_text(["model.blocks.1–500.linear ×500"])
+    overview.get_by_role("button", name="List").click()
     expect(names(overview)).to_have_count(500)
-    assert page.locator(".rnnprof").bounding_box()["height"] < 1600
+    assert page.locator(".rnnprof").bounding_box()["height"] < 1800
     overview.get_by_role("button", name="Forward counted").click()
     expect(names(overview).first).to_have_text("model.blocks.500.linear")
     overview.get_by_role("searchbox").fill("blocks.42.")

@@ -57,6 +57,26 @@ def blind(**changes):
     return tagger(**{**fields, "batches": (), "picture": None, "training": False, **changes})
 
 
+def transformer(**changes):
+    """Twelve blocks. In each, attention does 1,000 MACs itself and 2,000 in ``out``, and ``mlp.up`` 8,000.
+
+    A quarter of attention's own work is padding, and half of the rest. A MAC takes 1 µs forward and 2 µs backward.
+    """
+
+    def part(name, kind, macs=0, useful=0):
+        times = {"seconds": macs / 1e6, "backward_seconds": macs / 5e5}
+        return replace(layer(name, macs, useful, **times), kind=kind, parameters=macs * (kind == "Linear"))
+
+    layers = [part("model", "Encoder")]
+    for block in (f"model.blocks.{at}" for at in range(12)):
+        layers += [part(block, "Block"), part(f"{block}.attention", "Attention", 1000, 750)]
+        layers += [part(f"{block}.attention.out", "Linear", 2000, 1000), part(f"{block}.mlp", "MLP")]
+        layers += [part(f"{block}.mlp.up", "Linear", 8000, 4000), part(f"{block}.mlp.act", "GELU")]
+    layers += [part("model.head", "Sequential"), part("model.head.0", "Linear", 500, 250), part("model.head.1", "Tanh")]
+    layers = tuple(replace(each, **changes.get(each.name, {})) for each in layers)
+    return tagger(layers=layers, timing=Timing("host", 1.0, 0.1325, 0.265), comparison=None)
+
+
 def huge():
     """500 layers and 10,000 batches."""
     layers = tuple(layer(f"model.blocks.{at}.linear", 1000 * at, 500 * at, seconds=0.004) for at in range(1, 501))

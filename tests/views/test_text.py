@@ -16,7 +16,7 @@ def test_the_verdict_comes_first_and_the_evidence_follows():
     text = summary(tagger())
     assert " ".join(text.split()).startswith(verdict(tagger()).sentence)
     assert row(text, "Forward") == "Forward 8.00 kFLOP counted 2 iterations"
-    assert row(text, "model.head") == "model.head Linear 2 1.23k 2.00 kFLOP 50% – 0 400 ms"
+    assert row(text, "model.head") == "model.head 2.00 kFLOP 50% 400 ms unknown 0 – Linear"
     assert row(text, "packed (as") == "packed (as written) 500 400 to 625 2.00 s measured 6.00 kFLOP"
     assert "loading data 2.50 s (25%)" in text
     assert max(map(len, text.splitlines())) <= 100
@@ -34,13 +34,13 @@ def test_without_a_model_it_says_so_and_shows_no_flops():
 
 
 def test_the_copies_of_a_repeated_layer_share_a_row():
-    assert row(summary(huge()), "model.") == f"model.blocks.*.linear ×500 {500 * 501 / 1000:.0f} MFLOP 50% 2.00 s"
+    assert row(summary(huge()), "model.") == "model.blocks.1–500.linear ×500 250 MFLOP 50% unknown 2.00 s unknown"
 
 
 def test_the_lightest_of_many_layers_share_a_row():
     text = summary(tagger(layers=tuple(layer(f"part{at}", at, at) for at in range(1, 41))))
     assert row(text, "part").startswith("part17 ")
-    assert row(text, "(all the others)") == f"(all the others) {2 * sum(range(17))} FLOP 0% unknown"
+    assert row(text, "(all the others)") == f"(all the others) {2 * sum(range(17))} FLOP 0% unknown unknown unknown"
 
 
 def test_no_name_can_steer_the_terminal():

@@ -6,7 +6,7 @@ without a kernel, and ``stored`` holds the stored form.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal, Protocol
 
@@ -184,23 +184,61 @@ class Field:
 
 @dataclass(frozen=True)
 class Column:
-    """A table heading. ``number`` is right-aligned and sorted by key; ``code`` is monospace, for names and shapes."""
+    """A table heading. ``number`` is right-aligned and sorted by key; ``code`` is monospace, for names and shapes.
+
+    With ``adds``, the viewer totals the keys of the rows that a filter leaves, and writes the total as such a figure:
+    ``flops`` from keys in MACs, and ``weighted`` as a share of the keys in the column before.
+    """
 
     label: str
     kind: Literal["text", "number", "code"] = "text"
     basis: Basis | None = None
     help: str = ""
+    adds: Literal["flops", "seconds", "bytes", "share", "weighted"] | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A row that stands for some of a table's ``rows``, by their places, and for those of the branches inside it."""
+
+    fields: Sequence[Field]
+    rows: Sequence[int]
+    branches: Sequence["Branch"] = ()
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Another view of a table's rows, as a tree that folds."""
+
+    title: str
+    branches: Sequence[Branch]
 
 
 @dataclass(frozen=True)
 class Table(Block):
-    """A sortable table, first shown in the order given. A long one scrolls and gains a filter box."""
+    """A sortable table, first shown in the order given. A long one scrolls and gains a filter box.
+
+    One with ``groupings`` starts with the first of those, and its reader can choose another, or the rows themselves.
+    """
 
     columns: Sequence[Column]
     rows: Sequence[Sequence[Field | str]]
     title: str = ""
     caption: str = ""
     total: Sequence[Field | str] = ()
+    groupings: Sequence[Grouping] = ()
+
+    def outline(self) -> "Table":
+        """What it shows at first, as plain rows whose names are indented."""
+
+        def shown(branches: Sequence[Branch], indent: str) -> Iterator[list[Field]]:
+            for branch in branches:
+                name, *figures = branch.fields
+                yield [replace(name, text=indent + name.text), *figures]
+                yield from shown(branch.branches if branch.open else (), f"{indent}  ")
+
+        return replace(self, rows=list(shown(self.groupings[0].branches, "")), groupings=()) if self.groupings else self
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .assets import TEMPLATES, asset
 from .blocks import Block, Code, Document, Row, Stack, Table, Text, Tiles
 from .stored import Heading, read_heading, to_json
 
-SUMMARY_ROWS = 12
+SUMMARY_ROWS = 18
 
 
 def page(document: Document) -> str:
@@ -98,7 +98,7 @@ def _environments(headings: Sequence[Heading]) -> dict[tuple[tuple[str, str], ..
 def _static(blocks: Sequence[Block]) -> list[tuple[str, Block]]:
     """Those that need no script, each with the name of its type."""
     return [
-        (type(block).__name__.lower(), block)
+        (type(block).__name__.lower(), block.outline() if isinstance(block, Table) else block)
         for block in _unfolded(blocks)
         if isinstance(block, Tiles | Table | Code) or (isinstance(block, Text) and block.text)
     ]

@@ -6,7 +6,7 @@ from typing import Any
 from ...support.formatting import printable, shortened
 from .blocks import Color, literal
 
-_LABEL_LENGTH = 26
+_LABEL_LENGTH = 36
 
 
 def axis(title: str, **more: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .blocks import Block, Chart, Control, Document, Field, Figure, Findings
+from .blocks import Block, Chart, Control, Document, Figure, Findings
 
 MIME_TYPE = "application/vnd.rnnprof+json"
 FORMAT = "rnnprof.document"
@@ -103,7 +103,7 @@ def _fields(item: Any) -> dict[str, Any]:
             found[name] = _figure(value)
         elif isinstance(item, Control) and name in ("value", "saved"):
             found[name] = plain(value)
-        elif isinstance(item, Field) and name == "bars" and not value:
+        elif name in ("bars", "groupings", "branches") and not value:
             continue
         elif name == "share":
             found[name] = plain(round(float(value), 3))

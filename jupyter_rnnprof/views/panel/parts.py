@@ -5,7 +5,7 @@ from ...results.decoding import Decoding
 from ...results.result import Result
 from ...support import formatting
 from ..document.blocks import Column, Field, Figure, Table
-from .layer_tables import flops_field, waste_field
+from .layer_fields import flops_field, waste_field
 
 _WORK = [Column("Forward", "number", "counted"), Column("Waste", "number", "counted")]
 _PADDING = Column("Padding", "number", "counted", "The share of the tokens or frames.")

@@ -22,7 +22,7 @@ _POLICY_COLORS = dict(
 # Sorted, bucketed and token-budget batches often lie on one another.
 _POLICY_DASHES = {"sorted": "dot", "token-budget": "dash"}
 _BINS = 48
-_LABEL_WIDTH = 30
+_LABEL_WIDTH = 36
 
 
 def batch_axis(sizes: Sequence[int]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...results.variant import STOCK_VARIANTS, Variant
 from ...support import formatting
 from .. import option_table as verdict_view
 from ..document.blocks import Block, Choice, Control, Controls, Figure, Row, Section, Stack, Text, Tiles, Update, Values
+from ..layer_groups import LayerGroup, by_role, heaviest, short_titles
 from . import charts, controls
 from . import throughput as speed
 
@@ -205,14 +207,24 @@ class WhatIfExplorer:
 
 
 def _charted(result: Result, parts: Sequence[LayerFormulas]) -> dict[str, list[LayerFormulas]]:
-    """The layers with the most work in the cell, in the order that they ran, and then all the others as one."""
-    macs = {layer.name: layer.forward.macs for layer in result.layers}
-    working = [part for part in parts if part.forward is None or part.forward.terms]
-    room = _CHARTED_LAYERS - (len(working) > _CHARTED_LAYERS)
-    largest = {part.name for part in sorted(working, key=lambda part: -macs.get(part.name, 0))[:room]}
-    groups = {part.name: [part] for part in working if part.name in largest}
-    if rest := [part for part in working if part.name not in largest]:
-        groups[f"{len(rest):,} other layers"] = merged(rest)
+    """The overview's groups with the most work in the cell, in the order that they ran, and then the others as one."""
+    working = {part.name: part for part in parts if part.forward is None or part.forward.terms}
+    # Experts have a formula only together, under their name with a star.
+    found = [
+        (group, [working.pop(layer.name) for layer in group.own if layer.name in working])
+        for group in by_role(result.layers)
+    ]
+    found += [(LayerGroup(name, name, ()), [part]) for name, part in working.items()]
+    macs = {
+        name: sum(layer.forward.macs for layer in result.layers if fnmatchcase(layer.name, name)) for name in working
+    }
+    named, rest = heaviest(
+        [pair for pair in found if pair[1]], _CHARTED_LAYERS, lambda pair: macs.get(pair[0].name, pair[0].macs)
+    )
+    titles = short_titles([group for group, _ in named])
+    groups = {title: merged(some) for title, (_, some) in zip(titles, named, strict=True)}
+    if others := [part for _, some in rest for part in some]:
+        groups[f"{len(others):,} other layers"] = merged(others)
     return groups
 
 

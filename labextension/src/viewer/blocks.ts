@@ -11,6 +11,7 @@ export interface Context {
   plotly: Promise<Plotly>;
   explorer: Explorer;
   charts: Set<ChartView>;
+  tables: Set<TableView>;
   /** The blocks that the explorer replaces now, by id. */
   replacements: Map<string, Block>;
 }
@@ -51,6 +52,7 @@ export class Slot {
   dispose(): void {
     for (const child of this.children) child.dispose();
     if (this.chart) this.context.charts.delete(this.chart);
+    if (this.table) this.context.tables.delete(this.table);
     this.chart?.dispose();
     this.chart = this.table = this.shown = undefined;
     this.shownJson = "";
@@ -102,6 +104,7 @@ export class Slot {
         return this.chart.show(block);
       case "table":
         if (!this.table) fill(this.node, (this.table = new TableView()).node);
+        this.context.tables.add(this.table);
         return this.table.show(block);
       case "controls": {
         this.controls = block.controls.map((control) => new ControlView(control, this.context.explorer));

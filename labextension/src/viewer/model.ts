@@ -40,6 +40,15 @@ export interface Column {
   kind: "text" | "number" | "code";
   basis: Basis;
   help: string;
+  adds: "flops" | "seconds" | "bytes" | "share" | "weighted" | "";
+}
+
+export interface Branch {
+  fields: Cell[];
+  /** Places among the table's rows. */
+  rows: number[];
+  branches: Branch[];
+  open: boolean;
 }
 
 export interface PlotlyFigure {
@@ -63,6 +72,7 @@ export interface Table {
   columns: Column[];
   rows: Cell[][];
   total: Cell[];
+  groupings: { title: string; branches: Branch[] }[];
 }
 
 export type Content =

@@ -1,10 +1,11 @@
 /** Turns the stored form into a checked document, or throws an error whose message suits a reader. */
 
 import { list, number, oneOf, record, text, unpack, value } from "./checks";
-import type { Basis, Block, Cell, Content, Control, Figure, Profile } from "./model";
+import type { Basis, Block, Branch, Cell, Content, Control, Figure, Profile } from "./model";
 
 const VERSION = 1;
 const MAX_DEPTH = 12;
+const MAX_TREE_DEPTH = 32;
 
 export function parseProfile(stored: unknown): Profile {
   const data = record(stored);
@@ -77,9 +78,13 @@ function parseContent(data: Record<string, unknown>, depth: number): Content {
             kind: oneOf(column.kind, ["number", "code"], "text"),
             basis: parseBasis(column.basis),
             help: text(column.help),
+            adds: oneOf(column.adds, ["flops", "seconds", "bytes", "share", "weighted"], ""),
           })),
         rows: list(data.rows).map((row) => list(row).map(parseCell)),
         total: list(data.total).map(parseCell),
+        groupings: list(data.groupings ?? [])
+          .map(record)
+          .map((grouping) => ({ title: text(grouping.title), branches: parseBranches(grouping.branches, 0) })),
       };
     case "code":
       return { type: "code", title, code: text(data.code) };
@@ -98,6 +103,18 @@ function parseContent(data: Record<string, unknown>, depth: number): Content {
     default:
       return { type: "text", tone: "note", text: "This part needs a newer jupyter_rnnprof." };
   }
+}
+
+function parseBranches(items: unknown, depth: number): Branch[] {
+  if (depth > MAX_TREE_DEPTH) throw new Error("a table's rows are nested too deeply");
+  return list(items ?? [])
+    .map(record)
+    .map((data) => ({
+      fields: list(data.fields).map(parseCell),
+      rows: list(data.rows).map(number),
+      branches: parseBranches(data.branches, depth + 1),
+      open: data.open === true,
+    }));
 }
 
 function parseBasis(item: unknown): Basis {

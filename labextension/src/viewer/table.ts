@@ -1,45 +1,78 @@
 /** A table block, which keeps its order and filter when its rows are replaced. */
 
 import { attributes, basisTag, element, fill, write } from "./dom";
-import type { Cell, Column, Table } from "./model";
+import type { Column, Table } from "./model";
+import { MAX_DRAWN_ROWS, orderBy, row } from "./rows";
+import { plainCell, totals } from "./totals";
+import { TreeView, type Selection } from "./tree";
 
 const FILTER_FROM_ROWS = 16;
-const MAX_DRAWN_ROWS = 2000;
-const collator = new Intl.Collator(undefined, { numeric: true });
 
 export class TableView {
   readonly node: HTMLElement;
 
   private readonly heading = element("div", "rp-block-title");
+  private readonly views = attributes(element("div", "rp-views"), { role: "group", "aria-label": "Show as" });
+  private readonly opener = element("button", "rp-opener", "Open all");
   private readonly filter = attributes(element("input", "rp-filter"), { type: "search", placeholder: "Filter rows" });
-  private readonly count = element("span", "rp-count");
+  private readonly count = attributes(element("span", "rp-count"), { "aria-live": "polite" });
   private readonly head = element("tr");
   private readonly body = element("tbody");
   private readonly foot = element("tfoot");
-  private readonly scroller: HTMLElement;
+  private readonly grid = element("table", "", element("thead", "", this.head), this.foot);
+  private readonly scroller = attributes(element("div", "rp-scroller", this.grid), { tabindex: "0", role: "group" });
   private readonly caption = element("div", "rp-caption");
   private table?: Table;
+  private trees: TreeView[] = [];
+  /** The place of the grouping that is shown. One past the last is the rows themselves. */
+  private view = 0;
   private order?: { column: number; sign: number };
+  private matches?: Set<number>;
+  private printing = false;
 
   constructor() {
-    const table = element("table", "", element("thead", "", this.head), this.body, this.foot);
-    this.scroller = attributes(element("div", "rp-scroller", table), { tabindex: "0", role: "group" });
-    const bar = element("div", "rp-block-bar", this.heading, this.count, this.filter);
+    const bar = element("div", "rp-block-bar", this.heading, this.views, this.opener, this.count, this.filter);
     this.node = element("div", "rp-table", bar, this.scroller, this.caption);
     this.filter.ariaLabel = "Filter rows";
-    this.filter.oninput = () => this.drawRows();
+    this.filter.oninput = () => this.match();
+    this.opener.onclick = () => {
+      this.opener.ariaPressed = String(this.opener.ariaPressed !== "true");
+      for (const tree of this.trees) tree.openAll(this.opener.ariaPressed === "true");
+    };
   }
 
   show(table: Table): void {
     this.table = table;
+    this.trees = table.groupings.map(({ branches }) => new TreeView(table, branches));
     write(this.heading, table.title);
     write(this.caption, table.caption);
     this.scroller.ariaLabel = table.title || "Table";
-    this.filter.hidden = table.rows.length < FILTER_FROM_ROWS;
+    this.filter.hidden = table.rows.length < FILTER_FROM_ROWS && !this.trees.length;
+    this.opener.ariaPressed = "false";
+    this.views.hidden = !this.trees.length;
     this.node.classList.toggle("rp-long", !this.filter.hidden);
+    this.node.classList.toggle("rp-grouped", !this.views.hidden);
+    fill(
+      this.views,
+      ...[...table.groupings.map(({ title }) => title), "List"].map((title, at) => this.choice(title, at)),
+    );
     fill(this.head, ...table.columns.map((column, index) => this.header(column, index)));
-    fill(this.foot, table.total.length > 0 && row(table.total, table.columns));
+    this.match();
+  }
+
+  /** Paper cannot be clicked, so it gets every grouping, all open. */
+  setPrinting(printing: boolean): void {
+    this.printing = printing;
     this.drawRows();
+  }
+
+  private choice(title: string, view: number): HTMLElement {
+    const button = element("button", "", title);
+    button.onclick = () => {
+      this.view = view;
+      this.drawRows();
+    };
+    return button;
   }
 
   private header(column: Column, index: number): HTMLElement {
@@ -54,47 +87,55 @@ export class TableView {
     return attributes(element("th", `rp-${column.kind}`, button), { scope: "col", title: column.help });
   }
 
+  /** A row stays if its names, and not its figures, hold every word. */
+  private match(): void {
+    const words = this.filter.hidden ? null : this.filter.value.toLowerCase().match(/\S+/g);
+    const { rows = [], columns = [] } = this.table ?? {};
+    const places = rows.flatMap((cells, place) => {
+      const names = cells.filter((_, index) => columns[index]?.kind !== "number").map(({ text }) => text.toLowerCase());
+      return words?.every((word) => names.some((name) => name.includes(word))) ? [place] : [];
+    });
+    this.matches = words ? new Set(places) : undefined;
+    this.drawRows();
+  }
+
   private drawRows(): void {
-    const { table, order } = this;
+    const { table, order, matches } = this;
     if (!table) return;
-    const sought = this.filter.hidden ? "" : this.filter.value.toLowerCase();
-    const rows = table.rows.filter((cells) => cells.some((cell) => cell.text.toLowerCase().includes(sought)));
-    if (order) {
-      const numeric = table.columns[order.column]?.kind === "number";
-      rows.sort((one, other) => compare(one[order.column], other[order.column], numeric, order.sign));
-    }
+    const selection: Selection = {
+      matches,
+      order: order && orderBy(order.column, table.columns[order.column]?.kind === "number", order.sign),
+      allOpen: this.printing || undefined,
+    };
     [...this.head.children].forEach((header, index) => {
       header.ariaSort = order?.column !== index ? null : order.sign > 0 ? "ascending" : "descending";
     });
-    const drawn = rows.slice(0, MAX_DRAWN_ROWS);
-    fill(this.body, ...drawn.map((cells) => row(cells, table.columns)));
-    const all = `${table.rows.length.toLocaleString("en")} rows`;
-    const some = drawn.length < table.rows.length ? `${drawn.length.toLocaleString("en")} of ${all}` : all;
-    write(this.count, this.filter.hidden ? "" : some);
+    [...this.views.children].forEach((button, index) => (button.ariaPressed = String(index === this.view)));
+    const tree = this.trees[this.printing ? 0 : this.view];
+    const rows = table.rows.filter((_, place) => matches?.has(place) ?? true);
+    if (selection.order) rows.sort(selection.order);
+    const listed = tree ? [] : rows.slice(0, MAX_DRAWN_ROWS);
+    fill(this.body, ...listed.map((cells) => row(cells, table.columns)));
+    for (const old of [...this.grid.tBodies]) old.remove();
+    this.foot.before(...(tree ? this.drawTrees(table, this.printing ? this.trees : [tree], selection) : [this.body]));
+    this.opener.hidden = !tree?.folds;
+    attributes(this.grid, { role: tree?.folds ? "treegrid" : "", "aria-label": tree?.folds ? table.title : "" });
+
+    const adds = matches && rows.length > 0 && table.columns.some((column) => column.adds);
+    const label = plainCell(`Matching “${this.filter.value.trim()}”`);
+    const sums = adds && row(totals(rows, table.columns, [label]), table.columns);
+    fill(this.foot, sums, table.total.length > 0 && row(table.total, table.columns));
+    const [left, all] = [tree ? rows.length : listed.length, table.rows.length];
+    const some = left < all ? `${left.toLocaleString("en")} of ` : "";
+    write(this.count, this.filter.hidden ? "" : `${some}${all.toLocaleString("en")} rows`);
   }
-}
 
-function compare(one: Cell | undefined, other: Cell | undefined, numeric: boolean, sign: number): number {
-  if (!numeric) return sign * collator.compare(one?.text ?? "", other?.text ?? "");
-  const [a, b] = [one?.key ?? null, other?.key ?? null];
-  return a === null || b === null ? Number(a === null) - Number(b === null) : sign * (a - b);
-}
-
-function row(cells: Cell[], columns: Column[]): HTMLElement {
-  const drawn = cells.map((cell, index) => {
-    const node = element("td", `rp-${columns[index]?.kind ?? "text"}`, cell.text, cell.bars.length > 0 && bars(cell));
-    if (cell.help) node.title = cell.help;
-    return node;
-  });
-  return element("tr", "", ...drawn);
-}
-
-function bars(cell: Cell): HTMLElement {
-  const segments = cell.bars.map(({ share, role }) => {
-    const segment = element("span");
-    segment.style.width = `${100 * share}%`;
-    segment.style.background = `var(--rnnprof-${role})`;
-    return segment;
-  });
-  return element("span", "rp-bars", ...segments);
+  private drawTrees(table: Table, trees: TreeView[], selection: Selection): HTMLElement[] {
+    return trees.flatMap((tree, index) => {
+      tree.draw(selection);
+      const title = element("td", "", table.groupings[index]?.title);
+      title.colSpan = table.columns.length;
+      return index ? [element("tbody", "rp-subheading", element("tr", "", title)), tree.node] : [tree.node];
+    });
+  }
 }

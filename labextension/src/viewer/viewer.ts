@@ -69,7 +69,7 @@ class Viewer implements Mounted {
   constructor(profile: Profile, plotly: Promise<Plotly>) {
     const controls = controlsOf(profile.sections.flatMap((section) => section.blocks));
     const explorer = new Explorer(controls, profile.grid, () => this.refresh());
-    this.context = { plotly, explorer, charts: new Set(), replacements: new Map() };
+    this.context = { plotly, explorer, charts: new Set(), tables: new Set(), replacements: new Map() };
     this.opening = new Slot(this.context);
     this.opening.show({ id: "", type: "stack", blocks: profile.opening });
     this.pages = profile.sections.map(({ title, blocks }) => this.makePage(title, blocks));
@@ -115,6 +115,7 @@ class Viewer implements Mounted {
     if (printing) this.opened.push(...this.node.querySelectorAll<HTMLDetailsElement>("details:not([open])"));
     for (const details of this.opened) details.open = printing;
     if (!printing) this.opened = [];
+    for (const table of this.context.tables) table.setPrinting(printing);
     this.applyTheme();
     for (const chart of this.context.charts) chart.draw();
   }

@@ -108,7 +108,8 @@ def test_shapes_formulas_and_memory_have_their_own_tables():
     assert column(table, "In symbols")[2] == "(B, T, 5)"
     assert column(table, "With inner layers")[0] == "8.00 kFLOP"
     memory = layer_tables.memory(tagger())
-    assert (column(memory, "Kept for backward"), column(memory, "Holding padding")) == (["2.00 KiB"], ["unknown"])
+    assert column(memory, "Kept for backward") == ["2.00 KiB", "2.00 KiB"]
+    assert column(memory, "Holding padding") == ["unknown", "unknown"]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -175,7 +176,7 @@ def test_a_huge_run_lists_every_layer_and_keeps_its_charts_small():
     document, _ = build(huge())
     chart = next(block for block in document.blocks() if isinstance(block, Chart))
     assert len(document.sections[0].blocks[-1].rows) == 500
-    assert chart.figure["layout"]["yaxis"]["ticktext"] == ["model.blocks.*.linear ×500"]
+    assert chart.figure["layout"]["yaxis"]["ticktext"] == ["model.blocks.1–500.linear ×500"]
     assert traces(chart) == {"Useful": [500 * 501 / 2000], "Padding": [500 * 501 / 2000]}
     assert sum(padding.spread(huge()).figure["data"][0]["y"]) == 10_000
     assert timing.steps(huge()).figure["data"][0]["y"] == [0.2] * 100

@@ -1,5 +1,7 @@
 """The what-if tab, on a made-up tagger whose figures are plain arithmetic."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,15 @@ class Tab:
 
 def traces(chart):
     return {trace.get("name"): trace for trace in chart.figure["data"]}
+
+
+def test_the_copies_of_a_block_share_a_bar_as_in_the_overview():
+    blocks = [(f"net.h.{at}.{part}", macs) for at in range(12) for part, macs in (("up", 10**6), ("down", 2 * 10**6))]
+    layers = tuple(Layer(name, "Linear", 1, macs, Cost(macs, macs), Cost(0, 0)) for name, macs in blocks)
+    scaling = tuple(Scaling(name, formula(macs, "T"), formula(macs, "T")) for name, macs in blocks)
+    chart = Tab(replace(tagger(FOUR), layers=layers, scaling=scaling)).at()["layers"]
+    assert chart.figure["layout"]["yaxis"]["ticktext"] == ["net.h.0–11.up ×12", "net.h.0–11.down ×12"]
+    assert traces(chart)["Useful"]["x"] == pytest.approx([2 * 12 * 220 / 1000, 4 * 12 * 220 / 1000])
 
 
 def test_the_controls_start_from_the_cell():
