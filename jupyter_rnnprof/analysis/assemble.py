@@ -22,6 +22,7 @@ from ..rerun.errors import CannotRerun, ChildProblem
 from ..results.batch import Batch, Evidence, common_unit
 from ..results.formula import Formula, Term
 from ..results.layer import Scaling
+from ..results.loop import UserLoop
 from ..results.notes import NoteKind
 from ..results.result import Result
 from ..support.formatting import listed
@@ -89,6 +90,7 @@ def assemble(
         stopped_by=ledger.stopped_by,
         phases=phases_of(ledger, analyses, steps),
         decoding=decoding,
+        loop=ledger.user_loops.get(training, UserLoop()),
         estimated_backward=ledger.timeline.backward.estimated,
         unit=common_unit(ledger.units),
         unpadded=any(analysis.group.unpadded for analysis in main),

@@ -24,14 +24,16 @@ from .padding.claims import PaddingEvidence
 from .padding.lineage import FRESH
 from .padding.model_call import ModelCall
 from .padding.packing import padded_batch
+from .user_loop.reader import UserLoopReader
 
 
 class ModelCalls:
     """It sets the call log that work is counted into, and says when light calls are of interest."""
 
-    def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker) -> None:
+    def __init__(self, hooks: Hooks, window: StepWindow, batches: BatchTracker, user_loop: UserLoopReader) -> None:
         self._state, self._stack, self._window, self._batches = hooks.state, hooks.stack, window, batches
         self._loops = LoopFinder(batches.lineage)
+        self._user_loop = user_loop
         self._call: ModelCall | None = None
         self._uses, self._losses = OutputUses(), LossFollower(window)
         self._in_loss = False  # The running module has no weights, and was given positions that are followed.
@@ -77,6 +79,7 @@ class ModelCalls:
         if whole is not None and torch.is_grad_enabled():
             self._window.steps.returned(tensors_in(output))
         self._loops.rejoin()
+        evidence, work = PaddingEvidence(), call_log.operations
         if whole is not None and (call_log.operations or call_log.gradients):
             timeline = self._window.ledger.timeline
             timeline.begin(PROFILER)
@@ -89,6 +92,8 @@ class ModelCalls:
                 timeline.end(PROFILER)
         elif lineage and call.args and self._loops.loop is None:
             lineage.follow(None, call.args[:1], output)
+        if whole is not None:
+            self._user_loop.called(call.layer, whole, work, evidence.axes)
         self._loops.end_call(output)
         self._state.following = bool(lineage)
 

@@ -25,8 +25,8 @@ _CLOSURES = (FunctionType, MethodType, functools.partial)
 class OutsideTimer:
     """An optimiser's step is no layer's work, so the modes are lifted for it and it runs at full speed."""
 
-    def __init__(self, hooks: Hooks, window: StepWindow) -> None:
-        self._hooks, self._window = hooks, window
+    def __init__(self, hooks: Hooks, window: StepWindow, on_batch: Callable[[], None]) -> None:
+        self._hooks, self._window, self._on_batch = hooks, window, on_batch
         self._lifted = False
         self._stepping: str | None = None  # The activity of the optimiser whose step is running.
         self._step_code: CodeType | None = None  # Set if that step may call a model at any point, so the modes stay on.
@@ -48,6 +48,7 @@ class OutsideTimer:
         elif args[0] is self._range:
             self._range = None
             self._window.ledger.timeline.end(LOADING)
+            self._on_batch()
 
     def pause(self) -> None:
         """A model is about to run: perhaps inside a collate function, or after an optimiser that raised."""

@@ -13,6 +13,7 @@ from .ledger.window import StepWindow
 from .model_calls import ModelCalls
 from .naming.layers import LayerNames
 from .outside_time import OutsideTimer
+from .user_loop.reader import UserLoopReader
 
 
 class Watcher:
@@ -23,8 +24,9 @@ class Watcher:
         self._hooks = Hooks(self._names)
         self._window = StepWindow(self._names, options, on_full=self._stop_early)
         self._batches = BatchTracker(self._window, options)
-        self._models = ModelCalls(self._hooks, self._window, self._batches)
-        self._outside = OutsideTimer(self._hooks, self._window)
+        self._user_loop = UserLoopReader(self._hooks, self._window, self._names, home)
+        self._models = ModelCalls(self._hooks, self._window, self._batches, self._user_loop)
+        self._outside = OutsideTimer(self._hooks, self._window, self._user_loop.drew)
         self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
 
@@ -39,6 +41,7 @@ class Watcher:
         with self._hooks.state.guard:
             self._hooks.install(Bookkeeper(self._hooks, self._window, self._models, self._outside))
             self._outside.install()
+            self._user_loop.install()
             self._window.ledger = Ledger(self._names)  # The clock leaves out the imports that installing may make.
 
     def snapshot(self) -> Ledger:
@@ -92,6 +95,7 @@ class Watcher:
         ledger.timeline.finish()
         self._batches.close(ran_to_end)
         ledger.close()
+        ledger.user_loops = self._user_loop.loops()
         if ledger.peak_bytes is None and any(device.type == "cuda" for device in ledger.timeline.clocks):
             ledger.notes.add(
                 NoteKind.MEMORY,

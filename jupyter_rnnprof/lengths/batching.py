@@ -1,5 +1,6 @@
 """What one pass over a data set looks like under a batching policy, worked out from its histogram."""
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -15,8 +16,11 @@ POLICIES = ("fixed", "random", "sorted", "bucketed", "token-budget")
 # The usual hand-written bucketing: shuffle, then sort within pools of batches. It is here to be compared with.
 POOLED = "pooled"
 POOL_BATCHES = 50
+# Hugging Face's group_by_length: the same, with at least four pools. See ``grouped_policy``.
+_GROUPED = re.compile(r"length-grouped(?:-([1-9][0-9]{0,5}))?")
 # Policies that have to be simulated are run on at most this many rows.
 SIMULATED_ROWS = 100_000
+_MOST_SHUFFLES = 32
 
 ShapeBasis = Literal["exact", "expected", "estimated"]
 
@@ -61,9 +65,18 @@ class Epoch:
 def policy_named(name: str) -> str:
     """The policy's name as ``POLICIES`` spells it."""
     spelled = str(name).strip().lower().replace("_", "-").replace(" ", "-")
-    if spelled not in (*POLICIES, POOLED):
+    if spelled not in (*POLICIES, POOLED) and not is_grouped(spelled):
         raise InputError(f"{name!r} is not a batching policy. Choose one of {', '.join((*POLICIES, POOLED))}.")
     return spelled
+
+
+def grouped_policy(accumulation: int = 1) -> str:
+    """The name of Trainer's length grouping. Its pools are of whole updates, each of ``accumulation`` batches."""
+    return "length-grouped" if accumulation == 1 else f"length-grouped-{accumulation}"
+
+
+def is_grouped(policy: str | None) -> bool:
+    return bool(policy and _GROUPED.fullmatch(policy))
 
 
 def default_budget(lengths: Lengths, batch_size: int) -> int:
@@ -146,10 +159,17 @@ def _simulated(
     lengths: Lengths, policy: str, batch_size: int, budget: int | None
 ) -> tuple[shapes.ShapeCounts, ShapeBasis, str]:
     ordered, starts = _batches(lengths, policy, batch_size, budget, 0)
-    found = shapes.of_batches(ordered, starts)
-    method = "one shuffle" if policy == POOLED else "BucketBatchSampler's first epoch with seed 0"
+    found, is_shuffle = shapes.of_batches(ordered, starts), policy == POOLED or is_grouped(policy)
+    method = "one shuffle" if is_shuffle else "BucketBatchSampler's first epoch with seed 0"
+    if is_grouped(policy) and (shuffles := min(_MOST_SHUFFLES, SIMULATED_ROWS // ordered.size)) > 1:
+        # With few pools, much depends on where the longest rows fall.
+        passes = [_batches(lengths, policy, batch_size, budget, seed)[0] for seed in range(shuffles)]
+        found = shapes.of_batches(
+            np.concatenate(passes), np.add.outer(np.arange(shuffles) * ordered.size, starts).ravel()
+        )
+        found, method = found._replace(batches=found.batches / shuffles), f"the mean of {shuffles} shuffles"
     if ordered.size == lengths.count:
-        return found, "estimated" if policy == POOLED else "exact", method
+        return found, "estimated" if is_shuffle else "exact", method
     # The positions are scaled, not the rows, so that the sample's padding share carries over unchanged.
     scale = lengths.total / int(ordered.sum()) if ordered.any() else lengths.count / ordered.size
     method += f" on {ordered.size:,} evenly spaced rows, scaled up"
@@ -160,15 +180,28 @@ def _batches(lengths: Lengths, policy: str, batch_size: int, budget: int | None,
     """The lengths of all the rows, or of a stand-in for too many, in batch order; and where each batch starts."""
     count = _simulated_rows(lengths.count, batch_size if budget is None else round(budget / max(lengths.mean, 1)))
     if policy == POOLED:
-        ordered, pool = _shuffled(lengths, count, seed).copy(), POOL_BATCHES * batch_size
-        whole = count - count % pool
-        ordered[:whole].reshape(-1, pool).sort()
-        ordered[whole:].sort()
+        return _sorted_in_pools(_shuffled(lengths, count, seed), POOL_BATCHES * batch_size), np.arange(
+            0, count, batch_size
+        )
+    if grouped := _GROUPED.fullmatch(policy):
+        update = batch_size * int(grouped[1] or 1)
+        pool = update * max(1, min(count // (4 * update), POOL_BATCHES))
+        ordered = -_sorted_in_pools(-_shuffled(lengths, count, seed), pool)
+        # The longest row of all changes places with the first, so that a lack of memory shows at once.
+        longest = int(ordered[::pool].argmax()) * pool
+        ordered[[0, longest]] = ordered[[longest, 0]]
         return ordered, np.arange(0, count, batch_size)
     ordered, stairs = _loosely_sorted(lengths, count, seed)
     if budget is None:
         return ordered, bucketing.starts_by_size(count, batch_size, seed, 0)
     return ordered, bucketing.starts_by_budget(stairs, budget)
+
+
+def _sorted_in_pools(rows: Ints, pool: int) -> Ints:
+    ordered, whole = rows.copy(), rows.size - rows.size % pool
+    ordered[:whole].reshape(-1, pool).sort()
+    ordered[whole:].sort()
+    return ordered
 
 
 def _simulated_rows(count: int, rows_a_batch: int) -> int:

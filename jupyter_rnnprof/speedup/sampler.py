@@ -27,12 +27,15 @@ class BucketBatchSampler(Sampler[list[int]]):
     ``lengths`` has one length for each row of the data set, in its order. Batches hold ``batch_size`` rows (32 by
     default) or, with ``max_tokens`` instead, as many as fit in that many steps, padding included. Every rank must be
     given the same lengths and seed, and then gets the same number of batches. Call ``set_epoch`` before each epoch,
-    unless a framework does.
+    unless a framework does, or pass ``reshuffle=True`` to make each pass the next epoch. ``drop_last`` leaves out the
+    short batch.
     """
 
     # These have their defaults here, since a sampler pickled by an earlier release lacks them.
     _chosen: int | None = None  # The epoch given to set_epoch, until a pass over it begins.
     _epochs_are_set = False
+    _reshuffle = False
+    _drop_last = False
 
     def __init__(
         self,
@@ -43,7 +46,12 @@ class BucketBatchSampler(Sampler[list[int]]):
         world_size: int = 1,
         *,
         max_tokens: int | None = None,
+        reshuffle: bool = False,
+        drop_last: bool = False,
     ) -> None:
+        if drop_last and max_tokens is not None:
+            raise InputError("With max_tokens no batch is the short one, so drop_last has no meaning. Leave it out.")
+        self._reshuffle, self._drop_last = bool(reshuffle), bool(drop_last)
         if batch_size is not None and max_tokens is not None:
             raise InputError("Both batch_size and max_tokens are given. Give one of them.")
         self._max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens")
@@ -86,13 +94,16 @@ class BucketBatchSampler(Sampler[list[int]]):
     def __len__(self) -> int:
         """This rank's batches in the whole of the current epoch."""
         if self._max_tokens is None:
-            return -(-self._lengths.size // (self._batch_size * self._world_size))
+            full, rest = divmod(self._lengths.size, self._batch_size * self._world_size)
+            return full + bool(rest and not self._drop_last)
         return len(self._planned()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
         # A stateful loader loads its state only now, after set_epoch. The chosen epoch follows the loaded one.
         if self._chosen is not None and self._chosen > self._epoch and self._position >= len(self):
             self._enter(self._chosen)
+        elif self._reshuffle and self._chosen is None and self._position > self._resume_at:
+            self._enter(self._epoch + 1)
         self._position = self._pass_start = self._resume_at
         return _EpochPass(self)
 
@@ -132,7 +143,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         if consumed is not None:
             position = self._pass_start + whole_number(consumed, "consumed", 0, self._position - self._pass_start)
         state = {"version": _STATE_VERSION, "seed": self._seed, "epoch": self._epoch, "position": position}
-        return state | self._settings()
+        return state | {name: value for name, value in self._settings().items() if value or name != "drop_last"}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved seed and epoch. The next pass gives the rest of that epoch, and later ones are whole.
@@ -161,6 +172,7 @@ class BucketBatchSampler(Sampler[list[int]]):
             "batch_size": self._batch_size if self._max_tokens is None else None,
             "world_size": self._world_size,
             "lengths": f"{self._lengths.size} rows, digest {self._digest}",
+            "drop_last": self._drop_last or None,  # A state of an earlier release has none.
         }
 
     def _planned(self) -> tuple[Ints, Ints]:
@@ -168,19 +180,29 @@ class BucketBatchSampler(Sampler[list[int]]):
         if self._plan is None:
             seed, epoch, lengths = self._seed, self._epoch, self._lengths
             order = bucketing.generator(Stream.TIES, seed, epoch).permutation(lengths.size)
+            if self._drop_last:
+                order = order[: len(self) * self._batch_size * self._world_size]
+            if not order.size:
+                return order, order.reshape(0, 2)
             order = order[np.argsort(lengths[order], kind="stable")[::-1]]
             order = order[bucketing.loose_order(lengths[order], seed, epoch)]
             if self._max_tokens is None:
-                starts = bucketing.starts_by_size(lengths.size, self._batch_size, seed, epoch)
+                starts = bucketing.starts_by_size(order.size, self._batch_size, seed, epoch)
             else:
                 starts = bucketing.starts_by_budget(bucketing.width_stairs(lengths[order]), self._max_tokens)
             random = bucketing.generator(Stream.BATCH_ORDER, seed, epoch)
-            spans = _evened(starts, lengths.size, self._world_size, random)
+            spans = _evened(starts, order.size, self._world_size, random)
             # The ranks wait for each other at every step, so a step takes neighbouring batches, of similar cost.
             steps = spans.reshape(-1, self._world_size, 2)
             turns = (self._rank + random.integers(self._world_size, size=len(steps))) % self._world_size
             self._plan = order, steps[random.permutation(len(steps)), turns]
         return self._plan
+
+
+def drawn_by(sampler: BucketBatchSampler) -> tuple[int, bool, bool]:
+    """The rows in this rank's pass; whether other ranks have the rest; and whether the short batch is dropped."""
+    spans = sampler._planned()[1]
+    return int((spans[:, 1] - spans[:, 0]).sum()), sampler._world_size > 1, sampler._drop_last
 
 
 class _EpochPass(Iterator[list[int]]):

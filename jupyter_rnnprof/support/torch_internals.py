@@ -40,6 +40,8 @@ ENGINE_ENTRY = torch.autograd, "_engine_run_backward"
 # Every call of a module looks here, unless ``Module.compile`` has bound it. It runs the hooks in these tables.
 MODULE_CALL = nn.Module, "_call_impl"
 STOCK_MODULE_CALL = getattr(*MODULE_CALL)
+# A DataLoader's iterator runs this for each batch, and holds the batch in ``data``.
+NEXT_BATCH = torch.utils.data.dataloader._BaseDataLoaderIter.__next__.__code__
 GLOBAL_HOOKS: tuple[dict[int, Any], ...] = tuple(
     getattr(_module, f"_global_{kind}_hooks") for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )

@@ -11,6 +11,7 @@ import torch
 from ...rerun.axes import SequenceAxis
 from ...rerun.sample import Allowance
 from ...results.batch import Unit
+from ...results.loop import UserLoop
 from ...results.notes import NoteLog
 from ...support.clocks import queued_seconds
 from ..hooks.call_log import CallLog, Operation
@@ -60,6 +61,7 @@ class Ledger:
         self.units: frozenset[Unit] = frozenset()  # Of each step's first sequence.
         self.notes, self.uncounted = NoteLog(), Counter[str]()
         self.losses = LossLog()
+        self.user_loops: dict[bool, UserLoop] = {}  # With a backward and without. Set when the run ends.
         allowance = Allowance()
         self.recurrent, self._samples = RecurrentLog(allowance), SampleKeeper(names, allowance)
         self._stopped = False

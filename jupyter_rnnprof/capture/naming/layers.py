@@ -59,6 +59,11 @@ class LayerNames:
     def layer_ids(self) -> list[LayerId]:
         return [layer_id for _, layer_id in self._taken.values()]
 
+    def modules(self) -> dict[LayerId, nn.Module]:
+        """The user's own, and not their copies, if they are still alive."""
+        alive = ((layer_id, reference()) for reference, layer_id in self._taken.values() if reference is not None)
+        return {layer_id: module for layer_id, module in alive if module is not None}
+
     def meet(self, module: nn.Module, caller: LayerId | None) -> LayerId:
         """Name a module that ``known`` does not know, with the whole model around it."""
         kind = _kind(module)

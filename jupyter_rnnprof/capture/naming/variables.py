@@ -27,13 +27,9 @@ class ModelsInScope:
     """
 
     def __init__(self, namespace: Mapping[str, Any] | None, home: int | None) -> None:
-        frames = [frame for frame in stack() if not frame.f_code.co_filename.startswith(_NEVER_READ)]
+        frames, users = running_frames(home)
         frames.reverse()
         variables = {frame: frame_variables(frame) for frame in frames}
-        # An installed package is the user's if it is the program that was started, or has the `with` block in it.
-        own = {_package(getattr(sys.modules.get("__main__"), "__dict__", {}))}
-        own.update(_package(frame.f_globals) for frame in frames if id(frame) == home)
-        users = [frame for frame in reversed(frames) if not _is_installed(frame) or _package(frame.f_globals) in own]
         users.sort(key=lambda frame: id(frame) != home)
         module_scopes = {id(frame.f_globals): frame.f_globals for frame in users}.values()
         outside = set(takewhile(lambda frame: not _is_module(variables[frame].get("self")), frames))
@@ -47,6 +43,33 @@ class ModelsInScope:
         self.all = [value for frame in frames for value in variables[frame].values() if _is_module(value)]
 
 
+def running_frames(home: int | None) -> tuple[list[FrameType], list[FrameType]]:
+    """The frames outside torch and this package, innermost first; and those of them that run the user's own code."""
+    frames = [frame for frame in stack() if not frame.f_code.co_filename.startswith(_NEVER_READ)]
+    # An installed package is the user's if it is the program that was started, or has the `with` block in it.
+    own = {_package(getattr(sys.modules.get("__main__"), "__dict__", {}))}
+    own.update(_package(frame.f_globals) for frame in frames if id(frame) == home)
+    return frames, [frame for frame in frames if not _is_installed(frame) or _package(frame.f_globals) in own]
+
+
+def own_variables(scope: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """IPython keeps earlier results in _, _5 and Out, and pytest its temporaries in @ names."""
+    named = ((name, value) for name, value in list(scope.items()) if isinstance(name, str))
+    return [(name, value) for name, value in named if name[:1].isalpha() and name != "Out"]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An instance's own, read without any of its code. Classes, modules, functions and tensors count as having none."""
+    cls = type(value)
+    if not cls.__dictoffset__ or issubclass(cls, type | ModuleType | FunctionType | torch.Tensor):
+        return {}
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return found if type(found) is dict else {}
+
+
 def _package(module_scope: Mapping[str, Any]) -> str:
     return str(module_scope.get("__package__") or module_scope.get("__name__")).partition(".")[0]
 
@@ -57,13 +80,7 @@ def _is_installed(frame: FrameType) -> bool:
 
 
 def _named(scopes: Iterable[Mapping[str, Any]]) -> Named:
-    variables = [
-        (name, value)
-        for scope in {id(scope): scope for scope in scopes}.values()
-        for name, value in list(scope.items())
-        # IPython keeps earlier results in _, _5 and Out, and pytest its temporaries in @ names.
-        if isinstance(name, str) and name[:1].isalpha() and name != "Out"
-    ]
+    variables = [pair for scope in {id(scope): scope for scope in scopes}.values() for pair in own_variables(scope)]
     direct = [(name, value) for name, value in variables if _is_module(value) and name != "self"]
     return direct + [pair for name, value in variables if not _is_module(value) for pair in _held_by(name, value)]
 
@@ -81,16 +98,10 @@ def _held_by(name: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
         items = ((f"{name}[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
     elif cls is dict and len(value) <= _MOST_ITEMS:
         items = ((f"{name}[{key!r}]", item) for key, item in list(value.items()) if _is_module(item))
-    elif cls.__dictoffset__ and not issubclass(cls, type | ModuleType | FunctionType | torch.Tensor):
-        try:
-            fields = list(object.__getattribute__(value, "__dict__").items())
-        except (AttributeError, TypeError):
-            return
-        if name == "self":
-            others = [(key, item) for key, item in fields if key != "self" and not _is_module(item)]
-            items = [*fields, *(pair for key, item in others for pair in _held_by(key, item))]
-        else:
-            items = ((f"{name}.{key}", item) for key, item in fields if _is_module(item))
+    elif name == "self":
+        fields = list(attributes_of(value).items())
+        others = [(key, item) for key, item in fields if key != "self" and not _is_module(item)]
+        items = [*fields, *(pair for key, item in others for pair in _held_by(key, item))]
     else:
-        return
+        items = ((f"{name}.{key}", item) for key, item in list(attributes_of(value).items()) if _is_module(item))
     yield from ((path, item) for path, item in items if _is_module(item))

@@ -1,0 +1,243 @@
+"""Reads the first steps that each place in the user's code makes, and says what feeds them."""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ...rerun.axes import SequenceAxis
+from ...results.loop import RecurrentInput, SeenLoader, UserLoop, Variable
+from ...support import torch_internals
+from ...support.frames import frame_variables, stack
+from ..hooks.arguments import parameter_names
+from ..hooks.call_log import Operation
+from ..hooks.installation import Hooks
+from ..ledger.steps import StepLog
+from ..ledger.timeline import PROFILER
+from ..ledger.window import StepWindow
+from ..naming.layers import LayerId, LayerNames
+from ..naming.variables import attributes_of
+from ..padding.model_call import ModelCall
+from . import loaders
+from .call_site import CallSite, sizes_written, slices_in
+from .cutting import padded_groups
+from .fields import BatchField, best_source, fields_of, text_source
+from .frameworks import is_tokenizer, with_framework
+from .optimizers import OptimizerLog
+from .scope import Scope, function_of, is_a
+
+_MOST_PLACES = 16
+_MOST_TRIES = 4  # Steps in which to find a batch with padding.
+_MOST_CALLS = 16  # Of one step.
+_MOST_AHEAD = 64  # Batches that a framework draws before the first of them is run.
+
+
+@dataclass(eq=False)
+class _Draws:
+    """The batches that one loader has given."""
+
+    seen: SeenLoader
+    rows: int | None
+    iterator: weakref.ref[Any]
+    batches: deque[list[BatchField]] = field(default_factory=lambda: deque(maxlen=_MOST_AHEAD))
+    left: int = _MOST_AHEAD  # How many more to measure.
+
+
+@dataclass(eq=False)
+class _Feed:
+    """The steps that one place in the user's code makes."""
+
+    step: StepLog  # The last that was read.
+    draws: _Draws | None
+    training: bool
+    loop: UserLoop = field(default_factory=UserLoop)
+    calls: list[tuple[LayerId, tuple[str, ...], list[BatchField]]] = field(default_factory=list)  # Of that step.
+    tries: int = 0  # Steps that have been read. Those of the warm-up show no lengths.
+    saw_padding: bool = False
+
+
+class UserLoopReader:
+    """After a place's first batch with padding, its steps cost a look-up each."""
+
+    def __init__(self, hooks: Hooks, window: StepWindow, names: LayerNames, home: int | None) -> None:
+        self._hooks, self._window, self._names, self._home = hooks, window, names, home
+        self._loaders: weakref.WeakKeyDictionary[Any, _Draws] = weakref.WeakKeyDictionary()  # By iterator.
+        self._drawn: dict[_Draws, None] = {}  # Since the last step began.
+        self._step: StepLog | None = None
+        self._feeds: dict[Hashable, _Feed] = {}
+        self._models: dict[str, Variable] = {}
+        self._optimizers, self._optimizer_names = OptimizerLog(names), list[Variable | None]()
+
+    def install(self) -> None:
+        loaders.overhear_sizes(self._hooks.cleanup)
+        self._hooks.cleanup.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+
+    def drew(self) -> None:
+        """A loader's iterator is about to return a batch."""
+        frame = next((one for one in islice(stack(), 32) if one.f_code is torch_internals.NEXT_BATCH), None)
+        variables = frame_variables(frame) if frame else {}
+        if "data" not in variables:
+            return
+        iterator = variables["self"]
+        if (draws := self._loaders.get(iterator)) is None:
+            draws = self._loaders[iterator] = _Draws(*loaders.describe(iterator), weakref.ref(iterator))
+        if len(self._drawn) < _MOST_PLACES:
+            self._drawn[draws] = None
+        if draws.left:
+            draws.left -= not self._window.is_warming_up
+            draws.seen = replace(draws.seen, gives_tuples=type(variables["data"]) is tuple)
+            with self._aside():
+                draws.batches.append(fields_of([("", variables["data"])]))
+
+    def called(self, layer: LayerId, call: ModelCall, work: Mapping[Operation, int], axes: list[SequenceAxis]) -> None:
+        """An outermost call has ended. It did this ``work``, and ``axes`` are its sequences."""
+        step = self._window.steps.current
+        if step is None:
+            return
+        if step is not self._step:
+            self._begin(step, call.training)
+        feed = self._feeds.get(step.site)
+        if feed is None or feed.step is not step or not feed.tries or len(feed.calls) >= _MOST_CALLS:
+            return
+        with self._aside():
+            scope = Scope(self._names.namespace, self._home)
+            self._name_models(scope)
+            if feed.tries == 1 and not feed.calls:
+                self._read_setting(feed, scope)
+            feed.calls.append((layer, parameter_names(call.module), fields_of(call.arguments.items())))
+            known = [axis for axis in axes if axis.lengths and not axis.jagged]
+            site = CallSite(scope) if known and scope.users else None
+            if known and known[0] is axes[0] and not known[0].computed and not feed.saw_padding:
+                self._read_batch(feed, scope, site, known)
+            self._read_recurrent(feed, site, scope, work, known)
+
+    def loops(self) -> dict[bool, UserLoop]:
+        """For the steps with a backward, and for those without. Call it once the ledger is closed."""
+        ledger = self._window.ledger
+        work: dict[bool, Counter[Hashable]] = {False: Counter(), True: Counter()}
+        for step in ledger.steps:
+            if step.site in self._feeds:
+                work[step.whole.backward][step.site] += step.macs
+        main = {mode: self._feeds[max(sites, key=sites.__getitem__)].loop for mode, sites in work.items() if sites}
+        unstepped = self._optimizers.unstepped(ledger.groups.values())
+        return {
+            mode: replace(
+                main.get(mode, UserLoop()),
+                unstepped=unstepped,
+                models=self._models,
+                optimizer=self._optimizer_names[0] if len(self._optimizer_names) == 1 else None,
+                can_fuse=self._optimizers.can_fuse,
+                validates_in_eval=all(self._feeds[site].training is each for each in work for site in work[each]),
+            )
+            for mode in work
+        }
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        timeline = self._window.ledger.timeline
+        timeline.begin(PROFILER)
+        try:
+            with torch_internals.unobserved():
+                yield
+        finally:
+            timeline.end(PROFILER)
+
+    def _after_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._hooks.state.active and self._hooks.stack.is_ours() and self._optimizers.is_new(optimizer):
+            with self._hooks.state.guard, self._aside():
+                self._optimizers.add(optimizer)
+                self._optimizer_names.append(Scope(self._names.namespace, self._home).name_of(optimizer))
+
+    def _begin(self, step: StepLog, training: bool) -> None:
+        """A loader that was only peeked at has lost its iterator by now. Of two that go on, neither is the one."""
+        drawn = [draws for draws in self._drawn if draws.iterator() is not None] or list(self._drawn)
+        self._step, self._drawn = step, {}
+        feed = self._feeds.get(step.site)
+        if feed is None and len(self._feeds) < _MOST_PLACES:
+            feed = self._feeds[step.site] = _Feed(step, drawn[0] if len(drawn) == 1 else None, training)
+        if feed is not None and feed.draws and any(draws.rows != feed.draws.rows for draws in drawn):
+            feed.loop = replace(feed.loop, dataset_rows=None)
+        if feed is not None and not feed.saw_padding and feed.tries < _MOST_TRIES:
+            feed.step, feed.calls, feed.tries = step, [], feed.tries + (not self._window.is_warming_up)
+            feed.draws = drawn[0] if feed.draws and len(drawn) == 1 else feed.draws
+        else:
+            for draws in drawn:
+                draws.left = 0
+                draws.batches.clear()
+
+    def _name_models(self, scope: Scope) -> None:
+        for variable, value, _ in scope.named:
+            if issubclass(type(value), nn.Module) and "_modules" in attributes_of(value):
+                inner, path = torch_internals.unwrapped(value), variable.path
+                if inner is not value:
+                    path += next((f".{key}" for key, part in value.named_modules() if part is inner), "")
+                if (layer := self._names.known(inner)) is not None:
+                    self._models.setdefault(layer.name, replace(variable, path=path))
+
+    def _read_setting(self, feed: _Feed, scope: Scope) -> None:
+        """What no batch's values are needed for."""
+        loop, iterator = UserLoop(tokenizer=scope.find(is_tokenizer)), feed.draws and feed.draws.iterator()
+        own = attributes_of(iterator)
+        if feed.draws is not None:
+            seen = loaders.named(feed.draws.seen, own["_index_sampler"], scope) if own else feed.draws.seen
+            loop = replace(loop, dataset_rows=feed.draws.rows, loader=seen)
+        feed.loop = with_framework(loop, scope, own.get("_dataset"), feed.training)
+
+    def _read_batch(self, feed: _Feed, scope: Scope, site: CallSite | None, axes: list[SequenceAxis]) -> None:
+        loop, first = feed.loop, axes[0]
+        feed.saw_padding = min(first.lengths or ()) < first.width
+        sizes, has_tokenizer = sizes_written(scope), loop.tokenizer is not None
+        loop = replace(loop, fixed_rows=first.rows in sizes, fixed_width=first.width in sizes)
+        if feed.draws is not None and loop.loader is not None:
+            batches = feed.draws.batches
+            fields = next((one for one in batches if best_source(one, first)), batches[0] if batches else [])
+            found = best_source(fields, first)
+            lengths = found[0] if found else text_source(fields, first) if has_tokenizer else None
+            loop = replace(loop, loader=replace(loop.loader, lengths=lengths, padded=padded_groups(fields, axes)))
+            if first.rows > (feed.draws.seen.batch_size or first.rows):  # Its items are not the model's rows.
+                loop = replace(loop, dataset_rows=None)
+        if loop.loader is None or loop.pipeline is not None:
+            loop = replace(loop, slices=slices_in(scope, first, has_tokenizer))
+        if site is not None:
+            loop = replace(loop, padded=site.padded(axes), caller=function_of(site.frame))
+        feed.loop = loop
+
+    def _read_recurrent(
+        self, feed: _Feed, site: CallSite | None, scope: Scope, work: Mapping[Operation, int], axes: list[SequenceAxis]
+    ) -> None:
+        """For each stock recurrent layer that ran once, over just the positions of one padded sequence."""
+        ran = Counter[LayerId]()
+        for (layer, _, _), times in work.items():
+            ran[layer] += times if layer.gates else 0
+        modules = self._names.modules() if +ran else {}
+        for layer, extent, _ in work:
+            fitting = [axis for axis in axes if axis.rows * axis.width == extent and not axis.packed]
+            if ran[layer] != 1 or len(fitting) != 1 or not is_a(modules.get(layer), "RNNBase", "torch"):
+                continue
+            if (found := _recurrent_input(feed, site, scope, fitting[0])) is not None:
+                feed.loop = replace(feed.loop, recurrent=feed.loop.recurrent | {layer.name: found})
+
+
+def _recurrent_input(feed: _Feed, site: CallSite | None, scope: Scope, axis: SequenceAxis) -> RecurrentInput | None:
+    """An argument of this call or of an earlier one in the step; failing those, a variable of the notebook."""
+    if min(axis.lengths or ()) == axis.width:
+        return None
+    offers = []
+    for layer, parameters, fields in reversed(feed.calls):
+        if found := best_source(fields, axis, exact=True):
+            name = found[0].path.partition("[")[0]
+            position = parameters.index(name) if name in parameters else None
+            if name != "args":
+                offers.append(RecurrentInput(replace(found[0], side=axis.side), layer.name, position))
+    if site is not None and (found := best_source(site.fields, axis, exact=True)):
+        name = found[0].path.partition("[")[0]
+        if not scope.variable(name, site.frame).made_in:
+            offers.append(RecurrentInput(replace(found[0], side=axis.side)))
+    # A layer's output may end in zeros by chance, or no longer once it has been trained.
+    return min(offers, key=lambda one: (one.module is None, one.lengths.dims > 2), default=None)
