@@ -8,11 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from .advice import verdict
+from .advice.option import Option
+from .advice.trial import Trial, option_named, trial_of
 from .diff import changes
 from .distributed.folder import read_profile
 from .predict import what_if
 from .results import storage
 from .results.batch import Evidence, SequencePadding
+from .results.change import Change
 from .results.comparison import Comparison
 from .results.cost import Cost
 from .results.decoding import Decoding
@@ -27,8 +30,10 @@ from .support.progress import one_bar
 
 if TYPE_CHECKING:
     from .session import Session
+    from .views.document.blocks import Document, Explorer
 
 FilePath = str | os.PathLike[str]
+_TRIAL_SECONDS = 10.0
 
 
 def profile(
@@ -78,17 +83,29 @@ class _SavedRun:
             "Packed against dense was not measured before this profile was saved."
         )
 
-    def lacks_comparison(self) -> bool:
-        return False
-
     def calibrate(self) -> None:
         pass
+
+    measure = calibrate
+
+    def trial(self, change: Change, *_: object) -> Result:
+        if all(each.change != change for each in self._saved.trials):
+            raise InputError("A loaded profile has no model to try this on. Call trial() before saving it.")
+        return self._saved
 
     def measurer(self) -> None:
         pass
 
     def release(self) -> None:
         pass
+
+
+def _try(
+    session: "Session | _SavedRun", budget: float, option: Option | str, progress: Callable[[float], None] | None = None
+) -> Trial:
+    """No method of ``Profile``, since a panel's button must not keep that alive."""
+    promised = option_named(session.result(), option)
+    return trial_of(session.trial(promised.change, budget, progress), promised)
 
 
 class Profile:
@@ -220,12 +237,17 @@ class Profile:
 
     def verdict(self, lengths: Any = None) -> verdict.Verdict:
         """What to do, with the options ranked: for the batches seen, or for ``lengths``. It measures what it lacks."""
-        with self._session.one_wait():
-            self._session.checked_result()
-            if self._session.lacks_comparison():
-                self.compare()
-            self._session.calibrate()
+        self._session.measure()
         return verdict.verdict(self._result, lengths)
+
+    def trial(self, option: Option | str, *, budget: float = _TRIAL_SECONDS) -> Trial:
+        """Time the cell's own rows before and after one of the verdict's options, in about ``budget`` seconds.
+
+        The model is not changed. From then on, the verdict gives the option its measured gain.
+        """
+        with self._session.one_wait():
+            self._session.measure()
+            return _try(self._session, budget, option)
 
     def panel(self, lengths: Any = None) -> Any:
         """The panel as an ipywidgets widget, whose controls are traits. With ``lengths``, the sliders for those."""
@@ -234,11 +256,17 @@ class Profile:
 
         with self._drawing(timed=lengths is not None) as result:
             if lengths is None:
-                parts, text = sections.build(result, self._session.measurer()), str(self)
+                parts, text = self._document(result), str(self)
             else:
                 text = repr(verdict.verdict(result, lengths))
                 parts = sections.build_what_if(result, self._session.measurer(), lengths)
         return Panel(*parts, text=text)
+
+    def _document(self, result: Result) -> "tuple[Document, Explorer | None]":
+        from .views.panel import sections
+
+        measurer = self._session.measurer()
+        return sections.build(result, measurer, measurer and partial(_try, self._session, _TRIAL_SECONDS))
 
     @contextmanager
     def _drawing(self, *, timed: bool = False) -> Iterator[Result]:
@@ -263,10 +291,9 @@ class Profile:
     def to_html(self, path: FilePath) -> None:
         """Write the panel as one page that needs no network and no kernel."""
         from .views.document import html
-        from .views.panel import sections
 
         with self._drawing() as result:
-            page = html.page(sections.build(result, self._session.measurer())[0])
+            page = html.page(self._document(result)[0])
         write_text(path, page)
 
     def to_dataframe(self) -> Any:

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -27,15 +27,18 @@ from .rerun.child import Child, NoChild, end_idle_child, one_child
 from .rerun.errors import CannotRerun, ChildProblem
 from .rerun.sample import KeptModel
 from .results.calibration import Calibration, Prediction
+from .results.change import Change
 from .results.comparison import Comparison
 from .results.leak import LeakCheck
 from .results.notes import Note, NoteKind
 from .results.ranks import Ranks
 from .results.result import Result
+from .results.trial import TimedChange
 from .results.variant import Variant
 from .support.errors import InputError
 from .support.guards import OwnCode, UserCodeError, user_code
 from .support.progress import ProgressBar, one_bar
+from .trials import TrialRunner, with_trials
 from .unpadded_variant import UnpaddedVariant, may_unpad
 
 if TYPE_CHECKING:
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_EXPLORING_SHARE = 2 / 3
 _DELETED = "it has been deleted"
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -72,7 +76,7 @@ class Session:
         self._result: Result | None = None
         self._ranks: Ranks | None = None
         self._unsynced: list[StepLog] = []
-        self._calibrated = False
+        self._calibrated = self._explored = False
         self._unpadded: UnpaddedVariant | None = None
 
     @property
@@ -155,18 +159,14 @@ class Session:
         return replace(result, ranks=self._ranks and self._ranks.ended(unsynced))
 
     @_in_one_wait
-    def measure(self, budget: float) -> None:
+    def measure(self, budget: float = 3.0) -> None:
         """Make the timed re-runs that this run still lacks, each within the budget."""
         result = self.checked_result()
-        if self._rerun and self.lacks_comparison():
+        if self._rerun and result.comparison is None and (has_layer_variants(result) or self._may_unpad):
             self.compare(budget)
         if result.layers:
             self.calibrate(budget)
-
-    def lacks_comparison(self) -> bool:
-        """Whether it has none, and there may be variants to time."""
-        result = self.result()
-        return result.comparison is None and (has_layer_variants(result) or self._may_unpad)
+            self._explore(budget)
 
     @_in_one_wait
     def compare(self, budget: float = 3.0, progress: Progress = None) -> Comparison:
@@ -218,6 +218,20 @@ class Session:
             calibration = Calibration(notes=(f"It could not be run again, because {obstacle}.",))
         self._result, self._calibrated = replace(self.result(), calibration=calibration), True
 
+    @_in_one_wait
+    def trial(self, change: Change, budget: float, progress: Progress = None) -> Result:
+        """The result, with a new trial of the change."""
+        found: TimedChange | str = "the profiler failed; a note says how"
+        with self._timing("the change", progress) as report:
+            try:
+                found = self._trials().run(self.checked_result(), [change], checked_budget(budget), report)[change]
+            except CannotRerun as error:
+                found = str(error)
+        if isinstance(found, str):
+            raise InputError(f"The change could not be tried, because {found}.")
+        self._result = with_trials(self.result(), [found])
+        return self._result
+
     def measurer(self) -> Callable[[Epoch, Variant | None, Progress], Prediction] | None:
         """What the Measure button calls; None if the model cannot be run again."""
         return None if self._analysis.model is None else self._measure
@@ -256,6 +270,19 @@ class Session:
     @property
     def _may_unpad(self) -> bool:
         return self._analysis.model is not None and may_unpad(self.result())
+
+    def _trials(self) -> TrialRunner:
+        if self._analysis.model is None:
+            raise CannotRerun(self._analysis.obstacle or "the model cannot be run again as a whole")
+        plan = self._checked_unpadding().plan if self._may_unpad else None
+        return TrialRunner(self._analysis.model, self._child, plan)
+
+    def _explore(self, budget: float) -> None:
+        """Only the first call does anything. If the model cannot be run again, the calibration has said why."""
+        if not self._explored:
+            with self._timing("what else would help", None) as report, suppress(CannotRerun):
+                self._result = self._trials().explore(self.result(), budget * _EXPLORING_SHARE, report)
+            self._explored = True
 
     def _checked_unpadding(self) -> UnpaddedVariant:
         """Only if ``_may_unpad``. The result then has what the check found."""

@@ -29,6 +29,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _quiet_machine(monkeypatch):
+    """The other tests keep this machine busy, which would change the advice. Override this to test that."""
+    monkeypatch.setattr("jupyter_rnnprof.advice.noise._BUSY", 2)
+    monkeypatch.setattr("jupyter_rnnprof.advice.noise._WIDE", float("inf"))
+
+
 @pytest.fixture
 def own_rules():
     """Whatever rules a test registers are gone after it."""

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 
 from ..lengths.batching import Epoch
+from ..predict.observed import ObservedBatches, written_variant
+from ..results.change import Change
 from ..results.leak import Leak, VariantEffect
 from ..results.result import Result
+from ..results.trial import TimedChange
 from ..results.variant import Variant
-from ..support.formatting import percent
+from ..support.formatting import listed, percent
+from .snippets import is_left_padded
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def _effect(result: Result, wanted: Variant) -> VariantEffect | None:
     return effect if effect and effect.variant.skips_padding == wanted.skips_padding else None
 
 
-def of_other_padding(result: Result, *, mended: bool = False) -> str:
+def _of_other_padding(result: Result, *, mended: bool = False) -> str:
     """Of giving rows another amount of padding; empty if it was shown not to matter.
 
     ``mended`` is for a change that comes together with the fix for the leak in the model's layers.
@@ -83,17 +87,66 @@ def of_other_padding(result: Result, *, mended: bool = False) -> str:
     return " ".join(sentences)
 
 
-def of_batching(result: Result, epoch: Epoch) -> str:
+def of_change(
+    result: Result, change: Change, now: ObservedBatches | None, after: ObservedBatches | None
+) -> Consequence:
+    """Of all its parts. ``after`` has the batches that it would make of those ``now``."""
+    written, variant = written_variant(result), change.variant
+    effect = of_variant(result, written, variant) if variant and written else Consequence("")
+    costs = [_of_policy(result, after.epoch) if change.batching and after else ""]
+    if change.max_length and now and after:
+        cut = now.dataset.count - int(now.dataset.counts[now.dataset.values <= change.max_length].sum())
+        lost = 1 - now.dataset.truncated(change.max_length).total / now.dataset.total
+        share = percent(cut / now.dataset.count, 1)
+        costs.append(f"Loses data: {percent(lost, 1)} of the {result.unit}, from {share} of the rows.")
+    elif change.rebatches and now and now.epoch.padding_share:
+        costs.append(_of_other_padding(result, mended=effect.mends))
+    if change.batch_size:
+        learning = ", and fewer updates, so the learning rate may need tuning" * result.training
+        costs.append(f"More memory{learning}.")
+    if change.no_grad:
+        costs.append("No backward can follow. None did in this cell.")
+    if change.frozen:
+        costs.append(f"No gradients for {listed(change.frozen)}, which no optimiser in this cell updates.")
+    if change.threads:
+        costs.append("The thread count holds for the whole process.")
+    if variant and written:
+        recomputes = variant.skips_padding != written.skips_padding
+        costs.append(effect.sentence if recomputes or not any(costs) or variant is Variant.UNPADDED else "")
+        if recomputes and variant.skips_padding and is_left_padded(result):
+            costs.append("Moving the padding to the right and back is not in the gain.")
+    sentence = " ".join(filter(None, costs)) or "Nothing: the model's results do not depend on the padding."
+    harmful = effect.harmful or bool(change.max_length) or (change.batching == "sorted" and result.training)
+    return Consequence(sentence, harmful, effect.mends)
+
+
+def _of_policy(result: Result, epoch: Epoch) -> str:
     """Apart from what other padding does to the results."""
     if epoch.policy == "random":
         return ""
     if epoch.policy == "sorted":
         if result.training:
             return "No shuffling: every epoch has the same batches in order of length, which often harms training."
-        return "Results come out in order of length."
-    if epoch.policy == "bucketed":
+        return "Rows reach the model in order of length."
+    if epoch.policy != "token-budget":
         return "Less shuffling: a batch holds rows of similar length, though batches still change each epoch."
     return (
         f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
         "so weight each batch's loss by its size."
     )
+
+
+def keeps_results(result: Result, tried: TimedChange, padded: bool) -> bool | None:
+    """Whether each row's results stay the same; None if that was not shown. ``padded`` is whether any batch was."""
+    change, check, written = tried.change, result.leak_check, written_variant(result)
+    findings = [tried.agrees, not change.max_length]
+    if change.rebatches:
+        regroups = change.batch_size or change.batching not in (None, "random")
+        findings.append(not (regroups and tried.mixes_rows))
+    if padded and (change.rebatches or change.variant is Variant.UNPADDED):
+        findings.append(None if check is None or check.found is None else not check.leaks)
+    if padded and written and change.variant and change.variant.skips_padding != written.skips_padding:
+        effect = _effect(result, change.variant)
+        in_cell = any(leak.layer is None for leak in leaks_in(result))
+        findings.append(None if effect is None else not (effect.difference or in_cell))
+    return False if False in findings else None if None in findings else True

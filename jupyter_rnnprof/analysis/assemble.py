@@ -181,7 +181,10 @@ def _batches(groups: list[CallGroup]) -> tuple[Batch, ...]:
         for entry in group.entries:
             axis = _prompt(entry) if group.turns else next(iter(entry.axes), None)
             if axis and axis.lengths and axis.name != GENERATED and (group.model is not None or not found):
-                found.setdefault(_key(step := entry.step.index, axis), Batch(axis.lengths, axis.width, step, axis.side))
+                others = [] if group.turns or any(one.rows != axis.rows for one in entry.axes) else entry.axes[1:]
+                lengths = tuple(one.lengths or (one.width,) * one.rows for one in others)
+                step, widths = entry.step.index, tuple(one.width for one in others)
+                found.setdefault(_key(step, axis), Batch(axis.lengths, axis.width, step, axis.side, lengths, widths))
     return tuple(sorted(found.values(), key=lambda batch: batch.step))
 
 

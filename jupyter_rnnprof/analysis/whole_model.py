@@ -1,6 +1,6 @@
 """The cell's model, ready to be run on batches of any lengths, for timing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +17,7 @@ from ..rerun.errors import CannotRerun
 from ..rerun.runner import ModelRunner, roots_of
 from ..rerun.sample import Sample
 from ..rerun.synthesis import BatchShape, arguments_at
+from ..results.batch import Batch
 from ..results.formula import Formula
 from ..support.guards import UserCodeError
 from .fidelity import ReferenceProbe
@@ -31,11 +32,9 @@ _REACH_EFFORT = 5000
 
 
 class Prepare(Protocol):
-    """What it returns runs forward, and backward if the cell did, once a call."""
+    """What it returns runs forward, and backward if the cell did, once a call, and gives the last output."""
 
-    def __call__(
-        self, lengths: Sequence[int], width: int, change: ModelChange | None = None
-    ) -> Callable[[], object]: ...
+    def __call__(self, batch: Batch, change: ModelChange | None = None) -> Callable[[], object]: ...
 
 
 @dataclass
@@ -54,7 +53,8 @@ class WholeModel:
     """It is made in the user's process, and run only in a child."""
 
     def __init__(self, stages: list[_Stage], names: LayerNames, training: bool, ratios: tuple[float, ...]) -> None:
-        self._stages, self._names, self._ratios = stages, names, ratios
+        self._stages, self.names, self._ratios = stages, names, ratios
+        self.batches: list[Batch] = []  # For a run that revealed no lengths: its own, with every row full.
         self.training = training
         self.shortest = 1
         self.longest = 1
@@ -97,7 +97,14 @@ class WholeModel:
         model.shortest, model.longest = max(analysis.least_length for analysis in busiest.values()), longest
         model.position_bytes = max(analysis.position_bytes for analysis in busiest.values())
         model.device = device
+        calls = max(busiest.values(), key=lambda analysis: sum(analysis.group.sample_work.values())).group.entries
+        model.batches = [Batch((call.axes[0].width,) * call.axes[0].rows, call.axes[0].width) for call in calls]
         return None if model.device.type == "meta" else model
+
+    @property
+    def keeps_unused_graph(self) -> bool:
+        """Whether it ran with gradients on, and no backward followed."""
+        return not self.training and any(one.sample.modes.grad and one.sample.model.learns for one in self._stages)
 
     def reach(self) -> tuple[int, bool]:
         """The widest row at which the formulas still give the count, and whether they fail at the next one tried.
@@ -109,9 +116,9 @@ class WholeModel:
         while width < _FURTHEST_WIDTH and 2 * took < left:
             wider, took = 2 * width + 1, 0
             for stage, runner in zip(self._stages, runners, strict=True):
-                shape = self._shape(stage, [wider] * (stage.setup.rows or 1), wider)
+                shape = self._shape(stage, Batch((wider,) * (stage.setup.rows or 1), wider))
                 try:
-                    seen = observe(runner, self._names, stage.setup, shape)
+                    seen = observe(runner, self.names, stage.setup, shape)
                 except UserCodeError:
                     return width, False
                 took += seen.effort
@@ -130,7 +137,7 @@ class WholeModel:
         made = (
             sample.arguments if sample.whole else arguments_at(sample, stage.setup.layout, BatchShape.of(sample.axes))
         )
-        return runner, made, self._names
+        return runner, made, self.names
 
     @contextmanager
     def rerunning(self) -> Iterator[Prepare]:
@@ -152,7 +159,7 @@ class WholeModel:
         """A watched run shows that the model still does its work, and that it talks to no other rank."""
         layout, shape = stage.setup.layout, stage.reference.shape
         try:
-            stage.reference.check(partial(observe, runner, self._names, stage.setup, shape))
+            stage.reference.check(partial(observe, runner, self.names, stage.setup, shape))
             if backward:
                 runner.reset(stage.setup.muted)
                 with compiled_code_runs_eagerly():
@@ -167,15 +174,14 @@ class WholeModel:
         self,
         runners: list[ModelRunner],
         checked: set[tuple[int, BatchShape]],
-        lengths: Sequence[int],
-        width: int,
+        batch: Batch,
         change: ModelChange | None = None,
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         runs = []
         for index, (stage, runner) in enumerate(zip(self._stages, runners, strict=True)):
-            shape = self._shape(stage, sorted(lengths, reverse=True), width)
+            shape = self._shape(stage, batch)
             if self.device.type != "cpu" and (index, shape) not in checked:  # Only a watched run checks its indices.
-                observe(runner, self._names, stage.setup, shape)
+                observe(runner, self.names, stage.setup, shape)
                 checked.add((index, shape))
             runner.reset(stage.setup.muted)
             if change is not None:
@@ -183,18 +189,24 @@ class WholeModel:
             runs += [(stage, runner, shape)] * stage.repeats
         made = [arguments_at(stage.sample, stage.setup.layout, shape) for stage, _, shape in runs]
 
-        def step() -> None:
+        def step() -> object:
+            output = None
             for (stage, runner, _), arguments in zip(runs, made, strict=True):
                 runner.rewind()
                 output = runner.forward(arguments)
                 if stage.backward and (roots := roots_of(output)):
                     runner.backward(roots)
+            return output
 
         return step
 
-    def _shape(self, stage: _Stage, lengths: list[int], width: int) -> BatchShape:
-        """Any further sequence keeps the proportion to the first that it had in the cell."""
-        axes = stage.sample.axes
+    def _shape(self, stage: _Stage, batch: Batch) -> BatchShape:
+        """A further sequence that the batch does not list keeps the proportion to the first that it had in the cell."""
+        axes, (widths, listed) = stage.sample.axes, batch.sequences
+        if len(widths) == len(axes) > 1:
+            rows = sorted(zip(*listed, strict=True), reverse=True)
+            return stage.setup.shape(axes, widths, [[max(1, n) for n in one] for one in zip(*rows, strict=True)])
+        lengths, width = sorted(batch.lengths, reverse=True), batch.width
         ratios = (*self._ratios, *[1.0] * len(axes))[: len(axes)]
         columns = [[max(1, round(length * ratio)) for length in lengths] for ratio in ratios]
         return stage.setup.shape(axes, [max(1, round(width * ratio)) for ratio in ratios], columns)

@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from ..support.clocks import contention_since, queued_seconds
 from ..support.errors import InputError
 from ..support.garbage import gc_paused
 
@@ -33,12 +34,16 @@ class BudgetTimer:
     def __init__(self, budget: float, progress: Progress = None) -> None:
         self.budget = checked_budget(budget)
         self._progress = progress
-        self._began = self.now()
         self._reported = 0.0
+        self.restart()
 
     def restart(self) -> None:
         """For after a set-up that may have had to import half of torch, which would leave no time for timing."""
-        self._began = self.now()
+        self._began, self._queued = self.now(), queued_seconds()
+
+    @property
+    def contention(self) -> float | None:
+        return contention_since(self._queued, self.spent)
 
     def now(self) -> float:
         return perf_counter()

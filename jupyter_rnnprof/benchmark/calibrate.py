@@ -53,8 +53,7 @@ def calibrate(
     """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why."""
     if model.device.type == "meta":
         return None
-    # With no lengths known, the model can still be timed, around a usual batch size.
-    batches = [batch for batch in batches if batch.real_positions] or [Batch((model.longest,) * 32, model.longest)]
+    batches = [batch for batch in batches if batch.real_positions] or model.batches
     with BudgetTimer(budget, progress) as timer, model.rerunning() as prepare:
         extent, gradient_cost = _sweep_range(model, batches), GradientCost(timer)
         timer.restart()
@@ -82,7 +81,7 @@ def calibrate(
     if not _sufficient(whole, extent):
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
         note = f"{cause}: only {len(whole.runs)} small batches could be timed in {timer.budget:g} s."
-        return Calibration(written, notes=(note,))
+        return Calibration(written, notes=(note,), contention=timer.contention)
     curves = {variant: curve if variant is Variant.PACKED else () for variant in Variant}
     packed = any(layer.written.skips_padding for layer in layers)
     terms = (*_DENSE_TERMS, *(_PACKED_TERMS if packed else ()), *_OTHER_TERMS)
@@ -100,8 +99,10 @@ def calibrate(
         fits |= {variant: _sum(rest, fit) for variant, fit in alone.items() if variant != written}
     notes = [f"The model refused some batches ({whole.refusal})."] if whole.refusal else []
     if sweeps.keys() - {written, *fits}:
-        notes.append(f"A budget of {timer.budget:g} s was too short to time the recurrent layers in each way.")
-    return Calibration(written, fits, tuple(notes))
+        notes.append(f"A budget of {timer.budget:g} s was too short to time the recurrent layers in each variant.")
+    repeated = [statistics.median(runs[1:]) / min(runs) - 1 for runs in whole.runs.values() if len(runs) > 3]
+    scatter = statistics.median(repeated) if len(repeated) >= _LEAST_SHAPES else None
+    return Calibration(written, fits, tuple(notes), scatter, timer.contention)
 
 
 def calibrate_changed(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from ..capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
 from ..rerun.serving import require_backward
@@ -132,7 +133,7 @@ def _compare(layers: Sequence[RecurrentLayer], timer: BudgetTimer) -> Comparison
         return Comparison(f"{groups[0].layers[0].name} {reason}.", written=written.value, notes=tuple(notes))
     notes += _left_out([x for g in groups if not g.ready and not g.failure for x in g.layers], "the budget ran out")
     notes += [note for g in groups if g.failure for note in _left_out(g.layers, f"it {g.failure}")]
-    return _comparison(ready, differences, notes)
+    return replace(_comparison(ready, differences, notes), contention=timer.contention)
 
 
 def _comparison(groups: list[_AlikeLayers], differences: list[OutputGap], notes: list[str]) -> Comparison:

@@ -125,10 +125,8 @@ class _Accelerating(TorchFunctionMode):
 def accelerating(prepare: Prepare) -> Prepare:
     """The same model, with its packed calls run as ``accelerate`` would run them."""
 
-    def prepare_accelerated(
-        lengths: Sequence[int], width: int, change: ModelChange | None = None
-    ) -> Callable[[], object]:
-        step = prepare(lengths, width, change)
+    def prepare_accelerated(batch: Batch, change: ModelChange | None = None) -> Callable[[], object]:
+        step = prepare(batch, change)
 
         def accelerated_step() -> None:
             with _Accelerating():
@@ -159,7 +157,7 @@ class ModelWorkload(Workload):
 
     @user_code(only=RuntimeError)
     def time(self, batch: Batch, limit: float = math.inf) -> TimedRun:
-        return TimedRun(self._timer.time(self._prepare(batch.lengths, batch.width, self._change), self._device))
+        return TimedRun(self._timer.time(self._prepare(batch, self._change), self._device))
 
     def work(self, batch: Batch) -> float:
         return self._layers.work(batch) if self._layers else batch.padded_positions

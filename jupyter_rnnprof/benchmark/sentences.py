@@ -86,7 +86,7 @@ def method(what: str, totals: dict[Variant, VariantTime], calls: int, backward: 
 
 def caveats(totals: dict[Variant, VariantTime]) -> list[str]:
     cuts = [
-        f"{variant} on {total.shortened[0]:,} of {total.shortened[1]:,} steps"
+        f"{variant} on {total.shortened[0]:,} of {total.shortened[1]:,} positions"
         if total.shortened
         else f"{variant} on part of its backward"
         for variant, total in totals.items()
@@ -106,7 +106,7 @@ def caveats(totals: dict[Variant, VariantTime]) -> list[str]:
 
 def _why_slower(packed: VariantTime, dense: VariantTime, padding: float, loses_fused_kernel: bool) -> str:
     gradients = sum(part.gradient_seconds for part in packed.parts) / (packed.seconds - dense.seconds)
-    quadratic = "its backward on CPU builds a gradient for the whole batch at every step"
+    quadratic = "its backward on CPU builds a gradient for the whole batch at every position"
     unfused = "a ragged packed LSTM cannot use oneDNN's fused kernel"
     if gradients > 0.25:
         if loses_fused_kernel and gradients < 0.6:
@@ -116,14 +116,16 @@ def _why_slower(packed: VariantTime, dense: VariantTime, padding: float, loses_f
         return "these batches have no padding to skip, and packing and unpacking take time"
     if loses_fused_kernel:
         return f"{unfused}, which costs more than skipping {percent(padding)} of the FLOPs saves"
-    return f"packing, unpacking and steps of varying size cost more than skipping {percent(padding)} of the FLOPs saves"
+    return (
+        f"packing, unpacking and products of varying size cost more than skipping {percent(padding)} of the FLOPs saves"
+    )
 
 
 def _gain(fast: VariantTime, slow: VariantTime, word: str) -> str:
     text = f"{_factor(fast, slow)} {word} here"
     if fast.extrapolated or slow.extrapolated:
         cut = slow.shortened or fast.shortened
-        source = f"{cut[0]:,} of {cut[1]:,} steps" if cut else "part of a backward"
+        source = f"{cut[0]:,} of {cut[1]:,} positions" if cut else "part of a backward"
         text += f" (about {ratio(slow.seconds / fast.seconds)}, extrapolated from {source})"
     return text
 

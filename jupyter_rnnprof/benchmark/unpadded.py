@@ -108,6 +108,7 @@ def compare_unpadded(
         output_difference=0.0,
         notes=tuple(note for note, holds in facts.items() if holds),
         backward=model.training,
+        contention=timer.contention,
         extrapolated=tuple(variant.value for variant in totals if kept < rows),
         method=sentences.method("The whole model", totals, len(batches), model.training),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..lengths import shapes
 from ..lengths.batching import Epoch
+from ..results.batch import Batch
 from ..results.cost import Cost
 from ..results.formula import Formula, Shapes, Term
 from ..results.result import Result
@@ -81,9 +82,14 @@ class EpochCost:
     """Evaluates parts on one epoch. ``packed`` changes how the recurrent layers run; None leaves them as written."""
 
     def __init__(
-        self, epoch: Epoch, ratios: Sequence[float], parts: Sequence[LayerFormulas], packed: bool | None = None
+        self,
+        epoch: Epoch,
+        ratios: Sequence[float],
+        parts: Sequence[LayerFormulas],
+        packed: bool | None = None,
+        listed: Sequence[Batch] = (),
     ) -> None:
-        self._epoch, self._ratios, self._packed = epoch, np.array(ratios), packed
+        self._epoch, self._ratios, self._packed, self._listed = epoch, np.array(ratios), packed, listed
         self._changed = packed is not None and any(part.packed is (not packed) for part in parts)
         self._parts = parts
         self.known = True  # False if the formulas do not hold on these batches.
@@ -143,6 +149,8 @@ class EpochCost:
         return round(total)
 
     def _sum(self, term: Term) -> int | float:
+        if self._listed:
+            return self._by_width.sum(term)
         sizes = {factor.size for factor in term.factors}
         if "L" in sizes and len(sizes) > 1:
             return self._mixed(term)
@@ -192,6 +200,8 @@ class EpochCost:
 
     @cached_property
     def _by_width(self) -> Shapes:
+        if self._listed:
+            return Shapes.of([batch.sequences for batch in self._listed])
         return self._table(self._shapes, self._epoch.basis == "exact")
 
     @cached_property

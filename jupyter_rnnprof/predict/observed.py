@@ -1,7 +1,8 @@
 """What the cell did, in the terms of a what-if: its lengths, its batching policy and its variant of RNNs."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from ..lengths import shapes
 from ..lengths.batching import Epoch, plan_epoch
 from ..lengths.distribution import Lengths, exact_dot
+from ..results.batch import Batch
+from ..results.change import Change
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.arrays import Ints
@@ -27,36 +30,61 @@ class Setting:
     def plan(self, lengths: Lengths) -> Epoch:
         return plan_epoch(lengths, self.batching, self.batch_size, self.max_length, self.max_tokens)
 
+    def after(self, change: Change) -> "Setting":
+        kept = Setting(change.batching, self.batch_size, None, change.max_tokens) if change.batching else self
+        size, cut = change.batch_size or kept.batch_size, change.max_length or kept.max_length
+        return replace(kept, batch_size=size, max_length=cut)
+
 
 @dataclass(frozen=True)
 class ObservedBatches:
-    """The cell's own batches as an epoch, and the setting that would form batches like them."""
+    """Some batches as an epoch, and the setting that would form batches like them."""
 
-    epoch: Epoch
+    epoch: Epoch  # All of them, those of later passes too.
     setting: Setting
-    distinct_batches: int
+    rows: Lengths  # Each row that was seen, once.
+    dataset: Lengths  # The same, scaled up if the cell stopped before the end of its loader.
+    batches: Sequence[Batch] = ()  # None are listed for lengths that the cell did not run.
+
+    @property
+    def passes(self) -> float:
+        return self.epoch.lengths.count / self.dataset.count
+
+    @property
+    def can_reorder(self) -> bool:
+        """Whether the rows fill more than one batch."""
+        return self.dataset.count > int(self.epoch.rows.max())
 
 
 def observed_in(result: Result) -> ObservedBatches | None:
     """None when the cell revealed no lengths."""
-    batches = [batch for batch in result.main_batches if batch.real_positions]
+    return observed_of(result.main_batches, result.loop.dataset_rows)
+
+
+def observed_of(every: Sequence[Batch], dataset_rows: int | None) -> ObservedBatches | None:
+    batches = [batch for batch in every if batch.real_positions]
     if not batches:
         return None
-    every = np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int64)
-    rows = np.array([len(batch.lengths) for batch in batches])
-    widths = np.array([batch.width for batch in batches])
+    lengths, rows, widths = _columns(batches)
     starts = np.cumsum(rows) - rows
-    lengths = Lengths.from_rows(every, "The lengths seen")
-    longest = np.maximum.reduceat(every, starts)
-    # A loop over epochs, or over one batch, repeats itself, which is no evidence of a policy.
+    period = _period(lengths, starts)
+    seen = Lengths.from_rows(lengths[: period or dataset_rows], "The lengths seen")
+    whole = seen.scaled(dataset_rows) if not period and (dataset_rows or 0) > seen.count and dataset_rows else seen
+    # Batches that come round again are no further evidence of a policy.
     firsts = np.sort(list({batch.lengths: index for index, batch in reversed(list(enumerate(batches)))}.values()))
-    setting = _setting(lengths, rows[firsts], widths[firsts], longest[firsts], np.add.reduceat(every, starts)[firsts])
-    found = shapes.merged(rows, widths, np.ones(rows.size), np.add.reduceat(every, starts))
-    epoch = Epoch(
+    longest, real = np.maximum.reduceat(lengths, starts), np.add.reduceat(lengths, starts)
+    setting = _setting(seen, rows[firsts], widths[firsts], longest[firsts], real[firsts])
+    return ObservedBatches(epoch_of(batches, setting), setting, seen, whole, batches)
+
+
+def epoch_of(batches: Sequence[Batch], setting: Setting) -> Epoch:
+    lengths, rows, widths = _columns(batches)
+    found = shapes.merged(rows, widths, np.ones(rows.size), np.add.reduceat(lengths, np.cumsum(rows) - rows))
+    return Epoch(
         setting.batching,
         setting.batch_size,
         setting.max_tokens,
-        lengths,
+        Lengths.from_rows(lengths, "The lengths seen"),
         *found,
         padded_positions=exact_dot(rows, widths),
         lost_positions=0,
@@ -64,7 +92,30 @@ def observed_in(result: Result) -> ObservedBatches | None:
         basis="exact",
         method="the cell's own batches",
     )
-    return ObservedBatches(epoch, setting, firsts.size)
+
+
+def _columns(batches: Sequence[Batch]) -> tuple[Ints, Ints, Ints]:
+    """Every row's length, and every batch's rows and width."""
+    lengths = np.fromiter(chain.from_iterable(batch.lengths for batch in batches), np.int64)
+    return lengths, np.array([len(batch.lengths) for batch in batches]), np.array([batch.width for batch in batches])
+
+
+def _period(lengths: Ints, starts: Ints) -> int | None:
+    """The rows in one pass, if the same lengths come round at least twice, in any order, and in whole batches."""
+    values, places = np.unique(lengths, return_inverse=True)
+    if values.size == 1:  # Equal lengths say nothing about which rows they are.
+        return None
+    # Sums of random keys, which wrap around, are equal only for the same lengths.
+    keys = np.random.default_rng(0).integers(2**64, size=values.size, dtype=np.uint64)
+    sums, edges = np.append(np.uint64(0), np.cumsum(keys[places])), np.append(starts, lengths.size)
+    sizes = edges[(edges > 0) & (2 * edges <= lengths.size)]
+    for size in sizes[sums[2 * sizes] - sums[sizes] == sums[sizes]].tolist():
+        ends = np.arange(0, lengths.size + 1, size)
+        if (np.diff(sums[ends]) == sums[size]).all() and np.isin(ends, edges).all():
+            first, unfinished = (np.bincount(part, minlength=values.size) for part in (places[:size], places[ends[-1] :]))
+            if (unfinished <= first).all():
+                return int(size)
+    return None
 
 
 def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_positions: Ints) -> Setting:
@@ -75,7 +126,8 @@ def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_pos
     if not np.ptp(widths) and (widths > longest).any():
         return Setting("fixed", batch_size, int(widths[0]))
     padding = 1 - real_positions.sum() / (rows * longest).sum()
-    if rows.size > 1 and padding < 0.6 * plan_epoch(lengths, "random", batch_size).padding_share:
+    shuffled, least = (plan_epoch(lengths, policy, batch_size).padding_share for policy in ("random", "sorted"))
+    if rows.size > 1 and padding < least + 0.4 * (shuffled - least) and padding < 0.9 * shuffled:
         changes = np.diff(longest)
         in_order = (changes >= 0).all() or (changes <= 0).all()
         return Setting("sorted" if in_order else "bucketed", batch_size)

@@ -1,6 +1,6 @@
 """The model's formulas over one pass under ``unpad``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from ..lengths.batching import Epoch, example_batches
 from ..lengths.grouping import cheapest_groups
+from ..results.batch import Batch
 from ..results.formula import Formula, Shapes
 from ..results.unpadding import Unpadding
+from ..support.arrays import Ints
 from .epoch_cost import EpochCost, LayerFormulas, Memory
 
 _EXAMPLES = 32
@@ -19,9 +21,14 @@ class UnpaddedCost(EpochCost):
     """The useful work, times what some of the pass's batches take over theirs once they are grouped."""
 
     def __init__(
-        self, epoch: Epoch, ratios: Sequence[float], parts: Sequence[LayerFormulas], unpadding: Unpadding | None
+        self,
+        epoch: Epoch,
+        ratios: Sequence[float],
+        parts: Sequence[LayerFormulas],
+        unpadding: Unpadding | None,
+        listed: Sequence[Batch] = (),
     ) -> None:
-        super().__init__(epoch, ratios, parts)
+        super().__init__(epoch, ratios, parts, None, listed)
         self._unpadding, self.known, self.exact = unpadding, unpadding is not None, False
 
     def memory(self) -> Memory | None:
@@ -36,13 +43,20 @@ class UnpaddedCost(EpochCost):
     def _examples(self) -> list[Shapes]:
         """The groups, and the same with those that skip their padding taken row by row."""
         assert self._unpadding is not None
-        epoch, ways = self._epoch, [list[Any](), list[Any]()]
-        for rows in example_batches(epoch, _EXAMPLES):
-            lengths = np.maximum(rows, 1)
-            width = int(epoch.widths[0] if epoch.policy == "fixed" else lengths.max())
-            columns, others = self._sequences(lengths), self._sequences(np.array([width]))[0, 1:].tolist()
-            for group in cheapest_groups(lengths, width, self._unpadding.prices):
+        ways = [list[Any](), list[Any]()]
+        for columns, (width, *others) in self._batches():
+            for group in cheapest_groups(columns[:, 0], width, self._unpadding.prices):
                 own = columns[group.rows]
                 ways[0].append(([group.width, *others], own.T))
                 ways[1] += [([row[0], *others], row[:, None]) for row in own] if group.skips else ways[0][-1:]
         return [Shapes.of(calls) for calls in ways]
+
+    def _batches(self) -> Iterator[tuple[Ints, list[int]]]:
+        """Some of the pass's: a column of lengths for each sequence, and their widths."""
+        ordered = sorted(self._listed, key=lambda batch: batch.padded_positions)
+        stride = len(ordered) // (2 * _EXAMPLES) + 1
+        for widths, lengths in (batch.sequences for batch in ordered[stride // 2 :: stride]):
+            yield np.maximum(np.array(lengths).T, 1), [max(1, width) for width in widths]
+        for rows in () if ordered else example_batches(self._epoch, _EXAMPLES):
+            width = int(self._epoch.widths[0]) if self._epoch.policy == "fixed" else max(*rows, 1)
+            yield self._sequences(np.maximum(rows, 1)), self._sequences(np.array([width]))[0].tolist()

@@ -7,6 +7,7 @@ from typing import Any
 from ..lengths.batching import Epoch, policy_named
 from ..lengths.distribution import Lengths
 from ..lengths.sources import as_lengths
+from ..results.batch import Batch
 from ..results.cost import Cost
 from ..results.result import Result
 from ..results.variant import Variant
@@ -37,6 +38,7 @@ class WhatIf:
     interval: tuple[float, float] | None
     extrapolated: bool  # Whether ``seconds`` rests on batches unlike those that were timed.
     notes: tuple[str, ...]
+    unit: str = "positions"
 
     def __repr__(self) -> str:
         macs = "unknown" if self.macs is None else f"{'' if self.exact else 'about '}{self.macs:,}"
@@ -48,12 +50,12 @@ class WhatIf:
             time = f"{seconds} s ({low} to {high}{'; extrapolated' if self.extrapolated else ''})"
         padding = percent(self.padding_share, 2)
         lines = [
-            f"One pass: {self.real_steps:,} real steps in {self.batches:,} batches, {padding} padding",
+            f"One pass: {self.real_steps:,} real {self.unit} in {self.batches:,} batches, {padding} padding",
             f"Predicted forward MACs: {macs}",
             f"Predicted time: {time}",
         ]
         if self.truncated_rows:
-            lines.append(f"Truncation cuts {self.lost_steps:,} steps from {self.truncated_rows:,} rows")
+            lines.append(f"Truncation cuts {self.lost_steps:,} {self.unit} from {self.truncated_rows:,} rows")
         return "\n".join([*lines, *self.notes])
 
 
@@ -101,27 +103,33 @@ def what_if(
         interval=(time.low, time.high) if time else None,
         extrapolated=time is not None and time.extrapolated,
         notes=(*count_notes(result, parts, work, epoch, variant), *([] if time else [why_no_time(result, variant)])),
+        unit=result.unit,
     )
 
 
 def lengths_for(result: Result, source: Any) -> Lengths:
-    """The lengths in ``source``, or for None those seen."""
+    """The lengths in ``source``, or for None those seen, each row once."""
     if source is None:
         observed = observed_in(result)
         if observed is None:
             raise InputError("The cell revealed no lengths. Give some: a list, a file, or a preset such as 'ud-ewt'.")
-        return observed.epoch.lengths
+        return observed.rows
     lengths = as_lengths(source)
     if not lengths.total:
         raise InputError(f"{lengths.name or 'lengths'} holds only rows of length zero. Give at least one longer row.")
     return lengths
 
 
-def cost_on(result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: Variant | None) -> EpochCost:
+def cost_on(
+    result: Result, parts: Sequence[LayerFormulas], epoch: Epoch, variant: Variant | None, batches: Sequence[Batch] = ()
+) -> EpochCost:
+    """If the epoch's ``batches`` are listed, no sequence has to be assumed to follow the first."""
+    ratios = result.sequence_ratios
+    listed = batches if all(len(batch.other_widths) + 1 == len(ratios) for batch in batches) else ()
     if _is_unpadded(result, variant):
-        work: EpochCost = UnpaddedCost(epoch, result.sequence_ratios, parts, result.unpadding)
+        work: EpochCost = UnpaddedCost(epoch, ratios, parts, result.unpadding, listed)
     else:
-        work = EpochCost(epoch, result.sequence_ratios, parts, None if variant is None else variant.skips_padding)
+        work = EpochCost(epoch, ratios, parts, None if variant is None else variant.skips_padding, listed)
     work.known &= not (result.changes_beyond and _is_too_wide(result, epoch))
     return work
 
@@ -156,8 +164,8 @@ def count_notes(
         )
     elif unknown and not work.known:
         notes.append(
-            f"FLOPs are unknown: somewhere past {result.checked_width:,} steps, the model's cost stops following "
-            "that of shorter rows. Profile a batch with longer rows."
+            f"FLOPs are unknown: somewhere past {result.checked_width:,} {result.unit}, the model's cost stops "
+            "following that of shorter rows. Profile a batch with longer rows."
         )
     elif unknown and result.decoding is not None:
         notes.append(
@@ -182,7 +190,9 @@ def count_notes(
     if result.one_width and epoch.policy != "fixed":
         notes.append("This model takes one width only, so it would refuse these batches.")
     if _is_too_wide(result, epoch) and parts and not unknown:
-        notes.append(f"FLOPs were checked up to {result.checked_width:,} steps, and are extrapolated past that.")
+        notes.append(
+            f"FLOPs were checked up to {result.checked_width:,} {result.unit}, and are extrapolated past that."
+        )
     if result.uncounted and parts and not unknown:
         notes.append(f"FLOPs are a lower bound: {listed(sorted(result.uncounted))} could not be counted.")
     if epoch.lengths.zeros:

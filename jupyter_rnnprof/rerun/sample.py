@@ -72,6 +72,10 @@ class KeptModel:
         """Whether its user has let go of the model."""
         return self._original() is None
 
+    @property
+    def learns(self) -> bool:
+        return any(learns for _, learns in self._weights.values())
+
     def is_of(self, module: nn.Module) -> bool:
         return self._original() is module
 

@@ -18,12 +18,14 @@ def common_unit(units: Iterable[Unit]) -> Unit:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The first sequence of one batch whose lengths are known."""
+    """One batch whose lengths are known. They are those of its first sequence."""
 
     lengths: tuple[int, ...]
     width: int  # The padded width; the longest row if the batch arrived packed.
     step: int = 0  # Its index in ``Result.steps``.
     side: Side = "right"  # Where the padding is.
+    other_lengths: tuple[tuple[int, ...], ...] = ()  # The same rows in each of the model's further sequences.
+    other_widths: tuple[int, ...] = ()
 
     @property
     def real_positions(self) -> int:
@@ -33,6 +35,11 @@ class Batch:
     def padded_positions(self) -> int:
         """All of the batch's positions, real and padding."""
         return len(self.lengths) * self.width
+
+    @property
+    def sequences(self) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+        """The width and the lengths of each."""
+        return (self.width, *self.other_widths), (self.lengths, *self.other_lengths)
 
 
 @dataclass(frozen=True, slots=True)

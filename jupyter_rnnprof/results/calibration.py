@@ -1,7 +1,7 @@
 """The model's measured speed, as a function of the batch's shape."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -140,6 +140,8 @@ class Calibration:
     written: str | None = None  # A variant's name; None for a model that has only one.
     fits: dict[str, Fit] = field(default_factory=dict)  # By variant, and under ``WRITTEN`` and ``REST``.
     notes: tuple[str, ...] = ()
+    scatter: float | None = None  # How much longer than its quickest run a batch usually took, as a share of that.
+    contention: float | None = None  # As ``Timing.contention``.
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -151,9 +153,8 @@ class Calibration:
         """This one is of the model without ``unpad``, which is ``padded``, whether or not the cell ran it so."""
         fits = {padded.value if name == WRITTEN else name: each for name, each in self.fits.items()}
         fits |= {} if fit is None else {Variant.UNPADDED.value: fit}
-        return Calibration(
-            written.value, {WRITTEN if name == written else name: one for name, one in fits.items()}, self.notes
-        )
+        fits = {WRITTEN if name == written else name: one for name, one in fits.items()}
+        return replace(self, written=written.value, fits=fits)
 
     def predict(self, epoch: PlannedEpoch, variant: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a variant that was not calibrated."""

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from enum import StrEnum
 from fractions import Fraction
+from itertools import repeat
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 MAX_INTEGER = 2**128
@@ -96,15 +97,17 @@ class Codecs:
     def _table(self, cls: type) -> Codec:
         codecs = {name: _sequence(self[kind]) for name, kind in stored_fields(cls).items()}
         check = self._check_for(cls)
+        optional = [name for name, default in field_defaults(cls).items() if default == ()]  # Left out while empty.
 
         def encode(rows: Any) -> dict[str, Any]:
-            return {name: codec.encode([getattr(row, name) for row in rows]) for name, codec in codecs.items()}
+            columns = {name: [getattr(row, name) for row in rows] for name in codecs}
+            return {name: codecs[name].encode(one) for name, one in columns.items() if name not in optional or any(one)}
 
         def decode(data: Any) -> tuple[Any, ...]:
-            columns = _decode_fields(data, codecs, ())
+            columns = _decode_fields(data, codecs, optional)
             if len(set(map(len, columns.values()))) > 1:
                 raise Mismatch("has columns of different lengths")
-            rows = tuple(map(cls, *(columns[name] for name in codecs)))
+            rows = tuple(map(cls, *(columns.get(name, repeat(())) for name in codecs)))
             _each(check, rows)
             return rows
 

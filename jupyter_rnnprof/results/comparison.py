@@ -28,6 +28,7 @@ class Comparison:
     backward: bool = False  # Whether ``seconds`` includes any backward.
     extrapolated: tuple[str, ...] = ()  # The variants that were too slow for the budget, and were timed in part.
     method: str = ""  # A sentence that says what was timed, and how often.
+    contention: float | None = None  # As ``Timing.contention``.
 
     @property
     def steps_per_second(self) -> dict[str, float]:
@@ -54,12 +55,17 @@ class Comparison:
             low, high = self.spread.get(variant, (seconds, seconds))
             basis = "extrapolated" if variant in self.extrapolated else "measured"
             rate = self.steps_per_second[variant]
-            lines.append(f"  {variant:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real steps/s, {basis}")
+            lines.append(
+                f"  {variant:<12}{seconds:.3g} s ({low:.3g} to {high:.3g}), {rate:,.0f} real positions/s, {basis}"
+            )
         if self.flop_ratio is not None:
             lines.append(
                 f"{self.rivals[0].title()} does {formatting.ratio(self.flop_ratio)} the FLOPs of {self.rivals[1]}."
             )
-        for name, gap in (("outputs on real steps", self.output_difference), ("final states", self.state_difference)):
+        for name, gap in (
+            ("outputs on real positions", self.output_difference),
+            ("final states", self.state_difference),
+        ):
             if gap:
                 lines.append(f"The layers' {name} differ by up to {formatting.percent(gap)} of the largest value.")
         return "\n".join(filter(None, [*lines, self.method, *self.notes]))

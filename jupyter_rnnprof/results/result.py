@@ -14,6 +14,7 @@ from .notes import Note, NoteKind
 from .phase import Phase
 from .ranks import Ranks
 from .timing import Span, Step, Timing
+from .trial import TimedChange
 from .unpadding import Unpadding
 
 
@@ -64,6 +65,7 @@ class Result:
     unpadding: Unpadding | None = None  # Set once ``unpad`` has been shown to be exact for the model.
     why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
     estimated_backward: float = 0.0  # The seconds of backward that are shared among the layers as other passes' were.
+    trials: tuple[TimedChange, ...] = ()
     loop: UserLoop = field(default_factory=UserLoop)
     unit: Unit = "positions"  # Of the first sequence.
 

@@ -23,7 +23,7 @@ MAX_SEQUENCES = 16
 _MAX_AMOUNT = 1e39
 # These may be negative or infinite. Lengths are most of a profile, and are checked a batch at a time.
 _DIFFERENCES = ("output_difference", "state_difference", "difference", "changes")
-_EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, "lengths")
+_EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, "lengths", "other_lengths")
 
 
 def _require(holds: object, field: str, problem: str) -> None:
@@ -44,6 +44,10 @@ def _batch(batch: Batch) -> None:
     _require(0 <= batch.width <= MAX_WIDTH, "width", f"is not from 0 to {MAX_WIDTH:,}")
     _require(min(batch.lengths) >= 0, "lengths", "holds a negative length")
     _require(max(batch.lengths) <= batch.width, "lengths", "holds a length above the batch's width")
+    _require(len(batch.other_lengths) == len(batch.other_widths), "other_widths", "does not match other_lengths")
+    for lengths, width in zip(batch.other_lengths, batch.other_widths, strict=True):
+        fits = len(lengths) == len(batch.lengths) and 0 <= min(lengths) <= max(lengths) <= width <= MAX_WIDTH
+        _require(fits, "other_lengths", "does not fit the batch")
 
 
 def _sequence(sequence: SequencePadding) -> None:

@@ -14,12 +14,12 @@ class Variant(StrEnum):
     """
 
     option: str  # The name of the verdict's option that changes to it.
-    advice: str  # That option's title.
+    advice: str  # That option's part of a title.
 
-    PACKED = "packed", "pack", "Pack the sequences"
-    DENSE = "dense", "unpack", "Run dense, without packing"
-    ACCELERATED = "accelerated", "accelerate", "Use rp.accelerate"
-    UNPADDED = "unpadded", "unpad", "Use rp.unpad"
+    PACKED = "packed", "pack", "pack the sequences"
+    DENSE = "dense", "unpack", "run dense, without packing"
+    ACCELERATED = "accelerated", "accelerate", "use rp.accelerate"
+    UNPADDED = "unpadded", "unpad", "use rp.unpad"
 
     def __new__(cls, value: str, option: str = "", advice: str = "") -> "Variant":
         member = str.__new__(cls, value)

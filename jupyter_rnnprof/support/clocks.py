@@ -98,6 +98,14 @@ def queued_seconds() -> tuple[int, float] | None:
         return None
 
 
+def contention_since(before: tuple[int, float] | None, seconds: float) -> float | None:
+    """The share of the ``seconds`` since ``queued_seconds`` gave ``before`` in which this thread waited for a core."""
+    now = queued_seconds()
+    if not (seconds and before and now and now[0] == before[0]):
+        return None
+    return min(1.0, max(0.0, now[1] - before[1]) / seconds)
+
+
 def clock_for(device: torch.device) -> Clock | None:
     """None for a device whose work the host clock would not measure, such as meta or MPS."""
     if device.type == "cuda":

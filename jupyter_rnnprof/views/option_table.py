@@ -1,36 +1,36 @@
 """The verdict as blocks: the ranked options, and the code that applies each."""
 
-from ..advice.options import Option, is_clear
+from collections.abc import Sequence
+
+from ..advice.option import Option, in_sentence, is_clear
 from ..advice.verdict import Verdict
 from ..support import formatting
 from .document.blocks import Bar, Block, Code, Color, Column, Details, Field, Table, Text
 
-_ORDER = "The advised option is first, and the rest follow by gain; a grey bar is inside the noise, or may do harm. "
-_CAPTION = (
-    "A gain is the cell's time now over its time afterwards. "
-    "The FLOP ceiling is the same ratio for FLOPs; time can fall by less than that, or by more."
-)
+_CAPTION = "A gain is the cell's time now over its time afterwards. A grey bar is inside the noise, or may do harm."
 
 
-def blocks(verdict: Verdict) -> list[Block]:
-    """Everything but the sentence and the warning."""
-    found: list[Block] = [table(verdict)] if len(verdict.options) > 1 else []
-    found += [
-        Details(f"How to: {option.title[0].lower()}{option.title[1:]}", [Code(option.code)], option is verdict.advised)
+def blocks(verdict: Verdict, try_it: Sequence[Block] = ()) -> list[Block]:
+    """Everything but the sentence and the warning. The plan's code comes first."""
+    how = {
+        option.name: Details(f"How to: {in_sentence(option)}", [Code(option.code)], option is verdict.advised)
         for option in verdict.options
         if option.code
-    ]
-    return [*found, *(Text(note, "muted") for note in verdict.notes)]
+    }
+    plan = [how.pop(verdict.advised.name)] if verdict.advised and verdict.advised.code else []
+    ranked = [table(verdict)] if len(verdict.options) > 1 else []
+    return [*plan, *try_it, *ranked, *(Text(note, "muted") for note in verdict.notes), *how.values()]
 
 
 def table(verdict: Verdict) -> Table:
-    """The options, each with its gain, its FLOP ceiling and its cost."""
+    """The options, each with its gain, the FLOPs that it saves, the waste that it leaves and its cost."""
     top = max((option.gain or 0 for option in verdict.options if option.basis != "upper bound"), default=1)
     columns = [
         Column("Option"),
         Column("Gain", "number", help="On the whole cell, the time outside the model included"),
         Column("Basis"),
-        Column("FLOP ceiling", "number", help="Forward and backward FLOPs now, over those afterwards"),
+        Column("Fewer FLOPs", "number", help="FLOPs now over FLOPs afterwards. Time can fall by less, or by more."),
+        Column("Waste left", "number", help="The share of the forward FLOPs that would still go on padding"),
         Column("What it costs"),
     ]
     rows: list[list[Field | str]] = [
@@ -39,11 +39,12 @@ def table(verdict: Verdict) -> Table:
             _gain(option, top),
             _basis(option),
             Field(formatting.ratio(option.flop_ceiling), option.flop_ceiling and round(option.flop_ceiling, 3)),
+            Field(formatting.percent(option.waste), option.waste and round(option.waste, 4)),
             option.cost,
         ]
         for option in verdict.options
     ]
-    return Table(columns, rows, caption=_ORDER + _CAPTION if verdict.advised else _CAPTION)
+    return Table(columns, rows, caption=_CAPTION)
 
 
 def _gain(option: Option, top: float) -> Field:

@@ -27,7 +27,7 @@ def summary(result: Result) -> str:
     paragraphs = [
         *(paragraph for leak in leaks_in(result) for paragraph in _leak(leak)),
         _wrapped(advice.sentence),
-        _figures(findings.figures(result)),
+        _figures(findings.figures(result, advice.advised)),
         "\n".join(
             _wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
             for alert in findings.alerts(result)
@@ -39,7 +39,7 @@ def summary(result: Result) -> str:
             _table(layer_tables.brief_costs(result, _MAX_LAYERS), layer_tables.SPARE_COLUMNS),
             _wrapped(padding.evidence(result)),
             _time(result),
-            *_comparison(result),
+            *_comparison(result, advice),
             *_advice(advice),
         ]
     if result.ranks is not None:
@@ -93,14 +93,14 @@ def _time(result: Result) -> str:
     return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(result))
 
 
-def _comparison(result: Result) -> list[str]:
+def _comparison(result: Result, advice: Verdict) -> list[str]:
     if not comparison.applies(result):
         return []
     measured = result.comparison
     if measured is None or not measured.seconds:
         return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(result)}")]
-    sentences = [measured.verdict, *comparison.qualifications(result, measured)]
-    return [_wrapped(" ".join(sentences)), _table(comparison.table(measured))]
+    sentences = [measured.verdict, *comparison.qualifications(result, measured, advice.advised)]
+    return [_wrapped(" ".join(sentences)), _table(comparison.table(measured, result.unit))]
 
 
 def _advice(advice: Verdict) -> list[str]:

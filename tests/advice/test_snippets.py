@@ -95,7 +95,7 @@ def test_trimming_keeps_every_real_position(side):
 def test_truncating_cuts_where_the_title_says():
     option, names = run(DENSE, "truncate", x=torch.ones(2, 500), lengths=torch.tensor([3, 500]))
     cut = sorted(ROWS)[151]  # 152 of the 160 rows fit.
-    assert option.title == f"Truncate to {cut} steps"
+    assert option.title == f"Truncate to {cut} positions"
     assert (names["x"].shape, names["lengths"].tolist()) == ((2, cut), [3, cut])
 
 

@@ -147,7 +147,7 @@ def test_truncation_does_not_lead_by_being_fastest():
     found = verdict(tagger(batches, calibration=Clock(rates={"dense": (1e-5, 0, 0), "packed": (0, 2e-5, 0)})))
     truncate = options(found)["truncate"]
     assert truncate.gain == pytest.approx(10 / (1 + 9 * 310 / 1300))
-    assert f"{990 / 1300:.1%} of the steps" in truncate.cost
+    assert f"{990 / 1300:.1%} of the positions" in truncate.cost
     assert found.advised.name == "leave"
 
 
@@ -210,7 +210,7 @@ def test_one_batch_says_nothing_about_reordering():
 def test_leave_it_is_not_said_of_options_that_were_never_judged(result):
     found = verdict(result)
     assert found.advised is None
-    assert found.sentence.startswith("Padding is 44% of the steps")
+    assert found.sentence.startswith("Padding is 44% of the positions")
 
 
 def test_other_lengths_are_judged_under_the_cells_policy():

@@ -10,6 +10,7 @@ from jupyter_rnnprof.benchmark import budget
 from jupyter_rnnprof.benchmark.layer_workload import LayerCopy
 from jupyter_rnnprof.benchmark.workload import TimedRun, Workload
 from jupyter_rnnprof.capture.ledger.recurrent_calls import RecurrentCall, RecurrentLayer
+from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.variant import Variant
 from jupyter_rnnprof.support.guards import user_code
 
@@ -55,11 +56,13 @@ class PricedModel:
     def __init__(self, clock, cost, device="cpu", shortest=1, longest=40, training=False):
         self.clock, self.cost, self.asked, self.position_bytes = clock, cost, [], 0.0
         self.device, self.shortest, self.longest, self.training = torch.device(device), shortest, longest, training
+        self.batches = [Batch((longest,) * 32, longest)]
 
     @contextlib.contextmanager
     def rerunning(self):
-        def prepare(lengths, width, change=None):
+        def prepare(batch, change=None):
             """A change is another cost."""
+            lengths, width = batch.lengths, batch.width
             self.asked.append((tuple(lengths), width))
             return user_code()(lambda: self.clock.advance((change or self.cost)(lengths, width)))
 

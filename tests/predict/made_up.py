@@ -32,6 +32,8 @@ class Clock:
     error: float = 0.03
     longest: int = 1000
     notes: tuple = ()
+    scatter: float | None = None
+    contention: float | None = None
 
     @property
     def variants(self):

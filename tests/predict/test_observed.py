@@ -6,6 +6,7 @@ import pytest
 import jupyter_rnnprof.speedup.sampler as sampling
 from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.predict.observed import Setting, observed_in, written_variant
+from jupyter_rnnprof.results.loop import UserLoop
 from tests.predict.made_up import shuffled, tagger
 
 
@@ -33,7 +34,7 @@ def test_each_policy_is_recognised(name):
 
 def test_one_batch_run_many_times_is_no_policy():
     seen = observed_in(tagger([[9, 4, 2]] * 10))
-    assert (seen.setting, seen.distinct_batches) == (Setting("random", 3), 1)
+    assert (seen.setting, seen.can_reorder) == (Setting("random", 3), False)
     assert (seen.epoch.batch_count, seen.epoch.padded_positions, seen.epoch.real_positions) == (10, 270, 150)
 
 
@@ -52,3 +53,28 @@ def test_the_written_variant():
         "packed",
         None,
     ]
+
+
+def passes(rows, count, size=8):
+    shuffles = (np.random.default_rng(seed).permutation(rows).tolist() for seed in range(count))
+    return [order[start : start + size] for order in shuffles for start in range(0, len(rows), size)]
+
+
+@pytest.mark.parametrize(("count", "left_out"), [(2, 0), (10, 0), (3, 2)])
+def test_rows_that_come_round_again_are_counted_once(count, left_out):
+    rows = shuffled(1, 43)[0]
+    batches = passes(rows, count)
+    seen = observed_in(tagger(batches[: len(batches) - left_out]))
+    assert sorted(seen.dataset.rows()) == sorted(rows)
+
+
+@pytest.mark.parametrize("batches", [shuffled(30, 4), [[5] * 4] * 6, [[10] * 4] * 8 + [[99] * 4]])
+def test_rows_that_are_only_alike_are_not_taken_for_repeats(batches):
+    assert observed_in(tagger(batches)).dataset.count == 4 * len(batches)
+
+
+def test_the_loader_tells_the_size_of_a_pass_that_dropped_rows_or_was_cut_short():
+    dropping = [batch for batch in passes(shuffled(1, 43)[0], 5) if len(batch) == 8]
+    assert observed_in(tagger(dropping, loop=UserLoop(dataset_rows=43))).dataset.count == 43
+    early = observed_in(tagger(shuffled(2), loop=UserLoop(dataset_rows=6400)))
+    assert (early.rows.count, early.dataset.count, early.dataset.mean) == (64, 6400, pytest.approx(early.rows.mean))

@@ -127,7 +127,7 @@ def test_a_calibrated_profile_predicts_time_and_times_the_policies(monkeypatch):
     assert once.seconds == pytest.approx(2 * price([0] * 9, max(ROWS)), rel=0.01)
 
     # With half of the cell's time outside the model, a policy gains on the other half alone.
-    result = replace(run._result, timing=replace(run.timing, wall=2.0, forward=0.5, backward=0.5))
+    result = replace(run._result, timing=replace(run.timing, wall=2.0, forward=0.5, backward=0.5, loading=1.0))
     gains = {option.name: option.gain for option in verdict(result).options}
     samplers = {
         "bucket": {"batch_size": 8},

@@ -111,7 +111,7 @@ def test_the_comparison_speaks_of_the_whole_model_where_that_is_known():
     def said(check):
         return " ".join(comparison.qualifications(tagger(leak_check=check), COMPARISON))
 
-    assert said(with_effect(CLEAN, "dense", 0.0)) == "The whole model's results are the same either way."
+    assert said(with_effect(CLEAN, "dense", 0.0)) == "The whole model's results are the same, packed or dense."
     assert (
         said(with_effect(CLEAN, "dense", 2.85)) == "Running dense would change the whole model's results by up to 285%."
     )

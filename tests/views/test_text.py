@@ -15,7 +15,7 @@ def row(text, start):
 def test_the_verdict_comes_first_and_the_evidence_follows():
     text = summary(tagger())
     assert " ".join(text.split()).startswith(verdict(tagger()).sentence)
-    assert row(text, "Forward") == "Forward 8.00 kFLOP counted 2 iterations"
+    assert row(text, "Forward") == "Forward 8.00 kFLOP counted 2 steps"
     assert row(text, "model.head") == "model.head 2.00 kFLOP 50% 400 ms unknown 0 – Linear"
     assert row(text, "packed (as") == "packed (as written) 500 400 to 625 2.00 s measured 6.00 kFLOP"
     assert "loading data 2.50 s (25%)" in text

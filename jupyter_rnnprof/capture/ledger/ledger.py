@@ -13,7 +13,7 @@ from ...rerun.sample import Allowance
 from ...results.batch import Unit
 from ...results.loop import UserLoop
 from ...results.notes import NoteLog
-from ...support.clocks import queued_seconds
+from ...support.clocks import contention_since, queued_seconds
 from ..hooks.call_log import CallLog, Operation
 from ..naming.layers import LayerId, LayerNames
 from ..padding.claims import Axes, PaddingEvidence
@@ -160,9 +160,7 @@ class Ledger:
         for note in self.timeline.notes():
             self.notes.add(note.kind, note.text, about=note.kind)
         if not self._stopped:
-            self._stopped, seconds, queued = True, perf_counter() - self.began, queued_seconds()
-            if seconds and self._queued and queued and queued[0] == self._queued[0]:
-                self.contention = min(1.0, max(0.0, queued[1] - self._queued[1]) / seconds)
+            self._stopped, self.contention = True, contention_since(self._queued, perf_counter() - self.began)
             risen = [peak for index, peak in cuda_peaks().items() if peak > self._peaks.get(index, 0)]
             self.peak_bytes = max(risen, default=None)
 

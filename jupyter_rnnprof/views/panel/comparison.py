@@ -2,6 +2,7 @@
 
 import math
 
+from ...advice.option import Option
 from ...predict.observed import has_layer_variants
 from ...results.comparison import Comparison
 from ...results.result import Result
@@ -11,7 +12,8 @@ from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure,
 from ..document.plots import axis, horizontal, row_axis
 
 TITLE = "Packed against dense"
-_NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times it both ways on this machine."
+_PLANNED = {True: "; part of the plan", False: "; the plan does without it", None: ""}
+_NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times both on this machine."
 
 
 def applies(result: Result) -> bool:
@@ -20,7 +22,7 @@ def applies(result: Result) -> bool:
     return tried or any(layer.recurrent for layer in result.layers)
 
 
-def headline(result: Result) -> Figure | None:
+def headline(result: Result, advised: Option | None = None) -> Figure | None:
     """What skipping the padding does to the time, beside what it does to the FLOPs."""
     comparison = result.comparison
     if not applies(result):
@@ -36,10 +38,22 @@ def headline(result: Result) -> Figure | None:
     if comparison.winner is None:
         return Figure(label, "no clear gap", basis, f"from {padded}{saving}")
     value = f"{formatting.ratio(gain)} faster" if gain >= 1 else f"{formatting.ratio(1 / gain)} slower"
-    return Figure(label, value, basis, f"than {padded}{saving}")
+    return Figure(label, value, basis, f"than {padded}{saving}{_PLANNED[_is_planned(comparison, advised)]}")
 
 
-def chart(result: Result) -> Block:
+def _is_planned(comparison: Comparison, advised: Option | None) -> bool | None:
+    """Whether the plan changes the variant. None if there is no plan, or the comparison gives no reason to."""
+    if advised is None or comparison.written is None or comparison.winner is None:
+        return None
+    changed, keeps = advised.change.variant, comparison.winner == comparison.written
+    if keeps or (comparison.written, comparison.winner) == (Variant.ACCELERATED, Variant.PACKED):
+        return None
+    if changed is Variant.ACCELERATED and comparison.winner == Variant.DENSE:
+        return False
+    return changed is not None
+
+
+def chart(result: Result, advised: Option | None = None) -> Block:
     """Throughput of each variant, or the reason that there is none."""
     comparison = result.comparison
     if comparison is None or not comparison.seconds:
@@ -51,7 +65,8 @@ def chart(result: Result) -> Block:
         rates,
         [Color.named(variant) for variant in variants],
         [
-            f"{variant}: {formatting.rate(rate)} ({_spread(comparison, variant)}), {_basis(comparison, variant)}"
+            f"{variant}: {formatting.rate(rate, result.unit)} ({_spread(comparison, variant)}), "
+            f"{_basis(comparison, variant)}"
             for variant, rate in zip(variants, rates, strict=True)
         ],
     )
@@ -67,7 +82,7 @@ def chart(result: Result) -> Block:
         for variant, rate in zip(variants, rates, strict=True)
     ]
     layout = {
-        "xaxis": axis("Real steps per second (more is better)", range=[0, 1.6 * max(ends) or 1]),
+        "xaxis": axis(f"Real {result.unit} a second (more is better)", range=[0, 1.6 * max(ends) or 1]),
         "yaxis": row_axis([_label(comparison, variant) for variant in variants]),
         "annotations": [
             {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}
@@ -75,7 +90,7 @@ def chart(result: Result) -> Block:
         ],
         "showlegend": False,
     }
-    caption = " ".join([comparison.verdict, *qualifications(result, comparison)])
+    caption = " ".join([comparison.verdict, *qualifications(result, comparison, advised)])
     return Chart(TITLE, {"data": [bars], "layout": layout}, caption, _basis(comparison, *variants), height=170)
 
 
@@ -84,9 +99,10 @@ def sentence(result: Result) -> str:
     return _NOT_MEASURED if result.comparison is None else result.comparison.verdict
 
 
-def qualifications(result: Result, comparison: Comparison) -> list[str]:
+def qualifications(result: Result, comparison: Comparison, advised: Option | None = None) -> list[str]:
     """Sentences that belong beside the times: how far the results differ, and the measurement's own notes."""
-    return [*_difference(result, comparison), *comparison.notes]
+    apart = "These times are for the cell's batches as they are. The Options table says why the plan differs."
+    return [*_difference(result, comparison), *[apart] * (_is_planned(comparison, advised) is False), *comparison.notes]
 
 
 def _difference(result: Result, comparison: Comparison) -> list[str]:
@@ -95,21 +111,23 @@ def _difference(result: Result, comparison: Comparison) -> list[str]:
         return []
     if effect := result.leak_check and result.leak_check.effect:
         if not effect.difference:
-            return ["The whole model's results are the same either way."]
+            return ["The whole model's results are the same, packed or dense."]
         size = f" by up to {formatting.percent(effect.difference)}" if math.isfinite(effect.difference) else ""
         mends = ", and mend its leak" if effect.mends else ""
         return [f"Running {effect.variant} would change the whole model's results{size}{mends}."]
     parts = {"outputs": comparison.output_difference, "final states": comparison.state_difference}
     if differing := [f"{formatting.percent(size)} in the {name}" for name, size in parts.items() if size]:
         return [f"The layers differ by up to {' and '.join(differing)}. The whole model was not compared."]
-    return [] if None in parts.values() else ["The layers agree on real steps. The whole model was not compared."]
+    return (
+        [] if None in parts.values() else [f"The layers agree on real {result.unit}. The whole model was not compared."]
+    )
 
 
-def table(comparison: Comparison) -> Table:
+def table(comparison: Comparison, unit: str = "positions") -> Table:
     """The figures behind the chart."""
     columns = [
-        Column("Way"),
-        Column("Real steps/s", "number", help="Padding is never credited as work."),
+        Column("Run"),
+        Column(f"Real {unit}/s", "number", help="Padding is never credited as work."),
         Column("Spread", "number", help="An interval around the throughput, from the repeats."),
         Column("Time", "number", help="For all of the run's calls to what was timed."),
         Column("Time was"),

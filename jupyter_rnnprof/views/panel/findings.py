@@ -1,5 +1,6 @@
 """The headline figures, and the warnings that qualify them. The panel and the text summary both open with these."""
 
+from ...advice.option import Option
 from ...results.cost import Cost
 from ...results.notes import NoteKind
 from ...results.result import Result
@@ -15,18 +16,18 @@ _NO_MODEL_HINT = (
 _NAMED_OPERATORS = 8
 
 
-def figures(result: Result) -> list[Figure]:
+def figures(result: Result, advised: Option | None = None) -> list[Figure]:
     """A report lines profiles up by these labels."""
     if not result.layers:
         return [] if _only_warmed_up(result) else [_time(result)]
-    steps = formatting.plural(len(result.steps), "iteration") if result.steps else ""
+    steps = formatting.plural(len(result.steps), "step") if result.steps else ""
     shown = [
         _work(result, "Forward", result.forward, steps),
         _backward(result),
         _waste(result),
         leaks.headline(result),
         parts.headline(result),
-        comparison.headline(result),
+        comparison.headline(result, advised),
         _time(result),
     ]
     return [figure for figure in shown if figure is not None]
@@ -63,7 +64,7 @@ def _work(result: Result, label: str, cost: Cost, detail: str) -> Figure:
 
 def _waste(result: Result) -> Figure:
     label, forward = "Padding waste", result.forward
-    padded = "" if result.padding_share is None else f"{formatting.percent(result.padding_share)} of steps"
+    padded = "" if result.padding_share is None else f"{formatting.percent(result.padding_share)} of {result.unit}"
     scope = "counted forward" if result.uncounted or result.failure else "forward"
     if forward.waste is not None:
         return Figure(

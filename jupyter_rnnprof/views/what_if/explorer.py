@@ -71,7 +71,7 @@ class WhatIfExplorer:
         self._result, self._measure, self._given = result, measure, given
         self._observed, self._written = observed_in(result), written_variant(result)
         self._forecast = Forecast(result, self._observed)
-        self._sources = controls.Distributions(given, self._observed.epoch.lengths if self._observed else None)
+        self._sources = controls.Distributions(given, self._observed.dataset if self._observed else None)
         self._start = self._observed.setting if self._observed else Setting()
         if given is not None:  # The cell's width or budget may not hold these rows.
             epoch = planned(self._start, given)
@@ -159,7 +159,7 @@ class WhatIfExplorer:
             notes.append(consequences.of_variant(result, self._written, setting.variant).sentence)
         if self._observed is None:
             notes.append("The cell revealed no lengths, so the controls do not start from it.")
-        elif (lengths, setting) == (self._observed.epoch.lengths, self._observed.setting):
+        elif (lengths, setting) == (self._observed.dataset, self._observed.setting):
             seen, expected = (formatting.percent(each.padding_share) for each in (self._observed.epoch, epoch))
             notes += [f"The cell's own batches had {seen} padding; these are the policy's."] * (seen != expected)
         measured = self._measured.get((lengths, setting))
@@ -196,7 +196,7 @@ class WhatIfExplorer:
         if are_starting_lengths and batch_size == start.batch_size:
             found = verdict(result, self._given)
             heading = "The verdict on the cell" if self._given is None else heading
-        elif observed and lengths == observed.epoch.lengths and batch_size == observed.setting.batch_size:
+        elif observed and lengths == observed.dataset and batch_size == observed.setting.batch_size:
             found = verdict(result)
         else:
             budget = start.max_tokens if batch_size == start.batch_size else None
