@@ -112,7 +112,9 @@ def _period(lengths: Ints, starts: Ints) -> int | None:
     for size in sizes[sums[2 * sizes] - sums[sizes] == sums[sizes]].tolist():
         ends = np.arange(0, lengths.size + 1, size)
         if (np.diff(sums[ends]) == sums[size]).all() and np.isin(ends, edges).all():
-            first, unfinished = (np.bincount(part, minlength=values.size) for part in (places[:size], places[ends[-1] :]))
+            first, unfinished = (
+                np.bincount(part, minlength=values.size) for part in (places[:size], places[ends[-1] :])
+            )
             if (unfinished <= first).all():
                 return int(size)
     return None

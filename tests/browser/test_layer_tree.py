@@ -19,7 +19,9 @@ IS_ON_TOP = """node => {
 @pytest.fixture
 def table(page, open_report, tmp_path):
     path = tmp_path / "tree.html"
-    path.write_text(html.page(Document("", Findings(""), [Section("", [layer_tables.costs(RESULT)])])), encoding="utf-8")
+    path.write_text(
+        html.page(Document("", Findings(""), [Section("", [layer_tables.costs(RESULT)])])), encoding="utf-8"
+    )
     page.set_viewport_size({"width": 640, "height": 900})
     return open_report(path).locator(".rp-grouped").first
 
