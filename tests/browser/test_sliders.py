@@ -23,7 +23,7 @@ model = Tagger()
 batches = [(torch.randn(4, max(rows), 4), torch.tensor(rows)) for rows in ([9, 30, 4, 12], [21, 3, 8, 40])]
 """
 PROFILED = "%%rnnprof -o run --budget 1\nfor x, lengths in batches:\n    model(x, lengths).sum().backward()"
-RNN, HEAD = 3 * 8 * (4 + 8), 8 * 3  # MACs a step.
+RNN, HEAD = 3 * 8 * (4 + 8), 8 * 3  # MACs a frame.
 
 
 def drag(page, slider, share):
@@ -59,7 +59,7 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab):
     assert rows.sum() < whole.sum()
     expect(figures).to_contain_text(formatting.flops(2 * (RNN + HEAD) * steps))
     expect(figures).to_contain_text(f"Padding share{formatting.percent(1 - rows.sum() / steps)}")
-    expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} tokens")
+    expect(panel.locator("[data-block=whatif-truncation]")).to_contain_text(f"{whole.sum() - rows.sum():,} frames")
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"cut at {cut}")
 
     panel.get_by_role("combobox", name="Run it").select_option("packed")
