@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from .analysis.assemble import RunAnalysis, assemble
 from .analysis.figures import GroupAnalysis
 from .analysis.leaks.check import check_leaks
+from .analysis.running import RunningTotals
 from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
 from .benchmark.compare import compare
@@ -33,6 +34,7 @@ from .results.leak import LeakCheck
 from .results.notes import Note, NoteKind
 from .results.ranks import Ranks
 from .results.result import Result
+from .results.so_far import SoFar, WarmingUp
 from .results.trial import TimedChange
 from .results.variant import Variant
 from .support.errors import InputError
@@ -131,6 +133,10 @@ class Session:
         if self._watcher is None:
             raise InputError("The profile has not been started.")
         return self._result or assemble(self._watcher.snapshot()).result
+
+    def so_far(self) -> SoFar | WarmingUp | None:
+        """A few figures of a run that is under way, for ``on_alarm``. Their cost does not grow with the run."""
+        return self._running.read()
 
     def result(self) -> Result:
         """The figures of a run that has stopped, with all that has been measured. The first call probes the model."""
@@ -257,6 +263,11 @@ class Session:
             raise InputError("The profile has no results yet. Read them after its with block has ended.")
         with self._stage("working out the waste") as progress:
             return assemble(self._watcher.ledger, self._child, progress)
+
+    @cached_property
+    def _running(self) -> RunningTotals:
+        assert self._watcher is not None
+        return RunningTotals(self._watcher)
 
     @cached_property
     def _child(self) -> Child:

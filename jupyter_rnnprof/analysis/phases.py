@@ -1,16 +1,13 @@
 """Keeps a run's training and validation apart, and adds up the padding of each sequence."""
 
-from collections.abc import Iterator
-
 from ..capture.ledger.groups import CallEntry, CallGroup
 from ..capture.ledger.ledger import Ledger
-from ..results.batch import SequencePadding, summed
 from ..results.cost import total_cost
 from ..results.phase import Phase
 from ..results.timing import Step
 from .estimate import part_of
 from .figures import GroupAnalysis
-from .sizes import sequences_of
+from .positions import PositionTally
 
 
 def is_training(group: CallGroup) -> bool:
@@ -42,26 +39,7 @@ def phases_of(ledger: Ledger, analyses: list[GroupAnalysis], steps: tuple[Step, 
                 total_cost(analysis.total() for analysis in found),
                 total_cost(analysis.total(backward=True) for analysis in found),
                 None if None in times else sum(filter(None, times), 0.0),
-                summed(_sequences([analysis.group for analysis in found])),
+                PositionTally().add((analysis.group, analysis.group.entries) for analysis in found).sequences,
             )
         )
     return tuple(phases)
-
-
-def _sequences(groups: list[CallGroup]) -> Iterator[SequencePadding]:
-    """A batch that passes through several outermost calls in one step counts once."""
-    seen: set[tuple[int, int]] = set()
-    for group in sorted(groups, key=lambda group: group.model is None):
-        if group.model is None and seen:
-            return
-        for entry in group.entries:
-            keys: set[tuple[int, int]] = set()
-            for axis in sequences_of(entry.axes):
-                key = entry.step.index, hash(tuple(sorted(axis.lengths or ())))
-                if (axis.computed and group.model is not None) or (key in seen and not group.turns):
-                    continue
-                real = sum(axis.lengths or ())
-                padded = real if axis.jagged or not axis.lengths else axis.rows * axis.width
-                yield SequencePadding(axis.name or "input", real, padded)
-                keys.update([key] if axis.lengths else ())
-            seen |= keys

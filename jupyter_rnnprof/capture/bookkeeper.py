@@ -131,6 +131,8 @@ class Bookkeeper(Observer):
             ledger.notes.add(NoteKind.TIMING, _SCRIPTED)
         if work.widths:
             self._log_recurrent(layer, call, inputs, work, mark)
+        if not self._stack.calls and not self._stack.backward_depth:
+            ledger.timeline.ring_if_due()
         self._outside.resume()
 
     def uncounted(self, name: str, weightless: bool = False) -> None:

@@ -10,6 +10,7 @@ from ..rerun.sample import is_training
 from ..support import torch_internals
 from ..support.nesting import tensors_in
 from .generation.finder import LoopFinder
+from .generation.outer_loop import OuterLoop
 from .generation.past_calls import CallInputs
 from .hooks.call_log import CallLog
 from .hooks.installation import Hooks
@@ -37,6 +38,10 @@ class ModelCalls:
         self._call: ModelCall | None = None
         self._uses, self._losses = OutputUses(), LossFollower(window)
         self._in_loss = False  # The running module has no weights, and was given positions that are followed.
+
+    @property
+    def open_loop(self) -> OuterLoop | None:
+        return self._loops.loop
 
     def begin(self, call: ModuleCall) -> None:
         layer, window = call.layer, self._window

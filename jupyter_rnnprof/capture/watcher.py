@@ -4,6 +4,7 @@ from ..results.notes import NoteKind
 from ..support import torch_internals
 from ..support.interrupts import InterruptShield
 from .bookkeeper import Bookkeeper
+from .generation.outer_loop import OuterLoop
 from .hooks.installation import Hooks
 from .hooks.own_frames import is_bookkeeping
 from .ledger.batches import BatchTracker
@@ -22,32 +23,38 @@ class Watcher:
     def __init__(self, options: WatchOptions, home: int | None = None) -> None:
         self._options, self._names = options, LayerNames(options.namespace, home)
         self._hooks = Hooks(self._names)
-        self._window = StepWindow(self._names, options, on_full=self._stop_early)
-        self._batches = BatchTracker(self._window, options)
-        self._user_loop = UserLoopReader(self._hooks, self._window, self._names, home)
-        self._models = ModelCalls(self._hooks, self._window, self._batches, self._user_loop)
-        self._outside = OutsideTimer(self._hooks, self._window, self._user_loop.drew)
+        self.window = StepWindow(self._names, options, on_full=self._stop_early)
+        self.batches = BatchTracker(self.window, options)
+        self._user_loop = UserLoopReader(self._hooks, self.window, self._names, home)
+        self._models = ModelCalls(self._hooks, self.window, self.batches, self._user_loop)
+        self._outside = OutsideTimer(self._hooks, self.window, self._user_loop.drew)
         self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
 
     @property
     def ledger(self) -> Ledger:
         """Read it once the run has stopped; before that, take a ``snapshot``."""
-        return self._window.ledger
+        return self.window.ledger
+
+    @property
+    def open_loop(self) -> OuterLoop | None:
+        """The generating loop that is under way. Its turns are in the ledger, as yet without their lengths."""
+        return self._models.open_loop
 
     def start(self) -> None:
         """Until ``stop``, Ctrl-C is raised only in the user's code, so that nothing of ours is left half done."""
         self._shield.put_up()
         with self._hooks.state.guard:
-            self._hooks.install(Bookkeeper(self._hooks, self._window, self._models, self._outside))
+            self._hooks.install(Bookkeeper(self._hooks, self.window, self._models, self._outside))
             self._outside.install()
             self._user_loop.install()
-            self._window.ledger = Ledger(self._names)  # The clock leaves out the imports that installing may make.
+            self.window.reopen()  # The clock leaves out the imports that installing may make.
+            self.window.alarm.start()
 
     def snapshot(self) -> Ledger:
-        ledger = self._window.snapshot()
+        ledger = self.window.snapshot()
         if not self.stopped:
-            self._batches.settle_snapshot(ledger)
+            self.batches.settle_snapshot(ledger)
         ledger.failure = ledger.failure or self._hooks.state.failure
         return ledger
 
@@ -70,7 +77,7 @@ class Watcher:
         if self.stopped:
             return
         # What went wrong after the steps asked for is no part of the profile.
-        self.stopped, cause = True, None if error is None or self._window.is_full else type(error).__name__
+        self.stopped, cause = True, None if error is None or self.window.is_full else type(error).__name__
         with hooks.state.guard, torch_internals.unobserved():
             self._outside.pause()
             if counting:
@@ -90,10 +97,10 @@ class Watcher:
 
     def _close(self, ran_to_end: bool) -> None:
         self._models.close()
-        self._window.close()
+        self.window.close()
         ledger = self.ledger
         ledger.timeline.finish()
-        self._batches.close(ran_to_end)
+        self.batches.close(ran_to_end)
         ledger.close()
         ledger.user_loops = self._user_loop.loops()
         if ledger.peak_bytes is None and any(device.type == "cuda" for device in ledger.timeline.clocks):

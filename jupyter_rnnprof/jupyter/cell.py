@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from contextlib import ExitStack
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
@@ -13,7 +14,10 @@ from ..support.errors import InputError
 from ..support.expression import LengthsExpression
 from ..support.formatting import printable
 from ..support.guards import OwnCode, UserCodeError, user_code
+from ..support.notebook_output import NotebookOutput
+from ..support.progress import one_bar
 from ..support.tracebacks import hide_profiler
+from ..views import live
 from . import flags
 
 
@@ -39,19 +43,39 @@ class ProfiledCell:
         except InputError as error:
             flags.refuse(f"argument --record: {error}")
         options = {"lengths": self._lengths, "pad_id": pad_id, "skip": given.skip, "steps": given.steps}
+        self._output, self._beside = NotebookOutput.of_this_cell(), ExitStack()
+        if self._output is not None:
+            options |= {"on_alarm": self._show_so_far, "on_stop": self._show_stop}
         self._session = Session(self._recorder, rerun=given.rerun, namespace=shell.user_ns, **options)
 
     def __enter__(self) -> None:
         ProfiledCell._latest = None
         with _reported("starting the profiler"):
+            if self._output is not None:
+                self._beside.enter_context(self._output.among_the_cells_own())
             self._session.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            with self._session.one_wait():
+            with _reported("clearing the figures so far"):
+                self._beside.close()
+            with one_bar(self._output), self._session.one_wait():
                 self._finish(error)
         finally:
             self._session.release_large_models()
+
+    def _show_so_far(self) -> bool:
+        """A failure of ours here costs only these figures."""
+        with _reported("showing the figures so far"):
+            if self._output is not None and (found := self._session.so_far()):
+                self._output.offer(live.bundle(found))
+            return True
+        return False
+
+    def _show_stop(self) -> None:
+        """The figures would otherwise stand still while the cell runs on after --steps."""
+        if self._output is not None and self._output.has_content:
+            self._output.offer(live.stopped(self._flags.steps))
 
     def _finish(self, error: BaseException | None) -> None:
         run = ProfiledCell._latest = Profile(self._session)

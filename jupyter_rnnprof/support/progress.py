@@ -5,13 +5,13 @@ import os
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from html import escape
-from typing import Any, TextIO
+from typing import TextIO
 
 from .formatting import percent
+from .notebook_output import NotebookOutput, in_kernel
 
 _DELAY = 0.7  # A shorter wait shows nothing.
 _INTERVAL = 0.2  # Seconds between repaints, which take time from what is being measured.
@@ -21,9 +21,9 @@ _WIDTH = 20
 class ProgressBar:
     """For one wait, which may have several stages. Between stages and after them it is blank."""
 
-    def __init__(self) -> None:
+    def __init__(self, output: NotebookOutput | None = None) -> None:
         self._began = time.monotonic()
-        self._screen = _screen()
+        self._screen = _screen(output)
         self._painting = threading.RLock()
         self._painted_at = 0.0
         self._label: str | None = None
@@ -33,8 +33,7 @@ class ProgressBar:
     def stage(self, label: str) -> Iterator[Callable[[float], None]]:
         """Gives a function that takes the fraction done. Work that never calls it is shown too."""
         ended = threading.Event()
-        # The context tells a kernel which cell the output belongs to.
-        ticker = threading.Thread(target=contextvars.copy_context().run, args=(self._tick, ended), daemon=True)
+        ticker = threading.Thread(target=self._tick, args=(ended,), daemon=True)
         try:
             self._label, self._done = f"rnnprof: {label}", None
             with suppress(RuntimeError):  # No thread starts in an exit handler.
@@ -68,11 +67,14 @@ _CURRENT = contextvars.ContextVar[ProgressBar | None]("bar", default=None)
 
 
 @contextmanager
-def one_bar() -> Iterator[ProgressBar]:
-    """The bar of the outermost such block, so that a cell is left with one empty output at most."""
+def one_bar(output: NotebookOutput | None = None) -> Iterator[ProgressBar]:
+    """The bar of the outermost such block, so that a cell is left with one empty output at most.
+
+    ``output`` is one that the cell has already.
+    """
     outer = _CURRENT.get()
     try:
-        _CURRENT.set(bar := outer or ProgressBar())
+        _CURRENT.set(bar := outer or ProgressBar(output))
         yield bar
     finally:
         _CURRENT.set(outer)
@@ -114,33 +116,21 @@ class _Terminal:
         self._stream.flush()
 
 
-class _NotebookOutput:
-    """A widget would be saved with the notebook, and would read "model not found" once closed."""
-
-    def __init__(self, shell: Any) -> None:
-        self._shell, self._id = shell, uuid.uuid4().hex
-        self._made = self._blank = False
+class _Notebook:
+    def __init__(self, output: NotebookOutput) -> None:
+        self._output, self.clear = output, output.clear
 
     def show(self, label: str, done: float | None, seconds: float) -> None:
         value = "" if done is None else f' value="{done:.3f}"'
         html = f'<progress{value} max="1" style="vertical-align:middle"></progress> {escape(label)}… {seconds:.0f} s'
-        self._blank = False
-        self._publish({"text/plain": _line(label, done, seconds), "text/html": html})
-
-    def clear(self) -> None:
-        if self._made and not self._blank:
-            self._publish({"text/plain": ""})
-            self._blank = True
-
-    def _publish(self, bundle: dict[str, str]) -> None:
-        update, self._made = self._made, True
-        self._shell.display_pub.publish(bundle, {}, transient={"display_id": self._id}, update=update)
+        self._output.show({"text/plain": _line(label, done, seconds), "text/html": html})
 
 
-def _screen() -> _Log | _Terminal | _NotebookOutput:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if getattr(shell, "kernel", None) is not None:
-        return _NotebookOutput(shell)
+def _screen(output: NotebookOutput | None) -> _Log | _Terminal | _Notebook:
+    if output := output or NotebookOutput.of_this_cell():
+        return _Notebook(output)
+    if in_kernel():  # Its outputs are being captured.
+        return _Log(None)
     stream = sys.__stderr__  # The user may have pointed sys.stderr at their own output.
     with suppress(OSError, ValueError):
         if stream is not None and stream.isatty():

@@ -11,6 +11,43 @@ panel
 """
 
 
+TWO_BUTTONS = """
+import pathlib, time
+from jupyter_rnnprof.support.errors import InputError
+from jupyter_rnnprof.views.document import blocks as d, widget
+
+class Failing:
+    def update(self, values):
+        return d.Update([])
+
+    def act(self, name, values, progress):
+        progress(0.5, "Halfway")
+        while not pathlib.Path(name).exists():
+            time.sleep(0.05)
+        raise InputError(f"No {name} today.")
+
+rows = d.Control("rows", "Rows", "slider", 1, [d.Choice(1), d.Choice(2)], disabled="set elsewhere")
+tabs = [("Options", [d.Control("trial", "Try it", "button")]), ("What if", [rows, d.Control("run", "Run", "button")])]
+widget.Panel(d.Document("", d.Findings(""), [d.Section(name, [d.Controls(each)]) for name, each in tabs]), Failing())
+"""
+
+
+def test_progress_and_failure_stand_beside_the_button_that_was_pressed(lab):
+    lab.open(lab.write(TWO_BUTTONS))
+    lab.run_all()
+    expect(lab.panel).to_have_attribute("data-state", "live")
+    trial, run = (lab.panel.locator(".rp-button").nth(place) for place in (0, 1))
+    trial.get_by_role("button").click()
+    expect(trial).to_contain_text("Halfway")
+    expect(run).to_have_text("Run")
+    (lab.server.folder / "trial").touch()
+    expect(trial.get_by_role("alert")).to_have_text("No trial today.")
+    lab.panel.get_by_role("tab", name="What if").click()
+    expect(run).to_have_text("Run")
+    expect(lab.panel.get_by_role("slider")).to_be_disabled()
+    expect(lab.panel.locator(".rp-slider")).to_contain_text("set elsewhere")
+
+
 def test_a_panel_goes_live_on_a_page_too_busy_for_anywidgets_time_limit(lab):
     lab.unload()
     lab.open(lab.write(SHOW))

@@ -4,6 +4,8 @@ import nbformat
 from playwright.sync_api import expect
 
 from jupyter_rnnprof.cli.main import main
+from jupyter_rnnprof.views.document.stored import MIME_TYPE
+from tests.jupyter.kernel import BLANK
 
 SET_UP = """
 %load_ext jupyter_rnnprof
@@ -17,7 +19,7 @@ PROFILED = """%%rnnprof -o run --budget 0.3
 for each in lengths:
     model(nn.utils.rnn.pack_padded_sequence(torch.ones(4, max(each), 8), each, batch_first=True))
 """
-# 40 real steps of 4 gates of 16 x (8 + 16) multiply-accumulates, at 2 FLOPs each, are 122,880.
+# 40 real frames of 4 gates of 16 x (8 + 16) multiply-accumulates, at 2 FLOPs each, are 122,880.
 FORWARD = "123 kFLOP"
 
 
@@ -26,7 +28,7 @@ def tile(panel, label):
 
 
 def check_figures_and_controls(panel):
-    """The rows have 40 real steps. Two sorted batches have 4 * 3 + 4 * 10 steps, and a single batch has 8 * 10."""
+    """The rows have 40 real frames. Two sorted batches have 4 * 3 + 4 * 10 frames, and a single batch has 8 * 10."""
     expect(tile(panel, "Forward")).to_have_text(FORWARD)
     panel.get_by_role("tab", name="Overview").click()
     expect(panel.locator(".rp-current .bars .point").first).to_be_attached()
@@ -75,6 +77,27 @@ def test_a_profile_works_in_every_state(lab):
         lab.command("application:close-all")
     lab.command("docmanager:open", path="damaged.rnnprof.json")
     expect(lab.panel.get_by_role("alert")).to_contain_text("damaged.rnnprof.json")
+
+
+def test_figures_show_while_a_cell_runs_and_are_not_saved(lab):
+    cell = """%%rnnprof --no-compare
+import pathlib, time
+while not pathlib.Path("enough").exists():
+    model(nn.utils.rnn.pack_padded_sequence(torch.ones(4, 10, 8), lengths[0], batch_first=True))
+    time.sleep(0.05)
+"""
+    path = lab.write(SET_UP, cell)
+    lab.open(path)
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    live = lab.page.locator(".rnnprof-live")
+    expect(live).to_contain_text("Padding50%of frames")
+    expect(live).not_to_have_text(live.text_content())
+    (lab.server.folder / "enough").touch()
+    expect(lab.panel).to_be_visible()
+    expect(live).to_have_count(0)
+    lab.save()
+    blank, panel = nbformat.read(path, 4).cells[1].outputs
+    assert (blank.data, MIME_TYPE in panel.data) == (BLANK, True)
 
 
 def test_an_executed_notebook_and_its_saved_profile_give_reports_that_work_offline(open_report, tmp_path):

@@ -13,6 +13,9 @@ from jupyter_rnnprof.views.document.stored import MIME_TYPE
 
 TIMEOUT = 180
 BLANK = {"text/plain": ""}
+# After these the live figures are due at every layer, or never.
+OFTEN = "from jupyter_rnnprof.capture.ledger import alarm\nalarm._INTERVAL, alarm._MOST_SHARE = 0, 1e9"
+SELDOM = "from jupyter_rnnprof.capture.ledger import alarm\nalarm._INTERVAL = 1e9"
 
 
 @dataclass
@@ -27,10 +30,16 @@ class Reply:
     updates: list = field(default_factory=list)
     errors: list = field(default_factory=list)
     traceback: str = ""
+    order: list = field(default_factory=list)  # The kinds of the messages that add or clear outputs, and their text.
 
     @property
     def panels(self):
         return [data for data in self.displays if MIME_TYPE in data]
+
+    @property
+    def live(self):
+        """The text of each showing of the live figures that was later replaced."""
+        return [data["text/plain"] for data in self.updates if "rnnprof-live" in data.get("text/html", "")]
 
 
 class Kernel:
@@ -44,6 +53,8 @@ class Kernel:
         def keep(message):
             nonlocal interrupt_on
             kind, content = message["msg_type"], message["content"]
+            if kind in ("stream", "display_data", "clear_output"):
+                reply.order.append((kind, content.get("text", content.get("data", {}).get("text/plain"))))
             if kind == "stream":
                 setattr(reply, content["name"], getattr(reply, content["name"]) + content["text"])
             elif kind == "execute_result":

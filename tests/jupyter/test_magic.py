@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jupyter_rnnprof.support.guards import STRICT
-from tests.jupyter.kernel import started
+from tests.jupyter.kernel import OFTEN, SELDOM, started
 
 SETUP = """
 %load_ext jupyter_rnnprof
@@ -34,7 +34,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def kernel(running):
-    running.run("run = None")
+    running.run(f"run = None\n{SELDOM}")
     return running
 
 
@@ -355,3 +355,93 @@ def test_leaks_are_checked_without_timing_and_an_interrupt_there_keeps_the_waste
     assert re.search(r"Padding waste +46%.*\nLeaks +unknown", reply.panels[0]["text/plain"])  # 11 of 24 positions.
     assert kernel.value("[leak.layer for leak in run.leaks()]") == "['both']"
     assert kernel.run(cell).panels[0]["text/plain"].startswith("Leak: ")
+
+
+STEPS = "for n in range(4):\n    rnn(packed)\n"
+
+
+@pytest.fixture
+def live(kernel):
+    """A kernel in which every cell is long, and no wait after it is."""
+    kernel.run(f"{OFTEN}\nprogress._DELAY = 1e9\nfrom IPython.display import clear_output, display")
+    yield kernel
+    kernel.run("progress._DELAY = 0")
+
+
+def kinds(reply):
+    return [kind for kind, _ in reply.order]
+
+
+def test_a_long_cell_shows_its_figures_so_far_and_keeps_only_the_panel(live):
+    reply = live.run(QUICK + STEPS)
+    # Each step has 13 real frames of 24, for 3 gates of 8 x (3 + 8) multiply-accumulates.
+    assert re.search(r"Steps: 4; Throughput: [\d.]+k? frames/s; Forward: 27.5 kFLOP; Padding: 46%", reply.live[-1])
+    assert (reply.blanks, reply.displays, reply.stdout, reply.stderr) == (1, reply.panels, "", "")
+    assert live.value("'clear_output' in vars(get_ipython().display_pub)") == "False"
+
+
+def test_the_figures_and_the_bar_after_them_share_one_output(live):
+    reply = live.run(QUICK + "progress._DELAY = 0\n" + STEPS)
+    assert reply.live
+    assert "<progress" in reply.updates[-1]["text/html"]
+    assert reply.blanks == 1
+
+
+def test_a_short_cell_shows_only_its_own_output_and_the_panel(live):
+    reply = live.run(SELDOM) and live.run(QUICK + STEPS + "print('done')")
+    assert kinds(reply) == ["stream", "display_data"]
+
+
+@pytest.mark.parametrize(("ending", "error"), [("1 / 0", "ZeroDivisionError"), ("while True: rnn(packed)", None)])
+def test_an_error_or_an_interrupt_takes_the_figures_away(live, ending, error):
+    reply = live.run(QUICK + STEPS + ending, interrupt_on=None if error else "Steps: 9;")
+    assert (reply.errors, reply.blanks, reply.displays) == ([error or "KeyboardInterrupt"], 1, reply.panels)
+    assert "jupyter_rnnprof" not in reply.traceback
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "from tqdm import tqdm\nfor n in tqdm(range(4), mininterval=0):\n    rnn(packed)",
+        "for n in range(4):\n    print(n, end='\\r', flush=True)\n    rnn(packed)",
+    ],
+)
+def test_a_progress_bar_in_text_is_not_cut_in_two(live, loop):
+    reply = live.run(QUICK + loop)
+    assert re.fullmatch("display_data( stream)+ display_data", " ".join(kinds(reply)))
+    assert "Steps: 4" in reply.live[-1]
+
+
+def test_the_figures_wait_for_the_end_of_a_line(live):
+    reply = live.run(QUICK + "print('a', end='', flush=True)\n" + STEPS + "print('b', flush=True)\n" + STEPS)
+    assert reply.order[:2] == [("stream", "a"), ("stream", "b\n")]
+    assert "Steps: 8" in reply.live[-1]
+
+
+def test_after_clear_output_the_figures_come_back_but_never_set_off_a_clear_that_waits(live):
+    reply = live.run(QUICK + STEPS + "clear_output(wait=True)\n" + STEPS + "display('plot')\n" + STEPS)
+    assert kinds(reply) == ["display_data", "clear_output", "display_data", "display_data", "display_data"]
+    assert reply.order[2][1] == "'plot'"
+    assert "Steps: 12" in reply.live[-1]
+
+
+def test_the_figures_stay_out_of_an_output_widget_and_of_a_capture(live):
+    inside = "import ipywidgets\nwith ipywidgets.Output():\n    rnn(packed)\n    rnn(packed)"
+    assert kinds(live.run(QUICK + inside)) == ["display_data"]
+    assert live.run("%%capture caught\n" + QUICK + STEPS).order == []
+    assert live.value("len(caught.outputs)") == "1"
+    assert live.run(QUICK + "%%capture caught\n" + STEPS).live
+    assert live.value("caught.outputs, caught.stdout") == "([], '')"
+
+
+def test_warm_up_and_the_end_of_the_watching_are_said(live):
+    reply = live.run("%%rnnprof --skip 1 --steps 2 --no-compare\n" + STEPS)
+    assert "Warming up, in step 1 of 1" in reply.live[0]
+    assert "Watching stopped after 2 steps" in reply.live[-1]
+
+
+def test_a_failure_of_the_live_figures_costs_only_those(live):
+    patches = f"mock.patch.dict('os.environ', {STRICT}=''), mock.patch('jupyter_rnnprof.views.live.bundle', None)"
+    reply = live.run(f"with {patches}:\n    get_ipython().run_cell_magic('rnnprof', '-o run --no-compare', {STEPS!r})")
+    assert (reply.status, reply.stderr.count("showing the figures so far failed")) == ("ok", 1)
+    assert live.value("run.forward.macs, run.notes") == f"({4 * 13 * 3 * 8 * 11}, ())"

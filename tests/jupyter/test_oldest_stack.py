@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from jupyter_rnnprof.views.document.assets import asset
 from jupyter_rnnprof.views.document.stored import MIME_TYPE
-from tests.jupyter.kernel import started
+from tests.jupyter.kernel import OFTEN, SELDOM, started
 
 ROOT = Path(__file__).parents[2]
 OLDEST = ROOT / ".venv" / "oldest"
@@ -104,6 +104,16 @@ def test_an_interrupt_leaves_the_partial_profile(kernel):
     reply = kernel.run(QUICK + waiting, interrupt_on="waiting")
     assert (reply.errors, len(reply.panels)) == (["KeyboardInterrupt"], 1)
     assert kernel.value("run.forward.macs") == str(LINEAR_MACS)
+
+
+def test_the_live_figures_go_above_a_text_bar_and_stay_out_of_an_output_widget(kernel):
+    kernel.run(f"import ipywidgets\n{OFTEN}")
+    inside = kernel.run(QUICK + "with ipywidgets.Output():\n    epoch()")
+    reply = kernel.run(QUICK + "print('\\r0%', end='', flush=True)\nepoch()")
+    kernel.run(SELDOM)
+    assert inside.live == []
+    assert "Steps: 2" in reply.live[-1]
+    assert (reply.order[0], reply.blanks, reply.displays) == (("display_data", ""), 1, reply.panels)
 
 
 def test_re_runs_print_nothing_into_the_notebook(kernel):

@@ -38,6 +38,16 @@ class BatchTracker:
         self._script_pack: tuple[object, SequenceAxis] | None = None
         self._named: StepLog | None = None  # The latest step whose unit is known.
 
+    @property
+    def has_given_lengths(self) -> bool:
+        return bool(self._given)
+
+    @property
+    def given_lengths_may_move(self) -> bool:
+        """Whether they are a list that only the end of the run can match to the calls."""
+        steps = self._window.steps
+        return bool(self._given.listed and (steps.joins or steps.unlogged or len(steps.training_sites) > 1))
+
     def read(self, layer: LayerId, call: ModelCall, call_log: CallLog) -> PaddingEvidence:
         """The lengths of a call that has ended."""
         ledger, batches = self._window.ledger, list(map(self.lineage.of, call.tensors()))

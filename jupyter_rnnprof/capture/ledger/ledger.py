@@ -20,7 +20,7 @@ from ..padding.claims import Axes, PaddingEvidence
 from ..padding.model_call import ModelCall
 from .environment import cuda_peaks
 from .generations import Generation, Moment
-from .groups import CallGroup
+from .groups import CallEntry, CallGroup
 from .loss_log import LossLog
 from .recurrent_log import RecurrentLog
 from .sampling import SampleKeeper
@@ -117,6 +117,11 @@ class Ledger:
 
     def loose_work(self) -> LooseWork:
         return {call_log: dict(call_log.operations) for _, call_log, _ in self._loose.values()}
+
+    def open_work(self) -> list[tuple[CallGroup, list[CallEntry]]]:
+        """The batches of the piecemeal work that has not been entered yet, as calls of a group outside the books."""
+        calls = [CallEntry((batch,), step) for batch, log, step in self._loose.values() if batch and log.operations]
+        return [(CallGroup(None), calls)]
 
     def withdraw(self, call_logs: list[CallLog], before: LooseWork) -> CallLog:
         """Take the latest calls out of the books, with the loose work since ``before``, and give them as one."""

@@ -21,6 +21,7 @@ class WatchOptions:
     steps: int | None = None  # Stop watching after this many.
     namespace: Mapping[str, Any] | None = None  # Where to look first for the models' names.
     on_step: Callable[[StepLog], None] | None = None
+    on_alarm: Callable[[], bool] | None = None  # About once a second, for as long as it returns True.
     on_stop: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:

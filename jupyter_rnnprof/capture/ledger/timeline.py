@@ -16,6 +16,7 @@ from ...results.timing import NO_CLOCK, Span
 from ...support import formatting
 from ...support.clocks import Clock, HostClock, accelerator_may_be_busy, clock_for
 from ..hooks.node_makers import NodeMakers
+from .alarm import Alarm
 from .backward_times import BackwardPart, BackwardTimes
 from .steps import StepLog
 
@@ -64,6 +65,7 @@ class Timeline:
         self.steps: dict[StepLog | None, list[float]] = {}  # Forward and backward seconds.
         self.calls: list[tuple[str, float, float]] = []  # The first of them: name, start and end on the host.
         self.step: StepLog | None = None
+        self.alarm = Alarm()
         self.clock: Clock | None = HostClock()
         self.clocks: dict[torch.device, Clock | None] = {}
         # Set by ``finish`` and in a copy: the whole run's seconds, and the clock that they are true by.
@@ -132,7 +134,23 @@ class Timeline:
             self.switch(owner)
         if ended is not None and len(self.calls) < MOST_SPANS:
             self.calls.append((ended.name, began, now))
-        return now
+        return now if now < self.alarm.due else self.ring_if_due()
+
+    def ring_if_due(self) -> float:
+        """What the alarm does is the profiler's own time. Returns the host's time afterwards."""
+        if perf_counter() >= self.alarm.due and self._owner not in ACTIVITIES:
+            self.begin(PROFILER)
+            try:
+                self.alarm.ring()
+            finally:
+                self.end(PROFILER)
+        return perf_counter()
+
+    def step_behind(self) -> StepLog | None:
+        """The earlier step that the device is still on, if the host has got ahead of it. It does not wait."""
+        self._read()
+        step = next((step for *_, step in self._pending if step is not None), None)
+        return step if step is not None and self.step is not None and step.index < self.step.index else None
 
     def spans(self) -> tuple[Span, ...]:
         return tuple(Span(name, max(0.0, start - self.began), end - start) for name, start, end in self.calls)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ...results.notes import NoteKind
 from ..naming.layers import LayerId, LayerNames
+from .alarm import Alarm
 from .ledger import Ledger
 from .options import WatchOptions
 from .steps import StepCounter, StepLog
@@ -14,10 +15,15 @@ class StepWindow:
 
     def __init__(self, names: LayerNames, options: WatchOptions, on_full: Callable[[], None]) -> None:
         self._options, self._on_full = options, on_full
-        self.steps = StepCounter(options.skip)
+        self.steps, self.alarm = StepCounter(options.skip), Alarm(options.on_alarm)
         self.ledger = Ledger(names)
         # While a step past the limit is in doubt, the counting goes on. This is the ledger from just before that step.
         self._at_limit: tuple[StepLog, Ledger] | None = None
+
+    def reopen(self) -> None:
+        """Start the books, and their clock, anew."""
+        self.ledger = Ledger(self.ledger.names)
+        self.ledger.timeline.alarm = self.alarm
 
     def begin_call(self, model: LayerId | None, training: bool = False) -> None:
         last, step = self.steps.current, self.steps.begin(model, training)
@@ -32,7 +38,7 @@ class StepWindow:
             self._on_full()
             return
         if step.index == 0 and self._options.skip:
-            self.ledger = Ledger(self.ledger.names)
+            self.reopen()
         self.ledger.begin_step(step)
         if self._options.on_step is not None:
             self._options.on_step(step)
