@@ -12,7 +12,7 @@ from ..document.blocks import Basis, Block, Chart, Color, Column, Field, Figure,
 from ..document.plots import axis, horizontal, row_axis
 
 TITLE = "Packed against dense"
-_PLANNED = {True: "; part of the plan", False: "; the plan does without it", None: ""}
+_PLANNED = {True: "; in the plan", False: "; not in the plan", None: ""}
 _NOT_MEASURED = "Not measured. While the model is in memory, run.compare() times both on this machine."
 
 
