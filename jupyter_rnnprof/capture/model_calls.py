@@ -84,7 +84,7 @@ class ModelCalls:
         if whole is not None and torch.is_grad_enabled():
             self._window.steps.returned(tensors_in(output))
         self._loops.rejoin()
-        evidence, work = PaddingEvidence(), call_log.operations
+        evidence, work, clues = PaddingEvidence(), call_log.operations, call_log.clues  # Filing takes them away.
         if whole is not None and (call_log.operations or call_log.gradients):
             timeline = self._window.ledger.timeline
             timeline.begin(PROFILER)
@@ -98,7 +98,7 @@ class ModelCalls:
         elif lineage and call.args and self._loops.loop is None:
             lineage.follow(None, call.args[:1], output)
         if whole is not None:
-            self._user_loop.called(call.layer, whole, work, evidence.axes)
+            self._user_loop.called(call.layer, whole, work, clues, evidence.axes)
         self._loops.end_call(output)
         self._state.following = bool(lineage)
 

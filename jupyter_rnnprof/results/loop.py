@@ -1,11 +1,17 @@
 """The user's code around the model: the names and the few numbers that it takes to write code for their cell."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .batch import Side
 
 CELL = ""  # As ``Variable.made_in``.
+
+
+def root_of(path: str) -> str:
+    """The name that a path such as "enc['input_ids']" begins with."""
+    return re.split(r"[.\[]", path)[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +27,8 @@ class LengthsSource:
     """A part of a batch that tells each row's length."""
 
     path: str  # A variable with any keys after it, or the keys alone: "enc['input_ids']", "[1]".
-    # The lengths themselves; a mask; a padded tensor; or a list of rows, to measure by len, in words or in tokens.
-    kind: Literal["lengths", "mask", "padding", "rows", "words", "text"]
+    # The last four are lists of rows: to measure by len, in words, or by the tokenizer, whole or split into words.
+    kind: Literal["lengths", "mask", "padding", "packed sequence", "rows", "words", "text", "split text"]
     axes: tuple[int, int] = (0, 1)  # Rows, positions.
     dims: int = 2
     fill: float = 0.0  # What a mask or a padded tensor holds at padding.
@@ -50,6 +56,7 @@ class SeenLoader:
     batch_size: int | None = None  # None if it was given a batch sampler.
     drop_last: bool = False
     has_workers: bool = False
+    forks: bool = True  # Else its workers could not be given a function that a cell defines.
     is_plain: bool = True  # It is no subclass, so a DataLoader can take its place.
     accelerator: Variable | None = None  # The one that prepared it.
     gives_tuples: bool = False
@@ -68,6 +75,16 @@ class SeenSlices:
     through: str | None = None  # The sliced variable that holds indices into the source of the lengths.
     size: Variable | None = None  # Holds the batch size.
     results: str | None = None  # The list that the loop extends.
+    function: str = CELL  # The one that the loop stands in.
+
+
+@dataclass(frozen=True, slots=True)
+class SeenBatchList:
+    """A list of batches that were padded beforehand."""
+
+    variable: Variable
+    padded: PaddedGroup
+    fills: dict[str, float | None]  # For each part of a batch, by its key; None if it has no positions.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +116,7 @@ class SeenPipeline:
 
     variable: Variable | None
     inputs: Literal["text", "pair", "chat"] | None = None  # What it was given many of at once.
+    from_dataset: bool = False
     can_pad: bool = True
     takes_tokenizer_options: bool = False
 
@@ -124,6 +142,7 @@ class UserLoop:
     tokenizer: Variable | None = None
     loader: SeenLoader | None = None
     slices: SeenSlices | None = None
+    batch_list: SeenBatchList | None = None
     trainer: SeenTrainer | None = None
     lightning: SeenLightning | None = None
     pipeline: SeenPipeline | None = None

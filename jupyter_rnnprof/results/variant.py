@@ -10,7 +10,7 @@ class Variant(StrEnum):
     """A member's value is the name that users give as ``way=``, and that results store and hand out as plain text.
 
     Checks, sliders, charts and the verdict follow this list. mypy names the two places that say what a new member does:
-    ``LayerCopy.run``, and ``snippets.variant``. All but the last are those of the recurrent layers.
+    ``LayerCopy.run``, and ``snippets.models``. All but the last are those of the recurrent layers.
     """
 
     option: str  # The name of the verdict's option that changes to it.

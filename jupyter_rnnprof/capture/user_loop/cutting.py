@@ -1,6 +1,6 @@
 """Finds the parts of a batch that must be cut together for its width to change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...rerun.axes import Rows, SequenceAxis
@@ -66,10 +66,22 @@ def _time_axis(field: BatchField, rows: int, width: int, source: LengthsSource) 
     return fitting[0][1] if fitting else None
 
 
+def fill_of(field: BatchField, time: int, lengths: Rows) -> float:
+    """What it holds past these lengths; 0 if that is no one value."""
+    return next(_fills(field, time, lengths), 0.0)
+
+
+def _fills(field: BatchField, time: int, lengths: Rows) -> Iterator[float]:
+    for one, ends in field.measurements:
+        is_along = one.kind != "lengths" and one.axes[1] == time and len(ends) == len(lengths)
+        if is_along and all(end <= length for end, length in zip(ends, lengths, strict=True)):
+            yield one.fill
+
+
 def _ends_within(field: BatchField, time: int, lengths: Rows) -> bool | None:
     """Whether its rows end where the sequence's do, or before. None if they show no end."""
     own = [n for one, n in field.measurements if one.kind != "lengths" and one.axes[1] == time]
-    if any(all(end <= length for end, length in zip(ends, lengths, strict=True)) for ends in own):
+    if next(_fills(field, time, lengths), None) is not None:
         return True
     width = field.shape[time]
     return False if any(2 * sum(end < width - 1 for end in ends) > len(ends) for ends in own) else None

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ...rerun.axes import Rows, SequenceAxis
 from ...results.loop import LengthsSource
 from ...support import torch_internals
 from ...support.nesting import MOST_ITEMS
-from .scope import keyed
+from ..padding.claims import lengths_of
+from .scope import attributed, is_a, keyed
 
 _MOST_ELEMENTS = 1 << 24
 _MOST_FIELDS = 16
 _MOST_ADDED = 2  # Tokens that may be added to a row, or left off it, on its way to the model.
+_TEXTS = ("text", "split text")
 
 Measurement = tuple[LengthsSource, Rows]
 
@@ -42,15 +45,23 @@ def fields_of(values: Iterable[tuple[str, Any]], can_assign: bool = True, depth:
         elif type(value) is Tensor and has_rows(value):
             found = _of_tensor(path, value.detach())
             fields.append(BatchField(path, tuple(value.shape), value.is_floating_point(), can_assign, list(found)))
+        elif type(value) is PackedSequence:
+            fields.append(
+                BatchField(path, measurements=[(LengthsSource(path, "packed sequence"), lengths_of(value[1]))])
+            )
         else:
             if type(value) in (list, tuple) and 0 < len(value) <= MOST_ITEMS:
                 fields.append(BatchField(path, measurements=list(_of_rows(path, value))))
-            items = [(path + key, item) for key, item in keyed(value)] if depth < 2 else []
-            if len(items) <= _MOST_FIELDS:
-                # A loader's own tuple can be made a list.
-                is_mutable = not issubclass(type(value), tuple) or (not path and type(value) is tuple)
-                fields += fields_of(items, is_mutable, depth + 1)
+            parts = [] if depth > 1 or is_a(value, "Module", "torch") else list(keyed(value)) or attributed(value)
+            if len(parts) <= _MOST_FIELDS:
+                is_mutable = _is_mutable(value) or (not path and type(value) is tuple)  # That one can be made a list.
+                fields += fields_of([(path + key, part) for key, part in parts], is_mutable, depth + 1)
     return fields
+
+
+def _is_mutable(holder: Any) -> bool:
+    is_frozen = getattr(vars(type(holder)).get("__dataclass_params__"), "frozen", False)
+    return not (is_frozen or issubclass(type(holder), tuple))
 
 
 def has_rows(value: Any) -> bool:
@@ -70,14 +81,14 @@ def best_source(
             if exact and source.kind not in ("lengths", "mask", "padding"):
                 continue
             error = (0 if lengths == axis.lengths else None) if exact else error_of(lengths, axis)
-            if error is not None and source.kind != "text":
+            if error is not None and source.kind not in _TEXTS:
                 found.append(((error, source.kind != "lengths", source.kind != "mask", each.is_float), source, lengths))
     return min(found, key=lambda one: one[0])[1:] if found else None
 
 
 def text_source(fields: Iterable[BatchField], axis: SequenceAxis) -> LengthsSource | None:
     """The longest text with a row for each of the sequence's. Only its tokenizer could tell more."""
-    texts = [(one, n) for each in fields for one, n in each.measurements if one.kind == "text"]
+    texts = [(one, n) for each in fields for one, n in each.measurements if one.kind in _TEXTS]
     fitting = [(one, n) for one, n in texts if not axis.rows % len(n)]
     return max(fitting, key=lambda pair: sum(pair[1]))[0] if fitting else None
 
@@ -102,9 +113,11 @@ def _of_rows(path: str, rows: Any, item: str = "") -> Iterator[Measurement]:
     if kinds == {str}:
         yield LengthsSource(path, "words", item=item), tuple(len(row.split()) for row in rows)
         yield LengthsSource(path, "text", item=item), tuple(map(len, rows))
-    elif not item and len(first := dict(keyed(rows[0]))) <= _MOST_FIELDS:
-        parts = [dict(keyed(row)) for row in rows] if first else []
-        for key in first:
+    elif kinds == {list} and all(type(word) is str for row in rows for word in row):
+        yield LengthsSource(path, "split text", item=item), tuple(len("".join(row)) for row in rows)
+    elif not item and 0 < len(first := dict(keyed(rows[0]))) <= _MOST_FIELDS:
+        parts = [dict(keyed(row)) for row in rows]
+        for key in first if all(part.keys() == first.keys() for part in parts) else ():
             yield from _of_rows(path, [part.get(key) for part in parts], key)
 
 

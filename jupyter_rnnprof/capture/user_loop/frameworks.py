@@ -74,9 +74,11 @@ def _pipeline(pipeline: Any, scope: Scope, dataset: Any) -> SeenPipeline:
     reads_text = is_tokenizer(tokenizer) and not any(
         attributes_of(pipeline).get(name) is not None for name in ("feature_extractor", "image_processor")
     )
+    side_suits = not is_a(pipeline, "TextGenerationPipeline") or attributes_of(tokenizer).get("padding_side") == "left"
     seen = SeenPipeline(
         scope.name_of(pipeline),
-        can_pad=not reads_text or special.get("pad_token") is not None,
+        from_dataset=is_a(inputs, "KeyDataset"),
+        can_pad=not reads_text or (special.get("pad_token") is not None and side_suits),
         takes_tokenizer_options=is_a(pipeline, "TextClassificationPipeline"),
     )
     if reads_text and (type(first) is str or is_a(inputs, "KeyDataset")):

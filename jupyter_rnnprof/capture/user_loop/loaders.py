@@ -45,7 +45,8 @@ def describe(iterator: Any) -> tuple[SeenLoader, int | None]:
     """Its loader, so far as the iterator tells; and the rows in one pass."""
     own = attributes_of(iterator)
     seen, rows = _of_batch_sampler(own.get("_index_sampler")) if own.get("_auto_collation") else (SeenLoader(), None)
-    return replace(seen, has_workers=bool(own.get("_num_workers"))), rows
+    starts = {type(attributes_of(worker).get("_popen")).__module__ for worker in own.get("_workers", ())}
+    return replace(seen, has_workers=bool(starts), forks=starts <= {"multiprocessing.popen_fork"}), rows
 
 
 def named(seen: SeenLoader, batch_sampler: Any, scope: Scope) -> SeenLoader:

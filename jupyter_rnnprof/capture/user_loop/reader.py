@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...rerun.axes import SequenceAxis
-from ...results.loop import RecurrentInput, SeenLoader, UserLoop, Variable
+from ...results.loop import RecurrentInput, SeenLoader, UserLoop, Variable, root_of
 from ...support import torch_internals
 from ...support.frames import frame_variables, stack
 from ..hooks.arguments import parameter_names
-from ..hooks.call_log import Operation
+from ..hooks.call_log import BatchClues, Operation
 from ..hooks.installation import Hooks
 from ..ledger.steps import StepLog
 from ..ledger.timeline import PROFILER
@@ -25,10 +25,11 @@ from ..naming.layers import LayerId, LayerNames
 from ..naming.variables import attributes_of
 from ..padding.model_call import ModelCall
 from . import loaders
-from .call_site import CallSite, sizes_written, slices_in
+from .call_site import CallSite, sizes_written
 from .cutting import padded_groups
 from .fields import BatchField, best_source, fields_of, text_source
 from .frameworks import is_tokenizer, with_framework
+from .lists import batch_list_in, slices_in
 from .optimizers import OptimizerLog
 from .scope import Scope, function_of, is_a
 
@@ -95,7 +96,14 @@ class UserLoopReader:
             with self._aside():
                 draws.batches.append(fields_of([("", variables["data"])]))
 
-    def called(self, layer: LayerId, call: ModelCall, work: Mapping[Operation, int], axes: list[SequenceAxis]) -> None:
+    def called(
+        self,
+        layer: LayerId,
+        call: ModelCall,
+        work: Mapping[Operation, int],
+        clues: BatchClues,
+        axes: list[SequenceAxis],
+    ) -> None:
         """An outermost call has ended. It did this ``work``, and ``axes`` are its sequences."""
         step = self._window.steps.current
         if step is None:
@@ -115,7 +123,9 @@ class UserLoopReader:
             site = CallSite(scope) if known and scope.users else None
             if known and known[0] is axes[0] and not known[0].computed and not feed.saw_padding:
                 self._read_batch(feed, scope, site, known)
-            self._read_recurrent(feed, site, scope, work, known)
+            self._read_recurrent(
+                feed, site, scope, work, [one for one in known if (one.rows, one.width) in clues.shapes]
+            )
 
     def loops(self) -> dict[bool, UserLoop]:
         """For the steps with a backward, and for those without. Call it once the ledger is closed."""
@@ -204,6 +214,8 @@ class UserLoopReader:
                 loop = replace(loop, dataset_rows=None)
         if loop.loader is None or loop.pipeline is not None:
             loop = replace(loop, slices=slices_in(scope, first, has_tokenizer))
+        if loop.loader is None and loop.slices is None:
+            loop = replace(loop, batch_list=batch_list_in(scope, axes))
         if site is not None:
             loop = replace(loop, padded=site.padded(axes), caller=function_of(site.frame))
         feed.loop = loop
@@ -231,12 +243,12 @@ def _recurrent_input(feed: _Feed, site: CallSite | None, scope: Scope, axis: Seq
     offers = []
     for layer, parameters, fields in reversed(feed.calls):
         if found := best_source(fields, axis, exact=True):
-            name = found[0].path.partition("[")[0]
+            name = root_of(found[0].path)
             position = parameters.index(name) if name in parameters else None
             if name != "args":
                 offers.append(RecurrentInput(replace(found[0], side=axis.side), layer.name, position))
     if site is not None and (found := best_source(site.fields, axis, exact=True)):
-        name = found[0].path.partition("[")[0]
+        name = root_of(found[0].path)
         if not scope.variable(name, site.frame).made_in:
             offers.append(RecurrentInput(replace(found[0], side=axis.side)))
     # A layer's output may end in zeros by chance, or no longer once it has been trained.

@@ -43,6 +43,12 @@ def keyed(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f'["{key}"]', item) for key, item in pairs if key.isidentifier() and len(key) <= _LONGEST_KEY)
 
 
+def attributed(value: Any) -> list[tuple[str, Any]]:
+    """An object's public attributes, each with the text that reads it."""
+    own = [(key, item) for key, item in list(attributes_of(value).items())[:_MOST_ITEMS] if type(key) is str]
+    return [(f".{key}", item) for key, item in own if key[:1].isalpha() and key.isidentifier()]
+
+
 class Scope:
     """It holds the frames and their variables, so it must not outlive the hook that made it."""
 
@@ -86,14 +92,15 @@ class Scope:
 
     @cached_property
     def named(self) -> list[NamedValue]:
-        """Best first: the notebook's before a function's, and those that the code reads before the others."""
+        """Best first: the notebook's variables, what those hold, and then the same for each function."""
         read = {name for frame in self.users for name in frame.f_code.co_names}
         read.update(name.id for name in (source.names_in(source.tree_of(self._cell)) if self._cell else ()))
         shared = [
             NamedValue(Variable(name, CELL if name in self._bound else None), value, name in read)
             for name, value in own_variables(self.notebook)
         ]
-        found = sorted([*shared, *_inside(shared)], key=lambda one: not one.is_read)
+        shared.sort(key=lambda one: not one.is_read)
+        found = [*shared, *_inside(shared)]
         for frame in reversed(self.users):
             if not frame.f_code.co_name.startswith("<"):
                 made_in = frame.f_code.co_name
@@ -118,9 +125,7 @@ def _is_top(frame: FrameType, namespace: Mapping[str, Any] | None) -> bool:
 
 def _inside(holders: list[NamedValue]) -> Iterator[NamedValue]:
     for variable, value, is_read in holders:
-        attributes = [(key, item) for key, item in list(attributes_of(value).items()) if type(key) is str]
-        public = [(f".{key}", item) for key, item in attributes if key[:1].isalpha() and key.isidentifier()]
-        for key, item in (*keyed(value), *public[:_MOST_ITEMS]):
+        for key, item in (*keyed(value), *attributed(value)):
             yield NamedValue(
                 Variable(variable.path + key, variable.made_in), item, is_read and type(value) is not tuple
             )

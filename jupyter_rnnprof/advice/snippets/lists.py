@@ -1,0 +1,119 @@
+"""Code for a loop with no DataLoader: one that slices lists of rows, or goes through a list of batches."""
+
+from collections.abc import Iterator
+
+from ...results.loop import CELL, SeenBatchList, SeenSlices, UserLoop
+from ...support.formatting import listed
+from .measuring import lengths_list, lengths_tensor, number, tokenizer_for
+from .pieces import RP, TORCH, Snippet, block, call, comment, inside, lines, require
+from .rebatching import DRAWN_SEED, DRAWN_SEED_IMPORTS, SORTED, Rebatching, in_order_of
+
+
+def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Snippet]:
+    """The rows are put in an order in which the loop's own slices are the batches that are wanted."""
+    slices = loop.slices
+    assert slices is not None
+    require(not wanted.max_tokens and not (wanted.resizes and loop.pipeline))
+    size = slices.size
+    if wanted.resizes and size is not None and size.made_in is None:
+        yield Snippet(f"{size.path} = {wanted.batch_size}")
+    elif wanted.resizes:
+        what = f"set {size.path} to" if size else f"make each slice of the loop over {slices.counter}"
+        yield Snippet("", place=f"In {inside(slices.function)}, {what} {wanted.batch_size}{'' if size else ' rows'}.")
+    if wanted.policy is None:
+        return
+    tokenizer = tokenizer_for(slices.lengths, loop.tokenizer)
+    measuring = [f"row_lengths = {lengths_list(slices.lengths, tokenizer)}"]
+    if slices.through is not None:
+        measuring.append(f"row_lengths = [row_lengths[index] for index in {slices.through}]")
+    imports = (TORCH,) if "torch." in measuring[0] else ()
+    above = f"Put this in {inside(slices.function)}, just above the loop over {slices.counter}:"
+    if wanted.policy != SORTED:
+        order = [
+            wanted.sampler("row_groups", "row_lengths", DRAWN_SEED),
+            "new_order = [index for group in sorted(row_groups, key=len, reverse=True) for index in group]",
+        ]
+        yield Snippet(lines(*measuring, *order, *_reordering(slices, True)), (), DRAWN_SEED_IMPORTS, above)
+        return
+    # A loop that trains may shuffle first.
+    in_cell = training or any(one and one.made_in is not None for one in (*slices.variables, tokenizer))
+    names, results = listed([one.path for one in slices.variables]), slices.results or "results"
+    code = lines(
+        *measuring,
+        f"new_order = {in_order_of('row_lengths')}",
+        block(
+            "if new_order != sorted(new_order):",
+            *_reordering(slices, in_cell),
+            f"old_places = {in_order_of('new_order')}",
+        ),
+        None if training else comment(f"The results will follow the sorted {names}. In the old order they are:"),
+        None if training else f"# [{results}[place] for place in old_places]",
+    )
+    yield Snippet(code, (), imports, above if in_cell else None)
+
+
+def _reordering(slices: SeenSlices, at_the_loop: bool) -> Iterator[str]:
+    for variable in slices.variables:
+        name = variable.path
+        # Assigned in a function, a variable of the notebook would become a local one that has no value.
+        whole = "[:]" if at_the_loop and slices.function not in (CELL, variable.made_in) else ""
+        yield f"{name}{whole} = " + (
+            f"[{name}[index] for index in new_order]" if name in slices.lists else f"{name}[new_order]"
+        )
+
+
+def of_batch_list(seen: SeenBatchList, wanted: Rebatching) -> Snippet:
+    """The batches are taken apart, and their rows are padded again."""
+    source, size, path = seen.padded.lengths, wanted.batch_size, seen.variable.path
+    parts = {key: _joining(seen, key) for key in seen.fills}
+    if "" in parts:
+        batch = f"return {parts['']}"
+    elif all(key.startswith('["') for key in parts):
+        batch = lines(
+            block("parts = {", *(f"{key[1:-1]}: {part}," for key, part in parts.items())),
+            "}",
+            "return type(batches[0])(parts)",
+        )
+    else:
+        batch = lines(block("return (", *(f"{part}," for part in parts.values())), ")")
+    if wanted.policy in (None, SORTED):
+        order = in_order_of("lengths") if wanted.policy else "range(len(rows))"
+        grouping = [
+            f"order = {order}",
+            f"groups = [order[start : start + {size}] for start in range(0, len(rows), {size})]",
+        ]
+    else:
+        grouping = [wanted.sampler("groups", "lengths")]
+    function = block(
+        "def regrouped(batches):",
+        block(
+            "def padded(group):", "group = sorted(group, key=lambda entry: -entry[2])" if wanted.policy else None, batch
+        ),
+        "",
+        block(
+            "rows = [",
+            f"(batch, row, {wanted.capped('int(length)')})",
+            "for batch in batches",
+            f"for row, length in enumerate({lengths_tensor(source, 'batch')})",
+        ),
+        "]",
+        "lengths = [length for _, _, length in rows]" if wanted.policy else None,
+        *grouping,
+        "return [padded([rows[index] for index in group]) for group in groups]",
+    )
+    require(wanted.policy or not wanted.is_wide or wanted.trims)  # It would trim what was to stay as wide.
+    imports = [line for line, use in ((RP, "rp."), (TORCH, "torch.")) if use in function]
+    code = lines(function, "", f"{path} = regrouped({path})")
+    return Snippet(code, (seen.variable,), (*imports, "from torch.nn.utils.rnn import pad_sequence"))
+
+
+def _joining(seen: SeenBatchList, key: str) -> str:
+    """The expression for one part of the batch of ``group``."""
+    fill, is_left = seen.fills[key], seen.padded.lengths.side == "left"
+    if key in seen.padded.counts:
+        return f"batches[0]{key}.new_tensor([length for _, _, length in group])"
+    if fill is None:
+        return f"torch.stack([batch{key}[row] for batch, row, _ in group])"
+    kept, batch_first = "-length:" if is_left else ":length", seen.padded.tensors[key] == 1
+    rows = f"[batch{key}[{f'row, {kept}' if batch_first else f'{kept}, row'}] for batch, row, length in group]"
+    return call("pad_sequence", rows, str(batch_first), number(fill), '"left"' if is_left else None)
