@@ -1,9 +1,8 @@
 """Splits a run's generation into prefill and decoding."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
-from ..capture.ledger.generations import NO_END, Moment
+from ..capture.ledger.generations import NO_END
 from ..capture.ledger.groups import CallGroup
 from ..capture.ledger.ledger import Ledger
 from ..results.cost import Cost, total_cost
@@ -11,6 +10,7 @@ from ..results.decoding import Decoding
 from ..results.notes import NoteKind
 from .estimate import part_of
 from .figures import GroupAnalysis, sum_if_known
+from .sorted_inputs import if_sorted
 
 _TRAINED = (
     "{} was trained on tokens that it chose itself, and only the loss knows where each row's target ends. "
@@ -40,14 +40,16 @@ def decoding_of(ledger: Ledger, analyses: list[GroupAnalysis]) -> Decoding | Non
         return None
     later = [analysis for analysis in analyses if analysis.group.turns and not analysis.group.entries[0].prefill]
     known = all(entry.axes and entry.axes[0].lengths for analysis in later for entry in analysis.group.entries)
+    seconds = [each for loop in loops if (each := loop.seconds) is not None]
     return Decoding(
         total_cost(map(_prefill, analyses)),
         total_cost(analysis.total() for analysis in later),
         sum_if_known(loop.tokens for loop in loops) if known else None,
         sum_if_known(loop.finished for loop in loops) if known else None,
         sum(_on_ended_rows(analysis.group) for analysis in later) if known else None,
-        _seconds(loop.moments[:2] for loop in loops),
-        _seconds(loop.moments[1:] for loop in loops),
+        sum(prefill for prefill, _ in seconds) if len(seconds) == len(loops) else None,
+        sum(decode for _, decode in seconds) if len(seconds) == len(loops) else None,
+        if_sorted(loops, analyses) if known else None,
     )
 
 
@@ -62,13 +64,4 @@ def _on_ended_rows(group: CallGroup) -> int:
     for entry in group.entries:
         if ended := (entry.axes[0].lengths or ()).count(0):
             total += sum(macs * times for (_, _, macs), times in entry.operations) * ended // entry.axes[0].rows
-    return total
-
-
-def _seconds(stretches: Iterable[tuple[Moment, Moment]]) -> float | None:
-    total = 0.0
-    for (clock, start), (other, end) in stretches:
-        if clock is None or other is not clock or start is None or end is None or not clock.reached(end):
-            return None
-        total += max(0.0, clock.seconds(start, end))
     return total

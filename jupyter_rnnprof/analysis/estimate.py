@@ -19,7 +19,7 @@ from .sizes import sequences_of
 
 
 def estimate(group: CallGroup) -> GroupAnalysis:
-    """The turns of a generating loop get no formulas, since how many there would be on other prompts is unknown."""
+    """The turns of a generating loop get formulas for one turn only, since other prompts may take any number."""
     shapes = None if group.turns else shapes_of([entry.axes for entry in group.entries])
     analysis = GroupAnalysis(group, shapes=shapes, obstacle=group.obstacle)
     if group.unpadded:  # Its operators have the sizes of groups of rows, which only the model's formulas explain.
@@ -121,6 +121,9 @@ def _figures(
         figures.forward = _formula({reading.forward for reading in chosen}, sequences)
         once = all(like.entries[0].passes == 1 for like, _ in reached)
         figures.backward = _formula({reading.backward for reading in chosen}, sequences) if once else None
+    if chosen and analysis.group.turns:
+        usual = Counter(reading.forward for reading in chosen).most_common(1)[0][0]
+        figures.turn = Formula(tuple((Fraction(weight), term) for (_, term), weight in usual))
     if not any(analysis.group.tallies[layer].backward for layer in layers):
         figures.backward = Formula()
     return figures, frozenset(sequence for reading in chosen for sequence in reading.looped)

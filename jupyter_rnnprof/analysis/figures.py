@@ -23,6 +23,7 @@ class LayerAnalysis:
     useful_backward: int | None = None
     forward: Formula | None = None
     backward: Formula | None = None
+    turn: Formula | None = None  # Forward, for one turn of a generating loop, as most of its turns read.
     dimensions: list[Formula | None] | None = None
     kept: Formula | None = None
     kept_bytes: int | None = None

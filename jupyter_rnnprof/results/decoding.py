@@ -6,6 +6,15 @@ from .cost import Cost
 
 
 @dataclass(frozen=True, slots=True)
+class SortedInputs:
+    """The same rows in order of length, each batch padded to its longest. Each row keeps its answer's length."""
+
+    saved_macs: int  # Forward, in the whole run. 0 if there would be no fewer.
+    in_order: bool  # The rows came in order of length already.
+    time_ratios: tuple[float, float, float] | None  # The loops' time afterwards over now: least, likely and most.
+
+
+@dataclass(frozen=True, slots=True)
 class Decoding:
     """All of the run's generation together. The costs are forward, and None is unknown."""
 
@@ -16,6 +25,7 @@ class Decoding:
     finished_macs: int | None = None  # The part of ``decode`` that went to those.
     prefill_seconds: float | None = None  # Measured, with the choosing of tokens between the model's calls.
     decode_seconds: float | None = None
+    if_sorted: SortedInputs | None = None  # Predicted.
 
     @property
     def seconds(self) -> float | None:

@@ -55,17 +55,17 @@ class InnerLoop:
         ledger, step = self._ledger, self._call_log.step
         # Nothing shows whether the loop went on from a start token or from one of the call's sequences.
         prompts = [replace(axis, computed=True) for axis in (turn_axes.fed(ends, 0, rows), *inputs)]
-        fed = [turn_axes.fed(ends, number, rows) for number in range(len(turns))]
+        axes = []
         for number, turn in enumerate(turns):
             contexts = [turn_axes.context(prompt, number) for prompt in prompts]
-            axes = turn_axes.axes_of(fed[number], [*inputs, *contexts], counted=not number)
-            ledger.file_turn(layer, CallLog(turn.operations, step=step), axes, prefill=not number)
+            axes.append(turn_axes.axes_of(turn_axes.fed(ends, number, rows), [*inputs, *contexts], counted=not number))
+            ledger.file_turn(layer, CallLog(turn.operations, step=step), axes[-1], prefill=not number)
         # The call's own log keeps what ran after the loop. Backward will add to it, and its waste stay unknown.
         self._call_log.operations = {}
         whole = turn_axes.generated(ends, len(turns), rows)
         ledger.file_unsampled(layer, CallLog(rest, step=step), (whole, *prompts[1:]))
         ledger.file_unsampled(layer, self._call_log, ())
-        ledger.generations.append(Generation.of(fed, (self._began, turns[0].ended, turns[-1].ended)))
+        ledger.generations.append(Generation.of(layer, axes, (self._began, turns[0].ended, turns[-1].ended)))
         return True
 
     def _turns(self) -> tuple[list[_Stretch], Operations]:

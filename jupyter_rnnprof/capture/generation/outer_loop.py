@@ -92,16 +92,17 @@ class OuterLoop:
         if regrouped and any(len(set(axis.lengths or ())) > 1 for axis in (prompt, *memory)):
             self._ledger.notes.add(NoteKind.EVIDENCE, _DROPPED_ROWS.format(self.layer.name))
         keys = [] if memory else turn_axes.windows(list(map(_operations, turns)), prompt.width + len(turns) - 1)
-        fed = []
+        axes = []
         for number, turn in enumerate(turns):
             count, width = turn.feedback.rows, turn.feedback.width
             own = RowEnds((len(turns),) * count, ends.source) if regrouped or count != rows else ends
-            fed.append(replace(turn_axes.fed(own, number, count), computed=not number and width > 1))
+            fed = replace(turn_axes.fed(own, number, count), computed=not number and width > 1)
             others = [turn_axes.context(prompt, number, width if width > 1 else None), *memory]
             others += [replace(turn_axes.context(prompt, number, size), computed=True) for size in keys]
-            turn.call_log.group.change(turn.call_log.entry, axes=turn_axes.axes_of(fed[-1], others, not number))
+            axes.append(turn_axes.axes_of(fed, others, not number))
+            turn.call_log.group.change(turn.call_log.entry, axes=axes[-1])
         moments = (self.first.began, self._decoding_began, self.ended)
-        self._ledger.generations.append(Generation.of(fed, moments, ends.beams, self.failed))
+        self._ledger.generations.append(Generation.of(self.layer, axes, moments, ends.beams, self.failed))
         return turn_axes.generated(ends, len(turns), rows)
 
     def _enter(self, turn: _Turn) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...rerun.axes import Rows
-from ..ledger.generations import NO_END
+from ..ledger.generations import NO_END, STOP_TEST
 from .stop_tests import Flags, ReadOut, Sign, StopTest
 
 _Kind = TypeVar("_Kind", StopTest, Flags)
@@ -55,7 +55,7 @@ def by_stop_test(signs: list[list[Sign]], rows: int, first_call: int | None) -> 
     if not found:
         return None
     turns = tuple(np.min([turns for _, turns, _ in found], axis=0).tolist())
-    return RowEnds(turns, "the loop's stop test", max(beams for *_, beams in found))
+    return RowEnds(turns, STOP_TEST, max(beams for *_, beams in found))
 
 
 def _by_flags(signs: list[list[Sign]], rows: int) -> Iterator[Rows]:
