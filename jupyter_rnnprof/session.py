@@ -14,6 +14,7 @@ from .analysis.leaks.check import check_leaks
 from .analysis.running import RunningTotals
 from .benchmark.budget import Progress, checked_budget
 from .benchmark.calibrate import reach_and_calibrate
+from .benchmark.cell_fusion import jobs_of, time_fusion, untimed_fusion
 from .benchmark.compare import compare
 from .benchmark.measure import MEASURE_SECONDS, measure
 from .capture.ledger.kept import drop_kept, kept_for_reruns
@@ -207,6 +208,7 @@ class Session:
         if self._calibrated:
             return
         model, obstacle, budget = self._analysis.model, self._analysis.obstacle, checked_budget(budget)
+        self._time_cell_loops(budget, progress)
         calibration = None
         if model is not None:
             calibration, obstacle = Calibration(notes=("The profiler failed while timing it.",)), None
@@ -316,6 +318,21 @@ class Session:
             return self._child.run(task, progress, MEASURE_SECONDS)
         except CannotRerun as error:
             raise InputError(f"Nothing was measured, because {error}.") from None
+
+    def _time_cell_loops(self, budget: float, progress: Progress) -> None:
+        assert self._watcher is not None
+        ledger = self._watcher.ledger
+        loops = [] if ledger.generations else ledger.cell_loops.fusable()
+        if not (jobs := jobs_of(loops)):
+            return
+        fusion = untimed_fusion(jobs)
+        with self._timing("the loops over RNN cells", progress) as report:
+            task = partial(time_fusion, jobs, self.result().timing, sum(each.seconds for each in loops), budget)
+            try:
+                fusion = self._child.run(task, report, budget)
+            except CannotRerun as error:
+                fusion = replace(fusion, why_not_timed=str(error))
+        self._result = replace(self.result(), cell_fusion=fusion)
 
     def _models(self) -> list[KeptModel]:
         groups = self._watcher.ledger.sampled() if self._watcher and self.stopped else ()

@@ -20,7 +20,7 @@ from .hooks.graph import BackwardGraph
 from .hooks.node_makers import NodeMakers
 from .hooks.state import HookState
 from .ledger.backward_times import BackwardPart
-from .ledger.timeline import BACKWARD, MOST_SPANS, Timeline
+from .ledger.timeline import BACKWARD, MOST_SPANS, PROFILER, Timeline
 from .naming.layers import LayerId
 
 
@@ -38,7 +38,11 @@ class BackwardTimer:
         self._layers: list[LayerId | None] = [None]  # Whose work is running, after those whose work it is inside.
         self._undo = ExitStack()
         if self._part.split:
-            self._hook(reach)
+            timeline.begin(PROFILER)
+            try:
+                self._hook(reach)
+            finally:
+                timeline.end(PROFILER)
             if any(mark.hooked for mark, _ in reach.costs):
                 self._undo.enter_context(patched(torch_internals.Recomputation, "__enter__", self._then_enter))
                 self._undo.enter_context(patched(torch_internals.Recomputation, "__exit__", self._then_leave))

@@ -13,6 +13,7 @@ from ..rules.work import Packed, Work
 from ..support import torch_internals
 from ..support.nesting import first_shape, tensors_in
 from .backward_timer import BackwardTimer
+from .cell_loops.finder import CellLoopFinder
 from .hooks.call_log import CallLog, Gradient
 from .hooks.graph import BackwardGraph, Mark
 from .hooks.handling import RECURRENT, Handling
@@ -39,9 +40,11 @@ _NO_WORK = (Handling.RANGE, Handling.PADDING, Handling.UNCOUNTED)
 class Bookkeeper(Observer):
     """The observer of the user's own run."""
 
-    def __init__(self, hooks: Hooks, window: StepWindow, models: ModelCalls, outside: OutsideTimer) -> None:
+    def __init__(
+        self, hooks: Hooks, window: StepWindow, models: ModelCalls, outside: OutsideTimer, cells: CellLoopFinder
+    ) -> None:
         self._hooks, self._state, self._stack = hooks, hooks.state, hooks.stack
-        self._window, self._models, self._outside = window, models, outside
+        self._window, self._models, self._outside, self._cells = window, models, outside, cells
         self._reached: dict[CallLog, None] = {}  # By the backward pass that is running.
         self._backward: BackwardTimer | None = None
 
@@ -135,6 +138,9 @@ class Bookkeeper(Observer):
             ledger.timeline.ring_if_due()
         self._outside.resume()
 
+    def cell_ran(self, layer: LayerId, operator: Any, inputs: Args, output: Any) -> None:
+        self._cells.cell_ran(layer, operator, inputs, output)
+
     def uncounted(self, name: str, weightless: bool = False) -> None:
         ledger = self._window.ledger
         ledger.uncounted[name] += 1
@@ -179,6 +185,7 @@ class Bookkeeper(Observer):
     def begin_backward(self, roots: list[Tensor], reach: BackwardGraph, builds_graph: bool) -> None:
         self._outside.pause()
         self._models.used(roots)
+        self._cells.close()
         if self._window.steps.current is None:
             self._window.begin_call(None)
         timeline = self._window.ledger.timeline

@@ -4,6 +4,7 @@ from ..results.notes import NoteKind
 from ..support import torch_internals
 from ..support.interrupts import InterruptShield
 from .bookkeeper import Bookkeeper
+from .cell_loops.finder import CellLoopFinder
 from .generation.outer_loop import OuterLoop
 from .hooks.installation import Hooks
 from .hooks.own_frames import is_bookkeeping
@@ -28,6 +29,7 @@ class Watcher:
         self._user_loop = UserLoopReader(self._hooks, self.window, self._names, home)
         self._models = ModelCalls(self._hooks, self.window, self.batches, self._user_loop)
         self._outside = OutsideTimer(self._hooks, self.window, self._user_loop.drew)
+        self._cells = CellLoopFinder(self._hooks, self.window)
         self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
 
@@ -45,7 +47,7 @@ class Watcher:
         """Until ``stop``, Ctrl-C is raised only in the user's code, so that nothing of ours is left half done."""
         self._shield.put_up()
         with self._hooks.state.guard:
-            self._hooks.install(Bookkeeper(self._hooks, self.window, self._models, self._outside))
+            self._hooks.install(Bookkeeper(self._hooks, self.window, self._models, self._outside, self._cells))
             self._outside.install()
             self._user_loop.install()
             self.window.reopen()  # The clock leaves out the imports that installing may make.
@@ -97,6 +99,7 @@ class Watcher:
 
     def _close(self, ran_to_end: bool) -> None:
         self._models.close()
+        self._cells.close()
         self.window.close()
         ledger = self.ledger
         ledger.timeline.finish()

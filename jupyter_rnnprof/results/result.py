@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from .batch import Batch, Evidence, SequencePadding, Unit, share_of, summed
 from .calibration import Calibration
+from .cell_fusion import CellFusion
 from .comparison import Comparison
 from .cost import Cost, total_cost, waste_bounds
 from .decoding import Decoding
@@ -66,6 +67,7 @@ class Result:
     why_not_unpadded: str | None = None  # If it was tried instead, and would run as before.
     estimated_backward: float = 0.0  # The seconds of backward that are shared among the layers as other passes' were.
     trials: tuple[TimedChange, ...] = ()
+    cell_fusion: CellFusion | None = None  # Set once it has been timed, if a fused layer could replace some loop.
     loop: UserLoop = field(default_factory=UserLoop)
     unit: Unit = "positions"  # Of the first sequence.
 

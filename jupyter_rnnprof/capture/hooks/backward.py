@@ -3,7 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from .functions import FunctionChecker
 from .modes import FunctionMode
 from .modules import ModuleTracker
 from .observer import Observer
-from .provenance import Provenance
+from .provenance import CallTracer
 from .state import Args, CallStack, HookState, Kwargs, ModuleCall
 from .unwatched import UnwatchedCalls
 
@@ -184,9 +184,13 @@ class BackwardCounter:
                     self._observer.uncounted("backward inside a hook")
 
     def _finish(self, backward_pass: _Pass) -> None:
-        with backward_pass.undo, self._state.guard:
+        with backward_pass.undo, self._state.guard, self._aside(self._stack.backward_depth == 1):
             for mark, gradient in backward_pass.costs if backward_pass.completed else ():
                 self._observer.add_backward(mark.call_log, gradient, mark.payload)
+
+    def _aside(self, outermost: bool) -> AbstractContextManager[object]:
+        """For work that grows with the graph, and so would pass for a large part of a small model's time."""
+        return self._observer.aside() if outermost and self._state.active else nullcontext()
 
     def _keywords(self, func: Any, args: Args, kwargs: Kwargs, backward_pass: _Pass) -> Kwargs:
         """A watched pass runs with both modes on, so that a checkpoint is recomputed exactly as it first ran.
@@ -223,7 +227,8 @@ class BackwardCounter:
             stack.call_log.holds_backward |= bool(stack.calls)
         with torch_internals.functions_off():
             ignored = not stack.backward_depth and self._observer.can_ignore_backward()
-            reach = graph.walk(() if ignored else map(graph.vertex, roots), self.key, targets or None)
+            with self._aside(not stack.backward_depth):
+                reach = graph.walk(() if ignored else map(graph.vertex, roots), self.key, targets or None)
             for node in reach.opaque:
                 if self.unwatched and (maker := self.unwatched.maker_of(node)) is not None:
                     self._observer.reached_unwatched(maker)
@@ -267,7 +272,7 @@ class BackwardCounter:
     def _is_passing_over(self) -> bool:
         return torch_internals.current_node() is self._passed_over
 
-    def _end(self, node: Any, origin: _ForwardWork | None, provenance: Provenance | None) -> None:
+    def _end(self, node: Any, origin: _ForwardWork | None, provenance: CallTracer | None) -> None:
         stack = self._stack
         self._node, self._origin, self._state.provenance = node, origin, provenance
         try:

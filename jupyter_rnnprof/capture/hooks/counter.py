@@ -86,6 +86,8 @@ class MacCounter:
         try:
             arguments.note_clues(stack.call_log.clues, operator, inputs, work)
             self._enter_work(work, stack.calls[-1].layer, stack.call_log, arguments.operands(inputs), output, False)
+            if stack.calls[-1].layer.cell:
+                self._observer.cell_ran(stack.calls[-1].layer, operator, inputs, output)
         except Exception as error:  # noqa: BLE001 (the guard's)
             self._state.guard.caught(error)
 
@@ -189,6 +191,8 @@ class MacCounter:
         arguments.note_clues(stack.call_log.clues, operator, inputs, work)
         mark = self._enter_work(work, layer, stack.call_log, operands, output, covered, call.dispatched)
         self._observer.counted(layer, call, inputs, work, mark)
+        if layer.cell and not call.dispatched:
+            self._observer.cell_ran(layer, operator, inputs, output)
 
     def _ask(self, rule: Rule, name: str, question: Args, operands: list[Tensor], covered: bool) -> Work | None:
         """A rule that fails or declines makes its call uncounted."""

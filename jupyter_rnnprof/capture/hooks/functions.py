@@ -6,7 +6,7 @@ from typing import Any
 
 from ...support import torch_internals
 from ...support.nesting import tensors_in
-from .provenance import Provenance
+from .provenance import CallTracer, Provenance
 from .state import Args, HookState, Kwargs
 
 
@@ -18,10 +18,10 @@ class FunctionChecker:
 
     def begin(self, name: str, inputs: Any) -> Callable[[Any], None]:
         """A forward or backward begins. Call the result with its output, or with None if it fails."""
-        state, outer = self._state, self._state.provenance
+        state, outer, provenance = self._state, self._state.provenance, None
         with state.guard, torch_internals.functions_off():
-            state.provenance = Provenance(inputs)
-        return partial(self._end, name, state.provenance, outer)
+            state.provenance = provenance = Provenance(inputs)
+        return partial(self._end, name, provenance, outer)
 
     def trace(self, func: Any, args: Args, kwargs: Kwargs, output: Any) -> None:
         state = self._state
@@ -29,7 +29,7 @@ class FunctionChecker:
             if state.provenance is not None:
                 state.provenance.see(func, args, kwargs, output)
 
-    def _end(self, name: str, provenance: Provenance | None, outer: Provenance | None, output: Any) -> None:
+    def _end(self, name: str, provenance: Provenance | None, outer: CallTracer | None, output: Any) -> None:
         state = self._state
         state.provenance = outer
         with state.guard, torch_internals.unobserved():

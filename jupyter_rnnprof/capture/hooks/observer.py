@@ -58,6 +58,9 @@ class Observer:
     def counted(self, layer: LayerId, call: OperatorCall, inputs: Args, work: Work, mark: Mark | None) -> None:
         """A forward operator was found to belong to ``layer``, which need not be the one that is running."""
 
+    def cell_ran(self, layer: LayerId, operator: Any, inputs: Args, output: Any) -> None:
+        """A forward operator of an RNN cell's has been counted."""
+
     def uncounted(self, name: str, weightless: bool = False) -> None:
         """Something that may be heavy ran, and its cost is unknown."""
 

@@ -7,7 +7,7 @@ or a result that no operator made.
 from collections.abc import Iterable
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -67,6 +67,15 @@ def _effect_of(func: Any) -> _Effect:
 def _storages(value: Any) -> list[int]:
     found = (torch_internals.storage_of(tensor) for tensor in tensors_in(value) if torch_internals.has_elements(tensor))
     return [storage for storage in found if storage is not None]
+
+
+class CallTracer(Protocol):
+    """Is shown every call for a while. ``Provenance`` says what each member means."""
+
+    complete: bool
+
+    def see(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None: ...
+    def accept(self, value: Any) -> None: ...
 
 
 class Provenance:

@@ -14,7 +14,7 @@ from ...support.guards import OwnCode
 from ..naming.layers import LayerId
 from .call_log import CallLog
 from .construction import Construction
-from .provenance import Provenance
+from .provenance import CallTracer
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -28,7 +28,7 @@ class HookState:
         self.resting = False  # What runs now is in a skipped step, and the modes are off.
         self.following = False  # Whether light calls are of interest.
         self.inspect: Callable[[Any, Args, Kwargs], None] | None = None  # Is shown each operator that no call claimed.
-        self.provenance: Provenance | None = None  # Set while a user's autograd.Function runs.
+        self.provenance: CallTracer | None = None  # Set in an autograd.Function, and in a loop's first turns.
         self.unattached: tuple[Any, Any] | None = None  # A mark, and the output that has no node for it yet.
         self.failure: str | None = None
         self.guard = OwnCode(self._fail)

@@ -18,6 +18,7 @@ from ..hooks.call_log import CallLog, Operation
 from ..naming.layers import LayerId, LayerNames
 from ..padding.claims import Axes, PaddingEvidence
 from ..padding.model_call import ModelCall
+from .cell_loops import CellLoopLog
 from .environment import cuda_peaks
 from .generations import Generation, Moment
 from .groups import CallEntry, CallGroup
@@ -60,7 +61,7 @@ class Ledger:
         self.fills: dict[LayerId, dict[str, tuple[int, Axes]]] = {}
         self.units: frozenset[Unit] = frozenset()  # Of each step's first sequence.
         self.notes, self.uncounted = NoteLog(), Counter[str]()
-        self.losses = LossLog()
+        self.losses, self.cell_loops = LossLog(), CellLoopLog()
         self.user_loops: dict[bool, UserLoop] = {}  # With a backward and without. Set when the run ends.
         allowance = Allowance()
         self.recurrent, self._samples = RecurrentLog(allowance), SampleKeeper(names, allowance)
@@ -184,6 +185,7 @@ class Ledger:
         twin.notes, twin.uncounted = copy.deepcopy((self.notes, self.uncounted))
         twin._loose = {key: (batch, log.copy(), step) for key, (batch, log, step) in self._loose.items()}
         twin.timeline, twin.losses = self.timeline.copy(), self.losses.copy()
+        twin.cell_loops = self.cell_loops.copy()
         twin.recurrent = self.recurrent.copy({log: twin._loose[key][1] for key, (_, log, _) in self._loose.items()})
         twin.stop_clock()
         return twin
