@@ -2,7 +2,7 @@
 
     python benchmarks/fused_cells.py [--rounds 5] [--only WORDS]
 
-On two CPU cores it takes about two minutes.
+On two CPU cores it takes about three minutes.
 """
 
 import argparse
@@ -97,7 +97,14 @@ JOBS = {
 }
 
 
-def row(name: str, model: Tagger, rounds: int, as_module: bool = True, training: bool = True, widths: tuple[int, int] = (30, 70)) -> str:
+def row(
+    name: str,
+    model: Tagger,
+    rounds: int,
+    as_module: bool = True,
+    training: bool = True,
+    widths: tuple[int, int] = (30, 70),
+) -> str:
     batches = [torch.randint(WORDS, (ROWS, int(width))) for width in torch.randint(*widths, (STEPS,))]
     optimizer = torch.optim.Adam(model.parameters())
 
@@ -115,10 +122,9 @@ def row(name: str, model: Tagger, rounds: int, as_module: bool = True, training:
     epoch(False), epoch(True)
     with rp.profile() as run:
         epoch(False)
-    run._session.calibrate(); f = run._result.cell_fusion
-    real = statistics.median(epoch(False) / epoch(True) for _ in range(rounds))
-    led=run._session._watcher.ledger
-    return f"{name} {f.gains} {f.loop_gains} {f.same_results} {f.why_not_timed} real {real:.2f} wall {run._result.timing.wall:.3f} span {sum(l.seconds for l in led.cell_loops.fusable()):.3f} {epoch(False):.3f} {epoch(True):.3f}"
+    tried = run.trial("fuse-cells")
+    real, (low, high) = statistics.median(epoch(False) / epoch(True) for _ in range(rounds)), tried.interval
+    return f"| {name} | {tried.gain:.2f}× | {low:.2f}–{high:.2f} | {real:.2f}× | {tried.gain / real - 1:+.0%} |"
 
 
 def main() -> None:

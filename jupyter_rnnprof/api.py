@@ -89,7 +89,7 @@ class _SavedRun:
     measure = calibrate
 
     def trial(self, change: Change, *_: object) -> Result:
-        if all(each.change != change for each in self._saved.trials):
+        if not change.fused_cells and all(each.change != change for each in self._saved.trials):
             raise InputError("A loaded profile has no model to try this on. Call trial() before saving it.")
         return self._saved
 

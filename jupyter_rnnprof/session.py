@@ -173,6 +173,8 @@ class Session:
             self.compare(budget)
         if result.layers:
             self.calibrate(budget)
+            if self.result().cell_fusion is None:
+                self._time_cell_loops(budget / 2)
             self._explore(budget)
 
     @_in_one_wait
@@ -208,7 +210,6 @@ class Session:
         if self._calibrated:
             return
         model, obstacle, budget = self._analysis.model, self._analysis.obstacle, checked_budget(budget)
-        self._time_cell_loops(budget, progress)
         calibration = None
         if model is not None:
             calibration, obstacle = Calibration(notes=("The profiler failed while timing it.",)), None
@@ -229,6 +230,9 @@ class Session:
     @_in_one_wait
     def trial(self, change: Change, budget: float, progress: Progress = None) -> Result:
         """The result, with a new trial of the change."""
+        if change.fused_cells:
+            self._time_cell_loops(checked_budget(budget), progress)
+            return self.result()
         found: TimedChange | str = "the profiler failed; a note says how"
         with self._timing("the change", progress) as report:
             try:
@@ -319,7 +323,7 @@ class Session:
         except CannotRerun as error:
             raise InputError(f"Nothing was measured, because {error}.") from None
 
-    def _time_cell_loops(self, budget: float, progress: Progress) -> None:
+    def _time_cell_loops(self, budget: float, progress: Progress = None) -> None:
         assert self._watcher is not None
         ledger = self._watcher.ledger
         loops = [] if ledger.generations else ledger.cell_loops.fusable()

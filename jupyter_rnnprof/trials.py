@@ -47,6 +47,8 @@ class TrialRunner:
         """With the trials of what else might help, and of all that does together with the plan."""
         advised = verdict(result).advised
         plan = advised.change if advised else Change()
+        if plan.fused_cells:  # What else would help depends on the rewritten model, which cannot be run.
+            return result
         if changes := self._candidates(result, plan, budget):
             result = with_trials(result, _worth_keeping(result, self.run(result, changes, budget, progress)))
         helpful = [one for one in verdict(result).options if one.change in changes and is_clear(one)]

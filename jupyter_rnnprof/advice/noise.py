@@ -1,7 +1,6 @@
 """Whether a run's timings can be trusted to rank its options."""
 
 from ..results.result import Result
-from ..results.trial import TimedChange
 from ..support.formatting import percent
 
 _BUSY = 0.2  # The share of the time spent waiting for a core.
@@ -13,7 +12,7 @@ def doubt(result: Result) -> str:
     """Why they cannot, as the start of a sentence; empty if they can."""
     timing = result.timing
     in_cell = timing.contention if (timing.contention or 0) * timing.wall >= _LEAST_WAIT else None
-    in_reruns = [each.contention for each in (result.comparison, result.calibration) if each]
+    in_reruns = [each.contention for each in (result.comparison, result.calibration, result.cell_fusion) if each]
     if busy := _busy(max(each or 0 for each in (in_cell, *in_reruns))):
         return busy
     if result.calibration and (scatter := result.calibration.scatter or 0) >= _WIDE:
@@ -21,8 +20,8 @@ def doubt(result: Result) -> str:
     return ""
 
 
-def of_trial(tried: TimedChange) -> str:
-    return _busy(tried.contention or 0)
+def of_trial(contention: float | None) -> str:
+    return _busy(contention or 0)
 
 
 def _busy(waited: float) -> str:

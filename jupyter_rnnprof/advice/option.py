@@ -83,6 +83,8 @@ def name_and_title(result: Result, change: Change) -> tuple[str, str]:
         parts.append((OptionKind.FREEZE, f"freeze {listed(change.frozen)}"))
     if change.threads:
         parts.append((OptionKind.THREADS, f"use {plural(change.threads, 'thread')}"))
+    if change.fused_cells:
+        parts.append((OptionKind.FUSE_CELLS, "replace the loop over RNN cells with a fused layer"))
     title = listed([words for _, words in parts], len(parts))
     return "+".join(name for name, _ in parts if name), title[:1].upper() + title[1:]
 

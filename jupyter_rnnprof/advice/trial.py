@@ -56,18 +56,24 @@ def can_try(option: Option) -> bool:
 
 def trial_of(result: Result, promised: Option) -> Trial:
     """``result`` holds the trial of the option, which ``promised`` is as it stood before."""
-    tried = next(each for each in result.trials if each.change == promised.change)
-    option = next((one for one in verdict(result).options if one.change == tried.change), None)
+    option = next((one for one in verdict(result).options if one.change == promised.change), None)
+    if option is not None and option.gain is None and option.change.fused_cells:
+        raise InputError(f"The whole cell's gain could not be measured. {option.cost}")
     if option is None or option.gain is None or option.interval is None:
         raise InputError(f"{promised.name!r} does not apply to this run.")
     now, (low, high) = observed_in(result), option.interval
-    same = consequences.keeps_results(result, tried, padded=now is not None and now.epoch.padding_share > 0)
+    if promised.change.fused_cells and result.cell_fusion is not None:
+        same, contention = result.cell_fusion.same_results, result.cell_fusion.contention
+    else:
+        tried = next(each for each in result.trials if each.change == promised.change)
+        same = consequences.keeps_results(result, tried, padded=now is not None and now.epoch.padding_share > 0)
+        contention = tried.contention
     sentences = [
         f"{option.title}: measured at {ratio(option.gain)} as fast ({ratio(low)} to {ratio(high)})"
         + ("." if promised.gain is None else f", against {ratio(promised.gain)} before the trial."),
         _RESULTS[same] + f" {option.cost}" * (same is False),
         "" if option.waste is None else f"The padding waste would be {percent(option.waste)}.",
-        f"{doubt}, so try it again when it is quiet." if (doubt := noise.of_trial(tried)) else "",
+        f"{doubt}, so try it again when it is quiet." if (doubt := noise.of_trial(contention)) else "",
     ]
     return Trial(option.gain, option.interval, option.waste, same, " ".join(filter(None, sentences)))
 

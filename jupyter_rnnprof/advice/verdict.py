@@ -14,10 +14,12 @@ from ..results.notes import NoteKind
 from ..results.result import Result
 from ..support.formatting import aligned, percent, ratio
 from . import choice, consequences, noise, other_waste
+from .fused_cells import fusing_options
 from .option import Option, OptionKind
 from .options import OptionFinder
 from .outside import outside_options
 from .plan import Planner
+from .sorted_inputs import sorting_options
 
 # Fewer batches than this leave a sampler little to choose from.
 _FEW_BATCHES = 20
@@ -73,7 +75,9 @@ def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | Non
     now = observed if instead is None else _unseen(instead)
     setting = now.setting if now else Setting()
     finder = OptionFinder(result, now, setting, Forecast(result, observed))
-    inside = [*finder.options()]
+    inside = finder.options()
+    if instead is None:
+        inside += [*sorting_options(result, now), *fusing_options(result, setting)]
     outside = sorted(outside_options(result, setting), key=lambda option: -(option.gain or 0))
     cost, waste = "The leak stays." if leaks else "Nothing.", finder.waste_of(Change())
     leave = Option(OptionKind.LEAVE.value, "Leave it", 1.0, None, "measured", 1.0, cost, "", bool(leaks), waste)

@@ -164,7 +164,9 @@ def _shapes(batches: list[_RowBatch]) -> Shapes:
 
 def _later_turns(batches: list[_RowBatch], loops: Sequence[Generation]) -> Shapes:
     """A context grows by a position each turn, up to the size at which it was seen to stop. A source does not grow."""
-    first, last = (np.array([[axis.width for axis in getattr(loop, end)] for loop in loops]) for end in ("first", "last"))
+    first, last = (
+        np.array([[axis.width for axis in getattr(loop, end)] for loop in loops]) for end in ("first", "last")
+    )
     grows = (last > first).any(axis=0)
     stopped = last < first + np.array([[loop.turns - 1] for loop in loops])
     most = np.where(grows & stopped.any(axis=0), last.max(axis=0), np.iinfo(np.int64).max)

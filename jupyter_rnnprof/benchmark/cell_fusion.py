@@ -73,7 +73,9 @@ def time_fusion(
             timed = [_TimedLoop(job, timer, budget / len(jobs)) for job in jobs]
             same = all(loop.agrees() for loop in timed)
             rounds: list[tuple[float, float]] = []
-            while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and timer.left > timer.spent / len(rounds)):
+            while len(rounds) < _LEAST_ROUNDS or (
+                len(rounds) < _MOST_ROUNDS and timer.left > timer.spent / len(rounds)
+            ):
                 pairs = [loop.seconds(fused_first=len(rounds) % 2 == 1) for loop in timed]
                 rounds.append((sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)))
                 timer.report()
@@ -82,7 +84,8 @@ def time_fusion(
     gain, low, high = median_interval([looped / fused for looped, fused in rounds])
     doubt = math.exp(_REPLAY_ERROR + _SHAPE_ERROR * max(loop.miss for loop in timed))
     loop_gains = low / doubt, gain, high * doubt
-    fusion = replace(fusion, loop_gains=loop_gains, same_results=same, extrapolated=any(one.is_cut for one in timed))
+    cut = any(loop.is_cut for loop in timed)
+    fusion = replace(fusion, loop_gains=loop_gains, same_results=same, extrapolated=cut, contention=timer.contention)
     if timing.clock != HostClock.name or timing.outside is None:  # A device's queue hides where a loop's work ends.
         return fusion
     looped, watched_rest = median(looped for looped, _ in rounds), max(0.0, timing.wall - watched_seconds)

@@ -26,4 +26,5 @@ class CellFusion:
     gains: tuple[float, float, float] | None = None  # Of the whole cell.
     same_results: bool | None = None  # Outputs, final states and gradients, to rounding.
     extrapolated: bool = False  # A loop was too slow for the budget, and was timed on fewer turns.
+    contention: float | None = None  # As ``Timing.contention``.
     why_not_timed: str = ""

@@ -17,6 +17,7 @@ class Change:
     threads: int | None = None
     no_grad: bool = False
     frozen: tuple[str, ...] = ()  # The layers whose weights stop taking gradients, with all that is inside them.
+    fused_cells: bool = False  # Fused layers replace the loops over RNN cells. No trial of the whole model can make it.
 
     @property
     def rebatches(self) -> bool:

@@ -259,8 +259,8 @@ def test_a_model_of_one_width_is_offered_no_other():
 @pytest.mark.parametrize(
     ("ended", "useful", "answer"),
     [
-        (0.3, 0.6, "30% on rows that had ended and 10% on padded inputs. Batch prompts"),
-        (0, 0.6, "spent 40% on padded inputs. Sort"),
+        (0.3, 0.6, "30% on rows that had ended and 10% on padded inputs. Batch inputs"),
+        (0, 0.6, "spent 40% on padded inputs. If there are more inputs than one batch holds, sort"),
         (0, 1, "No waste was found"),
     ],
 )

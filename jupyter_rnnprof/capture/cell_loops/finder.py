@@ -84,8 +84,9 @@ class CellLoopFinder:
         outputs = (output,) if isinstance(output, Tensor) else output
         loop = self._loop
         if loop is None or not self._goes_on(loop, layer, states):
-            if (loop := self._begin(layer, inputs[0], states)) is None:
-                return
+            loop = self._begin(layer, inputs[0], states)
+        if loop is None:
+            return
         turn = loop.turns[layer] = loop.turns.get(layer, 0) + 1
         loop.outputs[layer] = [(weakref.ref(one), torch_internals.version_of(one)) for one in outputs]
         if layer is loop.first:
@@ -135,7 +136,9 @@ class CellLoopFinder:
         again = last is not None and last.ledger is ledger and layer in last.turns and last.is_in_its_step()
         self.close()
         with torch_internals.unobserved():
-            plain = all(type(one) in (Tensor, nn.Parameter) and torch_internals.is_readable(one) for one in (x, *states))
+            plain = all(
+                type(one) in (Tensor, nn.Parameter) and torch_internals.is_readable(one) for one in (x, *states)
+            )
             # A loop that starts again in one step, and not from zeros, is one whose state was changed on the way.
             changed = plain and again and any(not one.is_cpu or bool(one.count_nonzero()) for one in states)
         if not plain or changed or torch.is_autocast_enabled(x.device.type) or self._state.provenance is not None:
