@@ -5,6 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.advice.other_waste import explanation
 from jupyter_rnnprof.advice.verdict import verdict
 from tests.capture.generation import test_hand_written as by_hand
 from tests.capture.generation.test_hugging_face import MODELS, generate
@@ -99,4 +100,4 @@ def test_the_option_is_offered_until_it_is_taken():
     assert option.waste == pytest.approx(after.forward.waste)
     assert option.interval[0] < option.gain < option.interval[1]
     assert sorting(after) is sorting(one_batch) is None
-    assert "in order of length already" in after.verdict().sentence
+    assert "in order of length already" in explanation(after._result, None)

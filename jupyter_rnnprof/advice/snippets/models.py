@@ -9,6 +9,7 @@ from ...results.loop import Variable
 from ...results.result import Result
 from ...results.variant import Variant
 from . import packing
+from .fused_cells import fused_layers
 from .layer_paths import holder_of, variable_of
 from .pieces import RP, TORCH, Snippet, block, lines, require
 
@@ -24,6 +25,8 @@ def restore_gradients(module, args, output):
 def pieces(result: Result, change: Change) -> Iterator[Snippet]:
     if change.variant is not None:
         yield from _variant(result, change.variant)
+    if change.fused_cells:
+        yield fused_layers(result)
     if change.no_grad:
         yield _without_gradients(result)
     if change.frozen:
