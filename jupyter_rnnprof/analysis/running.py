@@ -54,14 +54,15 @@ class RunningTotals:
         if not whole:
             latest = [(group, [one for one in calls if one.step.index < running]) for group, calls in latest]
         turns = sum(not one.axes for group, calls in latest if group.turns for one in calls)
-        counts = self._counts(latest, loop if whole else None, turns)
+        early = whole and not generating and (behind or sum(len(calls) for _, calls in latest) < _ENOUGH_CALLS)
+        # Only a later call of the step may show whose the given lengths are.
+        unsure = self._doubted or (early and self._watcher.batches.has_given_lengths)
+        counts = {} if unsure else self._counts(latest, loop if whole else None, turns)
 
         seconds, busy = _seconds(ledger, perf_counter() if whole or behind else step.whole.start)
-        real = _first(counts)
+        real = None if early else _first(counts)
         if generating:
             real = None if ledger.checks_drafts else self._tokens(ledger, loop, turns)
-        elif whole and (behind or sum(len(calls) for _, calls in latest) < _ENOUGH_CALLS):
-            real = None
         return SoFar(
             Bounded(min(step.index, max(step.earliest, 0)) + 1, "≥" if step.index > step.earliest + 1 else ""),
             Bounded(macs, "≥" if ledger.uncounted else ""),
@@ -101,8 +102,6 @@ class RunningTotals:
 
     def _counts(self, latest: _Calls, loop: OuterLoop | None, turns: int) -> dict[str, PositionCount]:
         """Of a loop that is still open only the prompts are known, as nothing has yet shown which rows have ended."""
-        if self._doubted:
-            return {}
         if loop is None:
             return self._positions.copy().add(latest).counts
         prompts = CallEntry((loop.first.prompt, *loop.first.memory), loop.call_log.step)

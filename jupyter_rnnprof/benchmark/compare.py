@@ -186,10 +186,12 @@ def _about_inputs(layers: list[RecurrentLayer], differences: list[OutputGap]) ->
     calls = [call for layer in layers for call in layer.calls]
     written = _written(layers)
     facts = {
-        f"Some layers ran packed and some dense. Each time is for all of them in that way; only the {written} ones' "
+        f"Some layers ran packed and some dense. Each time is for all of them run alike; only the {written} ones' "
         "results are compared.": not all(_runs_like(layer, written) for layer in layers),
         "Calls whose lengths are unknown are left out.": any(call.lengths is None for call in calls),
-        "Empty rows cannot be packed, so each was given one step.": any(0 in (call.lengths or ()) for call in calls),
+        "Empty rows cannot be packed, so each was given one position.": any(
+            0 in (call.lengths or ()) for call in calls
+        ),
         "The padding is on the left. Packing needs it on the right, and moving it is not in the time.": any(
             call.side == "left" for call in calls
         ),

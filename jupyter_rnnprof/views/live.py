@@ -36,7 +36,7 @@ def _output(title: str, figures: tuple[_Tile, ...] = ()) -> dict[str, str]:
 
 def _figures(found: SoFar) -> tuple[_Tile, ...]:
     rate, padding, macs = found.rate, found.padding_share, found.macs
-    whose = f'real ones in "{formatting.printable(found.sequence)}"' if found.sequence else "real ones"
+    whose = f"real {found.unit}" + (found.sequence and f' in "{formatting.printable(found.sequence)}"')
     throughput = formatting.rate(rate.value if rate else None, "tokens" if found.generating else found.unit)
     return (
         _figure("Steps", found.steps, f"{found.steps.value:,}", "counted so far"),

@@ -434,6 +434,12 @@ def test_the_figures_stay_out_of_an_output_widget_and_of_a_capture(live):
     assert live.value("caught.outputs, caught.stdout") == "([], '')"
 
 
+def test_a_loaders_workers_show_no_figures_of_their_own(live):
+    loader = "torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda _: model(x).detach())"
+    alone, beside = (live.run(QUICK + "rnn(packed)\n" + rest) for rest in ("pass", f"for _ in {loader}: pass"))
+    assert len(beside.live) == len(alone.live) > 0
+
+
 def test_warm_up_and_the_end_of_the_watching_are_said(live):
     reply = live.run("%%rnnprof --skip 1 --steps 2 --no-compare\n" + STEPS)
     assert "Warming up, in step 1 of 1" in reply.live[0]

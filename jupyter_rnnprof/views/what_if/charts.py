@@ -13,7 +13,7 @@ from ...results.cost import Cost
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Text, literal
 from ..document.plots import axis, bars, markers
-from .controls import POLICY_LABELS, cuts
+from .controls import cuts, policy_label
 
 CURVE_BATCH_SIZES = (2, 8, 32, 128, 512)
 _POLICY_COLORS = dict(
@@ -54,7 +54,7 @@ def histogram(lengths: Lengths, cut: int | None, unit: str) -> Chart:
     layout = {
         "barmode": "stack",
         "xaxis": axis(f"Length ({unit})", range=[0, 1.03 * right + width]),
-        "yaxis": axis("Rows"),
+        "yaxis": axis("Rows", **({"dtick": 1} if lengths.count < 6 else {})),
     }
     if cut:
         text = f" {'cut' if longer.any() else 'limit'} at {cut:,} "
@@ -106,15 +106,19 @@ def _padding(lengths: Lengths, policy: str, batch_size: int, cut: int | None) ->
     return plan_epoch(lengths, policy, batch_size, cut).padding_share
 
 
-def padding(lengths: Lengths, epoch: Epoch, cut: int | None) -> Chart:
+def padding(lengths: Lengths, epoch: Epoch, cut: int | None, policies: Sequence[str]) -> Chart:
     """Padding against batch size, for each policy."""
     sizes, bare = curve_sizes(lengths, epoch.batch_size), Lengths(epoch.lengths.values, epoch.lengths.counts)
     data = []
-    for policy in POLICIES:
+    for policy in policies:
         # The rows are already cut, so only the fixed policy still needs the limit, and its padding needs no batch size.
         shares = [_padding(bare, policy, *((1, cut) if policy == "fixed" else (size, None))) for size in sizes]
         line = _line(
-            POLICY_LABELS[policy], sizes, 100 * np.array(shares), _POLICY_COLORS[policy], _POLICY_DASHES.get(policy)
+            policy_label(policy),
+            sizes,
+            100 * np.array(shares),
+            _POLICY_COLORS.get(policy, Color.DENSE),
+            _POLICY_DASHES.get(policy),
         )
         data.append(line)
     data.append(this_setting(epoch.batch_size, round(100 * epoch.padding_share, 2)))
@@ -150,7 +154,7 @@ def layers(costs: Mapping[str, Cost | None]) -> Block:
 
 def memory(by_policy: Mapping[str, Memory | None], note: str) -> Block:
     """Activations kept for backward: the mean batch and the largest, for each policy."""
-    known = {POLICY_LABELS[policy]: each for policy, each in by_policy.items() if each is not None}
+    known = {policy_label(policy): each for policy, each in by_policy.items() if each is not None}
     if not any(each.largest for each in known.values()):
         return Text(note, "muted", id="whatif-memory")
     power = min(4, int(np.log2(max(each.largest for each in known.values()))) // 10)

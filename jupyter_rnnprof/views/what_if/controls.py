@@ -6,19 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from ...lengths import families
+from ...lengths.batching import is_grouped
 from ...lengths.distribution import Lengths
 from ...lengths.presets import PRESETS, preset
 from ...predict.observed import Setting
 from ...results.variant import Variant
 from ..document.blocks import Choice, Control, Values
 
-POLICY_LABELS = {
-    "fixed": "Fixed",
-    "random": "Random",
-    "sorted": "Sorted",
-    "bucketed": "Bucketed",
-    "token-budget": "Token budget",
-}
 _FAMILY_LABELS = {"uniform": "Uniform", "normal": "Normal", "lognormal": "Log-normal", "bimodal": "Bimodal"}
 _PARAMETERS = {
     "uniform": {"low": "Shortest", "high": "Longest"},
@@ -167,8 +161,14 @@ def budget_control(start: int | None, value: int, automatic: int, unit: str) -> 
     )
 
 
-def batching_control(start: Setting) -> Control:
-    return Control("batching", "Batching", "select", start.batching, [Choice(*each) for each in POLICY_LABELS.items()])
+def policy_label(policy: str) -> str:
+    return "Length-grouped" if is_grouped(policy) else policy.replace("-", " ").capitalize()
+
+
+def batching_control(start: Setting, policies: Sequence[str]) -> Control:
+    options = [Choice(policy, policy_label(policy)) for policy in policies]
+    grouping = "Length-grouped is Trainer's own grouping by length" if any(map(is_grouped, policies)) else ""
+    return Control("batching", "Batching", "select", start.batching, options, help=grouping)
 
 
 def variant_control(written: Variant, variants: Sequence[Variant]) -> Control:

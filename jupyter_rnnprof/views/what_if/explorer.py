@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ...advice import consequences
+from ...advice.snippets import bucketing_policy
 from ...advice.verdict import judge, planned, verdict
 from ...lengths.batching import POLICIES, Epoch, default_budget
 from ...lengths.distribution import Lengths
@@ -77,6 +78,7 @@ class WhatIfExplorer:
             epoch = planned(self._start, given)
             width = int(epoch.widths[0]) if epoch.policy == "fixed" else None
             self._start = replace(self._start, max_length=width, max_tokens=epoch.max_tokens)
+        self._policies = tuple(dict.fromkeys((*POLICIES, bucketing_policy(result), self._start.batching)))
         self._every_part = formulas_of(result)
         self._parts, self._groups = merged(self._every_part), _charted(result, self._every_part)
         self._measured: dict[tuple[Lengths, Setting], Prediction] = {}
@@ -95,7 +97,7 @@ class WhatIfExplorer:
         possible |= {Variant.UNPADDED} if self._result.unpadding else set()
         start, lengths = self._start, self._sources.lengths({"distribution": self._sources.start})
         values = {"batching": start.batching, "batch_size": start.batch_size, **controls.limits(start)}
-        found = [controls.batching_control(start), *self._sliders(lengths, values)]
+        found = [controls.batching_control(start, self._policies), *self._sliders(lengths, values)]
         if written:
             found.append(controls.variant_control(written, [each for each in Variant if each in possible]))
         seen = {"seen": self._observed.setting} if self._observed else {}
@@ -117,7 +119,7 @@ class WhatIfExplorer:
         blocks = [
             *self._figures(lengths, setting, epoch),
             *self._of_cut(lengths, cut, preset.unit.partition(",")[0] if preset else self._result.unit),
-            charts.padding(lengths, epoch, cut),
+            charts.padding(lengths, epoch, cut, self._policies),
             *self._of_size(lengths, setting.batch_size, cut, setting.max_tokens),
             self._speed(lengths, setting, epoch, str(values.get("across"))),
             self._verdict(lengths, values["batch_size"], values["distribution"] == self._sources.start),
@@ -175,7 +177,7 @@ class WhatIfExplorer:
         return [charts.histogram(lengths, cut, unit), charts.truncation(lengths, epoch, cut, self._result.unit)]
 
     def _blocks_of_size(self, lengths: Lengths, batch_size: int, cut: int | None, budget: int | None) -> list[Block]:
-        epochs = {policy: Setting(policy, batch_size, cut, budget).plan(lengths) for policy in POLICIES}
+        epochs = {policy: Setting(policy, batch_size, cut, budget).plan(lengths) for policy in self._policies}
         memory = {policy: cost_on(self._result, self._parts, epoch, None).memory() for policy, epoch in epochs.items()}
         note = "Activation memory is unknown for this model."
         if not self._result.training:
@@ -201,7 +203,7 @@ class WhatIfExplorer:
         else:
             budget = start.max_tokens if batch_size == start.batch_size else None
             found = judge(result, observed, planned(replace(start, batch_size=batch_size, max_tokens=budget), lengths))
-            heading += f", starting from {controls.POLICY_LABELS[start.batching].lower()} batches of {batch_size:,}"
+            heading += f", starting from {controls.policy_label(start.batching).lower()} batches of {batch_size:,}"
         table = [verdict_view.table(found)] if len(found.options) > 1 else []
         return Stack([Text(heading, "heading"), Text(found.sentence), *table], id="whatif-verdict")
 
@@ -251,7 +253,7 @@ def _tiles(result: Result, epoch: Epoch, cost: Cost | None, time: Prediction | N
             "Throughput",
             formatting.rate(epoch.real_positions / time.seconds if time else None, result.unit),
             "predicted" if time else "unknown",
-            "real ones, with backward" if result.training else "real ones, forward only",
+            f"real {result.unit}, {'with backward' if result.training else 'forward only'}",
         ),
         Figure(
             f"{result.unit.capitalize()} lost",

@@ -59,7 +59,7 @@ def curves(rates: Callable[[Lengths, Setting], Rates], lengths: Lengths, setting
         top = lengths.longest if setting.max_tokens is None else min(lengths.longest, setting.max_tokens)
         x = sorted({*cuts(top, 8), max(1, top // 32), top, here})
         settings = [replace(setting, max_length=cut, variant=None) for cut in x]
-    is_simulated = setting.batching in ("bucketed", "token-budget") and across != "batch_size"
+    is_simulated = setting.batching not in ("fixed", "random", "sorted") and across != "batch_size"
     stand_in = lengths.scaled(_CURVE_ROWS) if is_simulated and lengths.count > 2 * _CURVE_ROWS else lengths
     points = [rates(lengths if at == here else stand_in, each) for at, each in zip(x, settings, strict=True)]
     return Curves(across, x, {variant: np.array([point[variant] for point in points]).T for variant in points[0]})

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from jupyter_rnnprof.advice.verdict import verdict
+from jupyter_rnnprof.lengths.batching import POLICIES
 from jupyter_rnnprof.results.calibration import Prediction
 from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.results.layer import Layer, Scaling
+from jupyter_rnnprof.results.loop import SeenTrainer, UserLoop
 from jupyter_rnnprof.support.errors import InputError
 from jupyter_rnnprof.views import option_table as verdict_view
 from jupyter_rnnprof.views.document.blocks import Code, Document, Findings, Section, Table
@@ -139,6 +141,17 @@ def test_under_a_token_budget_the_batch_size_is_off_and_the_automatic_budget_is_
         shown = {each.name: each for each in tab.found.explorer.update(tab.values | {"batching": batching}).controls}
         assert bool(shown["batch_size"].disabled) == (batching == "token-budget")
     assert shown["max_tokens"].options[0].label == f"auto: {220 // 2}"
+
+
+def test_a_trainer_job_is_offered_trainers_own_grouping():
+    batches, loop = shuffled(40, 8), UserLoop(trainer=SeenTrainer(None, accumulation=2))
+    assert Tab(tagger(batches)).controls["batching"].choices() == list(POLICIES)
+    tab = Tab(tagger(batches, calibration=Clock(), loop=loop))
+    assert tab.controls["batching"].choices() == [*POLICIES, "length-grouped-2"]
+    shown = tab.at(batching="length-grouped-2")
+    lines = traces(shown["padding"])
+    at = {name: dict(zip(line["x"], line["y"], strict=True))[8] for name, line in lines.items()}
+    assert at["Sorted"] < at["Length-grouped"] == at["This setting"] < at["Random"]
 
 
 def test_other_lengths_reset_the_limits_and_the_cells_own_bring_its_width_back():
