@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ..support import torch_internals
 from ..support.patches import patched
@@ -36,7 +37,9 @@ class BackwardTimer:
         self._makers = {self._home: timeline.makers}  # On CUDA a checkpoint is recomputed in the engine's thread.
         self._worker: int | None = None
         self._layers: list[LayerId | None] = [None]  # Whose work is running, after those whose work it is inside.
+        self._handles: list[RemovableHandle] = []
         self._undo = ExitStack()
+        self._undo.callback(self._unhook)
         if self._part.split:
             timeline.begin(PROFILER)
             try:
@@ -85,7 +88,11 @@ class BackwardTimer:
             # A product is its weight's layer's, even where that layer was never called.
             layer = makers.maker_of(number) if counted_for is None or counted_for in untimed else counted_for
             if layer is not last or reach.is_partial:
-                self._undo.enter_context(node.register_prehook(partial(self._reach, last := layer)))
+                self._handles.append(node.register_prehook(partial(self._reach, last := layer)))
+
+    def _unhook(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def _reach(self, layer: LayerId | None, gradients: Any) -> None:
         if self._state.active:

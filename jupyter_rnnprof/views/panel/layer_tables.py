@@ -167,7 +167,7 @@ def _cost_caption(result: Result) -> str:
     if backward and all(layer.backward_seconds is not None for layer in layers):
         outside = backward - sum(layer.backward_seconds or 0 for layer in layers)
         if outside > 0.01 * backward:
-            sentences.append(f"{formatting.seconds(outside)} of backward was in no layer, as a loss in the cell is.")
+            sentences.append(f"{formatting.seconds(outside)} of backward was in no layer: in the loss, for example.")
     if backward and result.estimated_backward:
         share = formatting.percent(1 - result.estimated_backward / backward)
         sentences.append(f"Backward times are estimated from the {share} of backward that was timed layer by layer.")

@@ -28,9 +28,9 @@ export function row(cells: Cell[], columns: Column[]): HTMLTableRowElement {
   return element("tr", "", ...drawn);
 }
 
-/** A long name wraps after its dots. */
+/** A long name wraps between its words. */
 function breakable(name: string): (Node | string)[] {
-  return name.length < 20 ? [name] : name.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]);
+  return name.length < 20 ? [name] : name.split(/(?<=[._])|(?<=[a-z])(?=[A-Z])/).flatMap((part) => [part, element("wbr")]);
 }
 
 function bars(cell: Cell): HTMLElement {
