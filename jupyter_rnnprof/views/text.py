@@ -36,7 +36,7 @@ def summary(result: Result) -> str:
     if result.layers:
         paragraphs += [
             *(f"{_table(table)}\n{_wrapped(table.caption)}" for table in parts.tables(result)),
-            _table(layer_tables.brief_costs(result, _MAX_LAYERS), layer_tables.SPARE_COLUMNS),
+            _layers(result),
             _wrapped(padding.evidence(result)),
             _time(result),
             *_comparison(result, advice),
@@ -81,6 +81,11 @@ def _figures(figures: Sequence[Figure]) -> str:
         for figure in figures
     ]
     return "\n".join(formatting.aligned(rows, "<<<<")) if rows else ""
+
+
+def _layers(result: Result) -> str:
+    table = layer_tables.brief_costs(result, _MAX_LAYERS)
+    return f"{_table(table, layer_tables.SPARE_COLUMNS)}\n{_wrapped(table.caption)}".rstrip()
 
 
 def _time(result: Result) -> str:

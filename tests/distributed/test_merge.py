@@ -49,6 +49,13 @@ def test_work_is_summed_and_time_is_the_mean(tmp_path):
     assert merged.spans == results[0].spans
 
 
+@pytest.mark.parametrize(("seconds", "mean"), [((1.0, 3.0), 2.0), ((1.0, None), None)])
+def test_a_layer_s_backward_time_is_the_mean_if_every_rank_has_one(seconds, mean):
+    pairs = zip(job(UNEVEN), seconds, strict=True)
+    results = [replace(one, layers=(replace(one.layers[0], backward_seconds=time),)) for one, time in pairs]
+    assert merge(results).layers[0].backward_seconds == mean
+
+
 def test_one_rank_with_unknown_lengths_makes_the_total_waste_unknown():
     first, second = job(UNEVEN)
     blind = replace(second, batches=(), layers=(replace(second.layers[0], forward=Cost(34_000, None)),))

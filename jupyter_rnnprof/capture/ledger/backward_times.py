@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..naming.layers import LayerId
 
-_NODE_SECONDS = 8e-6  # What timing a pass layer by layer costs the host, for each of its nodes.
+_NODE_SECONDS = 1e-5  # What timing a pass layer by layer costs the host, for each of its nodes.
 _ALLOWED_SHARE = 0.02  # Of the host's time in backward.
 _LEAST_SAMPLES = 2
 _MOST_KINDS = 64

@@ -39,7 +39,7 @@ def brief_costs(result: Result, limit: int) -> Table:
         groups = [LayerGroup(group.title, group.title, group.own) for group in named]
         groups += [_all_of("(all the others)", rest)] if rest else []
         table = replace(table, rows=[layer_tree.row(columns, group) for group in groups])
-    return replace(table, total=_total(result, columns))
+    return replace(table, caption=_backward_caption(result), total=_total(result, columns))
 
 
 def shapes(result: Result) -> Table:
@@ -160,15 +160,21 @@ def _total(result: Result, columns: Sequence[LayerColumn]) -> list[Field]:
 
 
 def _cost_caption(result: Result) -> str:
-    layers, backward = result.layers, result.timing.backward
-    sentences = ["Each row is without the layers inside it, so the rows add up."]
-    if len(layers) > FEW_LAYERS:
-        sentences = ["A row of the tree covers the layers inside it, in all its copies. Other rows leave those out."]
+    rows = "Each row is without the layers inside it, so the rows add up."
+    if len(result.layers) > FEW_LAYERS:
+        rows = (
+            "In the tree, a row covers all its copies and the layers inside them. Elsewhere inner layers are left out."
+        )
+    return f"{rows} {_backward_caption(result)}".rstrip()
+
+
+def _backward_caption(result: Result) -> str:
+    layers, backward, sentences = result.layers, result.timing.backward, []
     if backward and all(layer.backward_seconds is not None for layer in layers):
         outside = backward - sum(layer.backward_seconds or 0 for layer in layers)
         if outside > 0.01 * backward:
             sentences.append(f"{formatting.seconds(outside)} of backward was in no layer: in the loss, for example.")
-    if backward and result.estimated_backward:
+    if backward and result.estimated_backward and any(layer.backward_seconds for layer in layers):
         share = formatting.percent(1 - result.estimated_backward / backward)
         sentences.append(f"Backward times are estimated from the {share} of backward that was timed layer by layer.")
     return " ".join(sentences)

@@ -6,6 +6,7 @@ import type { Cell, Column } from "./model";
 export type Order = (one: Cell[], other: Cell[]) => number;
 
 export const MAX_DRAWN_ROWS = 2000;
+const LONG_NAME = { code: 14, text: 20 };
 const collator = new Intl.Collator(undefined, { numeric: true });
 
 /** Unknown figures come last whatever the sign. */
@@ -20,7 +21,7 @@ export function orderBy(column: number, numeric: boolean, sign: number): Order {
 export function row(cells: Cell[], columns: Column[]): HTMLTableRowElement {
   const drawn = cells.map((cell, index) => {
     const kind = columns[index]?.kind ?? "text";
-    const text = index === 0 && kind === "code" ? breakable(cell.text) : [cell.text];
+    const text = kind === "text" || (index === 0 && kind === "code") ? breakable(cell.text, kind) : [cell.text];
     const node = element("td", `rp-${kind}`, ...text, cell.bars.length > 0 && bars(cell));
     if (cell.help) node.title = cell.help;
     return node;
@@ -29,8 +30,10 @@ export function row(cells: Cell[], columns: Column[]): HTMLTableRowElement {
 }
 
 /** A long name wraps between its words. */
-function breakable(name: string): (Node | string)[] {
-  return name.length < 20 ? [name] : name.split(/(?<=[._])|(?<=[a-z])(?=[A-Z])/).flatMap((part) => [part, element("wbr")]);
+function breakable(name: string, kind: keyof typeof LONG_NAME): (Node | string)[] {
+  return name.length < LONG_NAME[kind] || (kind === "text" && name.includes(" "))
+    ? [name]
+    : name.split(/(?<=[._])|(?<=[a-z])(?=[A-Z])/).flatMap((part) => [part, element("wbr")]);
 }
 
 function bars(cell: Cell): HTMLElement {

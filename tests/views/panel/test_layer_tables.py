@@ -61,6 +61,8 @@ def test_the_caption_accounts_for_backward_outside_the_layers_and_for_sampling()
     caption = layer_tables.costs(sampled).caption
     assert "35.0 ms of backward was in no layer" in caption
     assert "estimated from the 10% of backward" in caption
+    assert "estimated from the 10% of backward" in " ".join(summary(sampled).split())
+    assert "estimated from the 10% of backward" in html.summary(build(sampled)[0])
 
 
 def test_the_text_the_static_summary_and_the_chart_group_the_layers_alike():
