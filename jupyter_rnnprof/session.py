@@ -13,7 +13,7 @@ from .analysis.figures import GroupAnalysis
 from .analysis.leaks.check import check_leaks
 from .analysis.running import RunningTotals
 from .benchmark.budget import Progress, checked_budget
-from .benchmark.calibrate import reach_and_calibrate
+from .benchmark.calibrate import reach_and_calibrate, slow_steps_of
 from .benchmark.cell_fusion import jobs_of, time_fusion, untimed_fusion
 from .benchmark.compare import compare
 from .benchmark.measure import MEASURE_SECONDS, measure
@@ -214,7 +214,8 @@ class Session:
         if model is not None:
             calibration, obstacle = Calibration(notes=("The profiler failed while timing it.",)), None
             with self._timing("the model", progress) as report:
-                task = partial(reach_and_calibrate, model, self._analysis.recurrent, self.result().batches, budget)
+                seen = self.result().batches, slow_steps_of(self.result())
+                task = partial(reach_and_calibrate, model, self._analysis.recurrent, *seen, budget)
                 try:
                     (width, changes), calibration = self._child.run(task, report, budget)
                     self._result = replace(self.result(), checked_width=width, changes_beyond=changes)
@@ -233,10 +234,11 @@ class Session:
         if change.fused_cells:
             self._time_cell_loops(checked_budget(budget), progress)
             return self.result()
+        budget = checked_budget(budget)
         found: TimedChange | str = "the profiler failed; a note says how"
         with self._timing("the change", progress) as report:
             try:
-                found = self._trials().run(self.checked_result(), [change], checked_budget(budget), report)[change]
+                found = self._trials().run(self.checked_result(), [change], budget, report)[change]
             except CannotRerun as error:
                 found = str(error)
         if isinstance(found, str):

@@ -4,10 +4,11 @@ The model is timed as it is written. Its time in another variant is what remains
 is taken away, plus those layers timed in that variant.
 """
 
+import math
 import random
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..analysis.whole_model import ModelChange, WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.calibration import REST, WRITTEN, Calibration, Fit, Reach, Sizes
+from ..results.result import Result
 from ..results.variant import LAYER_VARIANTS, STOCK_VARIANTS, Variant
 from ..support.guards import UserCodeError
 from .budget import BudgetTimer, Progress
@@ -29,6 +31,7 @@ _FITTING_SHARE = 0.04
 _LEAST_SHAPES = 4
 _FURTHEST = 100  # The most positions in the run's own batches, over those of the largest batch timed.
 _MOST_ROUNDS = 8
+_SLOW_STEP, _SLOW_CALL, _MOST_STEPS = 0.1, 1e-3, 8  # Seconds, seconds, and how many of the run's steps are used.
 _SMALL_BATCH_BYTES = 128 << 20
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
 _PACKED_TERMS = ("real", "call", "longest", "span", "ragged_steps", "ragged_real", "even_real", "unpacking")
@@ -37,10 +40,27 @@ _OTHER_TERMS = ("pairs", "rows", "real", "span")
 
 
 def reach_and_calibrate(
-    model: WholeModel, layers: Sequence[RecurrentLayer], batches: Sequence[Batch], budget: float, progress: Progress
+    model: WholeModel,
+    layers: Sequence[RecurrentLayer],
+    batches: Sequence[Batch],
+    slow_steps: Mapping[Batch, float],
+    budget: float,
+    progress: Progress,
 ) -> tuple[tuple[int, bool], Calibration | None]:
     """Both as one task, so that a fresh child is sent the model once."""
-    return model.reach(), calibrate(model, layers, batches, budget, progress)
+    return model.reach(), calibrate(model, layers, batches, budget, progress, slow_steps)
+
+
+def slow_steps_of(result: Result) -> dict[Batch, float]:
+    """Some of the run's own batches with their seconds, if they took too long for the profiler to have mattered."""
+    alone = Counter(batch.step for batch in result.batches)
+    # The first step also grows the heap and sets up kernels.
+    steps = {batch: result.steps[batch.step] for batch in result.main_batches[1:] if alone[batch.step] == 1}
+    seconds = {batch: (step.forward_seconds or 0) + (step.backward_seconds or 0) for batch, step in steps.items()}
+    calls = sum(layer.calls for layer in result.layers) / max(1, len(result.steps))
+    least = max(_SLOW_STEP, _SLOW_CALL * calls)
+    slow = sorted((batch for batch in seconds if seconds[batch] >= least), key=lambda batch: batch.padded_positions)
+    return {} if result.unpadded else {batch: seconds[batch] for batch in slow[:: -(len(slow) // _MOST_STEPS + 1)]}
 
 
 def calibrate(
@@ -49,8 +69,12 @@ def calibrate(
     batches: Sequence[Batch],
     budget: float = 3.0,
     progress: Progress = None,
+    slow_steps: Mapping[Batch, float] | None = None,
 ) -> Calibration | None:
-    """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why."""
+    """None on the meta device. If too little could be timed, it predicts nothing, and its notes say why.
+
+    ``slow_steps`` stand in for the batches that are too large for the budget.
+    """
     if model.device.type == "meta":
         return None
     batches = [batch for batch in batches if batch.real_positions] or model.batches
@@ -78,6 +102,8 @@ def calibrate(
             sweep.explore(each, at_most=each)
         _repeat([whole, *sweeps.values()], timer)
 
+    largest = max((batch.padded_positions for batch in whole.runs), default=math.inf)
+    whole.runs |= {batch: [each] for batch, each in (slow_steps or {}).items() if batch.padded_positions > largest}
     if not _sufficient(whole, extent):
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
         note = f"{cause}: only {len(whole.runs)} small batches could be timed in {timer.budget:g} s."

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -89,7 +89,6 @@ def run_trials(plan: TrialPlan, budget: float, progress: Progress = None) -> dic
             errors = [_scatter(before, arm) for arm in others if not arm.failure]
             if timer.spent / done > timer.left or max(errors, default=0) <= _GOOD_ENOUGH:
                 break
-        torch.set_num_threads(before.threads)
         found: dict[Change, TimedChange | str] = {}
         for change, arm in list(arms.items())[1:]:
             sampled = len(before.batches) < len(set(own)) and change.rebatches
@@ -100,7 +99,7 @@ def run_trials(plan: TrialPlan, budget: float, progress: Progress = None) -> dic
                 arm.seconds(),
                 math.hypot(max(_scatter(before, arm), _DRIFT), doubt),
                 len(plan.batches[change]) / len(own) * rows / sum(len(one.lengths) for one in plan.batches[change]),
-                *_check(plan, change, prepare),
+                *_check(plan, change, prepare, before.threads),
                 contention=timer.contention,
             )
     return found
@@ -173,7 +172,7 @@ def _small(batch: Batch, shortest: int) -> Batch:
     return resized(Batch(few, batch.width), min(batch.width, _CHECKED_WIDTH), shortest)
 
 
-def _check(plan: TrialPlan, change: Change, prepare: Prepare) -> tuple[bool | None, bool]:
+def _check(plan: TrialPlan, change: Change, prepare: Prepare, threads: int) -> tuple[bool | None, bool]:
     """Whether the outputs agree, and whether rows mix. What other padding does is for the leak check to say."""
     batch, mixes, outputs = _small(plan.batches[Change()][0], plan.model.shortest), list[bool](), []
 
@@ -184,8 +183,9 @@ def _check(plan: TrialPlan, change: Change, prepare: Prepare) -> tuple[bool | No
 
     packs = change.variant is Variant.ACCELERATED
     with suppress(UserCodeError), user_code(only=RuntimeError):
-        for each in (Change(variant=Variant.PACKED if packs else change.variant), replace(change, frozen=())):
+        for each in (Change(variant=Variant.PACKED if packs else change.variant), change):
             changer = ModelChanger(each, plan.written, plan.unpadding, plan.model.names)
+            torch.set_num_threads(each.threads or threads)
             step = prepare(batch, partial(calmed, changer))
             with FixedDraws():  # type: ignore[no-untyped-call]
                 outputs.append([one for one in tensors_in(step()) if one.numel()])
