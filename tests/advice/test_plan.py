@@ -22,6 +22,7 @@ from tests.predict.test_observed import passes
 from tests.results.leaks import LOSS, leaking
 
 RATES = {"dense": (1e-4, 0, 0), "packed": (0, 1e-4, 4e-4), "accelerated": (0, 3e-5, 4e-4)}
+UNSURE = {"dense": (1e-4, 0, 0), "packed": (0, 4e-5, 0)}
 
 
 def positions(batches):
@@ -134,7 +135,7 @@ def test_the_headline_figure_for_packing_says_whether_the_plan_packs():
     ("result", "reason"),
     [
         (
-            tagger([[85, 90]], comparison=compared("dense", error=1.5, packed=2, dense=6), leak_check=SAME_PACKED),
+            tagger([[85, 90]], calibration=Clock("dense", UNSURE, error=1.5), leak_check=SAME_PACKED),
             "noise",
         ),
         (tagger([[10] * 8] * 30 + [[1000] * 8], calibration=Clock(rates={"dense": (1e-5, 0, 0)})), "Loses data"),
