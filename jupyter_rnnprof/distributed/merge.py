@@ -51,6 +51,7 @@ def merge(results: Sequence[Result]) -> Result:
     failed = {rank: result.failure for rank, result in zip(numbers, results, strict=True) if result.failure}
     return replace(
         first,
+        loop=replace(first.loop, dataset_rows=_all_rows(results)),
         timing=_timing([result.timing for result in results]),
         layers=tuple(_layer(layers, len(results)) for layers in by_name.values()),
         uncounted=dict(uncounted),
@@ -116,6 +117,11 @@ def _mean(values: Sequence[Any], count: int = 0) -> Any:
 def _timing(timings: Sequence[Timing]) -> Timing:
     names = [field.name for field in fields(Timing) if field.name != "clock"]
     return replace(timings[0], **{name: _mean([getattr(each, name) for each in timings]) for name in names})
+
+
+def _all_rows(results: Sequence[Result]) -> int | None:
+    rows = [result.loop.dataset_rows for result in results]
+    return sum(filter(None, rows)) if all(rows) else None
 
 
 def _step(steps: Sequence[Step]) -> Step:

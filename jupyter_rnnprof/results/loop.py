@@ -59,7 +59,8 @@ class SeenLoader:
     forks: bool = True  # Else its workers could not be given a function that a cell defines.
     is_plain: bool = True  # It is no subclass, so a DataLoader can take its place.
     accelerator: Variable | None = None  # The one that prepared it.
-    gives_tuples: bool = False
+    tuple_kind: Literal["plain", "named"] | None = None  # If its batches are tuples.
+    size_is_read: bool = False  # The user's code reads its ``batch_size``.
     lengths: LengthsSource | None = None  # In one of its batches.
     padded: tuple[PaddedGroup, ...] = ()  # Likewise. Empty unless its batches can be cut.
 
@@ -70,7 +71,9 @@ class SeenSlices:
 
     counter: str  # The loop's variable.
     variables: tuple[Variable, ...]
-    lists: tuple[str, ...]  # The paths of those that a list of indices cannot index.
+    kinds: tuple[
+        Literal["list", "tuple", "array", "table"], ...
+    ]  # Of those. A tensor is an array, and pandas has tables.
     lengths: LengthsSource
     through: str | None = None  # The sliced variable that holds indices into the source of the lengths.
     size: Variable | None = None  # Holds the batch size.
@@ -80,11 +83,12 @@ class SeenSlices:
 
 @dataclass(frozen=True, slots=True)
 class SeenBatchList:
-    """A list of batches that were padded beforehand."""
+    """A list of batches that were made beforehand: each a list of rows, or else padded."""
 
     variable: Variable
-    padded: PaddedGroup
-    fills: dict[str, float | None]  # For each part of a batch, by its key; None if it has no positions.
+    lengths: LengthsSource
+    padded: PaddedGroup | None = None
+    fills: dict[str, float | None] = field(default_factory=dict)  # By each part's key. None if it has no positions.
 
 
 @dataclass(frozen=True, slots=True)

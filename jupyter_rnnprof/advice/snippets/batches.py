@@ -28,8 +28,8 @@ def pieces(result: Result, now: Setting, change: Change) -> Iterator[Snippet]:
     if loop.pipeline is not None and loop.slices is None:
         yield hugging_face.of_pipeline(loop.pipeline, wanted)
         return
-    if loop.batch_list is not None:
-        yield lists.of_batch_list(loop.batch_list, wanted)
+    if loop.batch_list is not None and loop.batch_list.padded is not None:
+        yield lists.of_padded_batches(loop.batch_list, loop.batch_list.padded, wanted)
         return
     loader = loop.loader if loop.pipeline is None else None
     if wanted.narrows and not (loader and loader.padded and loader.forks):
@@ -42,9 +42,11 @@ def pieces(result: Result, now: Setting, change: Change) -> Iterator[Snippet]:
     if not (wanted.regroups or wanted.narrows):
         return
     if loop.trainer is not None:
-        yield hugging_face.of_trainer(loop, wanted, result.training)
+        yield hugging_face.of_trainer(loop, wanted, result.training, result.other_phase is not None)
     elif loop.slices is not None:
         yield from lists.of_slices(loop, wanted, result.training)
+    elif loop.batch_list is not None:
+        yield lists.of_row_lists(loop, loop.batch_list, wanted)
     elif loader is not None and loader.is_plain and (loader.lengths or wanted.policy is None):
         yield loaders.of_loader(loop, wanted, now)
     else:

@@ -24,7 +24,7 @@ def trainer_name(trainer: SeenTrainer) -> str:
     return trainer.variable.path if trainer.variable else "trainer"
 
 
-def of_trainer(loop: UserLoop, wanted: Rebatching, training: bool) -> Snippet:
+def of_trainer(loop: UserLoop, wanted: Rebatching, training: bool, has_both_phases: bool) -> Snippet:
     trainer, loader = loop.trainer, loop.loader
     assert trainer is not None
     require(loader is not None)
@@ -40,7 +40,9 @@ def of_trainer(loop: UserLoop, wanted: Rebatching, training: bool) -> Snippet:
     if wanted.policy is not None:
         require(trainer.makes_loaders and loader.draws == "all" and loader.lengths)
         require(is_grouped(wanted.policy) if training else wanted.policy == SORTED)
-        if training and trainer.pads_rows and not wanted.is_wide:
+        has_mask = loader.lengths is not None and loader.lengths.kind == "mask"  # So its rows are dicts.
+        # The flag measures rows with any padding that they have, and would regroup the evaluation too.
+        if training and trainer.pads_rows and has_mask and not (wanted.is_wide or has_both_phases):
             flag = 'train_sampling_strategy = "group_by_length"' if trainer.has_strategy else "group_by_length = True"
             code.append(
                 lines("# This also changes the order in which predict() gives its rows.", f"{name}.args.{flag}")

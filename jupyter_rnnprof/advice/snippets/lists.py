@@ -1,8 +1,9 @@
 """Code for a loop with no DataLoader: one that slices lists of rows, or goes through a list of batches."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ...results.loop import CELL, SeenBatchList, SeenSlices, UserLoop
+from ...results.loop import CELL, PaddedGroup, SeenBatchList, SeenSlices, UserLoop
 from ...support.formatting import listed
 from .measuring import lengths_list, lengths_tensor, number, tokenizer_for
 from .pieces import RP, TORCH, Snippet, block, call, comment, inside, lines, require
@@ -23,14 +24,14 @@ def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Sn
     if wanted.policy is None:
         return
     tokenizer = tokenizer_for(slices.lengths, loop.tokenizer)
-    measuring = [f"row_lengths = {lengths_list(slices.lengths, tokenizer)}"]
+    measuring = [f"real_lengths = {lengths_list(slices.lengths, tokenizer)}"]
     if slices.through is not None:
-        measuring.append(f"row_lengths = [row_lengths[index] for index in {slices.through}]")
+        measuring.append(f"real_lengths = [real_lengths[index] for index in {slices.through}]")
     imports = (TORCH,) if "torch." in measuring[0] else ()
     above = f"Put this in {inside(slices.function)}, just above the loop over {slices.counter}:"
     if wanted.policy != SORTED:
         order = [
-            wanted.sampler("row_groups", "row_lengths", DRAWN_SEED),
+            wanted.sampler("row_groups", "real_lengths", DRAWN_SEED),
             "new_order = [index for group in sorted(row_groups, key=len, reverse=True) for index in group]",
         ]
         yield Snippet(lines(*measuring, *order, *_reordering(slices, True)), (), DRAWN_SEED_IMPORTS, above)
@@ -40,32 +41,56 @@ def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Sn
     names, results = listed([one.path for one in slices.variables]), slices.results or "results"
     code = lines(
         *measuring,
-        f"new_order = {in_order_of('row_lengths')}",
+        f"new_order = {in_order_of('real_lengths')}",
         block(
             "if new_order != sorted(new_order):",
             *_reordering(slices, in_cell),
             f"old_places = {in_order_of('new_order')}",
         ),
-        None if training else comment(f"The results will follow the sorted {names}. In the old order they are:"),
+        None
+        if training
+        else comment(f"The results will follow the sorted {names}. To get a list of them in the old order:"),
         None if training else f"# [{results}[place] for place in old_places]",
     )
     yield Snippet(code, (), imports, above if in_cell else None)
 
 
 def _reordering(slices: SeenSlices, at_the_loop: bool) -> Iterator[str]:
-    for variable in slices.variables:
+    for variable, kind in zip(slices.variables, slices.kinds, strict=True):
         name = variable.path
         # Assigned in a function, a variable of the notebook would become a local one that has no value.
-        whole = "[:]" if at_the_loop and slices.function not in (CELL, variable.made_in) else ""
-        yield f"{name}{whole} = " + (
-            f"[{name}[index] for index in new_order]" if name in slices.lists else f"{name}[new_order]"
-        )
+        in_place = at_the_loop and name.isidentifier() and slices.function not in (CELL, variable.made_in)
+        require(not in_place or kind in ("list", "array"))
+        indexed = {"array": f"{name}[new_order]", "table": f"{name}.iloc[new_order]"}
+        yield f"{name}{'[:]' if in_place else ''} = {indexed.get(kind, f'[{name}[index] for index in new_order]')}"
 
 
-def of_batch_list(seen: SeenBatchList, wanted: Rebatching) -> Snippet:
+def of_row_lists(loop: UserLoop, seen: SeenBatchList, wanted: Rebatching) -> Snippet:
+    """For batches that are lists of rows."""
+    tokenizer, path = tokenizer_for(seen.lengths, loop.tokenizer), seen.variable.path
+    function = block(
+        "def regrouped(batches):",
+        "rows = [row for batch in batches for row in batch]",
+        f"lengths = {lengths_list(replace(seen.lengths, path='rows'), tokenizer)}" if wanted.policy else None,
+        *_grouping(wanted),
+        "return [[rows[index] for index in group] for group in groups]",
+    )
+    code = lines(function, "", f"{path} = regrouped({path})  # the results will follow this order")
+    return Snippet(code, (seen.variable, tokenizer), (RP,) if "rp." in function else ())
+
+
+def _grouping(wanted: Rebatching) -> list[str]:
+    """Lines that give ``groups`` of indices into ``rows``."""
+    if wanted.policy not in (None, SORTED):
+        return [wanted.sampler("groups", "lengths")]
+    order, size = in_order_of("lengths") if wanted.policy else "range(len(rows))", wanted.batch_size
+    return [f"order = {order}", f"groups = [order[start : start + {size}] for start in range(0, len(rows), {size})]"]
+
+
+def of_padded_batches(seen: SeenBatchList, padded: PaddedGroup, wanted: Rebatching) -> Snippet:
     """The batches are taken apart, and their rows are padded again."""
-    source, size, path = seen.padded.lengths, wanted.batch_size, seen.variable.path
-    parts = {key: _joining(seen, key) for key in seen.fills}
+    source, path = seen.lengths, seen.variable.path
+    parts = {key: _joining(seen, padded, key) for key in seen.fills}
     if "" in parts:
         batch = f"return {parts['']}"
     elif all(key.startswith('["') for key in parts):
@@ -76,14 +101,6 @@ def of_batch_list(seen: SeenBatchList, wanted: Rebatching) -> Snippet:
         )
     else:
         batch = lines(block("return (", *(f"{part}," for part in parts.values())), ")")
-    if wanted.policy in (None, SORTED):
-        order = in_order_of("lengths") if wanted.policy else "range(len(rows))"
-        grouping = [
-            f"order = {order}",
-            f"groups = [order[start : start + {size}] for start in range(0, len(rows), {size})]",
-        ]
-    else:
-        grouping = [wanted.sampler("groups", "lengths")]
     function = block(
         "def regrouped(batches):",
         block(
@@ -98,7 +115,7 @@ def of_batch_list(seen: SeenBatchList, wanted: Rebatching) -> Snippet:
         ),
         "]",
         "lengths = [length for _, _, length in rows]" if wanted.policy else None,
-        *grouping,
+        *_grouping(wanted),
         "return [padded([rows[index] for index in group]) for group in groups]",
     )
     require(wanted.policy or not wanted.is_wide or wanted.trims)  # It would trim what was to stay as wide.
@@ -107,13 +124,13 @@ def of_batch_list(seen: SeenBatchList, wanted: Rebatching) -> Snippet:
     return Snippet(code, (seen.variable,), (*imports, "from torch.nn.utils.rnn import pad_sequence"))
 
 
-def _joining(seen: SeenBatchList, key: str) -> str:
+def _joining(seen: SeenBatchList, padded: PaddedGroup, key: str) -> str:
     """The expression for one part of the batch of ``group``."""
-    fill, is_left = seen.fills[key], seen.padded.lengths.side == "left"
-    if key in seen.padded.counts:
+    fill, is_left = seen.fills[key], padded.lengths.side == "left"
+    if key in padded.counts:
         return f"batches[0]{key}.new_tensor([length for _, _, length in group])"
     if fill is None:
         return f"torch.stack([batch{key}[row] for batch, row, _ in group])"
-    kept, batch_first = "-length:" if is_left else ":length", seen.padded.tensors[key] == 1
+    kept, batch_first = "-length:" if is_left else ":length", padded.tensors[key] == 1
     rows = f"[batch{key}[{f'row, {kept}' if batch_first else f'{kept}, row'}] for batch, row, length in group]"
     return call("pad_sequence", rows, str(batch_first), number(fill), '"left"' if is_left else None)

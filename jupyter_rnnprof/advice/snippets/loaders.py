@@ -11,6 +11,11 @@ from .rebatching import BUCKETED, DRAWN_SEED, SORTED, Rebatching, in_order_of
 
 _SETTINGS = ("num_workers", "pin_memory")
 _WORKER_SETTINGS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+_TAKING_APART = {
+    None: ("batch = collate(examples)", "return batch"),
+    "plain": ("batch = list(collate(examples))", "return tuple(batch)"),
+    "named": ("whole = collate(examples)\nbatch = list(whole)", "return whole._make(batch)"),
+}
 _RANK = ("rank=torch.distributed.get_rank()", "world_size=torch.distributed.get_world_size()")
 
 
@@ -28,7 +33,9 @@ def of_loader(loop: UserLoop, wanted: Rebatching, now: Setting) -> Snippet:
     )
     body, batching = _regrouping(loop, loader, wanted)
     start = [f"rows, collate = {rows}, loader.collate_fn", *([""] if trimming else []), *trimming]
-    piece = replaced(loop, [*start, *body], [*batching, f"collate_fn={'trimmed' if trimming else 'collate'}"])
+    piece = replaced(
+        loop, [*start, *body], [*batching, f"collate_fn={'trimmed' if trimming else 'collate'}"], wanted.batch_size
+    )
     tokenizer = loader.lengths and wanted.policy and tokenizer_for(loader.lengths, loop.tokenizer)
     imports = [line for line, use in ((RP, "rp."), (TORCH, "torch.")) if use in lines(*start, *body)]
     imports += ["from torch.utils.data import Subset"] if _takes_subset(loader, wanted) else []
@@ -37,11 +44,12 @@ def of_loader(loop: UserLoop, wanted: Rebatching, now: Setting) -> Snippet:
 
 def trimming_collator(loader: SeenLoader, wanted: Rebatching, header: str = "def trimmed(examples):") -> str:
     """It wraps ``collate``."""
+    start, end = _TAKING_APART[loader.tuple_kind]
     return block(
         header,
-        "batch = list(collate(examples))" if loader.gives_tuples else "batch = collate(examples)",
+        start,
         *cutting(loader.padded, "batch", wanted.trims, wanted.cut, "width"),
-        "return tuple(batch)" if loader.gives_tuples else "return batch",
+        end,
     )
 
 
@@ -56,12 +64,17 @@ def measuring_rows(loop: UserLoop, wanted: Rebatching) -> list[str]:
     ]
 
 
-def replaced(loop: UserLoop, body: Iterable[str], arguments: Iterable[str]) -> Snippet:
+def replaced(loop: UserLoop, body: Iterable[str], arguments: Iterable[str], batch_size: int | None = None) -> Snippet:
     """Code that puts a loader of ``rows`` in the place of the one that ``body`` knows as ``loader``."""
     loader, lightning = loop.loader, loop.lightning
     assert loader is not None
     names = (*_SETTINGS, *(_WORKER_SETTINGS if loader.has_workers else ()))
-    body = [*body, call("return DataLoader", "rows", *arguments, *(f"{name}=loader.{name}" for name in names))]
+    arguments = ["rows", *arguments, *(f"{name}=loader.{name}" for name in names)]
+    if loader.size_is_read and arguments[1].startswith("batch_sampler"):
+        kept = f'vars(new)["batch_size"] = {batch_size or "loader.batch_size"}  # the loop reads it'
+        body = [*body, call("new = DataLoader", *arguments), kept, "return new"]
+    else:
+        body = [*body, call("return DataLoader", *arguments)]
     imports = ("from torch.utils.data import DataLoader",)
     if lightning is not None and lightning.hook is not None and lightning.owner is not None:
         hook, instance = f"{lightning.owner.path}.{lightning.hook}", "self" if lightning.owner_is_class else ""

@@ -65,9 +65,7 @@ def cutting(groups: tuple[PaddedGroup, ...], prefix: str, trims: bool, cut: int 
     """``width`` names the variable that the lines may use. Only the first sequence is ``cut``."""
     for group in groups if trims else groups[:1]:
         if trims:
-            is_list = group.lengths.kind == "lengths" and not group.lengths.is_tensor
-            lengths = prefix + group.lengths.path if is_list else lengths_tensor(group.lengths, prefix)
-            longest = f"int(max({lengths}))"
+            longest = _longest(group.lengths, prefix)
             yield f"{width} = {longest if cut is None else f'min({longest}, {cut})'}"
         end = width if trims else cut
         kept = f"-{end}:" if group.lengths.side == "left" else f":{end}"
@@ -81,3 +79,10 @@ def cutting(groups: tuple[PaddedGroup, ...], prefix: str, trims: bool, cut: int 
                 else f"{path} = {path}.clamp(max={cut})"
             )
         cut = None
+
+
+def _longest(source: LengthsSource, prefix: str) -> str:
+    if source.kind == "lengths" and not source.is_tensor:
+        return f"int(max({prefix}{source.path}))"
+    last = (lengths := lengths_tensor(source, prefix)).removesuffix(" + 1")
+    return f"int({last}.max()){lengths.removeprefix(last)}"

@@ -11,6 +11,8 @@ from .pieces import TORCH, Snippet, block, lines, require
 from .rebatching import is_left_padded
 
 _IMPORT = "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence"
+# The functions stand inside it too: a model cannot be pickled once its hooks have been defined anew.
+_ONCE = 'if not hasattr({}, "{}"):  # so that running this again changes nothing'
 _ROLLED = """\
 def rolled(rnn, x, shifts):  # packing needs the padding on the right
     rows = 0 if rnn.batch_first else 1
@@ -43,19 +45,14 @@ def packed(result: Result) -> Snippet:
     functions = {reader: f"keep_lengths{f'_{n}' if n > 1 else ''}" for n, reader in enumerate(readers, 1)}
     is_left = any(seen.lengths.side == "left" for seen in inputs.values())
     rnns = [paths[name] for name in inputs]
-    code = lines(
+    code = block(
+        _ONCE.format(rnns[0], "lengths"),
         *(_keeping(functions[reader], reader, each, paths) + "\n" for reader, each in readers.items()),
         _ROLLED if is_left else None,
         _hooks(is_left),
         "",
-        block(
-            f'if not hasattr({rnns[0]}, "lengths"):  # only once',
-            *(
-                f"{paths[reader]}.register_forward_pre_hook({functions[reader]}, with_kwargs=True)"
-                for reader in readers
-            ),
-            *(line for rnn in rnns for line in _registering(rnn, "lengths", "pack_input", "pad_output")),
-        ),
+        *(f"{paths[reader]}.register_forward_pre_hook({functions[reader]}, with_kwargs=True)" for reader in readers),
+        *(line for rnn in rnns for line in _registering(rnn, "lengths", "pack_input", "pad_output")),
     )
     imports = (_IMPORT, TORCH) if "torch." in code else (_IMPORT,)
     return Snippet(code, tuple(found[1] for found in named.values() if found), imports)
@@ -66,9 +63,9 @@ def unpacked(result: Result) -> Snippet:
     require(named and all(named))
     found = list(filter(None, named))
     hooks = (line for rnn, _ in found for line in _registering(rnn, "packed_lengths", "unpack_input", "repack_output"))
-    once = block(f'if not hasattr({found[0][0]}, "packed_lengths"):  # only once', *hooks)
+    code = block(_ONCE.format(found[0][0], "packed_lengths"), _DENSE_HOOKS, "", *hooks)
     imports = (_IMPORT, "from torch.nn.utils.rnn import PackedSequence")
-    return Snippet(lines(_DENSE_HOOKS, "", once), tuple(variable for _, variable in found), imports)
+    return Snippet(code, tuple(variable for _, variable in found), imports)
 
 
 def _registering(rnn: str, attribute: str, before: str, after: str) -> Iterator[str]:
@@ -100,6 +97,7 @@ def _keeping(function: str, reader: str, inputs: dict[str, RecurrentInput], path
             is_batch = source.kind != "lengths" and source.path == argument
             shown = f'getattr({argument}, "ndim", 0) == {source.dims}' if is_batch else f"{argument} is not None"
             steps = [f"{argument} = {given}", f"{rnn}.lengths = {lengths} if {shown} else None"]
+            steps = [f"{rnn}.lengths = {given}"] if lengths == argument else steps
         body |= dict.fromkeys(steps)
     return block(f"def {function}(module, args, kwargs):", *body)
 
@@ -110,7 +108,8 @@ def _hooks(is_left: bool) -> str:
 def pack_input(rnn, args):
     if rnn.lengths is not None:
         lengths, rnn.width = rnn.lengths.cpu().clamp(min=1), args[0].size(int(rnn.batch_first))
-        return pack_padded_sequence({x}, lengths, rnn.batch_first, enforce_sorted=False), *args[1:]
+        packed = pack_padded_sequence({x}, lengths, rnn.batch_first, enforce_sorted=False)
+        return packed, *args[1:]
 
 def pad_output(rnn, args, output):
     if rnn.lengths is not None:

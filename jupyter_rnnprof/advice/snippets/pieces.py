@@ -74,7 +74,9 @@ def _place_of(piece: Snippet, made: list[Variable]) -> str | None:
         return None
     function = next((one.made_in for one in own if one.made_in), CELL)
     names = [one.path for one in made if one.made_in == function]
-    return f"Put this in {inside(function)}, just after the code that makes {listed(names)}:"
+    if function == CELL:
+        return f"Put this in the profiled code, just after the part that makes {listed(names)}:"
+    return f"Put this in {function}(), before the model runs and where it already has {listed(names)}:"
 
 
 def _group(place: str | None, pieces: list[Snippet], imported: set[str]) -> str:

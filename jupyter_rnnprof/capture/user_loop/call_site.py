@@ -11,7 +11,7 @@ from ...results.loop import PaddedGroup, root_of
 from . import source
 from .cutting import padded_groups
 from .fields import fields_of, has_rows
-from .scope import Scope, keyed
+from .scope import Scope, is_a, keyed
 
 
 class CallSite:
@@ -40,7 +40,9 @@ class CallSite:
         """The variables to cut just before the call."""
         if axes[0].width in self._lasting_sizes:
             return ()
-        groups = padded_groups(self.fields, axes)
+        groups = padded_groups(
+            [replace(one, can_assign=one.can_assign or not self._is_read(one.path)) for one in self.fields], axes
+        )
         if not all(any(self._is_read(path) for path in group.tensors) for group in groups):
             return ()
         return tuple(
@@ -64,3 +66,13 @@ def sizes_written(scope: Scope) -> set[int]:
         if loops:
             break
     return sizes
+
+
+def reads_batch_size(scope: Scope) -> bool:
+    """Whether the running code asks some loader for it."""
+    for frame in scope.users:
+        variables = scope.visible_in(frame)
+        nodes = (one for one in ast.walk(source.around(frame)[0]) if isinstance(one, ast.Attribute))
+        if any(one.attr == "batch_size" and is_a(scope.value_of(one.value, variables), "DataLoader") for one in nodes):
+            return True
+    return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -54,9 +54,15 @@ def fields_of(values: Iterable[tuple[str, Any]], can_assign: bool = True, depth:
                 fields.append(BatchField(path, measurements=list(_of_rows(path, value))))
             parts = [] if depth > 1 or is_a(value, "Module", "torch") else list(keyed(value)) or attributed(value)
             if len(parts) <= _MOST_FIELDS:
-                is_mutable = _is_mutable(value) or (not path and type(value) is tuple)  # That one can be made a list.
+                is_mutable = _is_mutable(value) or (not path and tuple_kind(value) is not None)
                 fields += fields_of([(path + key, part) for key, part in parts], is_mutable, depth + 1)
     return fields
+
+
+def tuple_kind(batch: Any) -> Literal["plain", "named"] | None:
+    """A batch of either kind can be made a list, and be put together again."""
+    is_named = issubclass(type(batch), tuple) and any("_make" in vars(base) for base in type(batch).__mro__)
+    return "plain" if type(batch) is tuple else "named" if is_named else None
 
 
 def _is_mutable(holder: Any) -> bool:
@@ -86,11 +92,19 @@ def best_source(
     return min(found, key=lambda one: one[0])[1:] if found else None
 
 
-def text_source(fields: Iterable[BatchField], axis: SequenceAxis) -> LengthsSource | None:
-    """The longest text with a row for each of the sequence's. Only its tokenizer could tell more."""
-    texts = [(one, n) for each in fields for one, n in each.measurements if one.kind in _TEXTS]
-    fitting = [(one, n) for one, n in texts if not axis.rows % len(n)]
-    return max(fitting, key=lambda pair: sum(pair[1]))[0] if fitting else None
+def grouping_source(fields: list[BatchField], axis: SequenceAxis, has_tokenizer: bool) -> LengthsSource | None:
+    """What to group the rows by. For text that is its tokens, though its words may match in this one batch."""
+    found = best_source(fields, axis)
+    texts = [
+        (one, n) for each in fields for one, n in each.measurements if one.kind in _TEXTS and not axis.rows % len(n)
+    ]
+    if found is not None:
+        texts = [
+            (one, n) for one, n in texts if (one.path, one.item, one.kind) == (found[0].path, found[0].item, "text")
+        ]
+    if texts and has_tokenizer:
+        return max(texts, key=lambda pair: sum(pair[1]))[0]  # The longest, since the others may be labels.
+    return found[0] if found else None
 
 
 def error_of(lengths: Rows, axis: SequenceAxis) -> int | None:
@@ -123,6 +137,8 @@ def _of_rows(path: str, rows: Any, item: str = "") -> Iterator[Measurement]:
 
 def _of_tensor(path: str, tensor: Tensor) -> Iterator[Measurement]:
     if not 0 < tensor.numel() <= _MOST_ELEMENTS or tensor.dim() > 3 or not torch_internals.is_readable(tensor):
+        return
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return
     if tensor.is_complex() or tensor.is_quantized or (tensor.is_floating_point() and tensor.element_size() == 1):
         return

@@ -3,109 +3,136 @@
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import FrameType
-from typing import Any
+from typing import Any, Literal, TypeGuard
 
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
-from ...results.loop import SeenBatchList, SeenSlices
+from ...results.loop import SeenBatchList, SeenSlices, Variable, root_of
 from . import source
 from .cutting import fill_of, padded_groups
-from .fields import BatchField, best_source, fields_of, has_rows, text_source
+from .fields import BatchField, best_source, fields_of, grouping_source, has_rows
 from .scope import Scope, function_of, keyed
 
+_Header = ast.For | ast.comprehension
 _MOST_SKIPPED = 16  # Batches among which the running one is looked for.
 
 
-def batch_list_in(scope: Scope, axes: Sequence[SequenceAxis]) -> SeenBatchList | None:
-    """The one list that the innermost loop reads, if the running batch is in it and can be taken apart."""
+def batch_list_in(scope: Scope, axes: Sequence[SequenceAxis], has_tokenizer: bool) -> SeenBatchList | None:
+    """The one list that the innermost loop goes through, if the running batch is in it and can be taken apart."""
     found = next(((frame, loops[0]) for frame in scope.users if (loops := source.loops_around(frame))), None)
-    if found is None or len(axes) != 1 or (header := source.header_of(found[1])) is None:
+    if found is None or (header := source.header_of(found[1])) is None:
         return None
     variables = scope.visible_in(found[0])
     names = {name.id for name in source.names_in(header.iter) if type(variables.get(name.id)) is list}
-    for batch in variables[name := names.pop()][:_MOST_SKIPPED] if len(names) == 1 else ():
-        fields, keys = fields_of([("", batch)]), [key for key, _ in keyed(batch)] or [""]
-        parts = {each.path: each for each in fields if each.shape and each.path in keys}
-        is_plain = len(parts) == len(keys) and (type(batch) in (tuple, list, Tensor) or keys[0].startswith('["'))
-        if is_plain and (seen := best_source(fields, axes[0])) and (groups := padded_groups(fields, axes)):
-            times, rows = groups[0].tensors, len(seen[1])
-            if all(times[key] < 2 if key in times else part.shape[0] == rows for key, part in parts.items()):
-                fills = {key: fill_of(parts[key], times[key], seen[1]) if key in times else None for key in keys}
-                return SeenBatchList(scope.variable(name, found[0]), groups[0], fills)
+    if len(names) != 1:
+        return None
+    variable, batches = scope.variable(name := names.pop(), found[0]), variables[name]
+    # Another of the same length, such as the labels, would no longer fit.
+    others = (variables.get(one.value.id) for one in ast.walk(found[1]) if _is_item_of_name(one))
+    if any(other is not batches and type(other) is list and len(other) == len(batches) for other in others):
+        return None
+    for batch in batches[:_MOST_SKIPPED]:
+        fields = fields_of([("", batch)])
+        if len(axes) == 1 and (seen := _padded_batches(variable, batch, fields, axes[0])):
+            return seen
+        if type(batch) is list and (lengths := grouping_source(fields[:1], axes[0], has_tokenizer)):
+            return SeenBatchList(variable, lengths)
     return None
 
 
-def slices_in(scope: Scope, axis: SequenceAxis, has_tokenizer: bool) -> SeenSlices | None:
+def _is_item_of_name(node: Any) -> TypeGuard[Any]:
+    return isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)
+
+
+def _padded_batches(
+    variable: Variable, batch: Any, fields: list[BatchField], axis: SequenceAxis
+) -> SeenBatchList | None:
+    """If it is a tensor, or a plain tuple or a mapping of tensors that each have the rows."""
+    keys = [key for key, _ in keyed(batch)] or [""]
+    parts = {each.path: each for each in fields if each.shape and each.path in keys}
+    is_plain = len(parts) == len(keys) and (type(batch) in (tuple, list, Tensor) or keys[0].startswith('["'))
+    if not (is_plain and (seen := best_source(fields, axis)) and (groups := padded_groups(fields, [axis]))):
+        return None
+    times, lengths = groups[0].tensors, seen[1]
+    if not all(times[key] < 2 if key in times else part.shape[0] == len(lengths) for key, part in parts.items()):
+        return None
+    fills = {key: fill_of(parts[key], times[key], lengths) if key in times else None for key in keys}
+    return SeenBatchList(variable, groups[0].lengths, groups[0], fills)
+
+
+def slices_in(scope: Scope, axis: SequenceAxis, has_tokenizer: bool, training: bool) -> SeenSlices | None:
     """The innermost loop that cuts the running batch out of longer lists."""
     for frame in scope.users:
+        variables = scope.visible_in(frame)
         for loop in source.loops_around(frame):
-            if (found := _slices_of(loop, frame, scope, axis, has_tokenizer)) is not None:
-                return found
+            header = source.header_of(loop)
+            if header is None or not (counters := [name.id for name in source.names_in(header.target)]):
+                continue
+            size_node, owners = _sliced(loop, header, counters) or _given_to_helper(header, training)
+            values = dict(_holder(owner, scope, variables) for owner in owners)
+            kinds = [_kind(value) for value in values.values()]
+            if not values or not all(kinds) or len(set(map(len, values.values()))) > 1:
+                continue
+            size, counter = size_node and scope.value_of(size_node, variables), variables.get(counters[0])
+            rows = size if type(size) is int and size > 0 else axis.rows
+            for start in dict.fromkeys([counter, counter * rows] if type(counter) is int else [0]):
+                for through, fields in _ways_to_rows(values, slice(start, start + rows), loop, variables):
+                    if lengths := grouping_source(fields, axis, has_tokenizer):
+                        return SeenSlices(
+                            counters[-1],
+                            tuple(replace(scope.variable(root_of(path), frame), path=path) for path in values),
+                            tuple(filter(None, kinds)),
+                            lengths,
+                            through,
+                            scope.variable(size_node.id, frame) if isinstance(size_node, ast.Name) else None,
+                            _extended(loop, variables),
+                            function_of(frame),
+                        )
     return None
 
 
-def _slices_of(loop: ast.AST, frame: FrameType, scope: Scope, axis: SequenceAxis, text: bool) -> SeenSlices | None:
-    header, variables = source.header_of(loop), scope.visible_in(frame)
-    if header is None or not (counters := [name.id for name in source.names_in(header.target)]):
-        return None
-    size_node, sliced = _sliced(loop, header, counters, variables)
-    values: dict[str, Any] = {name: variables.get(name) for name in sliced}
-    if not values or not all(map(has_rows, values.values())):
-        return None
-    size = size_node and scope.value_of(size_node, variables)
-    rows, counter = size if type(size) is int and size > 0 else axis.rows, variables.get(counters[0])
-    if len({len(value) for value in values.values()}) > 1:
-        return None
-    for start in dict.fromkeys([counter, counter * rows] if type(counter) is int else [0]):
-        batch = {name: value[start : start + rows] for name, value in values.items()}
-        for through, fields in _ways_to_rows(batch, loop, variables):
-            found = best_source(fields, axis)
-            if lengths := found[0] if found else text_source(fields, axis) if text else None:
-                return SeenSlices(
-                    counters[-1],
-                    tuple(scope.variable(name, frame) for name in values),
-                    tuple(name for name, value in values.items() if type(value) in (list, tuple)),
-                    lengths,
-                    through,
-                    scope.variable(size_node.id, frame) if isinstance(size_node, ast.Name) else None,
-                    _extended(loop, variables),
-                    function_of(frame),
-                )
-    return None
-
-
-def _sliced(
-    loop: ast.AST, header: ast.For | ast.comprehension, counters: list[str], variables: Mapping[str, Any]
-) -> tuple[ast.expr | None, list[str]]:
-    """What gives the batch size, and the names that are sliced by the counter or by a helper such as ``batched``."""
+def _sliced(loop: ast.AST, header: _Header, counters: list[str]) -> tuple[ast.expr | None, list[ast.expr]] | None:
+    """What gives the batch size, and what is sliced by the counter."""
     moving = set(counters)
-    for node in ast.walk(loop):  # As in start = step * size.
-        if (
-            isinstance(node, ast.Assign)
-            and isinstance(node.value, ast.BinOp | ast.Tuple)
-            and _reads(node.value, moving)
-        ):
-            moving.update(name.id for target in node.targets for name in source.names_in(target))
-    cuts = [
-        (node.value, node.slice)
-        for node in ast.walk(loop)
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice) and node.slice.lower
-    ]
-    owners = [owner for owner, cut in cuts if cut.lower and _reads(cut.lower, moving)]
-    calls = [node for node in ast.walk(header.iter) if isinstance(node, ast.Call)]
-    if owners:
-        names = [owner.id if isinstance(owner, ast.Name) else "" for owner in owners]
-        return next((call.args[2] for call in calls if len(call.args) == 3), None), list(dict.fromkeys(names))
-    for call in calls:
-        match call:
-            case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="split"), args=[size]):
-                return size, [name]
-            case ast.Call(args=[ast.Name(id=name), ast.Name() | ast.Constant() as size]) if len(counters) == 1:
-                if type(variables.get(size.id) if isinstance(size, ast.Name) else size.value) is int:
-                    return size, [name]
+    for node in ast.walk(loop):
+        match node:
+            case ast.Assign(value=ast.BinOp() | ast.Tuple() as value) if _reads(value, moving):  # start = step * size
+                moving.update(name.id for target in node.targets for name in source.names_in(target))
+    owners = []
+    for node in ast.walk(loop):
+        match node:
+            case ast.Subscript(slice=ast.Slice(lower=ast.expr() as lower)) if _reads(lower, moving):
+                owners.append(node.value)
+    steps = (node.args[2] for node in ast.walk(header.iter) if isinstance(node, ast.Call) and len(node.args) == 3)
+    return (next(steps, None), owners) if owners else None
+
+
+def _given_to_helper(header: _Header, training: bool) -> tuple[ast.expr | None, list[ast.expr]]:
+    """Likewise for ``batched(texts, 8)`` and its like. One that serves training probably shuffles."""
+    for node in ast.walk(header.iter):
+        match node:
+            case ast.Call(func=ast.Attribute(value=ast.Name() as owner, attr="split"), args=[size]):
+                return size, [owner]
+            case ast.Call(args=[ast.Name() as owner, ast.Name() | ast.Constant() as size]) if not training:
+                return size, [owner] if getattr(node.func, "id", "") != "zip" else []
     return None, []
+
+
+def _holder(owner: ast.expr, scope: Scope, variables: Mapping[str, Any]) -> tuple[str, Any]:
+    """The path and the value of what is sliced. For a table's column or ``iloc``, that is the whole table."""
+    root = owner
+    while isinstance(root, ast.Attribute | ast.Subscript):
+        root = root.value
+    whole = root if _kind(scope.value_of(root, variables)) == "table" else owner
+    return ast.unparse(whole), scope.value_of(whole, variables)
+
+
+def _kind(value: Any) -> Literal["list", "tuple", "array", "table"] | None:
+    if has_rows(value):
+        return "list" if type(value) is list else "tuple" if type(value) is tuple else "array"
+    is_table = type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series")
+    return "table" if is_table else None
 
 
 def _reads(node: ast.AST, names: set[str]) -> bool:
@@ -113,23 +140,41 @@ def _reads(node: ast.AST, names: set[str]) -> bool:
 
 
 def _ways_to_rows(
-    batch: dict[str, Any], loop: ast.AST, variables: Mapping[str, Any]
+    values: dict[str, Any], rows: slice, loop: ast.AST, variables: Mapping[str, Any]
 ) -> Iterator[tuple[str | None, list[BatchField]]]:
     """The slices themselves; then the rows that one of them picks from other variables, as a permutation does."""
+    batch = {path: piece for name, value in values.items() for path, piece in _pieces(name, value, rows, loop)}
     yield None, _outermost(batch)
     for through, piece in batch.items():
         indices = piece if type(piece) in (list, tuple) else piece.tolist() if piece.ndim == 1 else ()
-        if indices and all(type(index) is int and index >= 0 for index in indices):
+        if through in values and indices and all(type(index) is int and index >= 0 for index in indices):
             others: dict[str, Any] = {
                 name.id: variables.get(name.id) for name in source.names_in(loop) if name.id not in batch
             }
             picked = {
                 name: [value[index] for index in indices] if type(value) in (list, tuple) else value[list(indices)]
                 for name, value in others.items()
-                if has_rows(value) and len(value) == len(variables[through])
+                if has_rows(value) and len(value) == len(values[through])
                 if len(value) > max(indices)
             }
             yield through, _outermost(picked)
+
+
+def _pieces(path: str, value: Any, rows: slice, loop: ast.AST) -> Iterator[tuple[str, Any]]:
+    """Of a table, the columns that the loop names."""
+    if has_rows(value):
+        yield path, value[rows]
+    elif value.ndim == 1:
+        yield path, value.iloc[rows].tolist()
+    else:
+        words = {
+            getattr(node, "attr", None) or getattr(node, "value", None)
+            for node in ast.walk(loop)
+            if isinstance(node, ast.Attribute | ast.Constant)
+        }
+        for place, column in enumerate(value.columns):
+            if type(column) is str and column in words:
+                yield f"{path}[{column!r}]", value.iloc[rows, place].tolist()
 
 
 def _outermost(batch: dict[str, Any]) -> list[BatchField]:

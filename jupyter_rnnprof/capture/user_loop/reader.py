@@ -25,9 +25,9 @@ from ..naming.layers import LayerId, LayerNames
 from ..naming.variables import attributes_of
 from ..padding.model_call import ModelCall
 from . import loaders
-from .call_site import CallSite, sizes_written
+from .call_site import CallSite, reads_batch_size, sizes_written
 from .cutting import padded_groups
-from .fields import BatchField, best_source, fields_of, text_source
+from .fields import BatchField, best_source, fields_of, grouping_source, tuple_kind
 from .frameworks import is_tokenizer, with_framework
 from .lists import batch_list_in, slices_in
 from .optimizers import OptimizerLog
@@ -36,7 +36,9 @@ from .scope import Scope, function_of, is_a
 _MOST_PLACES = 16
 _MOST_TRIES = 4  # Steps in which to find a batch with padding.
 _MOST_CALLS = 16  # Of one step.
+_FEW_BATCHES = 8  # For each call of a pipeline. Sorting so few gives less than sorting all.
 _MOST_AHEAD = 64  # Batches that a framework draws before the first of them is run.
+_MOST_MEASURED = 192  # Batches in all, since a cell may make a new loader for every step.
 
 
 @dataclass(eq=False)
@@ -70,6 +72,7 @@ class UserLoopReader:
         self._hooks, self._window, self._names, self._home = hooks, window, names, home
         self._loaders: weakref.WeakKeyDictionary[Any, _Draws] = weakref.WeakKeyDictionary()  # By iterator.
         self._drawn: dict[_Draws, None] = {}  # Since the last step began.
+        self._left = _MOST_MEASURED
         self._step: StepLog | None = None
         self._feeds: dict[Hashable, _Feed] = {}
         self._models: dict[str, Variable] = {}
@@ -90,9 +93,10 @@ class UserLoopReader:
             draws = self._loaders[iterator] = _Draws(*loaders.describe(iterator), weakref.ref(iterator))
         if len(self._drawn) < _MOST_PLACES:
             self._drawn[draws] = None
-        if draws.left:
-            draws.left -= not self._window.is_warming_up
-            draws.seen = replace(draws.seen, gives_tuples=type(variables["data"]) is tuple)
+        if draws.left and self._left:
+            spent = not self._window.is_warming_up
+            draws.left, self._left = draws.left - spent, self._left - spent
+            draws.seen = replace(draws.seen, tuple_kind=tuple_kind(variables["data"]))
             with self._aside():
                 draws.batches.append(fields_of([("", variables["data"])]))
 
@@ -171,8 +175,9 @@ class UserLoopReader:
         feed = self._feeds.get(step.site)
         if feed is None and len(self._feeds) < _MOST_PLACES:
             feed = self._feeds[step.site] = _Feed(step, drawn[0] if len(drawn) == 1 else None, training)
-        if feed is not None and feed.draws and any(draws.rows != feed.draws.rows for draws in drawn):
-            feed.loop = replace(feed.loop, dataset_rows=None)
+        if feed is not None and feed.draws is not None:
+            for draws in drawn:
+                feed.loop = feed.loop if draws is feed.draws else _fed_again(feed.loop, draws)
         if feed is not None and not feed.saw_padding and feed.tries < _MOST_TRIES:
             feed.step, feed.calls, feed.tries = step, [], feed.tries + (not self._window.is_warming_up)
             feed.draws = drawn[0] if feed.draws and len(drawn) == 1 else feed.draws
@@ -196,7 +201,9 @@ class UserLoopReader:
         own = attributes_of(iterator)
         if feed.draws is not None:
             seen = loaders.named(feed.draws.seen, own["_index_sampler"], scope) if own else feed.draws.seen
-            loop = replace(loop, dataset_rows=feed.draws.rows, loader=seen)
+            loop = replace(
+                loop, dataset_rows=feed.draws.rows, loader=replace(seen, size_is_read=reads_batch_size(scope))
+            )
         feed.loop = with_framework(loop, scope, own.get("_dataset"), feed.training)
 
     def _read_batch(self, feed: _Feed, scope: Scope, site: CallSite | None, axes: list[SequenceAxis]) -> None:
@@ -207,15 +214,14 @@ class UserLoopReader:
         if feed.draws is not None and loop.loader is not None:
             batches = feed.draws.batches
             fields = next((one for one in batches if best_source(one, first)), batches[0] if batches else [])
-            found = best_source(fields, first)
-            lengths = found[0] if found else text_source(fields, first) if has_tokenizer else None
+            lengths = grouping_source(fields, first, has_tokenizer)
             loop = replace(loop, loader=replace(loop.loader, lengths=lengths, padded=padded_groups(fields, axes)))
             if first.rows > (feed.draws.seen.batch_size or first.rows):  # Its items are not the model's rows.
                 loop = replace(loop, dataset_rows=None)
         if loop.loader is None or loop.pipeline is not None:
-            loop = replace(loop, slices=slices_in(scope, first, has_tokenizer))
+            loop = replace(loop, slices=slices_in(scope, first, has_tokenizer, feed.training))
         if loop.loader is None and loop.slices is None:
-            loop = replace(loop, batch_list=batch_list_in(scope, axes))
+            loop = replace(loop, batch_list=batch_list_in(scope, axes, has_tokenizer))
         if site is not None:
             loop = replace(loop, padded=site.padded(axes), caller=function_of(site.frame))
         feed.loop = loop
@@ -234,6 +240,14 @@ class UserLoopReader:
                 continue
             if (found := _recurrent_input(feed, site, scope, fitting[0])) is not None:
                 feed.loop = replace(feed.loop, recurrent=feed.loop.recurrent | {layer.name: found})
+
+
+def _fed_again(loop: UserLoop, draws: _Draws) -> UserLoop:
+    """A new pass has begun. If it is a pipeline's, it may well be over other rows."""
+    if loop.pipeline is None:
+        return loop if draws.rows == loop.dataset_rows else replace(loop, dataset_rows=None)
+    has_few = (draws.rows or 0) < _FEW_BATCHES * (draws.seen.batch_size or 1)
+    return replace(loop, dataset_rows=None, pipeline=replace(loop.pipeline, inputs=None) if has_few else loop.pipeline)
 
 
 def _recurrent_input(feed: _Feed, site: CallSite | None, scope: Scope, axis: SequenceAxis) -> RecurrentInput | None:

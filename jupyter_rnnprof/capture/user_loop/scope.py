@@ -80,7 +80,7 @@ class Scope:
         return Variable(name, CELL if name in self._bound else None)
 
     def value_of(self, node: ast.expr, variables: Mapping[str, Any]) -> Any:
-        """Of a constant, a name or a plain attribute; None for any other expression."""
+        """Of a constant, a name, or a plain attribute or item of those; None for any other expression."""
         match node:
             case ast.Constant(value=value):
                 return value
@@ -88,6 +88,10 @@ class Scope:
                 return variables.get(name)
             case ast.Attribute(value=owner, attr=name):
                 return attributes_of(self.value_of(owner, variables)).get(name)
+            case ast.Subscript(value=owner, slice=ast.Constant(value=str() | int() as key)):
+                return dict(keyed(self.value_of(owner, variables))).get(
+                    f'["{key}"]' if type(key) is str else f"[{key}]"
+                )
         return None
 
     @cached_property

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import lru_cache
+from itertools import islice
 from types import FrameType
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -31,18 +32,21 @@ def _parsed(source: str) -> ast.AST:
 
 
 def around(frame: FrameType) -> list[ast.AST]:
-    """The nodes that hold the running line, from its function or its cell inwards."""
-    line, nodes = frame.f_lineno, [tree_of(frame)]
-    while True:
-        children = ast.iter_child_nodes(nodes[-1])
-        inner = next((n for n in children if getattr(n, "lineno", line + 1) <= line <= _last_line(n)), None)
-        if inner is None:
-            return nodes
+    """The nodes that hold the running expression, from its function or its cell inwards."""
+    line, last_line, column, last_column = next(islice(frame.f_code.co_positions(), max(0, frame.f_lasti) // 2, None))
+    start, end, nodes = (line or 0, column or 0), (last_line or 0, last_column or 0), [tree_of(frame)]
+    while (inner := next((one for one in _parts(nodes[-1]) if _holds(one, start, end)), None)) is not None:
         nodes = [inner] if isinstance(inner, _FUNCTIONS) else [*nodes, inner]
+    return nodes
 
 
-def _last_line(node: ast.AST) -> int:
-    return getattr(node, "end_lineno", None) or 0
+def _parts(node: ast.AST) -> Iterator[ast.stmt | ast.expr]:
+    for child in ast.iter_child_nodes(node):
+        yield from [child] if isinstance(child, ast.stmt | ast.expr) else _parts(child)
+
+
+def _holds(node: ast.stmt | ast.expr, start: tuple[int, int], end: tuple[int, int]) -> bool:
+    return (node.lineno, node.col_offset) <= start and end <= (node.end_lineno or 0, node.end_col_offset or 0)
 
 
 def loops_around(frame: FrameType) -> list[ast.AST]:
