@@ -72,3 +72,10 @@ def test_dragging_the_sliders_shows_the_right_numbers(lab):
     panel.get_by_role("combobox", name="Lengths").select_option("uniform")
     longest = drag(page, panel.get_by_role("slider", name="Longest"), 0.7)
     expect(panel.locator("[data-block=whatif-lengths]")).to_contain_text(f"longest {longest:,}.")
+
+    panel.get_by_role("tab", name="Options").click()
+    panel.get_by_role("combobox", name="Option").select_option("sort")
+    panel.get_by_role("button", name="Try it").click()
+    expect(panel.locator("[data-block=trials]")).to_contain_text("Sort by length: measured at")
+    expect(panel.locator("[data-block=trials]")).to_contain_text("The results stayed the same.")
+    assert lab.evaluate("[one.basis for one in run.verdict().options if one.name == 'sort']") == "['measured']"
