@@ -137,7 +137,7 @@ def _finding(found: Curves, crossings: Sequence[tuple[float, str]]) -> str:
         return ""
     packed, dense = found.rates[Variant.PACKED], found.rates[Variant.DENSE]
     if not ((packed[1] > dense[2]) | (dense[1] > packed[2])).any():
-        return "Packed and dense show no clear difference across this range."
+        return "These predictions are too close or too rough to rank packed and dense."
     if not crossings:
         leader, other = STOCK_VARIANTS if packed[0, 0] > dense[0, 0] else STOCK_VARIANTS[::-1]
         return f"{leader.title()} stays ahead of {other} across this range."
