@@ -26,7 +26,12 @@ def by_counts(options: Sequence[Option]) -> Option | None:
         and option.change.variant not in STOCK_VARIANTS
         and not option.change.max_tokens
     ]
-    return _least_trouble([one for one in steady if _fewer_flops(one) >= LEAST_GAIN], _fewer_flops)
+    saving = [option for option in steady if _fewer_flops(option) >= LEAST_GAIN]
+    top = max(map(_fewer_flops, saving), default=0)
+    # Grouping also shortens a packed layer's loop over positions, which its FLOPs do not show.
+    near = [option for option in saving if _fewer_flops(option) * LEAST_GAIN >= top]
+    grouping = [option for option in near if option.change.batching]
+    return _least_trouble(grouping or near, _fewer_flops)
 
 
 def beyond_noise(options: Sequence[Option]) -> Option | None:

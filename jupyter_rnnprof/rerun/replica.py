@@ -44,8 +44,8 @@ class LeftBehind:
 def replicate(model: nn.Module, names: ModuleNames, *, to_run: bool = False) -> nn.Module:
     """Modules and their containers are new, and tensors are new leaves over the same memory.
 
-    The user's hooks are left behind. It allocates nothing on a device and runs none of the user's code,
-    unless the copy is ``to_run``, which is for a child alone.
+    The user's hooks are left behind, but for those marked ``in_reruns``. It allocates nothing on a device and runs
+    none of the user's code, unless the copy is ``to_run``, which is for a child alone.
     """
     with torch.inference_mode(False), torch.no_grad():
         replica: nn.Module = _Copier(names, to_run).copy(model)
@@ -145,7 +145,7 @@ class _Copier:
                 twin._buffers.update({name: _own_if_small(item) for name, item in twin._buffers.items()})
             torch_internals.uncompile(twin)
             for table in torch_internals.hook_tables(twin):
-                for key in [key for key, hook in table.items() if not _home(hook).startswith(_OWN_HOOKS)]:
+                for key in [key for key, hook in table.items() if not _is_part_of_model(hook)]:
                     del table[key]
             pairs = [(twin, module)]
         for new_module, old_module in pairs:
@@ -191,5 +191,7 @@ def _own_if_small(buffer: Tensor | None) -> Tensor | None:
     return buffer.clone()
 
 
-def _home(hook: Any) -> str:
-    return str(getattr(hook, "__module__", None) or type(hook).__module__)
+def _is_part_of_model(hook: Any) -> bool:
+    if type(hook) is FunctionType and vars(hook).get("in_reruns") is True:
+        return True
+    return str(getattr(hook, "__module__", None) or type(hook).__module__).startswith(_OWN_HOOKS)

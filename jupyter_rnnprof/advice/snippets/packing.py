@@ -51,6 +51,7 @@ def packed(result: Result) -> Snippet:
         _ROLLED if is_left else None,
         _hooks(is_left),
         "",
+        _in_reruns(*functions.values(), "pack_input", "pad_output"),
         *(f"{paths[reader]}.register_forward_pre_hook({functions[reader]}, with_kwargs=True)" for reader in readers),
         *(line for rnn in rnns for line in _registering(rnn, "lengths", "pack_input", "pad_output")),
     )
@@ -63,9 +64,14 @@ def unpacked(result: Result) -> Snippet:
     require(named and all(named))
     found = list(filter(None, named))
     hooks = (line for rnn, _ in found for line in _registering(rnn, "packed_lengths", "unpack_input", "repack_output"))
-    code = block(_ONCE.format(found[0][0], "packed_lengths"), _DENSE_HOOKS, "", *hooks)
+    marks = _in_reruns("unpack_input", "repack_output")
+    code = block(_ONCE.format(found[0][0], "packed_lengths"), _DENSE_HOOKS, "", marks, *hooks)
     imports = (_IMPORT, "from torch.nn.utils.rnn import PackedSequence")
     return Snippet(code, tuple(variable for _, variable in found), imports)
+
+
+def _in_reruns(*hooks: str) -> str:
+    return " = ".join([*(f"{hook}.in_reruns" for hook in hooks), "True  # for the next profile"])
 
 
 def _registering(rnn: str, attribute: str, before: str, after: str) -> Iterator[str]:

@@ -15,6 +15,7 @@ from ...rerun.errors import CannotRerun
 from ...results.leak import Cause, Leak, LeakCheck, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
+from ..fidelity import OTHER_WORK
 from ..figures import GroupAnalysis
 from ..setups import ProbeSetup
 from .describing import FoundLeak, describe
@@ -103,6 +104,8 @@ def _choose(analyses: list[GroupAnalysis]) -> tuple[list[tuple[LayerId, GroupAna
                 else "it cannot be called again on its own"
             )
             unchecked.setdefault(group.model.name, group.obstacle or analysis.obstacle or looped)
+        elif analysis.obstacle == OTHER_WORK:
+            unchecked.setdefault(group.model.name, "a re-run does other work than it did, as when a hook changes it")
         else:
             (training, _, leaves, _), *_ = group.signature
             chosen.setdefault((group.model, training, tuple(path for path, _ in leaves)), (group.model, analysis))

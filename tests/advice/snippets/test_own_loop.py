@@ -155,6 +155,20 @@ def test_packing_gives_each_row_its_results_alone(notebook, call, left, flags):
     alone_and_together(notebook, call, left)
 
 
+def test_the_next_profile_reruns_the_packed_model_and_blames_no_other(notebook):
+    small = LOADER.replace("pairs, 12, shuffle=True", "pairs[:24], 12")
+    notebook.run(TAGGER, small)
+    notebook.profile(LOOP)
+    assert notebook.names["run"].leaks()
+    code = notebook.code(Change(variant=Variant.PACKED))
+    after = notebook.paste(code)
+    assert notebook.names["run"].leaks() == ()
+    assert next(option for option in verdict(after).options if option.name == "bucket").waste < after.forward.waste
+    notebook.run("del pack_input.in_reruns, pad_output.in_reruns")
+    notebook.profile(LOOP)
+    assert notebook.names["run"].leaks() is None
+
+
 def test_unpacking_undoes_packing(notebook):
     notebook.run(TAGGER, LOADER.replace("pairs, 12, shuffle=True", "pairs[:24], 12"))
     dense = notebook.profile(LOOP, "--no-rerun").forward.macs
