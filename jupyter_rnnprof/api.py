@@ -125,8 +125,8 @@ class Profile:
             self._session.stop(error)
             self._session.release_large_models(probe=error is None)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and "_session" in vars(self):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # By then, sys may be None.
+        if not is_finalizing() and "_session" in vars(self):
             self._session.release()
 
     @property

@@ -6,6 +6,7 @@ from enum import StrEnum
 from ..predict.forecast import GainBasis
 from ..predict.observed import written_variant
 from ..results.change import Change
+from ..results.leak import Leak
 from ..results.result import Result
 from ..results.variant import Variant
 from ..support.formatting import listed, plural
@@ -55,6 +56,10 @@ class Option:
 def is_clear(option: Option) -> bool:
     """Whether its gain is outside the noise, and worth having."""
     return option.interval is not None and option.interval[0] > 1 and (option.gain or 0) >= LEAST_GAIN
+
+
+def is_mended(leak: Leak, option: Option | None) -> bool:
+    return option is not None and option.mends and leak.layer is not None
 
 
 _POLICIES = {

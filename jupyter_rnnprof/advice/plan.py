@@ -7,7 +7,7 @@ from ..predict.observed import ObservedBatches
 from ..results.result import Result
 from ..support.formatting import percent, ratio
 from . import choice, consequences, noise, other_waste
-from .option import LEAST_GAIN, Option, in_sentence
+from .option import LEAST_GAIN, Option, in_sentence, is_mended
 
 _NO_LENGTHS = "The lengths are unknown: if the rows are padded, give them with lengths= (--lengths)."
 _WORTH_A_REASON = 1.2  # "Leave it" says why it passes over a gain of this much.
@@ -70,7 +70,7 @@ class Planner:
         )
         then = f" Then {in_sentence(best)}{_mends(best)}: {self._promise(best)}." if best else ""
         unknown = "" if self.now or best or self._explanation() else f" {_NO_LENGTHS}"
-        return f"{self._steps(first, reason, mended=bool(best and best.mends))}{then}{unknown}"
+        return f"{self._steps(first, reason, best)}{then}{unknown}"
 
     def _nothing_clear(self) -> tuple[str, Option | None]:
         now = self.now
@@ -92,9 +92,9 @@ class Planner:
             [f"Leave it: {none}no{' harmless' * bool(reasons)} option is clearly faster.", *reasons]
         ), self.leave
 
-    def _steps(self, option: Option, outcome: str, mended: bool = False) -> str:
+    def _steps(self, option: Option, outcome: str, then: Option | None = None) -> str:
         leaks = consequences.leaks_in(self.result)
-        left = [leak for leak in leaks if not ((option.mends or mended) and leak.layer)]
+        left = [leak for leak in leaks if not is_mended(leak, then or option)]
         if left:
             which = ("other " if len(left) < len(leaks) else "") + ("leaks" if left[1:] else "leak")
             return f"First mend the {which}. Then {in_sentence(option)}{_mends(option)}: {outcome}."

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..advice.consequences import leaks_in
+from ..advice.option import is_mended
 from ..advice.verdict import Verdict, verdict
 from ..results.leak import Leak
 from ..results.result import Result
@@ -25,7 +26,7 @@ def summary(result: Result) -> str:
     """Leaks, the verdict and the headline figures, then the evidence. No line holds a control character."""
     advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
     paragraphs = [
-        *(paragraph for leak in leaks_in(result) for paragraph in _leak(leak)),
+        *(paragraph for leak in leaks_in(result) for paragraph in _leak(leak, is_mended(leak, advice.advised))),
         _wrapped(advice.sentence),
         _figures(findings.figures(result, advice.advised)),
         "\n".join(
@@ -54,8 +55,9 @@ def headline(title: str, found: Findings) -> str:
     return f"{_wrapped(title)}\n{textwrap.indent(body, '  ')}"
 
 
-def _leak(leak: Leak) -> list[str]:
-    return [_wrapped(leak_words.sentence(leak)), _row(leak), textwrap.indent(_lines(leak.code), "    ")]
+def _leak(leak: Leak, in_plan: bool) -> list[str]:
+    code = "" if in_plan else textwrap.indent(_lines(leak.code), "    ")
+    return [_wrapped(leak_words.sentence(leak)), _row(leak), code]
 
 
 def _row(leak: Leak) -> str:

@@ -16,10 +16,12 @@ from jupyter_rnnprof.results.phase import Phase
 from jupyter_rnnprof.results.timing import Timing
 from jupyter_rnnprof.support.formatting import percent
 from jupyter_rnnprof.views.panel import findings
+from jupyter_rnnprof.views.panel.sections import build
+from jupyter_rnnprof.views.text import summary
 from tests.advice.test_verdict import MENDED, SAME_PACKED, compared, options
 from tests.predict.made_up import HEAD, RNN, Clock, shuffled, tagger
 from tests.predict.test_observed import passes
-from tests.results.leaks import LOSS, leaking
+from tests.results.leaks import LOSS, REVERSE, leaking
 
 RATES = {"dense": (1e-4, 0, 0), "packed": (0, 1e-4, 4e-4), "accelerated": (0, 3e-5, 4e-4)}
 UNSURE = {"dense": (1e-4, 0, 0), "packed": (0, 4e-5, 0)}
@@ -118,6 +120,14 @@ def test_a_plan_for_a_leak_that_packing_mends_packs_even_if_bucketing_alone_is_f
     assert found.advised.name == "bucket+pack"
     assert "which mends the leak" in found.sentence
     assert "would leave the leak" in found.notes[0]
+
+
+def test_a_leak_that_the_plan_mends_has_no_second_fix():
+    result = tagger(calibration=Clock("dense", RATES), leak_check=MENDED)
+    text = summary(result)
+    assert verdict(result).advised.code.splitlines()[-1] in text
+    assert REVERSE.code.splitlines()[-1] not in text
+    assert "part of the plan" in str(build(result)[0].opening)
 
 
 def test_the_headline_figure_for_packing_says_whether_the_plan_packs():

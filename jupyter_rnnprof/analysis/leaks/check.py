@@ -12,6 +12,7 @@ from ...capture.naming.layers import LayerId, LayerNames
 from ...rerun.axes import is_padded
 from ...rerun.child import Child
 from ...rerun.errors import CannotRerun
+from ...results.batch import common_unit
 from ...results.leak import Cause, Leak, LeakCheck, VariantEffect
 from ...results.variant import Variant
 from ...support.guards import UserCodeError
@@ -56,7 +57,7 @@ def check_leaks(
         if progress is not None:
             progress((index + 1) / len(chosen))
     in_cell, leaks = loss_leaks(ledger), dict[object, Leak]()
-    in_models = [describe(leak) for _, found in findings for leak in found.leaks]
+    in_models = [describe(leak, common_unit(ledger.units)) for _, found in findings for leak in found.leaks]
     for leak in [*in_models, *pooling_leaks(ledger), *(in_cell or ())]:
         leaks.setdefault((leak.model, leak.layer, leak.cause, leak.place), leak)
     unchecked |= dict.fromkeys(ledger.losses.in_doubt(), _MADE_UP_FOR)

@@ -38,10 +38,12 @@ class FoundLeak:
         return cls(model.name, layer.name, calls[-1].name, calls[-1].place, cause, size, row)
 
 
-def describe(found: FoundLeak) -> Leak:
+def describe(found: FoundLeak, unit: str) -> Leak:
     cause, row, size, place = found.cause, found.row, percent(found.size), found.place
     fix, line = fix_for(cause, row.side), place.quoted() if place else ""
-    padding = f"Padding a {'shortened ' * found.thinned}row of {plural(row.length, 'position')} to {row.width:,}"
+    padding = (
+        f"Padding a {'shortened ' * found.thinned}row of {plural(row.length, unit.removesuffix('s'))} to {row.width:,}"
+    )
     if cause is Cause.BATCH_FIRST:
         start = f"The other rows of its batch change a row's results by {size}, first in {found.layer}{line}."
     elif found.by_mask:

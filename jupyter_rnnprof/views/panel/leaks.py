@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...advice.consequences import leaks_in
+from ...advice.option import Option, is_mended
 from ...results.leak import Cause, Leak, RowChange
 from ...results.result import Result
 from ...support import formatting
@@ -19,9 +20,9 @@ _MAX_BARS = 200
 _MOST_PADDING = 6  # Times the row's length. More would leave its bars too thin to read.
 
 
-def opening(result: Result) -> list[Block]:
+def opening(result: Result, advised: Option | None = None) -> list[Block]:
     """What stands above the verdict; nothing unless a leak was found."""
-    blocks: list[Block] = [_leak(leak, result.unit) for leak in leaks_in(result)]
+    blocks: list[Block] = [_leak(leak, result.unit, is_mended(leak, advised)) for leak in leaks_in(result)]
     if rest := blocks[_UNFOLDED:]:
         return [*blocks[:_UNFOLDED], Details(formatting.plural(len(rest), "more leak"), rest)]
     return blocks
@@ -69,8 +70,14 @@ def _matters(result: Result) -> bool:
     return bool(leaks_in(result)) or (bool(result.layers) and result.padding_share != 0)
 
 
-def _leak(leak: Leak, unit: str) -> Block:
-    parts = [block for block in (picture(leak, unit), Code(leak.code, "The fix") if leak.code else None) if block]
+def _leak(leak: Leak, unit: str, in_plan: bool) -> Block:
+    fix: Block | None = Code(leak.code, "The fix") if leak.code else None
+    if in_plan:
+        by_hand = [Details("Or edit the model's own code", [Code(leak.code)])] if leak.code else []
+        fix = Stack(
+            [Text("The fix", "heading"), Text("It is part of the plan, whose code is under Options."), *by_hand]
+        )
+    parts = [block for block in (picture(leak, unit), fix) if block]
     return Stack([Text(leak_words.sentence(leak), "warning"), *([Row(parts)] if parts else [])])
 
 

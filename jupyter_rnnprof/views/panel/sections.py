@@ -38,7 +38,8 @@ def build(
     if result.ranks is not None:
         sections.append(ranks.section(result))
     headline = Findings(advice.sentence, findings.figures(result, advice.advised), leaks.warning(result))
-    document = Document(_title(result), headline, sections, findings.environment(result), opening=leaks.opening(result))
+    opening = leaks.opening(result, advice.advised)
+    document = Document(_title(result), headline, sections, findings.environment(result), opening=opening)
     if exploration is None:
         return document, None
     return store(document, exploration.explorer, exploration.sweeps, max_seconds=_GRID_SECONDS), explorer
@@ -51,7 +52,8 @@ def build_what_if(result: Result, measure: Measure | None = None, lengths: Any =
     title = f"What if: {formatting.printable(given.name)}" if given and given.name else "What if"
     sections = [found.section, Section("Options", verdict_view.blocks(advice))]
     headline = Findings(advice.sentence, warning=leaks.warning(result))
-    whole = Document(title, headline, sections, findings.environment(result), opening=leaks.opening(result))
+    opening = leaks.opening(result, advice.advised)
+    whole = Document(title, headline, sections, findings.environment(result), opening=opening)
     return store(whole, found.explorer, found.sweeps, max_seconds=_GRID_SECONDS), found.explorer
 
 
