@@ -91,6 +91,7 @@ JOBS = {
     "Two directions": (lambda: TwoDirections(nn.LSTMCell, 64, cells=2, width=2), {}),
     "Embedding and head in the loop": (lambda: AllInTheLoop(nn.LSTMCell, 64), {}),
     "The loop in the notebook": (lambda: Tagger(nn.LSTMCell, 64), {"as_module": False}),
+    "All in the notebook's loop": (lambda: AllInTheLoop(nn.GRUCell, 64), {"as_module": False}),
     "300 to 500 turns": (lambda: Tagger(nn.LSTMCell, 32), {"widths": (300, 500)}),
     "8 to 20 turns": (lambda: Tagger(nn.LSTMCell, 128), {"widths": (8, 20)}),
     "Inference": (lambda: Tagger(nn.LSTMCell, 64), {"training": False}),

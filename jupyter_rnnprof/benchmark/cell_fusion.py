@@ -26,7 +26,8 @@ _FIRST_TURNS = 8
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 31
 # Each is the least, the likely and the most, for the time outside the loops. The profiler slows that too, by a share of
 # what it adds to the loops, and the machine's speed may have changed since the run.
-_SPILLS, _DRIFTS = (0.3, 0.18, 0.05), (0.85, 1.0, 1.15)
+_SPILLS, _DRIFTS = (0.45, 0.25, 0.08), (0.85, 1.0, 1.15)
+_LEAST_REAL = 0.15  # The share of that time, besides the optimiser's and the loader's, that is not the profiler's.
 _REPLAY_ERROR = 0.05  # Relative, for made-up values and another heap.
 _SHAPE_ERROR = 0.5  # For each unit of the logarithm by which the timed rows or turns miss the real ones.
 
@@ -89,7 +90,8 @@ def time_fusion(
     if timing.clock != HostClock.name or timing.outside is None:  # A device's queue hides where a loop's work ends.
         return fusion
     looped, watched_rest = median(looped for looped, _ in rounds), max(0.0, timing.wall - watched_seconds)
-    floor = max(timing.optimizer + timing.loading, watched_rest / 5)
+    sure = min(watched_rest, timing.optimizer + timing.loading)
+    floor = sure + _LEAST_REAL * (watched_rest - sure)
 
     def whole(loop_gain: float, case: int) -> float:
         rest = _DRIFTS[case] * max(floor, watched_rest - _SPILLS[case] * max(0.0, watched_seconds - looped))

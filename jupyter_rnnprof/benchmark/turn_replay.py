@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..capture.ledger.cell_loops import (
     CallRole,
@@ -28,6 +29,7 @@ _MODES: dict[str, CellMode] = {
     "rnn_relu_cell": "RNN_RELU",
 }
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_POSITION_WISE = (functional.linear, functional.embedding, functional.dropout)
 _COMPARED_TURNS = 16
 _SCALE = 0.1  # Of made-up values, at which no gate saturates.
 Reference = MadeTensor | OutsideTensor
@@ -73,14 +75,15 @@ class TurnReplay:
         outside.update((key, torch.zeros_like(outside[key])) for key in written)
         listed = {one.key for call in turn for one in call.inputs if isinstance(one, OutsideTensor) and one.per_turn}
         outside.update((key, outside[key].unbind()) for key in listed)
-        ends, results = self._ends(turn), []
+        collected: dict[int, list[Tensor]] = {place: [] for place in self._ends(turn)}
         for number in range(self._turns):
             for place, call in enumerate(self._calls):
                 output = call(latest, outside, number)
                 latest[place] = output if isinstance(output, tuple) else (output,)  # type: ignore[call-overload]
-            results += [latest[place][0] for place in ends]
+            for place, outputs in collected.items():
+                outputs.append(latest[place][0])
         totals = [latest[place][0] for place, call in enumerate(turn) if call.role is CallRole.GATHERS]
-        return [*results, *totals, *(outside[key] for key in written)]
+        return [*map(torch.stack, collected.values()), *totals, *(outside[key] for key in written)]
 
     def fused(self) -> list[Tensor]:
         made: dict[int, list[Tensor]] = {}
@@ -89,8 +92,7 @@ class TurnReplay:
 
     def backward(self, results: list[Tensor]) -> None:
         if roots := [result for result in results if result.requires_grad]:
-            ones = {shape: torch.ones_like(root) for shape, root in {root.shape: root for root in roots}.items()}
-            torch.autograd.backward(roots, [ones[root.shape] for root in roots])
+            torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
 
     def drop_gradients(self) -> None:
         for tensor in self._outside.values():
@@ -152,7 +154,9 @@ class TurnReplay:
             args, keywords = _filled((call.args, call.keywords), fixed | dict(zip(varying, tensors, strict=True)))
             return call.func(*args, **dict(keywords))
 
-        every_turn = torch.vmap(one_turn, randomness="different")
+        # A rewritten loop calls these on the whole sequence, and so does not pay for vmap.
+        on_any_shape = call.func in _POSITION_WISE and varying == [call.args[0]]
+        every_turn = one_turn if on_any_shape else torch.vmap(one_turn, randomness="different")
         return list(tensors_in(every_turn(*(self._all_turns(one, made) for one in varying))))
 
 

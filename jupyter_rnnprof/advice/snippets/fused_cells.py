@@ -31,7 +31,7 @@ def fused_layers(result: Result) -> Snippet:
     axes, state = "batch, time" if first.batch_first else "time, batch", "(h, c)" if first.mode == "LSTM" else "h"
     use = (
         f"In place of the loop over {listed([cell.name for cell in cells], len(cells))}, call "
-        f"{'each' if cells[1:] else 'it'} once on the whole sequence x, as ({axes}, {first.input_size}). "
+        f"{'each' if cells[1:] else 'it'} once on the whole sequence x, as ({axes}, features). "
         "For a loop that runs backwards, flip x and the outputs. A first state goes after x, with a leading axis of 1."
     )
     code = lines(_SHARING, *made, comment(use), f"# outputs, {state} = {names[0]}(x)")
