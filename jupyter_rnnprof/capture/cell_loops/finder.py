@@ -9,40 +9,63 @@ import torch
 from torch import Tensor, nn
 
 from ...support import torch_internals
+from ...support.nesting import tensors_in
 from ..hooks.installation import Hooks
 from ..hooks.state import Args
 from ..ledger.cell_loops import CellLoops, LoopSize
 from ..ledger.ledger import Ledger
+from ..ledger.steps import StepLog
 from ..ledger.timeline import PROFILER
 from ..ledger.window import StepWindow
 from ..naming.layers import LayerId
 from .tracer import CELL_FUNCTIONS, TurnTracer
 
 _LEAST_TURNS = 4
-_TRACED_TURNS = 8
-_FIRST_TRACED = 4  # Loops. After those, each whose number is a power of two.
+_TRACED_TURNS = 5
 
-# A cell's outputs, each with its version.
-_Outputs = list[tuple["weakref.ref[Tensor]", int]]
+
+class _StateChain:
+    """The calls of one cell, each of which was given the last one's state."""
+
+    __slots__ = ("_hidden", "_memory", "_version", "turns")
+
+    def __init__(self) -> None:
+        self.turns = 0
+
+    def add(self, output: Any) -> Tensor:
+        """Gives the hidden state."""
+        hidden: Tensor = output
+        if type(output) is tuple:
+            hidden, self._memory = output[0], weakref.ref(output[1])
+        self._hidden, self._version = weakref.ref(hidden), torch_internals.version_of(hidden)
+        self.turns += 1
+        return hidden
+
+    def goes_on(self, state: Any) -> bool:
+        if not isinstance(state, Tensor):
+            state, memory = state
+            if (last := self._memory()) is not memory and not _is_view(memory, last):
+                return False
+        last = self._hidden()
+        return (last is state or _is_view(state, last)) and torch_internals.version_of(state) == self._version
+
+
+def _is_view(tensor: Tensor, whole: Tensor | None) -> bool:
+    """A cell takes the batch axis off a lone row's state, and puts it back."""
+    return whole is not None and torch_internals.base_of(tensor) is whole and tensor.shape == whole.shape
 
 
 class _OpenLoop:
-    """The cells whose calls take turns. The first of them sets the time."""
+    """The cells whose calls take turns. The first of them sets the time, which leaves out the profiler's own."""
 
-    def __init__(self, ledger: Ledger, first: LayerId, rows: int) -> None:
+    def __init__(self, ledger: Ledger, step: StepLog | None, first: LayerId, rows: int) -> None:
         self.ledger, self.first, self.rows, self.grad = ledger, first, rows, torch.is_grad_enabled()
-        self.outputs: dict[LayerId, _Outputs] = {}
-        self.turns: dict[LayerId, int] = {}
-        self.step, self.step_a_turn = ledger.steps[-1], False
-        self.began = self.ended = self.now()
+        self.chains: dict[LayerId, _StateChain] = {}
+        # A loop ends with its step, unless each turn begins one, as the call of a layer in the notebook may.
+        self.step, self.step_a_turn = step, False
+        self.activities = ledger.timeline.activities
+        self.began = self.ended = perf_counter() - self.activities[PROFILER]
         self.tracer: TurnTracer | None = None
-
-    def now(self) -> float:
-        return perf_counter() - self.ledger.timeline.activities[PROFILER]
-
-    def is_in_its_step(self) -> bool:
-        """Where each turn begins a step, as a layer's call in the notebook may, the steps tell nothing."""
-        return self.step is self.ledger.steps[-1] or self.step_a_turn
 
 
 class _BackwardSpan:
@@ -75,25 +98,25 @@ class CellLoopFinder:
         self._begun: dict[tuple[LayerId, bool], int] = {}
 
     def cell_ran(self, layer: LayerId, operator: Any, inputs: Args, output: Any) -> None:
-        ledger = self._window.ledger
-        if layer in ledger.cell_loops.refused or operator not in CELL_FUNCTIONS or self._window.is_warming_up:
-            if isinstance(self._state.provenance, TurnTracer):
-                self._state.provenance.accept(output)
-            return
-        states = (inputs[1],) if isinstance(inputs[1], Tensor) else inputs[1]
-        outputs = (output,) if isinstance(output, Tensor) else output
-        loop = self._loop
-        if loop is None or not self._goes_on(loop, layer, states):
-            loop = self._begin(layer, inputs[0], states)
-        if loop is None:
-            return
-        turn = loop.turns[layer] = loop.turns.get(layer, 0) + 1
-        loop.outputs[layer] = [(weakref.ref(one), torch_internals.version_of(one)) for one in outputs]
+        """It runs at every turn, so a turn that goes on from the last does as little as it can."""
+        loop, step = self._loop, self._window.steps.current
+        chain = None if loop is None else loop.chains.get(layer)
+        if (
+            loop is None
+            or chain is None
+            or not chain.goes_on(inputs[1])
+            or (step is not loop.step and chain.turns > 1 and not loop.step_a_turn)
+        ):
+            if (loop := self._loop_for(layer, operator, inputs)) is None:
+                return
+            chain = loop.chains[layer] = _StateChain()
+        hidden = chain.add(output)
         if layer is loop.first:
-            loop.step_a_turn |= turn == 2 and loop.step is not ledger.steps[-1]
-            loop.step, loop.ended = ledger.steps[-1], loop.now()
-            if (node := outputs[0].grad_fn) is not None:
-                node.register_prehook(partial(self._span.reached, turn))
+            if step is not loop.step:
+                loop.step, loop.step_a_turn = step, True
+            loop.ended = perf_counter() - loop.activities[PROFILER]
+            if loop.grad and (node := hidden.grad_fn) is not None:
+                node.register_prehook(partial(self._span.reached, chain.turns))
         if (tracer := loop.tracer) is not None and tracer.turns < _TRACED_TURNS:
             tracer.see_cell(layer, operator, inputs, output)
             if tracer.turns == _TRACED_TURNS:
@@ -105,8 +128,8 @@ class CellLoopFinder:
         loop, self._loop = self._loop, None
         if loop is None:
             return
-        log, cells, turns = loop.ledger.cell_loops, tuple(loop.turns), loop.turns[loop.first]
-        if any(each != turns for each in loop.turns.values()):
+        log, cells, turns = loop.ledger.cell_loops, tuple(loop.chains), loop.chains[loop.first].turns
+        if any(chain.turns != turns for chain in loop.chains.values()):
             log.refused.update(cells)
         loops = log.loops.setdefault((cells, loop.grad), CellLoops(cells, loop.grad))
         if loop.tracer is not None and turns >= _LEAST_TURNS:
@@ -118,22 +141,18 @@ class CellLoopFinder:
         loops.sizes[self._span.size] += 1
         loops.seconds += (loop.ended - loop.began) * turns / max(1, turns - 1)
 
-    def _goes_on(self, loop: _OpenLoop, layer: LayerId, states: Any) -> bool:
-        if (outputs := loop.outputs.get(layer)) is None:
-            return loop.turns[loop.first] == 1 and loop.ledger is self._window.ledger
-        if layer is loop.first and loop.turns[layer] > 1 and not loop.is_in_its_step():
-            return False
-        for (reference, version), state in zip(outputs, states, strict=True):
-            output = reference()
-            if output is not state and (output is not torch_internals.base_of(state) or output.shape != state.shape):
-                return False
-            if torch_internals.version_of(state) != version:
-                return False
-        return True
-
-    def _begin(self, layer: LayerId, x: Tensor, states: Any) -> _OpenLoop | None:
+    def _loop_for(self, layer: LayerId, operator: Any, inputs: Args) -> _OpenLoop | None:
+        """For a call that does not go on from its cell's last one. A stacked cell joins a loop in its first turn."""
         ledger, last = self._window.ledger, self._loop
-        again = last is not None and last.ledger is ledger and layer in last.turns and last.is_in_its_step()
+        if layer in ledger.cell_loops.refused or operator not in CELL_FUNCTIONS or self._window.is_warming_up:
+            if isinstance(self._state.provenance, TurnTracer):
+                self._state.provenance.accept(None)
+            return None
+        if last is not None and layer not in last.chains and last.chains[last.first].turns == 1:
+            return last
+        step = self._window.steps.current
+        again = last is not None and layer in last.chains and (last.step is step or last.step_a_turn)
+        x, states = inputs[0], list(tensors_in(inputs[1]))
         self.close()
         with torch_internals.unobserved():
             plain = all(
@@ -142,12 +161,12 @@ class CellLoopFinder:
             # A loop that starts again in one step, and not from zeros, is one whose state was changed on the way.
             changed = plain and again and any(not one.is_cpu or bool(one.count_nonzero()) for one in states)
         if not plain or changed or torch.is_autocast_enabled(x.device.type) or self._state.provenance is not None:
-            ledger.cell_loops.refused.update((layer, *(last.turns if last and again else ())))
+            ledger.cell_loops.refused.update((layer, *(last.chains if last and again else ())))
             return None
-        loop = self._loop = _OpenLoop(ledger, layer, len(x))
+        loop = self._loop = _OpenLoop(ledger, step, layer, len(x))
         self._span = _BackwardSpan()
         number = self._begun[layer, loop.grad] = self._begun.get((layer, loop.grad), 0) + 1
-        if number <= _FIRST_TRACED or number.bit_count() == 1:
+        if number.bit_count() == 1:  # The 1st, 2nd, 4th and so on, as a batch may choose how to feed the cell.
             self._state.provenance = loop.tracer = TurnTracer(layer, self._is_in_cell, self._stop_tracing)
         return loop
 
