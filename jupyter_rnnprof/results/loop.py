@@ -6,6 +6,8 @@ from typing import Literal
 
 from .batch import Side
 
+# A tensor counts as an array. Tables are those of pandas, and data sets those of Hugging Face.
+SlicedKind = Literal["list", "tuple", "array", "table", "data set"]
 CELL = ""  # As ``Variable.made_in``.
 
 
@@ -71,9 +73,7 @@ class SeenSlices:
 
     counter: str  # The loop's variable.
     variables: tuple[Variable, ...]
-    kinds: tuple[
-        Literal["list", "tuple", "array", "table"], ...
-    ]  # Of those. A tensor is an array, and pandas has tables.
+    kinds: tuple[SlicedKind, ...]  # Of those.
     lengths: LengthsSource
     through: str | None = None  # The sliced variable that holds indices into the source of the lengths.
     size: Variable | None = None  # Holds the batch size.

@@ -152,3 +152,38 @@ def test_a_state_from_other_data_or_settings_is_refused():
 def test_bad_arguments_are_named(lengths, options, cause):
     with pytest.raises(InputError, match=cause):
         BucketBatchSampler(lengths, **options)
+
+
+def test_with_reshuffle_each_pass_is_the_next_epoch_unless_one_is_chosen():
+    lengths = list(range(1, 41))
+    plain, sampler = BucketBatchSampler(lengths, 4), BucketBatchSampler(lengths, 4, reshuffle=True)
+
+    def epoch(number):
+        plain.set_epoch(number)
+        return list(plain)
+
+    iter(sampler)  # As a loader with workers makes one, and drops it.
+    assert [list(sampler), next(iter(sampler)), list(sampler)] == [epoch(0), epoch(1)[0], epoch(2)]
+    sampler.set_epoch(7)
+    assert [list(sampler), list(sampler)] == [epoch(7), epoch(8)]
+    next(iter(sampler))
+    resumed = BucketBatchSampler(lengths, 4, reshuffle=True)
+    resumed.load_state_dict(sampler.state_dict())
+    assert [list(resumed), list(resumed)] == [epoch(9)[1:], epoch(10)]
+
+
+@pytest.mark.parametrize(("rows", "world_size", "batches"), [(43, 1, 10), (43, 3, 3), (3, 1, 0)])
+def test_drop_last_gives_only_full_batches_and_leaves_out_other_rows_each_epoch(rows, world_size, batches):
+    ranks = [
+        BucketBatchSampler(range(1, rows + 1), 4, 0, rank, world_size, drop_last=True) for rank in range(world_size)
+    ]
+    drawn = []
+    for epoch in range(2):
+        for sampler in ranks:
+            sampler.set_epoch(epoch)
+            assert list(map(len, sampler)) == [4] * batches == [4] * len(sampler)
+        drawn.append({row for sampler in ranks for batch in sampler for row in batch})
+    assert len(drawn[0]) == 4 * batches * world_size
+    assert drawn[0] != drawn[1] or not batches
+    with pytest.raises(InputError, match="drop_last"):
+        BucketBatchSampler([1], max_tokens=9, drop_last=True)

@@ -61,7 +61,11 @@ def _reordering(slices: SeenSlices, at_the_loop: bool) -> Iterator[str]:
         # Assigned in a function, a variable of the notebook would become a local one that has no value.
         in_place = at_the_loop and name.isidentifier() and slices.function not in (CELL, variable.made_in)
         require(not in_place or kind in ("list", "array"))
-        indexed = {"array": f"{name}[new_order]", "table": f"{name}.iloc[new_order]"}
+        indexed = {
+            "array": f"{name}[new_order]",
+            "table": f"{name}.iloc[new_order]",
+            "data set": f"{name}.select(new_order)",
+        }
         yield f"{name}{'[:]' if in_place else ''} = {indexed.get(kind, f'[{name}[index] for index in new_order]')}"
 
 

@@ -11,7 +11,7 @@ from ...results.variant import Variant
 from . import packing
 from .fused_cells import fused_layers
 from .layer_paths import holder_of, variable_of
-from .pieces import RP, TORCH, Snippet, block, lines, require
+from .pieces import ONCE, RP, TORCH, Snippet, block, in_reruns, lines, require
 
 _GRADIENT_HOOKS = """\
 def stop_gradients(module, args):
@@ -64,10 +64,11 @@ def _variant(result: Result, wanted: Variant) -> Iterator[Snippet]:
 
 
 def _passed_to(function: str, more: str, models: Sequence[tuple[str, Variable] | None]) -> Snippet:
+    """The semicolon keeps a notebook from printing the model that is returned."""
     if not models or not all(models):
         return Snippet("", place=f"Where the model is made, pass it to jupyter_rnnprof's {function[3:]}(...{more}).")
     found = list(filter(None, models))
-    return Snippet(lines(*(f"{function}({path}{more})" for path, _ in found)), tuple(one for _, one in found), (RP,))
+    return Snippet(lines(*(f"{function}({path}{more});" for path, _ in found)), tuple(one for _, one in found), (RP,))
 
 
 def _called_models(result: Result) -> list[str]:
@@ -85,17 +86,22 @@ def _without_gradients(result: Result) -> Snippet:
             return Snippet("", place="Put the loop in a block that begins: with torch.no_grad():")
         variables = tuple(holder[1] for holder in holders if holder)
         why = "# As under torch.no_grad(). Before training again, call requires_grad_(True)."
-        return Snippet(lines(why, *(f"{one.path}.requires_grad_(False)" for one in variables)), variables)
+        return Snippet(lines(why, *(f"{one.path}.requires_grad_(False);" for one in variables)), variables)
     found = [variable_of(result, model) for model in _called_models(result)]
     if not (result.loop.validates_in_eval and found and all(found)):
         return Snippet("", place="Put the loop that has no backward in a block that begins: with torch.no_grad():")
     hooks = (
-        block(
-            f'if not hasattr({path}, "had_gradients"):  # as under torch.no_grad(), in eval mode',
+        line
+        for path, _ in filter(None, found)
+        for line in (
             f"{path}.had_gradients = True",
             f"{path}.register_forward_pre_hook(stop_gradients)",
             f"{path}.register_forward_hook(restore_gradients, always_call=True)",
         )
-        for path, _ in filter(None, found)
     )
-    return Snippet(lines(_GRADIENT_HOOKS, "", *hooks), tuple(one[1] for one in found if one), (TORCH,))
+    once = ONCE.format(next(filter(None, found))[0], "had_gradients")
+    code = lines(
+        "# In eval mode, as under torch.no_grad().",
+        block(once, _GRADIENT_HOOKS, "", in_reruns("stop_gradients", "restore_gradients"), *hooks),
+    )
+    return Snippet(code, tuple(one[1] for one in found if one), (TORCH,))

@@ -7,12 +7,10 @@ from ...results.result import Result
 from ...support.formatting import listed
 from .layer_paths import is_within, path_from, variable_of
 from .measuring import lengths_tensor
-from .pieces import TORCH, Snippet, block, lines, require
+from .pieces import ONCE, TORCH, Snippet, block, in_reruns, lines, require
 from .rebatching import is_left_padded
 
 _IMPORT = "from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence"
-# The functions stand inside it too: a model cannot be pickled once its hooks have been defined anew.
-_ONCE = 'if not hasattr({}, "{}"):  # so that running this again changes nothing'
 _ROLLED = """\
 def rolled(rnn, x, shifts):  # packing needs the padding on the right
     rows = 0 if rnn.batch_first else 1
@@ -46,12 +44,15 @@ def packed(result: Result) -> Snippet:
     is_left = any(seen.lengths.side == "left" for seen in inputs.values())
     rnns = [paths[name] for name in inputs]
     code = block(
-        _ONCE.format(rnns[0], "lengths"),
+        ONCE.format(rnns[0], "lengths"),
         *(_keeping(functions[reader], reader, each, paths) + "\n" for reader, each in readers.items()),
         _ROLLED if is_left else None,
         _hooks(is_left),
         "",
-        _in_reruns(*functions.values(), "pack_input", "pad_output"),
+        # In a re-run, a variable of the cell would hold the lengths of another batch.
+        in_reruns(*functions.values(), "pack_input", "pad_output")
+        if all(one.module for one in inputs.values())
+        else None,
         *(f"{paths[reader]}.register_forward_pre_hook({functions[reader]}, with_kwargs=True)" for reader in readers),
         *(line for rnn in rnns for line in _registering(rnn, "lengths", "pack_input", "pad_output")),
     )
@@ -64,14 +65,10 @@ def unpacked(result: Result) -> Snippet:
     require(named and all(named))
     found = list(filter(None, named))
     hooks = (line for rnn, _ in found for line in _registering(rnn, "packed_lengths", "unpack_input", "repack_output"))
-    marks = _in_reruns("unpack_input", "repack_output")
-    code = block(_ONCE.format(found[0][0], "packed_lengths"), _DENSE_HOOKS, "", marks, *hooks)
+    marks = in_reruns("unpack_input", "repack_output")
+    code = block(ONCE.format(found[0][0], "packed_lengths"), _DENSE_HOOKS, "", marks, *hooks)
     imports = (_IMPORT, "from torch.nn.utils.rnn import PackedSequence")
     return Snippet(code, tuple(variable for _, variable in found), imports)
-
-
-def _in_reruns(*hooks: str) -> str:
-    return " = ".join([*(f"{hook}.in_reruns" for hook in hooks), "True  # for the next profile"])
 
 
 def _registering(rnn: str, attribute: str, before: str, after: str) -> Iterator[str]:

@@ -9,6 +9,8 @@ from ...support.formatting import listed
 
 RP = "import jupyter_rnnprof as rp"
 TORCH = "import torch"
+# Hooks are defined inside this too: a model cannot be pickled once its hooks have been defined anew.
+ONCE = 'if not hasattr({}, "{}"):  # so that running this again changes nothing'
 _LINE = 100
 
 
@@ -48,6 +50,10 @@ def call(function: str, *arguments: str | None) -> str:
 
 def comment(sentences: str) -> str:
     return textwrap.fill(sentences, _LINE, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+
+
+def in_reruns(*hooks: str) -> str:
+    return " = ".join([*(f"{hook}.in_reruns" for hook in hooks), "True  # for the next profile"])
 
 
 def inside(function: str) -> str:

@@ -3,16 +3,17 @@
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeGuard
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
-from ...results.loop import SeenBatchList, SeenSlices, Variable, root_of
+from ...results.loop import SeenBatchList, SeenSlices, SlicedKind, Variable, root_of
+from ..naming.variables import attributes_of
 from . import source
 from .cutting import fill_of, padded_groups
 from .fields import BatchField, best_source, fields_of, grouping_source, has_rows
-from .scope import Scope, function_of, keyed
+from .scope import Scope, function_of, is_a, keyed
 
 _Header = ast.For | ast.comprehension
 _MOST_SKIPPED = 16  # Batches among which the running one is looked for.
@@ -124,13 +125,15 @@ def _holder(owner: ast.expr, scope: Scope, variables: Mapping[str, Any]) -> tupl
     root = owner
     while isinstance(root, ast.Attribute | ast.Subscript):
         root = root.value
-    whole = root if _kind(scope.value_of(root, variables)) == "table" else owner
+    whole = root if _kind(scope.value_of(root, variables)) in ("table", "data set") else owner
     return ast.unparse(whole), scope.value_of(whole, variables)
 
 
-def _kind(value: Any) -> Literal["list", "tuple", "array", "table"] | None:
+def _kind(value: Any) -> SlicedKind | None:
     if has_rows(value):
         return "list" if type(value) is list else "tuple" if type(value) is tuple else "array"
+    if is_a(value, "Dataset", "datasets"):  # With a format, reading it might run the user's transform.
+        return "data set" if attributes_of(value).get("_format_type", "") is None else None
     is_table = type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series")
     return "table" if is_table else None
 
@@ -164,17 +167,16 @@ def _pieces(path: str, value: Any, rows: slice, loop: ast.AST) -> Iterator[tuple
     """Of a table, the columns that the loop names."""
     if has_rows(value):
         yield path, value[rows]
-    elif value.ndim == 1:
+    elif _kind(value) == "table" and value.ndim == 1:
         yield path, value.iloc[rows].tolist()
     else:
-        words = {
-            getattr(node, "attr", None) or getattr(node, "value", None)
-            for node in ast.walk(loop)
-            if isinstance(node, ast.Attribute | ast.Constant)
-        }
-        for place, column in enumerate(value.columns):
-            if type(column) is str and column in words:
-                yield f"{path}[{column!r}]", value.iloc[rows, place].tolist()
+        words = {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}
+        words |= {str(node.value) for node in ast.walk(loop) if isinstance(node, ast.Constant)}
+        if _kind(value) == "table":
+            columns = {name: column.tolist() for name, column in value.iloc[rows].items() if name in words}
+        else:
+            columns = value.select_columns([name for name in value.column_names if name in words])[rows]
+        yield from ((f"{path}[{name!r}]", column) for name, column in columns.items())
 
 
 def _outermost(batch: dict[str, Any]) -> list[BatchField]:

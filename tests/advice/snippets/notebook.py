@@ -21,7 +21,8 @@ class Notebook:
         for cell in cells:
             self.shell.run_cell(textwrap.dedent(cell).strip("\n"), store_history=True).raise_error()
 
-    def profile(self, cell, flags=""):
+    def profile(self, cell, flags="--no-rerun"):
+        """Re-runs take longer than all the rest, and only the leak check needs them."""
         self.cell, self.flags = textwrap.dedent(cell).strip("\n"), flags
         self.run(f"%%rnnprof -o run --no-compare {flags}\n{self.cell}")
         self.result = self.names["run"]._result

@@ -1,8 +1,11 @@
 """Under Trainer, Lightning, a pipeline and generate(), the pasted code keeps its promise by their own means."""
 
 import pytest
+import torch
 
 from jupyter_rnnprof.advice.snippets import bucketing_policy, outside_code
+from jupyter_rnnprof.lengths.batching import grouped_policy, plan_epoch
+from jupyter_rnnprof.lengths.distribution import Lengths
 from jupyter_rnnprof.predict.observed import Setting
 from jupyter_rnnprof.results.change import Change
 from jupyter_rnnprof.results.variant import Variant
@@ -59,13 +62,13 @@ def test_trainer(notebook, setup, cell, option, means):
 
 def test_trainer_takes_a_batch_size_and_unpad_and_steps_less_often(notebook):
     notebook.run(TEXTS, CLASSIFIER, "texts = texts[:32]", PADDED)
-    before = notebook.profile("job.train()", "--no-rerun")
+    before = notebook.profile("job.train()")
     assert bucketing_policy(before) == "length-grouped-2"
     notebook.run(*(outside_code(before, Setting(), name) for name in ("loader", "optimizer", "accumulate")))
     after = notebook.apply(batching="random", batch_size=16)
     assert [(len(batch.lengths), batch.width - max(batch.lengths)) for batch in after.batches] == [(16, 0)] * 2
     assert notebook.names["settings"].gradient_accumulation_steps == 8
-    assert notebook.code(Change(variant=Variant.UNPADDED)).endswith("\nrp.unpad(bert)")
+    assert notebook.code(Change(variant=Variant.UNPADDED)).endswith("\nrp.unpad(bert);")
 
 
 LIGHTNING = """
@@ -152,9 +155,20 @@ for first in range(0, len(prompts), 4):
 
 def test_generate_is_given_sorted_prompts_and_the_answers_can_be_put_back(notebook):
     notebook.run(TEXTS, WRITER)
-    rows, answers = lengths_of(notebook.profile(GENERATING, "--no-rerun")), notebook.names["answers"]
+    rows, answers = lengths_of(notebook.profile(GENERATING)), notebook.names["answers"]
     code = notebook.code(Change("sorted"))
     after = notebook.paste(code)
     assert [length for batch in after.batches for length in batch.lengths] == rows
     notebook.run(f"restored = {code.splitlines()[-1].removeprefix('# ')}")
     assert notebook.names["restored"] == answers != notebook.names["answers"]
+
+
+@pytest.mark.parametrize(("rows", "accumulation"), [(100, 1), (700, 4), (3000, 1)])
+def test_the_grouped_policy_pads_as_trainer_s_own_sampler_does(rows, accumulation):
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    lengths = torch.distributions.LogNormal(3, 0.7).sample((rows,)).ceil().long()
+    sampler = LengthGroupedSampler(8 * accumulation, lengths=lengths.tolist())
+    passes = [sum(len(one) * int(one.max()) for one in lengths[list(sampler)].split(8)) for _ in range(20)]
+    planned = plan_epoch(Lengths.from_rows(lengths.numpy()), grouped_policy(accumulation), 8)
+    assert planned.padded_positions == pytest.approx(sum(passes) / 20, rel=0.02)

@@ -54,6 +54,11 @@ def gather(some):
 
 loaders = {"train": data.DataLoader([{"words": w, "tags": t} for w, t in pairs], 12, True, collate_fn=gather)}
 """
+NAMED = """
+import collections
+Batch = collections.namedtuple("Batch", "words tags counts")
+train = data.DataLoader(pairs, 12, True, collate_fn=lambda some: Batch(*pad(some, 48)))
+"""
 DICT_LOOP = """
 for batch in loaders["train"]:
     learn(net(batch["words"], mask=batch["mask"]), batch["tags"])
@@ -86,6 +91,7 @@ CELLS = {
     "bucket and pack": (LOADER, LOOP, "bucket+pack"),
     "tensor data set": (WIDE, LOOP, "bucket"),
     "dicts of a fixed width": (ROWS_AS_DICTS, DICT_LOOP, "bucket"),
+    "named tuples, and a loop that reads the batch size": (NAMED, f"{LOOP}\n    seen = train.batch_size + 0", "bucket"),
     "time first": (
         "net = Tagger(False); train = data.DataLoader([w for w, _ in pairs], 12, collate_fn=pad_sequence)",
         "with torch.no_grad():\n    for x in train:\n        net(x)",
@@ -95,6 +101,17 @@ CELLS = {
     "slices of a list": ("", SLICING, "bucket"),
     "slices of a permutation": ("", PERMUTING, "bucket"),
     "slices of wide tensors": ("X, Y, _ = pad(pairs, 48)", SLICING_TENSORS, "trim"),
+    "ready lists of rows": (
+        "groups = [pairs[start : start + 12] for start in range(0, 154, 12)]",
+        "with torch.no_grad():\n    scores = [net(pad(group)[0]) for group in groups]",
+        "sort",
+    ),
+    "slices of a table": (
+        "import pandas\ntable = pandas.DataFrame({'words': [words.tolist() for words, _ in pairs]})",
+        "for start in range(0, 154, 12):\n"
+        "    net(pad_sequence([torch.tensor(row) for row in table.words[start : start + 12]], True))",
+        "sort",
+    ),
     "ready batches": ("train = [pad(pairs[start : start + 12]) for start in range(0, 154, 12)]", LOOP, "bucket"),
 }
 
@@ -111,7 +128,7 @@ def test_the_promise_is_kept_with_the_same_rows(notebook, setup, cell, option):
 def test_a_new_loader_keeps_its_rows_and_settings_and_shuffles_each_epoch(notebook):
     some = "sampler=data.SubsetRandomSampler(range(50, 100)), drop_last=True, num_workers=1, timeout=77"
     notebook.run(TAGGER, f"train = data.DataLoader(pairs, 12, collate_fn=pad, {some})")
-    notebook.profile(LOOP, "--no-rerun")
+    notebook.profile(LOOP)
     notebook.run(*[notebook.code(Change("bucketed"))] * 2)
     loader = notebook.names["train"]
     assert (loader.num_workers, loader.timeout, loader.collate_fn) == (1, 77, notebook.names["pad"])
@@ -152,33 +169,46 @@ def test_packing_gives_each_row_its_results_alone(notebook, call, left, flags):
     after = notebook.apply(variant=Variant.ACCELERATED)
     (lstm,) = (layer for layer in after.layers if layer.recurrent)
     assert (lstm.packed, lstm.accelerated, lstm.forward.waste) == (True, True, 0)
+    assert not after.leak_check.leaks
+    assert bool(after.leak_check.unchecked) == bool(flags)
     alone_and_together(notebook, call, left)
 
 
 def test_the_next_profile_reruns_the_packed_model_and_blames_no_other(notebook):
     small = LOADER.replace("pairs, 12, shuffle=True", "pairs[:24], 12")
     notebook.run(TAGGER, small)
-    notebook.profile(LOOP)
+    notebook.profile(LOOP, flags="")
     assert notebook.names["run"].leaks()
     code = notebook.code(Change(variant=Variant.PACKED))
     after = notebook.paste(code)
     assert notebook.names["run"].leaks() == ()
     assert next(option for option in verdict(after).options if option.name == "bucket").waste < after.forward.waste
     notebook.run("del pack_input.in_reruns, pad_output.in_reruns")
-    notebook.profile(LOOP)
+    notebook.profile(LOOP, flags="")
     assert notebook.names["run"].leaks() is None
+
+
+def test_a_packed_model_can_be_saved_copied_and_called_without_lengths(notebook):
+    notebook.run(TAGGER, "x, y, n = pad(pairs[:5])")
+    notebook.profile("dense = net(x, n)")
+    notebook.run(*[notebook.code(Change(variant=Variant.PACKED))] * 2)
+    notebook.run("import copy\ntorch.save(net, 'net.pt')\nscores = net(x, n), copy.deepcopy(net)(x, n), net(x)")
+    packed, copied, without = notebook.names["scores"]
+    assert torch.equal(packed, copied)
+    assert torch.equal(without, notebook.names["dense"])
+    assert not torch.allclose(packed, without)
 
 
 def test_unpacking_undoes_packing(notebook):
     notebook.run(TAGGER, LOADER.replace("pairs, 12, shuffle=True", "pairs[:24], 12"))
-    dense = notebook.profile(LOOP, "--no-rerun").forward.macs
+    dense = notebook.profile(LOOP).forward.macs
     assert notebook.apply(variant=Variant.PACKED).forward.macs < 0.7 * dense
     assert notebook.apply(variant=Variant.DENSE).forward.macs == dense
 
 
 def test_several_changes_at_once(notebook):
     notebook.run(TAGGER, WIDE)
-    notebook.profile(LOOP, "--no-rerun")
+    notebook.profile(LOOP)
     threads = torch.get_num_threads()
     try:
         after = notebook.apply(
@@ -201,7 +231,7 @@ def test_several_changes_at_once(notebook):
 
 def test_validation_loses_its_gradients_and_training_keeps_them(notebook):
     notebook.run(TAGGER, "x, y, n = pad(pairs[:5])")
-    notebook.profile("learn(net.train()(x), y)\nscores = net.eval()(x)", "--no-rerun")
+    notebook.profile("learn(net.train()(x), y)\nscores = net.eval()(x)")
     assert notebook.names["scores"].requires_grad
     assert notebook.apply(no_grad=True).backward.macs
     assert not notebook.names["scores"].requires_grad
@@ -228,7 +258,7 @@ def test_validation_loses_its_gradients_and_training_keeps_them(notebook):
 )
 def test_there_is_no_code_for_what_would_raise_or_draw_other_rows(notebook, setup, cell, change):
     notebook.run(TAGGER, setup)
-    notebook.profile(cell, "--no-rerun")
+    notebook.profile(cell)
     assert notebook.code(change) is None
     assert notebook.code(Change(threads=1)) is not None
 
@@ -245,7 +275,7 @@ def test_every_option_of_a_loop_that_is_not_understood_runs_without_made_up_name
 
 def test_the_code_for_time_outside_the_model(notebook, capsys):
     notebook.run(TAGGER, "train = data.DataLoader(data.Subset(pairs, range(48)), 12, True, collate_fn=pad)")
-    before = notebook.profile(LOOP, "--no-rerun")
+    before = notebook.profile(LOOP)
     loader, fuse, accumulate, trace = (
         outside_code(before, Setting(), name) for name in ("loader", "optimizer", "accumulate", "outside")
     )
