@@ -44,7 +44,7 @@ class Notebook:
 
     def follow(self, name):
         """Takes the verdict's option, and holds it to its word."""
-        before = self.result
+        before = self.profile(self.cell, flags="") if "pack" in name else self.result  # It must be shown harmless.
         option = next(option for option in verdict(before).options if option.name == name)
         after = self.paste(option.code)
         assert before.forward.macs / after.forward.macs == pytest.approx(option.flop_ceiling, rel=0.05), option.code
