@@ -98,7 +98,7 @@ class ModelCalls:
         elif lineage and call.args and self._loops.loop is None:
             lineage.follow(None, call.args[:1], output)
         if whole is not None:
-            self._user_loop.called(call.layer, whole, work, clues, evidence.axes)
+            self._user_loop.called(call.layer, whole, output, work, clues, evidence.axes)
         self._loops.end_call(output)
         self._state.following = bool(lineage)
 

@@ -155,4 +155,5 @@ class UserLoop:
     recurrent: dict[str, RecurrentInput] = field(default_factory=dict)  # By the layer's name.
     fixed_rows: bool = False  # The loop builds something for just so many rows.
     fixed_width: bool = False
+    makes_graph: bool | None = None  # Some call returned a tensor that requires a gradient.
     validates_in_eval: bool = False  # The steps without a backward, and only those, had their model in eval mode.

@@ -80,6 +80,7 @@ def _called_models(result: Result) -> list[str]:
 
 def _without_gradients(result: Result) -> Snippet:
     """``torch.no_grad()`` would have to go around the loop, which no other cell can do."""
+    require(result.loop.makes_graph is not False)
     if not result.backward.macs:
         holders = dict.fromkeys(holder_of(result, layer.name) for layer in result.layers if layer.parameters)
         if not holders or not all(holders):

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...rerun.axes import SequenceAxis
 from ...results.loop import RecurrentInput, SeenLoader, UserLoop, Variable, root_of
 from ...support import torch_internals
 from ...support.frames import frame_variables, stack
+from ...support.nesting import tensors_in
 from ..hooks.arguments import parameter_names
 from ..hooks.call_log import BatchClues, Operation
 from ..hooks.installation import Hooks
@@ -38,7 +39,7 @@ _MOST_TRIES = 4  # Steps in which to find a batch with padding.
 _MOST_CALLS = 16  # Of one step.
 _FEW_BATCHES = 8  # For each call of a pipeline. Sorting so few gives less than sorting all.
 _MOST_AHEAD = 64  # Batches that a framework draws before the first of them is run.
-_MOST_MEASURED = 192  # Batches in all, since a cell may make a new loader for every step.
+_MOST_MEASURED = 96  # Batches in all, since a cell may make a new loader for every step.
 
 
 @dataclass(eq=False)
@@ -75,6 +76,7 @@ class UserLoopReader:
         self._left = _MOST_MEASURED
         self._step: StepLog | None = None
         self._feeds: dict[Hashable, _Feed] = {}
+        self._sought: set[LayerId] = set()  # The layers whose variables have been looked for.
         self._models: dict[str, Variable] = {}
         self._optimizers, self._optimizer_names = OptimizerLog(names), list[Variable | None]()
 
@@ -104,6 +106,7 @@ class UserLoopReader:
         self,
         layer: LayerId,
         call: ModelCall,
+        output: Any,
         work: Mapping[Operation, int],
         clues: BatchClues,
         axes: list[SequenceAxis],
@@ -119,10 +122,16 @@ class UserLoopReader:
             return
         with self._aside():
             scope = Scope(self._names.namespace, self._home)
-            self._name_models(scope)
+            if layer not in self._sought:
+                self._name_models(layer, scope)
             if feed.tries == 1 and not feed.calls:
                 self._read_setting(feed, scope)
-            feed.calls.append((layer, parameter_names(call.module), fields_of(call.arguments.items())))
+            makes_graph = feed.loop.makes_graph or any(one.requires_grad for one in tensors_in(output))
+            feed.loop = replace(feed.loop, makes_graph=makes_graph)
+            # Features are dear to measure, and serve only a recurrent layer in this very call.
+            is_recurrent = any(one.gates for one, _, _ in work)
+            fields = fields_of(pair for pair in call.arguments.items() if is_recurrent or not _is_features(pair[1]))
+            feed.calls.append((layer, parameter_names(call.module), fields))
             known = [axis for axis in axes if axis.lengths and not axis.jagged]
             site = CallSite(scope) if known and scope.users else None
             if known and known[0] is axes[0] and not known[0].computed and not feed.saw_padding:
@@ -186,7 +195,8 @@ class UserLoopReader:
                 draws.left = 0
                 draws.batches.clear()
 
-    def _name_models(self, scope: Scope) -> None:
+    def _name_models(self, called: LayerId, scope: Scope) -> None:
+        self._sought.update([called, *self._names.layer_ids()])
         for variable, value, _ in scope.named:
             if issubclass(type(value), nn.Module) and "_modules" in attributes_of(value):
                 inner, path = torch_internals.unwrapped(value), variable.path
@@ -240,6 +250,10 @@ class UserLoopReader:
                 continue
             if (found := _recurrent_input(feed, site, scope, fitting[0])) is not None:
                 feed.loop = replace(feed.loop, recurrent=feed.loop.recurrent | {layer.name: found})
+
+
+def _is_features(value: Any) -> bool:
+    return type(value) is Tensor and value.dim() > 2 and value.is_floating_point()
 
 
 def _fed_again(loop: UserLoop, draws: _Draws) -> UserLoop:

@@ -6,6 +6,8 @@ from functools import cached_property
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...results.loop import CELL, Variable
 from ...support.frames import frame_variables
 from ..naming.variables import attributes_of, own_variables, running_frames
@@ -13,6 +15,8 @@ from . import source
 
 _MOST_ITEMS = 128
 _LONGEST_KEY = 40
+_MOST_HELD = 16  # Models, loaders or the like in one container. A notebook may have very many longer ones.
+_DATA = {int, float, bool, str, type(None), list, tuple, dict, Tensor}
 
 
 class NamedValue(NamedTuple):
@@ -129,7 +133,9 @@ def _is_top(frame: FrameType, namespace: Mapping[str, Any] | None) -> bool:
 
 def _inside(holders: list[NamedValue]) -> Iterator[NamedValue]:
     for variable, value, is_read in holders:
-        for key, item in (*keyed(value), *attributed(value)):
+        is_data = type(value) in (list, tuple, dict) and len(value) > _MOST_HELD
+        parts = () if is_data else (*keyed(value), *attributed(value))
+        for key, item in (part for part in parts if type(part[1]) not in _DATA):
             yield NamedValue(
                 Variable(variable.path + key, variable.made_in), item, is_read and type(value) is not tuple
             )

@@ -236,6 +236,8 @@ def test_validation_loses_its_gradients_and_training_keeps_them(notebook):
     assert notebook.apply(no_grad=True).backward.macs
     assert not notebook.names["scores"].requires_grad
     assert torch.is_grad_enabled()
+    notebook.profile("net.eval()(x)")
+    assert notebook.code(Change(no_grad=True)) is None
 
 
 @pytest.mark.parametrize(
