@@ -5,6 +5,7 @@ child, with nothing watching, is put in its place.
 """
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -84,7 +85,7 @@ def time_fusion(
         return replace(fusion, why_not_timed=f"its turn could not be run on made-up values ({error})")
     gain, low, high = median_interval([looped / fused for looped, fused in rounds])
     doubt = math.exp(_REPLAY_ERROR + _SHAPE_ERROR * max(loop.miss for loop in timed))
-    loop_gains = low / doubt, gain, high * doubt
+    loop_gains = low / doubt, gain, high * doubt * max(loop.heap_doubt for loop in timed)
     cut = any(loop.is_cut for loop in timed)
     fusion = replace(fusion, loop_gains=loop_gains, same_results=same, extrapolated=cut, contention=timer.contention)
     if timing.clock != HostClock.name or timing.outside is None:  # A device's queue hides where a loop's work ends.
@@ -106,6 +107,7 @@ class _TimedLoop:
 
     def __init__(self, job: LoopJob, timer: BudgetTimer, seconds: float) -> None:
         self._job, self._timer = job, timer
+        self._user = self._system = 0.0  # The CPU seconds of the fused runs.
         self._use(min(job.turns, _FIRST_TURNS))
         while self._turns < job.turns:
             fitting = int(seconds / (2 * _LEAST_ROUNDS) / (sum(self.seconds()) / job.all_turns))
@@ -121,20 +123,37 @@ class _TimedLoop:
     def miss(self) -> float:
         return abs(math.log(self._job.rows_ratio)) + math.log(self._job.turns / self._turns)
 
+    @property
+    def heap_doubt(self) -> float:
+        """A fused layer's large buffers may be paged in anew at each call here, and be reused in the user's process.
+
+        Besides the system's time, fresh pages cost about as much again in cold caches.
+        """
+        return 1 + min(1.0, 2 * self._system / self._user) if self._user else 1.0
+
     def agrees(self) -> bool:
         with torch.set_grad_enabled(self._job.grad):
             return self._replay.cells_agree()
 
     def seconds(self, fused_first: bool = False) -> tuple[float, float]:
         """Of all the runs that it stands for, as a loop and fused."""
-        forms, order = (self._replay.looped, self._replay.fused), -1 if fused_first else 1
-        runs = [self._timer.time(partial(self._run, form), self._replay.device) for form in forms[::order]]
+        order = -1 if fused_first else 1
+        runs = [each() for each in (partial(self._time, self._replay.looped), self._time_fused)[::order]]
         looped, fused = (each * self._job.all_turns / self._turns for each in runs[::order])
         return looped, fused
+
+    def _time_fused(self) -> float:
+        before, seconds, after = os.times(), self._time(self._replay.fused), os.times()
+        self._user, self._system = self._user + after.user - before.user, self._system + after.system - before.system
+        return seconds
+
+    def _time(self, form: Callable[[], list[Tensor]]) -> float:
+        return self._timer.time(partial(self._run, form), self._replay.device)
 
     def _use(self, turns: int) -> None:
         self._replay, self._turns = TurnReplay(self._job.turn, turns), turns
         self.seconds()  # The first run of a shape sets its kernels up.
+        self._user = self._system = 0.0
 
     def _run(self, form: Callable[[], list[Tensor]]) -> None:
         self._replay.drop_gradients()
