@@ -7,6 +7,12 @@ from ..support.formatting import ratio
 from .option import LEAST_GAIN, Option, is_clear
 
 _BEYOND_NOISE = 1.5
+_WORTH_FINDING_OUT = 1.3
+
+
+def is_unsure(option: Option) -> bool:
+    """Whether it is likely to gain, and may gain much, but its interval is too wide to show that."""
+    return not is_clear(option) and _gain(option) >= LEAST_GAIN and _high(option) >= _WORTH_FINDING_OUT
 
 
 def fastest(options: Sequence[Option]) -> Option | None:

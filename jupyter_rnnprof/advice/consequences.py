@@ -129,7 +129,8 @@ def _of_policy(result: Result, epoch: Epoch) -> str:
             return "No shuffling: every epoch has the same batches in order of length, which often harms training."
         return "Rows reach the model in order of length."
     if epoch.policy != "token-budget":
-        return "Less shuffling: a batch holds rows of similar length, though batches still change each epoch."
+        later = "and is the same in every epoch" if result.loop.batch_list else "though batches still change each epoch"
+        return f"Less shuffling: a batch holds rows of similar length, {later}."
     return (
         f"Less shuffling, and batches of {epoch.rows.min():,} to {epoch.rows.max():,} rows, "
         "so weight each batch's loss by its size."

@@ -38,6 +38,8 @@ class Planner:
             return self._outside_first(best), self.outside[0]
         if best:
             return self._steps(best, self._promise(best)), best
+        if unsure := [option for option in self._harmless if choice.is_unsure(option)]:
+            return self._with_wide_spread(unsure)
         return self._nothing_clear()
 
     @property
@@ -60,6 +62,17 @@ class Planner:
             return f"{self._steps(best, self._promise(best))} {doubt}, so that figure is rough. {again}", best
         counted = self._explanation() or f"{self._padding()}."
         return self._after_leaks(f"{doubt}, and counted FLOPs show nothing sure to gain. {counted} {again}"), None
+
+    def _with_wide_spread(self, unsure: list[Option]) -> tuple[str, Option | None]:
+        best = choice.by_counts(unsure)
+        option = best or max(unsure, key=lambda option: option.gain or 0)
+        assert option.interval is not None
+        spread = f"anywhere from {ratio(option.interval[0])} to {ratio(option.interval[1])} as fast"
+        cause = "as happens with a slow model or a busy machine. A trial narrows that"
+        if best is None:
+            return self._after_leaks(f'{self._padding()}. "{option.title}" may be {spread}, {cause}.'), None
+        steps = self._steps(best, f"{ratio(best.flop_ceiling)} fewer FLOPs{self._waste(best)}")
+        return f"{steps} This rests on counted FLOPs: it may be {spread}, {cause}.", best
 
     def _outside_first(self, best: Option | None) -> str:
         timing, first = self.result.timing, self.outside[0]

@@ -57,7 +57,7 @@ class WholeCell:
         if ratio is None:
             return None
         scale = self._scale(after)
-        value = ratio.value * scale * self._for_other_sequences(after, change.variant)
+        value = ratio.value * scale * self._for_other_sequences(after)
         batches = scale * after.epoch.batch_count / self._now.epoch.batch_count
         return self._of_cell(Ratio(value, ratio.error, ratio.basis), change, batches)
 
@@ -83,18 +83,27 @@ class WholeCell:
         assert self._now is not None
         return self._now.epoch.lengths.count / after.epoch.lengths.count
 
-    def _for_other_sequences(self, after: ObservedBatches, variant: Variant | None) -> float:
-        """The forecast takes a second sequence to follow the first, so that bucketing would trim both alike."""
-        if len(self._result.sequence_ratios) == 1 or self._now is None or after is self._now:
+    def _for_other_sequences(self, after: ObservedBatches) -> float:
+        """The forecast takes a second sequence to follow the first, so that bucketing would trim both alike.
+
+        The time that it saves is scaled to the FLOPs that are really saved.
+        """
+        now, scale = self._now, self._scale(after)
+        if len(self._result.sequence_ratios) == 1 or now is None or after is now or not after.batches:
             return 1.0
-        misses = []
-        for each, its_variant in ((self._now, None), (after, variant)):
-            listed, assumed = (
-                cost_on(self._result, self._parts, each.epoch, its_variant, batches).cost(self._parts)
-                for batches in (each.batches, ())
+
+        def saved(before: Sequence[Batch], then: Sequence[Batch]) -> float:
+            old, new = (
+                cost_on(self._result, self._parts, epoch, None, batches).cost(self._parts)
+                for epoch, batches in ((now.epoch, before), (after.epoch, then))
             )
-            misses.append(listed.macs / assumed.macs if listed and assumed and assumed.macs else 1.0)
-        return misses[1] / misses[0]
+            return 1 - scale * new.macs / old.macs if old and new and old.macs else 0.0
+
+        time, assumed = self._forecast.ratio(now.epoch, after.epoch, None), saved((), ())
+        if time is None or assumed <= 0:
+            return 1.0
+        share = min(1.0, max(0.0, (1 - scale * time.value) / assumed))
+        return (1 - share * saved(now.batches, after.batches)) / (1 - share * assumed)
 
     @cached_property
     def _cost_now(self) -> tuple[Cost, int] | None:

@@ -87,7 +87,8 @@ def test_sorting_by_one_sequence_is_not_promised_to_trim_another():
         sequence_ratios=(1.0, 112 / 202),
     )
     both = (Batch(tuple(a), max(a), 0, "right", (tuple(b),), (max(b),)) for a, b in zip(sources, targets, strict=True))
-    sort = options(verdict(replace(result, batches=tuple(both))))["sort"]
+    sort = options(verdict(replace(result, batches=tuple(both), calibration=Clock())))["sort"]
+    assert sort.gain == pytest.approx(10 / (1 + 9 * (204 + 202) / (362 + 202)), rel=0.01)
     assert sort.flop_ceiling == pytest.approx((362 + 202) / (204 + 202))
 
 
@@ -141,22 +142,21 @@ def test_the_headline_figure_for_packing_says_whether_the_plan_packs():
     assert detail({"dense": (1e-4, 0, 0), "packed": (0, 1e-4, 0)}, 1) == ("pack", "than dense; in the plan")
 
 
-@pytest.mark.parametrize(
-    ("result", "reason"),
-    [
-        (
-            tagger([[85, 90]], calibration=Clock("dense", UNSURE, error=1.5), leak_check=SAME_PACKED),
-            "noise",
-        ),
-        (tagger([[10] * 8] * 30 + [[1000] * 8], calibration=Clock(rates={"dense": (1e-5, 0, 0)})), "Loses data"),
-    ],
-)
-def test_leave_it_gives_its_reason_for_passing_over_a_large_gain(result, reason):
-    found = verdict(result)
+def test_leave_it_gives_its_reason_for_passing_over_a_large_gain():
+    found = verdict(tagger([[10] * 8] * 30 + [[1000] * 8], calibration=Clock(rates={"dense": (1e-5, 0, 0)})))
     assert found.sentence.startswith("Leave it")
-    assert f'"{found.options[1].title}"' in found.sentence
     assert found.options[1].gain >= 1.5
-    assert reason in found.sentence
+    assert (
+        f'"{found.options[1].title}" would be {found.options[1].gain:.1f}× as fast, at a cost. Loses' in found.sentence
+    )
+
+
+@pytest.mark.parametrize(("batches", "advised"), [([[85, 90]], None), (shuffled(), "bucket")])
+def test_a_wide_spread_is_said_and_leaves_the_choice_to_the_flops(batches, advised):
+    found = verdict(tagger(batches, calibration=Clock("dense", UNSURE, error=5), leak_check=SAME_PACKED))
+    assert (found.advised and found.advised.name) == advised
+    assert "anywhere from" in found.sentence
+    assert "busy" in found.sentence
 
 
 def test_a_large_time_outside_the_model_is_not_left():

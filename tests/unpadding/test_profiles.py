@@ -125,7 +125,7 @@ def test_a_transformer_is_compared_and_offered_the_fix(tmp_path):
     assert not any("unpad" in option.name for option in unpadded.verdict().options)
     padded.save(tmp_path / "run.json")
     assert rp.load(tmp_path / "run.json").what_if(way="unpadded") == padded.what_if(way="unpadded")
-    assert padded._session.measurer()(observed_in(padded._result).epoch, option.variant, None)
+    assert padded._session.measurer()(observed_in(padded._result).epoch, option.change.variant, None)
 
 
 def test_a_model_that_would_run_as_before_is_not_offered_it():
