@@ -45,6 +45,7 @@ class Job:
     options: tuple[str, ...]
     batch_size: int = 32
     trains: bool = True
+    head_only: bool = False  # The optimiser has no other weights.
 
 
 def recurrent(kind: type[nn.RNNBase], size: int, packed: bool = False, **more: Any) -> Callable[[], nn.Module]:
@@ -59,6 +60,8 @@ JOBS = {
     "Transformer, ud-ewt": Job(Transformer, "ud-ewt", 2048, ("bucket", "unpad")),
     "Transformer, squad": Job(Transformer, "squad", 320, ("bucket", "token-budget")),
     "GRU, no padding, batches of 2": Job(recurrent(nn.GRU, 32), 48, 256, ("batch-size", "no-grad"), 2, trains=False),
+    "LSTM, no padding, batches of 4": Job(recurrent(nn.LSTM, 32), 20, 1024, ("batch-size",), 4),
+    "BiLSTM, only its head trained": Job(BILSTM, 40, 1024, ("freeze",), head_only=True),
 }
 PRETRAINED = {
     "MiniLM, ud-ewt": Job(
@@ -82,7 +85,9 @@ class Loop:
         job, change = self.job, self.change
         torch.manual_seed(0)
         self.model = job.make().to(self.device)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-5, fused=True)
+        self.optimizer = torch.optim.Adam(
+            self.model.get_submodule("head" * job.head_only).parameters(), 1e-5, fused=True
+        )
         drawn = np.full(job.rows, job.lengths) if isinstance(job.lengths, int) else preset(job.lengths).sample(job.rows)
         rows = [(torch.randint(1, WORDS, (length,)), torch.randint(TAGS, (length,))) for length in drawn]
         batching: dict[str, Any] = {"batch_size": (change and change.batch_size) or job.batch_size, "shuffle": True}
@@ -90,6 +95,8 @@ class Loop:
             size = {"max_tokens": change.max_tokens} if change.max_tokens else {"batch_size": job.batch_size}
             batching = {"batch_sampler": rp.BucketBatchSampler(drawn, **size)}
         self.loader = DataLoader(rows, collate_fn=collate, **batching)  # type: ignore[arg-type,var-annotated]
+        for name in change.frozen if change else ():
+            self.model.get_submodule(name.partition(".")[2]).requires_grad_(False)
         if change and change.variant == "unpadded":
             rp.unpad(self.model)
         elif change and change.variant:

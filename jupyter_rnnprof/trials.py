@@ -85,8 +85,8 @@ def with_trials(result: Result, trials: list[TimedChange]) -> Result:
 
 
 def _worth_keeping(result: Result, found: dict[Change, TimedChange | str]) -> list[TimedChange]:
-    """Those that ran, but of batch sizes only the least that gives nearly all of the gain."""
-    trials = [each for each in found.values() if isinstance(each, TimedChange)]
+    """Those that are not plainly slower, and of batch sizes only the least that gives nearly all of the gain."""
+    trials = [each for each in found.values() if isinstance(each, TimedChange) and each.after < 1.1 * each.before]
     larger = [each for each in trials if each.change == Change(batch_size=each.change.batch_size)]
     least = min((each.after for each in larger), default=0)
     enough = [

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..predict.observed import Setting
+from ..predict.whole_cell import unwatched
 from ..results.result import Result
 from . import snippets
 from .option import Option, OptionKind
@@ -26,7 +27,7 @@ _WORDS = {
 
 def outside_options(result: Result, now: Setting) -> Iterator[Option]:
     """The loader, the optimiser and the rest of the cell, each where it takes a fifth of the time or more."""
-    timing = result.timing
+    timing = unwatched(result.timing)
     if timing.outside is None or timing.outside >= timing.wall:
         return
     loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)

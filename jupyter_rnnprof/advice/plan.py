@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..predict.observed import ObservedBatches
+from ..predict.whole_cell import unwatched
 from ..results.result import Result
 from ..support.formatting import percent, ratio
 from . import choice, consequences, noise, other_waste
@@ -31,10 +32,9 @@ class Planner:
         if doubt := noise.doubt(self.result):
             return self._under_noise(doubt)
         best = self._mending() or choice.fastest(self._harmless)
-        timing = self.result.timing
-        if self.outside and (
-            self.result.timing.outside > timing.wall / 2 or (not best and (self.outside[0].gain or 0) >= _LARGE_BOUND)
-        ):
+        timing = unwatched(self.result.timing)
+        is_mostly_outside = (timing.outside or 0) > timing.wall / 2
+        if self.outside and (is_mostly_outside or (not best and (self.outside[0].gain or 0) >= _LARGE_BOUND)):
             return self._outside_first(best), self.outside[0]
         if best:
             return self._steps(best, self._promise(best)), best
@@ -78,8 +78,7 @@ class Planner:
         timing, first = self.result.timing, self.outside[0]
         share = (timing.outside or 0) / timing.wall
         reason = (
-            f"{percent(share)} of the cell's time is outside the model, "
-            f"so no change to the model or its padding can gain more than {ratio(1 / share)}"
+            f"{percent(share)} of the cell's time is outside the model, and this could gain up to {ratio(first.gain)}"
         )
         then = f" Then {in_sentence(best)}{_mends(best)}: {self._promise(best)}." if best else ""
         unknown = "" if self.now or best or self._explanation() else f" {_NO_LENGTHS}"

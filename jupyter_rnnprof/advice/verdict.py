@@ -84,7 +84,7 @@ def judge(result: Result, observed: ObservedBatches | None, instead: Epoch | Non
     sentence, advised = Planner(result, now, leave, outside, inside).plan()
     rest = [option for option in (leave, *outside, *inside) if option is not advised]
     rest.sort(key=lambda option: (-(option.gain or 0), -(option.flop_ceiling or 0)))
-    notes = (*_passed_over(result, advised, rest), *_notes(result, now, instead is None))
+    notes = (*_passed_over(result, advised, rest), *_notes(result, now, instead is None, advised))
     return Verdict(sentence, (advised, *rest) if advised else tuple(rest), advised, warning, notes)
 
 
@@ -108,11 +108,11 @@ def _passed_over(result: Result, advised: Option | None, rest: list[Option]) -> 
     return [choice.reason_against(option, advised) for option in faster][:1]
 
 
-def _notes(result: Result, now: ObservedBatches | None, is_own: bool) -> list[str]:
+def _notes(result: Result, now: ObservedBatches | None, is_own: bool, advised: Option | None) -> list[str]:
     notes = []
     if now and is_own and now.epoch.padding_share and other_waste.can_regroup(result):
         notes += _on_the_rows(now)
-    if now is None and result.trials:
+    if now is None and advised and advised.basis != "upper bound" and result.forward.waste is None:
         notes.append("Nothing revealed the rows' lengths. If they are padded, give them with lengths= (--lengths).")
     if doubt := noise.doubt(result):
         notes.append(f"{doubt}, so the gains in time may be far off.")

@@ -25,7 +25,7 @@ from .figures import GroupAnalysis
 from .probe import observe
 from .setups import ProbeSetup
 
-ModelChange = Callable[[nn.Module], None]  # Is made to a re-run's own copy of the model.
+ModelChange = Callable[[nn.Module], object]  # Is made to a re-run's own copy of the model.
 _LEAST_COVERED = 0.95
 _FURTHEST_WIDTH = 2048
 _REACH_EFFORT = 5000

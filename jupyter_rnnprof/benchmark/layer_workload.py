@@ -14,6 +14,7 @@ from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.variant import Variant
 from ..speedup import kernel
+from ..speedup.unpacking import quick_to_unpack
 from ..support.guards import user_code
 from .budget import BudgetTimer
 from .packed_backward import KNOTS, GradientCost, backward_until, nodes_behind, position_slices
@@ -107,7 +108,7 @@ class LayerCopy:
             packed, state = self.module(packed, state)
         elif variant is Variant.ACCELERATED:
             data, *finals = kernel.packed_rnn(*self._arguments(packed.data, packed.batch_sizes))
-            packed = PackedSequence(data, *packed[1:])
+            packed = PackedSequence._make((data, quick_to_unpack(data, packed.batch_sizes), *packed[2:]))
             finals = [final.index_select(1, packed.unsorted_indices) for final in finals]  # type: ignore[arg-type]
             state = tuple(finals) if len(finals) > 1 else finals[0]
         else:

@@ -4,18 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..analysis.whole_model import WholeModel
+from ..analysis.whole_model import ModelChange, WholeModel
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..lengths.batching import Epoch, example_batches
 from ..rerun.errors import CannotRerun
 from ..results.batch import Batch
 from ..results.calibration import Prediction
 from ..results.variant import Variant
+from ..speedup.accelerate import accelerate
 from ..unpadding.plan import UnpadPlan
 from ..unpadding.trying import unpadding_by
 from . import scheduler
 from .budget import BudgetTimer, Progress
-from .model_workload import LayersWorkload, ModelWorkload, accelerating, place
+from .model_workload import LayersWorkload, ModelWorkload, place
 from .packed_backward import GradientCost
 
 MEASURE_SECONDS = 10.0
@@ -46,10 +47,10 @@ def measure(
         timer.restart()
         seen = batches or _widest_layers_batches(layers)
         written, placed = place(layers, seen, model.training) if seen and not plan else (None, [])
+        change: ModelChange | None = unpadding_by(plan) if plan else None
         if written is Variant.PACKED and variant not in (None, written):
             # The stock packed backward can be so slow that its noise would drown the rest of the model.
-            prepare, written = accelerating(prepare), Variant.ACCELERATED
-        change = unpadding_by(plan) if plan else None
+            change, written = accelerate, Variant.ACCELERATED
         as_written = LayersWorkload(placed, written, timer, gradient_cost) if written else None
         tasks = [
             scheduler.Task(

@@ -2,28 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ..analysis.whole_model import ModelChange, Prepare
 from ..capture.ledger.recurrent_calls import RecurrentLayer
 from ..results.batch import Batch
 from ..results.variant import Variant
-from ..speedup import kernel
-from ..speedup.stock import STOCK
 from ..support.guards import user_code
 from .budget import BudgetTimer
 from .layer_workload import LayerCopy, LayerWorkload, macs_a_position, signature
 from .packed_backward import GradientCost
 from .workload import TimedRun, Workload, resized
-
-_MODES = {function: mode for mode, function in STOCK.items()}
 
 
 @dataclass(frozen=True)
@@ -114,31 +108,8 @@ class LayersWorkload(Workload):
         return tuple(curve)
 
 
-class _Accelerating(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Only the packed overloads have integers, the batch sizes, as their second argument.
-        if func in _MODES and not kwargs and getattr(args[1], "dtype", None) == torch.int64:
-            return kernel.packed_rnn(_MODES[func], *args)
-        return func(*args, **(kwargs or {}))
-
-
-def accelerating(prepare: Prepare) -> Prepare:
-    """The same model, with its packed calls run as ``accelerate`` would run them."""
-
-    def prepare_accelerated(batch: Batch, change: ModelChange | None = None) -> Callable[[], object]:
-        step = prepare(batch, change)
-
-        def accelerated_step() -> None:
-            with _Accelerating():
-                step()
-
-        return accelerated_step
-
-    return prepare_accelerated
-
-
 class ModelWorkload(Workload):
-    """The whole model, as written or after a ``change`` that unpads it."""
+    """The whole model, as written or after a ``change`` such as ``unpad``."""
 
     linear = False
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..results.batch import Batch
 from ..results.change import Change
 from ..results.cost import Cost, total_cost
 from ..results.result import Result
+from ..results.timing import Timing
 from ..results.variant import Variant
 from .epoch_cost import formulas_of, merged
 from .forecast import Forecast, GainBasis, Ratio
@@ -17,6 +18,18 @@ from .rebatching import trimmed
 from .what_if import cost_on
 
 _MOST_MISFIT = 0.03  # Of the formulas on the cell's own batches, against what was counted.
+_UNTIMED_WORK, _MOST_OURS = 1.4, 0.75
+_STEP_SECONDS = 3e-4  # About what a DataLoader, a loss and zero_grad take for a batch of any size.
+
+
+def unwatched(timing: Timing) -> Timing:
+    """An estimate of the times without the profiler, whose work on each call outside the model is too brief to time.
+
+    That work was found to be in proportion to the bookkeeping that is timed. The optimiser runs unwatched.
+    """
+    watched = max(0.0, (timing.outside or 0) - timing.optimizer)
+    ours = min(_UNTIMED_WORK * timing.profiler, _MOST_OURS * watched)
+    return replace(timing, wall=timing.wall - ours, loading=timing.loading * (1 - ours / watched)) if ours else timing
 
 
 @dataclass(frozen=True)
@@ -62,22 +75,24 @@ class WholeCell:
         return self._of_cell(Ratio(value, ratio.error, ratio.basis), change, batches)
 
     def _of_cell(self, ratio: Ratio, change: Change, batches: float) -> Gain | None:
-        timing, other = self._result.timing, self._result.other_phase
-        if timing.outside is None or not timing.wall:
+        seen, other = self._result.timing, self._result.other_phase
+        if seen.outside is None or not seen.wall:
             return None
         # Validation keeps its batches, and was no part of a trial.
         stays = (other.seconds or 0) if other and (change.rebatches or change.frozen) else 0
-        kept = min(timing.wall, timing.outside + stays)
-        # The optimiser's time goes by the batch and the loader's by the row. The rest may go by either.
-        optimizer = min(timing.optimizer, timing.outside)
-        unsure = max(0.0, timing.outside - optimizer - timing.loading) * (1 - batches) / 2
-        outside = kept - optimizer * (1 - batches) - unsure
-        low, value, high = (
-            timing.wall
-            / (outside + side * abs(unsure) + (timing.wall - kept) * ratio.value * math.exp(side * ratio.error))
-            for side in (1, 0, -1)
-        )
-        return Gain(value, (low, high), ratio.basis)
+
+        def gain(timing: Timing, side: int) -> float:
+            outside = timing.outside or 0
+            # The optimiser and the loop's own Python go by the batch, and loading by the row. The rest may do either.
+            by_batch = min(outside, timing.optimizer + _STEP_SECONDS * len(self._result.steps))
+            kept = min(timing.wall, outside + stays)
+            unsure = max(0.0, outside - by_batch - timing.loading) * (1 - batches) / 2
+            model = (timing.wall - kept) * ratio.value * math.exp(side * ratio.error)
+            return timing.wall / (kept - by_batch * (1 - batches) - unsure + side * abs(unsure) + model)
+
+        low, high = (gain(timing, side) for timing, side in ((seen, 1), (unwatched(seen), -1)))
+        value = gain(unwatched(seen), 0)
+        return Gain(value, (min(low, gain(unwatched(seen), 1)), max(high, value)), ratio.basis)
 
     def _scale(self, after: ObservedBatches) -> float:
         assert self._now is not None

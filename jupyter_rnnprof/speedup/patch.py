@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..support.errors import InputError
 from .kernel import packed_rnn
-from .stock import transform_in_force, uncompiled
-from .unpacking import BatchSizes, plain
+from .stock import uncompiled
+from .unpacking import plain, quick_to_unpack
 
 KINDS = (nn.LSTM, nn.GRU, nn.RNN)
 _PICKLE_VERSION = 1
@@ -85,9 +85,7 @@ def _forward_packed(layer: Any, packed: PackedSequence, hx: Any) -> Any:
             layer.check_forward_args(data, hx, batch_sizes)
     options = (layer.bias, layer.num_layers, layer.dropout, layer.training, layer.bidirectional)
     result = packed_rnn(layer.mode, data, batch_sizes, hx, weights, *options)
-    data = result[0]
-    if data.requires_grad and data.is_cpu and not transform_in_force():
-        batch_sizes = batch_sizes.as_subclass(BatchSizes)
+    data, batch_sizes = result[0], quick_to_unpack(result[0], batch_sizes)
     final = layer.permute_hidden(result[1:] if is_lstm else result[1], unsorted_indices)
     return PackedSequence._make((data, batch_sizes, sorted_indices, unsorted_indices)), final
 

@@ -33,6 +33,12 @@ class BatchSizes(Tensor):
             return func(*args, **(kwargs or {}))
 
 
+def quick_to_unpack(data: Tensor, batch_sizes: Tensor) -> Tensor:
+    """The batch sizes to go with an accelerated layer's output."""
+    hooked = data.requires_grad and data.is_cpu and not transform_in_force()
+    return batch_sizes.as_subclass(BatchSizes) if hooked else batch_sizes
+
+
 def plain(batch_sizes: Tensor) -> Tensor:
     """The same tensor without the hook."""
     return batch_sizes.as_subclass(Tensor) if type(batch_sizes) is BatchSizes else batch_sizes
