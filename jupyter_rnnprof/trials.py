@@ -20,6 +20,7 @@ from .rerun.child import Child
 from .results.change import Change
 from .results.result import Result
 from .results.trial import TimedChange
+from .results.variant import Variant
 from .unpadding.plan import UnpadPlan
 
 _LARGER = (4, 16)  # Times the batch size.
@@ -46,6 +47,11 @@ class TrialRunner:
     def explore(self, result: Result, budget: float, progress: Progress) -> Result:
         """With the trials of what else might help, and of all that does together with the plan."""
         advised = verdict(result).advised
+        # Recurrent layers alone tell its gain only roughly, since the little that is left then counts for much.
+        if advised and advised.change.variant is Variant.ACCELERATED and self._affordable(result, budget) >= 2:
+            found = self.run(result, [Change(variant=Variant.ACCELERATED)], budget, progress).values()
+            result = with_trials(result, [each for each in found if isinstance(each, TimedChange)])
+            advised = verdict(result).advised
         plan = advised.change if advised else Change()
         if plan.fused_cells:  # What else would help depends on the rewritten model, which cannot be run.
             return result
@@ -62,6 +68,10 @@ class TrialRunner:
         assert found is not None
         return found
 
+    def _affordable(self, result: Result, budget: float) -> float:
+        """How many times over the budget holds a trial."""
+        return budget / (_FEWEST_RUNS * _batch_seconds(result, self._batches(result)))
+
     def _candidates(self, result: Result, plan: Change, budget: float) -> list[Change]:
         """Unused gradients are always tried. The rest wait until padding is out of the way, and for a quick model."""
         now = self._batches(result)
@@ -69,7 +79,7 @@ class TrialRunner:
             return []
         changes = [Change(no_grad=True)] * self._model.keeps_unused_graph
         changes += [Change(frozen=result.loop.unstepped)] if result.loop.unstepped else []
-        affordable = budget / (_FEWEST_RUNS * _batch_seconds(result, now))
+        affordable = self._affordable(result, budget)
         if (plan == Change() or now.epoch.padding_share <= LITTLE_WASTE) and affordable >= 2:
             size = now.setting.batch_size
             sizes = {min(times * size, now.dataset.count, _MOST_ROWS) for times in _LARGER if times <= affordable}

@@ -1,4 +1,4 @@
-"""Predicted times from the calibration, held to the comparison on the cell's own batches so that the two agree."""
+"""Predicted times from the calibration, held to what was measured on the cell's own batches so that they agree."""
 
 import math
 import statistics
@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..lengths.batching import Epoch
 from ..results.calibration import REST, Prediction
+from ..results.change import Change
 from ..results.result import Result
 from ..results.variant import Variant
 from .observed import ObservedBatches
@@ -74,6 +75,8 @@ class Forecast:
         return max(_error(one.low, one.high), _error(other.low, other.high)) * min(1.0, 0.2 + apart)
 
     def _compare(self, variant: Variant) -> Ratio | None:
+        if tried := next((each for each in self._result.trials if each.change == Change(variant=variant)), None):
+            return Ratio(tried.after / tried.before, tried.error, "measured")
         comparison = self._result.comparison
         if comparison is None or variant == comparison.written:
             return None
