@@ -347,7 +347,7 @@ def test_an_interrupt_during_the_probes_shows_the_counts_and_starts_no_other(ker
 def test_leaks_are_checked_without_timing_and_an_interrupt_there_keeps_the_waste(kernel):
     kernel.run("both = nn.GRU(3, 2, batch_first=True, bidirectional=True)")
     cell = "%%rnnprof -o run --no-compare --lengths [6, 4, 2, 1]\nboth(x);"
-    with_interrupt = "patch = mock.patch('jupyter_rnnprof.session.check_leaks', side_effect=KeyboardInterrupt)"
+    with_interrupt = "patch = mock.patch('jupyter_rnnprof.watched_run.check_leaks', side_effect=KeyboardInterrupt)"
     kernel.run(f"{with_interrupt}\npatch.start();")
     reply = kernel.run(cell)
     kernel.run("patch.stop();")
