@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from .batch import Batch, SequencePadding
 from .calibration import Fit
+from .change import Change
 from .codec import Mismatch, stored_fields
 from .comparison import Comparison
 from .formula import Factor, Formula, Term
@@ -13,6 +14,7 @@ from .leak import Leak, RowChange, VariantEffect
 from .ranks import MAX_RANKS, Member, Ranks, Waiting
 from .result import Result
 from .timing import Timing
+from .trial import TimedChange
 from .unpadding import GroupPrices
 
 MAX_WIDTH = 2**31 - 1
@@ -21,6 +23,7 @@ MAX_TERMS = 1024
 MAX_SEQUENCES = 16
 # Far above any real count or time, and low enough that sums and squares stay finite.
 _MAX_AMOUNT = 1e39
+_MOST_ERROR = 100  # Of a logarithm.
 # These may be negative or infinite. Lengths are most of a profile, and are checked a batch at a time.
 _DIFFERENCES = ("output_difference", "state_difference", "difference", "changes")
 _EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, "lengths", "other_lengths")
@@ -77,6 +80,16 @@ def _comparison(comparison: Comparison) -> None:
     _require(all(comparison.seconds.values()), "seconds", "holds a time of zero")
 
 
+def _trial(trial: TimedChange) -> None:
+    _require(trial.before and trial.after and trial.batches, "after", "is a time or a count of zero")
+    _require(trial.error <= _MOST_ERROR, "error", f"is above {_MOST_ERROR}")
+
+
+def _change(change: Change) -> None:
+    for name in ("batch_size", "max_length", "threads"):
+        _require((getattr(change, name) or 0) <= MAX_WIDTH, name, f"is above {MAX_WIDTH:,}")
+
+
 def _fit(fit: Fit) -> None:
     _require(all(map(math.isfinite, fit.coefficients.values())), "coefficients", "holds a number that is not finite")
 
@@ -126,6 +139,7 @@ def _result(result: Result) -> None:
 
 _FURTHER: dict[type, Callable[[Any], None]] = {
     Batch: _batch,
+    Change: _change,
     Comparison: _comparison,
     Factor: _factor,
     Fit: _fit,
@@ -138,6 +152,7 @@ _FURTHER: dict[type, Callable[[Any], None]] = {
     RowChange: _row_change,
     SequencePadding: _sequence,
     Term: _term,
+    TimedChange: _trial,
     Timing: _timing,
     VariantEffect: _difference,
     Waiting: _waiting,

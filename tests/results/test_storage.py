@@ -122,6 +122,8 @@ def test_a_foreign_or_newer_file_is_named_with_the_cause(path, content, words):
         (("scaling", 0, "forward", "terms", 0, 1, "factors"), [{"size": "T"}] * 9, "more than 8"),
         (("scaling", 0, "forward", "terms", 0, 0), "1/0", "terms[0][0]"),
         (("comparison", "seconds", "packed"), 0, "comparison.seconds"),
+        (("trials",), [{"change": {}, "before": 1.0, "after": 0.0, "error": 0.1}], "trials[0].after"),
+        (("trials",), [{"change": {}, "before": 1.0, "after": 1.0, "error": 1e9}], "trials[0].error"),
         (("leak_check", "leaks", 0, "difference"), -1.0, "leaks[0].difference"),
         (("leak_check", "leaks", 0, "cause"), "gremlins", "leaks[0].cause"),
         (("leak_check", "leaks", 0, "row", "width"), 3, "row.length"),
