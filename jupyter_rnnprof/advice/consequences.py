@@ -124,10 +124,12 @@ def _of_policy(result: Result, epoch: Epoch) -> str:
     """Apart from what other padding does to the results."""
     if epoch.policy == "random":
         return ""
+    if not result.training:
+        if result.loop.pipeline:
+            return "Nothing that you see: the results are put back in the order of the inputs."
+        return "Results come out in another order, so put them back before you match them with anything kept apart."
     if epoch.policy == "sorted":
-        if result.training:
-            return "No shuffling: every epoch has the same batches in order of length, which often harms training."
-        return "Rows reach the model in order of length."
+        return "No shuffling: every epoch has the same batches in order of length, which often harms training."
     if epoch.policy != "token-budget":
         later = "and is the same in every epoch" if result.loop.batch_list else "though batches still change each epoch"
         return f"Less shuffling: a batch holds rows of similar length, {later}."

@@ -32,6 +32,9 @@ class OptionFinder:
         pairs = [policy | variant for policy in policies[:2] if not policy.max_tokens for variant in variants]
         is_own = self._now is None or bool(self._now.batches)
         tried = [each.change for each in self._result.trials if is_own]
+        if self._now and any(batch.width > max(batch.lengths) for batch in self._now.batches):
+            # Its code pads to the longest row, whereas the formulas and the timings run dense at the whole width.
+            variants = [change for change in variants if change.variant is not Variant.DENSE]
         changes = dict.fromkeys([*variants, *policies, *pairs, *self._truncations(), *tried])
         found = {change: option for change in changes if (option := self.option(change))}
         idle = _idle_pairs([found[pair] for pair in pairs if pair in found], found) - {*tried}

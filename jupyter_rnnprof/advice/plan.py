@@ -97,6 +97,8 @@ class Planner:
             return f"Mend the {which}. As for speed, no harmless option that was timed is clearly faster.", None
         passed = [one for one in (*self.outside, *self.inside) if (one.gain or 0) >= _WORTH_A_REASON]
         reasons = [choice.reason_against(one, self.leave) for one in sorted(passed, key=lambda one: -(one.gain or 0))]
+        if is_padded and now.is_mixed:
+            return f"{self._padding()}, and no option that could be judged is clearly faster.", None
         if is_padded and not now.can_reorder and not choice.fastest(self.inside):
             return f"{self._padding()}. It takes more than one batch to judge sorting or bucketing.", None
         none = "" if now.epoch.padding_share else "no padding was found, and "
@@ -142,7 +144,9 @@ class Planner:
 
     def _padding(self) -> str:
         share = self.now.epoch.padding_share if self.now else 0
-        return f"Padding is {percent(share)} of the {self.result.unit}" if share else "No padding was found"
+        waste = self.leave.waste
+        skipped = f", but only {percent(waste)} of the FLOPs" if waste is not None and waste < share / 2 else ""
+        return f"Padding is {percent(share)} of the {self.result.unit}{skipped}" if share else "No padding was found"
 
     def _unadvised(self) -> str:
         """What is known, short of advice."""
@@ -155,7 +159,9 @@ class Planner:
         saving = [option for option in untimed if (option.flop_ceiling or 0) >= LEAST_GAIN]
         most = choice.by_counts(saving) or max(saving, key=lambda option: option.flop_ceiling or 0, default=None)
         if most is None:
-            return f"{self._padding()}{timed}. What the options would gain has not been measured."
+            return (
+                f"{self._padding()}{timed}. What the {'other ' * bool(timed)}options would gain has not been measured."
+            )
         saved = percent(1 - 1 / (most.flop_ceiling or 1))
         return (
             f'{self._padding()}{timed}. "{most.title}" would save {saved} of the FLOPs; its time has not been measured.'

@@ -70,7 +70,7 @@ def trial_of(result: Result, promised: Option) -> Trial:
         contention = tried.contention
     sentences = [
         f"{option.title}: measured at {ratio(option.gain)} as fast ({ratio(low)} to {ratio(high)})"
-        + ("." if promised.gain is None else f", against {ratio(promised.gain)} before the trial."),
+        + ("." if promised.gain is None else f", against {ratio(promised.gain)} before this trial."),
         _RESULTS[same] + f" {option.cost}" * (same is False),
         "" if option.waste is None else f"The padding waste would be {percent(option.waste)}.",
         f"{doubt}, so try it again when it is quiet." if (doubt := noise.of_trial(contention)) else "",

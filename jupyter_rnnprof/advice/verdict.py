@@ -124,6 +124,11 @@ def _notes(result: Result, now: ObservedBatches | None, is_own: bool, advised: O
 
 def _on_the_rows(now: ObservedBatches) -> list[str]:
     rows, batches = now.dataset.count, now.dataset.count / now.setting.batch_size
+    if now.is_mixed:
+        return [
+            "The batches are not those of one data set, as with two loaders, two towers or random crops, so what "
+            "bucketing would gain is unknown. Profile one source at a time, or try its lengths in what_if."
+        ]
     if not now.can_reorder:
         return [
             "One batch cannot show what sorting, bucketing or truncation would gain. "

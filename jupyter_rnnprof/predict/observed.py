@@ -45,6 +45,7 @@ class ObservedBatches:
     rows: Lengths  # Each row that was seen, once.
     dataset: Lengths  # The same, scaled up if the cell stopped before the end of its loader.
     batches: Sequence[Batch] = ()  # None are listed for lengths that the cell did not run.
+    is_mixed: bool = False  # They come from several sources, as with two loaders or towers, or change between passes.
 
     @property
     def passes(self) -> float:
@@ -52,13 +53,16 @@ class ObservedBatches:
 
     @property
     def can_reorder(self) -> bool:
-        """Whether the rows fill more than one batch."""
-        return self.dataset.count > int(self.epoch.rows.max())
+        """Whether the rows are those of one data set, and fill more than one batch."""
+        return not self.is_mixed and self.dataset.count > int(self.epoch.rows.max())
 
 
 def observed_in(result: Result) -> ObservedBatches | None:
     """None when the cell revealed no lengths."""
-    return observed_of(result.main_batches, result.loop.dataset_rows)
+    batches, ranks = result.main_batches, len(result.ranks.members) if result.ranks else 1
+    found = observed_of(batches, result.loop.dataset_rows)
+    several_a_step = result.steps and len(batches) > 1.5 * max(1, ranks) * len({batch.step for batch in batches})
+    return replace(found, is_mixed=True) if found and several_a_step else found
 
 
 def observed_of(every: Sequence[Batch], dataset_rows: int | None) -> ObservedBatches | None:
@@ -68,13 +72,14 @@ def observed_of(every: Sequence[Batch], dataset_rows: int | None) -> ObservedBat
     lengths, rows, widths = _columns(batches)
     starts = np.cumsum(rows) - rows
     period = _period(lengths, starts)
-    seen = Lengths.from_rows(lengths[: period or dataset_rows], "The lengths seen")
+    is_mixed = dataset_rows is not None and not _repeats(lengths, dataset_rows, int(rows.max()))
+    seen = Lengths.from_rows(lengths[: period or (None if is_mixed else dataset_rows)], "The lengths seen")
     whole = seen.scaled(dataset_rows) if not period and (dataset_rows or 0) > seen.count and dataset_rows else seen
     # Batches that come round again are no further evidence of a policy.
     firsts = np.sort(list({batch.lengths: index for index, batch in reversed(list(enumerate(batches)))}.values()))
     longest, real = np.maximum.reduceat(lengths, starts), np.add.reduceat(lengths, starts)
     setting = _setting(seen, rows[firsts], widths[firsts], longest[firsts], real[firsts])
-    return ObservedBatches(epoch_of(batches, setting), setting, seen, whole, batches)
+    return ObservedBatches(epoch_of(batches, setting), setting, seen, whole, batches, is_mixed)
 
 
 def epoch_of(batches: Sequence[Batch], setting: Setting) -> Epoch:
@@ -118,6 +123,12 @@ def _period(lengths: Ints, starts: Ints) -> int | None:
             if (unfinished <= first).all():
                 return int(size)
     return None
+
+
+def _repeats(lengths: Ints, size: int, batch_size: int) -> bool:
+    """Whether any rows past the first ``size`` are those again, but for a batch that a pass may have dropped."""
+    first, second = Counter(lengths[:size].tolist()), Counter(lengths[size : 2 * size].tolist())
+    return (second - first).total() <= min(batch_size, size / 4)
 
 
 def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_positions: Ints) -> Setting:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, repeat
 
 import numpy as np
 
@@ -27,13 +27,14 @@ def rebatched(now: ObservedBatches, change: Change) -> ObservedBatches:
         return replace(now, epoch=setting.plan(now.dataset), setting=setting)
     regroups = change.batching not in (None, "random") or change.batch_size
     groups = _regrouped(now, setting) if regroups else map(_rows_of, now.batches)
-    batches = [_batch(rows, setting, now.batches[0]) for rows in groups]
+    multiples = () if now.setting.batching == "fixed" else _multiples(now.batches)
+    batches = [_batch(rows, setting, now.batches[0], multiples) for rows in groups]
     return replace(now, epoch=epoch_of(batches, setting), setting=setting, batches=batches)
 
 
 def trimmed(batches: Sequence[Batch]) -> list[Batch]:
     """Each padded to its longest row."""
-    return [_batch(_rows_of(batch), Setting(), batch) for batch in batches]
+    return [_batch(_rows_of(batch), Setting(), batch, ()) for batch in batches]
 
 
 def _regrouped(now: ObservedBatches, setting: Setting) -> Iterator[list[Row]]:
@@ -55,11 +56,23 @@ def _rows_of(batch: Batch) -> list[Row]:
     return list(zip(batch.lengths, *batch.other_lengths, strict=True))
 
 
-def _batch(rows: list[Row], setting: Setting, like: Batch) -> Batch:
+def _multiples(batches: Sequence[Batch]) -> list[int]:
+    """For each sequence, the number whose next multiple its batches were padded to, as by ``pad_to_multiple_of``."""
+    found = []
+    for columns in zip(*(zip(*batch.sequences, strict=True) for batch in batches), strict=False):
+        step, spare = math.gcd(*(width for width, _ in columns)), max(width - max(rows) for width, rows in columns)
+        found.append(step if 0 < spare < step else 1)
+    return found
+
+
+def _batch(rows: list[Row], setting: Setting, like: Batch, multiples: Sequence[int]) -> Batch:
     first, *others = zip(*rows, strict=False)
     cut, fixed = setting.max_length, setting.batching == "fixed"
     lengths = tuple(min(length, cut) for length in first) if cut else first
-    widths = [max(column) for column in others]
+    steps = chain(multiples, repeat(1))
+    width, *widths = (-(-max(column) // step) * step for column, step in zip((lengths, *others), steps, strict=False))
     if fixed:
         widths = [max(pair) for pair in zip(widths, like.other_widths, strict=False)]
-    return Batch(lengths, cut if cut and fixed else max(lengths), 0, like.side, tuple(others), tuple(widths))
+    return Batch(
+        lengths, cut if cut and fixed else min(width, cut or width), 0, like.side, tuple(others), tuple(widths)
+    )

@@ -13,7 +13,7 @@ from jupyter_rnnprof.results.formula import Factor, Formula, Term
 from jupyter_rnnprof.results.layer import Layer, Scaling
 from jupyter_rnnprof.results.loop import UserLoop
 from jupyter_rnnprof.results.phase import Phase
-from jupyter_rnnprof.results.timing import Timing
+from jupyter_rnnprof.results.timing import Step, Timing
 from jupyter_rnnprof.support.formatting import percent
 from jupyter_rnnprof.views.panel import findings
 from jupyter_rnnprof.views.panel.sections import build
@@ -90,6 +90,31 @@ def test_sorting_by_one_sequence_is_not_promised_to_trim_another():
     sort = options(verdict(replace(result, batches=tuple(both), calibration=Clock())))["sort"]
     assert sort.gain == pytest.approx(10 / (1 + 9 * (204 + 202) / (362 + 202)), rel=0.01)
     assert sort.flop_ceiling == pytest.approx((362 + 202) / (204 + 202))
+
+
+def test_batches_that_are_padded_to_a_multiple_are_promised_to_stay_so():
+    def rounded(batches):
+        return [Batch(tuple(rows), -(-max(rows) // 8) * 8) for rows in batches]
+
+    batches = shuffled(20)
+    before, after = (
+        sum(one.padded_positions for one in rounded(each))
+        for each in (batches, bucketed([*itertools.chain(*batches)], 32))
+    )
+    result = tagger(batches)
+    layers = tuple(
+        replace(one, forward=Cost(macs * before, None)) for one, macs in zip(result.layers, (RNN, HEAD), strict=True)
+    )
+    found = verdict(replace(result, batches=tuple(rounded(batches)), layers=layers))
+    assert options(found)["bucket"].flop_ceiling == pytest.approx(before / after)
+
+
+@pytest.mark.parametrize("signs", [{"loop": UserLoop(dataset_rows=128)}, {"steps": (Step(0, 1, 1, 1),)}])
+def test_two_sources_of_batches_are_not_taken_for_two_epochs_of_one(signs):
+    found = verdict(tagger(shuffled(4) + shuffled(4, name="ljspeech"), calibration=Clock(), **signs))
+    assert not {"bucket", "sort", "truncate"} & options(found).keys()
+    assert "not those of one data set" in found.notes[0]
+    assert not found.sentence.startswith("Leave it")
 
 
 def test_validation_keeps_its_waste_when_training_is_regrouped():
