@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from .analysis.assemble import RunAnalysis, assemble
 from .analysis.figures import GroupAnalysis
 from .analysis.leaks.check import check_leaks
-from .analysis.running import RunningTotals
 from .benchmark.budget import Progress
 from .capture.ledger.kept import drop_kept, kept_for_reruns
 from .capture.ledger.options import WatchOptions
@@ -26,6 +25,7 @@ from .results.notes import Note, NoteKind
 from .results.ranks import Ranks
 from .results.result import Result
 from .results.so_far import SoFar, WarmingUp
+from .running_totals import RunningTotals
 from .support.errors import InputError
 from .support.guards import OwnCode
 from .support.progress import ProgressBar, one_bar

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from jupyter_rnnprof.benchmark.calibrate import calibrate
 from jupyter_rnnprof.benchmark.measure import measure
@@ -13,9 +12,10 @@ from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.rerun.errors import CannotRerun
 from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.variant import Variant
-from jupyter_rnnprof.speedup import kernel
+from jupyter_rnnprof.speedup import patch
 from jupyter_rnnprof.speedup.stock import STOCK
 from tests.benchmark.machine import Clock, PricedModel, layer_of
+from tests.profiling import Tagger, ids, profiled
 
 ROWS = np.random.default_rng(0).permutation(preset("ud-ewt").sample(8192))
 SEEN = [Batch(tuple(ROWS[:32].tolist()), int(ROWS[:32].max()))]
@@ -236,22 +236,16 @@ def test_a_setting_that_cannot_be_measured_gives_its_own_reason(monkeypatch):
 
 
 def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypatch):
-    clock, module = Clock(monkeypatch), nn.GRU(1, 1)
+    clock, lengths = Clock(monkeypatch), [9, 4, 3, 2]
 
     def packed_rnn(mode, data, *args):
-        clock.advance(1e-4 * len(data))
+        clock.advance(1e-2 * len(data))
         return STOCK[mode](data, *args)
 
-    def cost(lengths, width):
-        inputs = torch.ones(width, len(lengths), 1)
-        module(inputs)
-        module(pack_padded_sequence(inputs, lengths, enforce_sorted=False))
-        return 0.0
-
-    monkeypatch.setattr(kernel, "packed_rnn", packed_rnn)
-    layers = [layer_of(module, [9, 4], written="packed")]
-    found = measure(PricedModel(clock, cost), layers, epoch_of("sorted", 2, [9, 4, 3, 2]), Variant.ACCELERATED)
-    assert found.seconds == pytest.approx(18e-4)
+    monkeypatch.setattr(patch, "packed_rnn", packed_rnn)
+    run = profiled(Tagger(), ids(lengths), torch.tensor(lengths))
+    found = run._session.measurer()(epoch_of("sorted", 2, lengths), Variant.ACCELERATED, None)
+    assert found.seconds == pytest.approx(18e-2)
 
 
 def test_growth_among_a_few_short_batches_is_not_taken_for_attention(monkeypatch):

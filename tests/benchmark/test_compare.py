@@ -64,10 +64,10 @@ def test_overlapping_intervals_are_no_clear_difference(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "backward", "reason"),
     [
-        (nn.GRU(3, 4), False, "steps of varying size"),
-        (nn.LSTM(3, 4).double(), False, "steps of varying size"),
-        (nn.LSTM(3, 4), False, "oneDNN" if torch.backends.mkldnn.is_available() else "steps of varying size"),
-        (nn.GRU(3, 4), True, "a gradient for the whole batch at every step"),
+        (nn.GRU(3, 4), False, "products of varying size"),
+        (nn.LSTM(3, 4).double(), False, "products of varying size"),
+        (nn.LSTM(3, 4), False, "oneDNN" if torch.backends.mkldnn.is_available() else "products of varying size"),
+        (nn.GRU(3, 4), True, "a gradient for the whole batch at every position"),
     ],
 )
 def test_a_loss_gets_only_a_reason_that_is_true_of_that_layer(monkeypatch, module, backward, reason):
@@ -93,10 +93,12 @@ def test_an_extrapolated_ratio_is_given_as_a_bound_with_the_size_timed(monkeypat
     clock = Clock(monkeypatch)
     clock.price_layers(packed=real_positions(0.02), dense=all_positions(1e-4))
     found = compare([layer_of(nn.GRU(1, 1), [1000, 500])], budget=3)
-    bound = re.match(r"Packing is at least (\d+)× slower here \(about 1[45]\d×, .* \d+ of 1,000 steps\)", found.verdict)
+    bound = re.match(
+        r"Packing is at least (\d+)× slower here \(about 1[45]\d×, .* \d+ of 1,000 positions\)", found.verdict
+    )
     assert 30 < int(bound[1]) < 150
     assert found.extrapolated == ("packed",)
-    assert re.search(r"scaled up: packed on \d+ of 1,000 steps", found.notes[0])
+    assert re.search(r"scaled up: packed on \d+ of 1,000 positions", found.notes[0])
     assert clock.now <= 3.2
 
 
@@ -188,9 +190,9 @@ def test_progress_rises_to_one(clock):
 
 def test_the_text_gives_each_figure_and_the_size_of_the_difference(clock):
     text = str(compare([layer_of(nn.GRU(3, 4, bidirectional=True), LENGTHS)]))
-    assert "0.02 s (0.0194 to 0.0206), 1,000 real steps/s, measured" in text
+    assert "0.02 s (0.0194 to 0.0206), 1,000 real positions/s, measured" in text
     assert "2.0× the FLOPs" in text
-    assert re.search(r"outputs on real steps differ by up to [\d.]+%", text)
+    assert re.search(r"outputs on real positions differ by up to [\d.]+%", text)
 
 
 def test_a_layer_that_is_already_packed_raises_no_alarm_about_the_dense_ones(clock):

@@ -43,6 +43,6 @@ def test_a_terminal_gets_a_progress_line_and_then_a_text_table(tmp_path):
     assert "rnnprof: timing" not in shown
     [row] = [line.split() for line in shown.splitlines() if line.startswith("rnn ") and "LSTM" in line]
     macs = 5 * 4 * 4 * 16 * (8 + 16)
-    assert row[:7] == ["rnn", "LSTM", "1", "1.66k", f"{2 * macs / 1000:.1f}", "kFLOP", "45%"]
+    assert [*row[:4], *row[-3:]] == ["rnn", f"{2 * macs / 1000:.1f}", "kFLOP", "45%", "LSTM", "1", "1.66k"]
     assert "Out[4]: 42" in shown
     assert f"widgets: False MACs: {macs}" in shown

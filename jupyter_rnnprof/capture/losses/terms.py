@@ -122,6 +122,8 @@ def _by_target(
     if tail is None or not tail.certain or not tail.shows_padding:
         return None
     table[:, span] = tail.padding()
+    if not padded and table.sum() <= 2:  # In a run of many batches, some row ends in two zeros by chance.
+        return None
     chance = float(len(np.unique(ids))) ** -int(table.sum())
     return _Padding(table, tail.side or "right", chance < _UNLIKELY, tail.fill)
 

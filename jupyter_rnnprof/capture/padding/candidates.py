@@ -16,8 +16,10 @@ from .claims import Axes, Claim, Leaf, Strength
 from .crossing import Crossing
 from .history import ModelHistory, StrideHistory
 from .runs import array_of, can_read
-from .tails import ends_at, tail_claim
+from .tails import ends_at, has_inner_zero, tail_claim
 from .uses import ArgumentUses
+
+_CHANCE_ZEROS = 4
 
 
 @dataclass(slots=True)
@@ -171,7 +173,16 @@ class CandidateBatch:
         if found is None and known is not None and self.readable:
             source = f'a constant tail in "{self.leaf.path}"'
             return pad_id_claim(self.leaf, [known[1]], known[0], Strength.TAIL, source)
-        return found
+        is_ids = known is None and orders and self.readable and not self.floating and len(self.shape) == 2
+        return self._beyond_chance(found, orders[0]) if is_ids else found
+
+    def _beyond_chance(self, tail: Claim | None, axes: Axes) -> Claim | None:
+        """Among many batches in which 0 is an ordinary id, some row ends in a few of them."""
+        ordinary, path = self.context.history.zero_is_data, self.leaf.path
+        if tail is None and path not in ordinary and has_inner_zero(self.leaf, axes):
+            ordinary.add(path)
+        by_chance = tail is not None and tail.fill == 0 and path in ordinary and tail.padding().sum() <= _CHANCE_ZEROS
+        return None if by_chance else tail
 
     def _tail_across(self, axes: Axes, along: Claim | None) -> Claim | None:
         """The tail along the other of the first two axes, if the padding lies there. Else ``along``."""

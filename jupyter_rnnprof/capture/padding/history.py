@@ -20,6 +20,7 @@ class ModelHistory:
     layout: object = None  # Of its last call whose step was not in doubt.
     tensors: list["weakref.ref[Tensor]"] | None = None  # Those of its last call.
     crossings: defaultdict[str, Crossing] = field(default_factory=lambda: defaultdict(Crossing))  # By the path.
+    zero_is_data: set[str] = field(default_factory=set)  # The paths of ids that had a 0 inside a row, and no padding.
 
     def was_given(self, tensor: Tensor) -> bool:
         return any(one() is tensor for one in self.tensors or ())

@@ -54,6 +54,12 @@ def ends_at(leaf: Leaf, axes: Axes, lengths: Rows, side: Side) -> bool:
     return bool((found == expected).all()) and (expected.sum() > 1 or not value.any())
 
 
+def has_inner_zero(leaf: Leaf, axes: Axes) -> bool:
+    """Whether these ids have a 0 between two others."""
+    zero = np.moveaxis(array_of(leaf), axes, (0, 1)) == 0
+    return bool((zero[:, 1:-1] & ~zero[:, :-2] & ~zero[:, 2:]).any())
+
+
 def _towards(table: Any, side: Side) -> Any:
     """With that side's end last."""
     return table if side == "right" else table[:, ::-1]

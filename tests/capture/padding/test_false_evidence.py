@@ -266,3 +266,21 @@ def test_quiet_audio_may_repeat_its_last_sample(normalised):
     audio[0, -3:], audio[1, 399], audio[2, 649] = torch.tensor([1.0, 3, 3]), 1, 1
     audio = F.layer_norm(audio, (900,)) if normalised else audio
     assert counted(nn.Conv1d(1, 2, 1), audio[:, None]).forward.useful_macs == 2 * sum(lengths)
+
+
+def test_two_zeros_at_the_end_of_a_row_are_no_padding_where_zero_is_an_ordinary_id():
+    model, head = nn.Sequential(nn.Embedding(9, 3), nn.GRU(3, 3, batch_first=True)), nn.Linear(3, 9)
+    ordinary = torch.tensor([[1, 2, 0, 4, 5, 6], [7, 8, 1, 2, 3, 4]])
+    by_chance = torch.tensor([[1, 2, 3, 4, 0, 0], [7, 8, 1, 2, 3, 4]])
+
+    def padding_share(*batches):
+        with rp.profile(rerun=False) as run:
+            for batch in batches:
+                model(batch)
+        return run.padding_share
+
+    with rp.profile() as run:
+        for batch in (ordinary, by_chance):
+            F.cross_entropy(head(model(batch)[0]).flatten(0, 1), batch.flatten()).backward()
+    assert not run.leaks()
+    assert (padding_share(ordinary, by_chance), padding_share(by_chance)) == (None, pytest.approx(2 / 12))

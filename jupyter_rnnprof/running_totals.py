@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from itertools import takewhile
 from time import perf_counter
 
-from ..capture.generation.outer_loop import OuterLoop
-from ..capture.ledger.groups import CallEntry, CallGroup
-from ..capture.ledger.ledger import Ledger
-from ..capture.ledger.timeline import PROFILER
-from ..capture.watcher import Watcher
-from ..results.batch import common_unit
-from ..results.so_far import Bounded, SoFar, WarmingUp
-from .figures import sum_if_known
-from .given import has_misplaced
-from .positions import PositionCount, PositionTally
+from .analysis.figures import sum_if_known
+from .analysis.given import has_misplaced
+from .analysis.positions import PositionCount, PositionTally
+from .capture.generation.outer_loop import OuterLoop
+from .capture.ledger.groups import CallEntry, CallGroup
+from .capture.ledger.ledger import Ledger
+from .capture.ledger.timeline import PROFILER
+from .capture.watcher import Watcher
+from .results.batch import common_unit
+from .results.so_far import Bounded, SoFar, WarmingUp
 
 _ENOUGH_CALLS = 16  # For a rate within one step. With fewer, the call that is under way would distort it.
 _Calls = list[tuple[CallGroup, list[CallEntry]]]
