@@ -57,6 +57,7 @@ class SeenLoader:
     draws: Literal["all", "subset", "share", "other"] = "other"
     batch_size: int | None = None  # None if it was given a batch sampler.
     drop_last: bool = False
+    in_order: bool = False  # Every pass has the rows in the same order.
     has_workers: bool = False
     forks: bool = True  # Else its workers could not be given a function that a cell defines.
     is_plain: bool = True  # It is no subclass, so a DataLoader can take its place.
@@ -155,5 +156,7 @@ class UserLoop:
     recurrent: dict[str, RecurrentInput] = field(default_factory=dict)  # By the layer's name.
     fixed_rows: bool = False  # The loop builds something for just so many rows.
     fixed_width: bool = False
+    keeps_batches: bool = False  # It carries a state from batch to batch, or pairs a loader's rows with something else.
+    fixed_steps: bool = False  # A scheduler raises if it is stepped more often than it was made for.
     makes_graph: bool | None = None  # Some call returned a tensor that requires a gradient.
     validates_in_eval: bool = False  # The steps without a backward, and only those, had their model in eval mode.

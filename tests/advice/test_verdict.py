@@ -68,7 +68,7 @@ def test_two_changes_are_advised_together_when_that_beats_each():
     assert found.advised.name == "bucket+accelerate"
     assert "BucketBatchSampler" in found.advised.code
     assert "rp.accelerate" in found.advised.code
-    assert found.advised.code.count("import jupyter_rnnprof") == 1
+    assert [part.count("import jupyter_rnnprof") for part in found.advised.code.split("# Run the rest")] == [1, 1]
     assert "bucket+unpack" not in options(found)
 
 

@@ -23,7 +23,7 @@ def bucketing_policy(result: Result) -> str:
 def code_for(result: Result, now: Setting, change: Change) -> str | None:
     """One piece of code that makes the whole change to a cell that batches as ``now``. None if it cannot be made."""
     try:
-        return joined([*batches.pieces(result, now, change), *models.pieces(result, change)])
+        return joined([*batches.pieces(result, now, change), *models.pieces(result, change)]) or None
     except CannotApply:
         return None
 

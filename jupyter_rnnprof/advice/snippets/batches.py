@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from ...lengths.batching import is_grouped
 from ...predict.observed import Setting
@@ -23,11 +24,16 @@ def pieces(result: Result, now: Setting, change: Change) -> Iterator[Snippet]:
         return
     require(wanted.policy in (None, SORTED, BUCKETED, TOKEN_BUDGET) or (is_grouped(wanted.policy) and loop.trainer))
     require(wanted.policy != TOKEN_BUDGET or wanted.max_tokens)
+    require(not (wanted.regroups and loop.keeps_batches) and not (wanted.policy and _is_presorted(result)))
+    if loop.fixed_steps:
+        require(not wanted.max_tokens and wanted.batch_size >= _rows_now(result))
     if wanted.resizes or wanted.max_tokens:
         require(not loop.fixed_rows and _can_pad(loop, result))
     if loop.pipeline is not None and loop.slices is None:
         yield hugging_face.of_pipeline(loop.pipeline, wanted)
         return
+    if wanted.for_inference and (loop.slices or loop.batch_list):  # Only sorting twice keeps the same order.
+        require(wanted.policy in (None, SORTED))
     if loop.batch_list is not None and loop.batch_list.padded is not None:
         yield lists.of_padded_batches(loop.batch_list, loop.batch_list.padded, wanted)
         return
@@ -52,6 +58,19 @@ def pieces(result: Result, now: Setting, change: Change) -> Iterator[Snippet]:
     else:
         require(loader is None or loader.draws != "other")
         yield _of_unknown_loop(wanted)
+
+
+def _rows_now(result: Result) -> int:
+    return max((len(batch.lengths) for batch in result.main_batches), default=0)
+
+
+def _is_presorted(result: Result) -> bool:
+    """Whether packing may rely on the data's own order. Batches that each sort their rows overlap in length."""
+    rows = [batch.lengths for batch in result.main_batches]
+    if not any(layer.packed for layer in result.layers) or any(a < b for one in rows for a, b in pairwise(one)):
+        return False
+    is_apart = [one[-1] >= other[0] or other[-1] >= one[0] for one, other in pairwise(rows)]
+    return any(one[0] > one[-1] for one in rows) and 2 * sum(is_apart) >= len(is_apart)
 
 
 def _can_pad(loop: UserLoop, result: Result) -> bool:
@@ -94,5 +113,9 @@ def _of_unknown_loop(wanted: Rebatching) -> Snippet:
             "return [[rows[index] for index in batch] for batch in batches]",
         ]
     place = "Where the batches are made, let this function choose the rows of each, and pad them as before:"
+    if wanted.for_inference:
+        place = f"{place[:-1]}. The results will come in that order, so put each label or index in its row:"
+    else:
+        place = f"{place[:-1]}. Each row must hold its own label:"
     imports = () if wanted.policy == SORTED else DRAWN_SEED_IMPORTS
     return Snippet(block("def grouped_by_length(rows, length=len):", *body), imports=imports, place=place)

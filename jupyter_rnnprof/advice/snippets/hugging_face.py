@@ -1,10 +1,10 @@
 """Code that changes the batches of Hugging Face's Trainer and pipelines."""
 
 from ...lengths.batching import is_grouped
-from ...results.loop import SeenPipeline, SeenTrainer, UserLoop, Variable
+from ...results.loop import SeenLoader, SeenPipeline, SeenTrainer, UserLoop, Variable
 from .loaders import measuring_rows, trimming_collator
 from .pieces import TORCH, Snippet, block, lines, require
-from .rebatching import SORTED, Rebatching, in_order_of
+from .rebatching import SORTED, Rebatching, in_order_of, keeping_places, restoring
 
 # For each kind of input: its type, and what gives its ids.
 _INPUTS = {
@@ -34,7 +34,9 @@ def of_trainer(loop: UserLoop, wanted: Rebatching, training: bool, has_both_phas
         stage = "train" if training else "eval"
         kept = f"{name}._train_batch_size = {name}.args.train_batch_size  # read when it was made" if training else None
         code.append(lines(f"{name}.args.per_device_{stage}_batch_size = {wanted.batch_size}", kept))
-    if wanted.narrows:
+    if training and wanted.cut is not None:
+        code += _cutting_for_training(loader, wanted, name)
+    elif wanted.narrows:
         header = f"def trimming_collator(examples, collate={name}.data_collator):"
         code += [trimming_collator(loader, wanted, header), f"{name}.data_collator = trimming_collator"]
     if wanted.policy is not None:
@@ -44,16 +46,31 @@ def of_trainer(loop: UserLoop, wanted: Rebatching, training: bool, has_both_phas
         # The flag measures rows with any padding that they have, and would regroup the evaluation too.
         if training and trainer.pads_rows and has_mask and not (wanted.is_wide or has_both_phases):
             flag = 'train_sampling_strategy = "group_by_length"' if trainer.has_strategy else "group_by_length = True"
-            code.append(
-                lines("# This also changes the order in which predict() gives its rows.", f"{name}.args.{flag}")
-            )
+            in_order = f"{name}._get_eval_sampler = lambda rows: None  # else it would shuffle predict()'s rows too"
+            code.append(lines(f"{name}.args.{flag}", in_order))
         else:
             code += _sampler(loop, wanted, name, training)
             imports += ["from transformers.trainer_pt_utils import LengthGroupedSampler"] if training else []
     if loader.has_workers and not training:
         code.append(f'vars({name}).pop("_eval_dataloaders", None)  # kept for persistent workers')
+    code += [restoring()] if wanted.policy and not training else []
     imports += [TORCH] if any("torch." in each for each in code) else []
     return named(trainer.variable, "trainer", code, tuple(imports))
+
+
+def _cutting_for_training(loader: SeenLoader, wanted: Rebatching, name: str) -> list[str]:
+    """The collator serves evaluation too, so it is replaced only while the training loader is made."""
+    function = block(
+        f"def cut_train_dataloader(trainer={name}, as_written={name}.get_train_dataloader):",
+        "collate = trainer.data_collator",
+        "",
+        trimming_collator(loader, wanted),
+        "",
+        "trainer.data_collator = trimmed",
+        block("try:", "return as_written()"),
+        block("finally:", "trainer.data_collator = collate  # evaluation keeps its whole rows"),
+    )
+    return [function, f"{name}.get_train_dataloader = cut_train_dataloader"]
 
 
 def _sampler(loop: UserLoop, wanted: Rebatching, name: str, training: bool) -> list[str]:
@@ -64,13 +81,9 @@ def _sampler(loop: UserLoop, wanted: Rebatching, name: str, training: bool) -> l
         "collate = trainer._get_collator_with_removed_columns(trainer.data_collator)",
         *measuring_rows(loop, wanted),
         *([f"size = {size}", "return LengthGroupedSampler(size, lengths=lengths)"] if training else []),
-        None if training else f"return {in_order_of('lengths')}",
+        *([] if training else [*keeping_places(in_order_of("lengths")), "return order"]),
     )
-    why = (
-        "# This is group_by_length, given the lengths that the model sees."
-        if training
-        else "# predict(rows) then gives its rows in the order of sampler_by_length(rows)."
-    )
+    why = "# This is group_by_length, given the lengths that the model sees." if training else None
     return [lines(why, function), f"{name}._get_{'train' if training else 'eval'}_sampler = sampler_by_length"]
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...results.loop import CELL, PaddedGroup, SeenBatchList, SeenSlices, UserLoop
-from ...support.formatting import listed
 from .measuring import lengths_list, lengths_tensor, number, tokenizer_for
-from .pieces import RP, TORCH, Snippet, block, call, comment, inside, lines, require
-from .rebatching import DRAWN_SEED, DRAWN_SEED_IMPORTS, SORTED, Rebatching, in_order_of
+from .pieces import RP, TORCH, Snippet, block, call, inside, lines, require
+from .rebatching import DRAWN_SEED, DRAWN_SEED_IMPORTS, SORTED, Rebatching, in_order_of, restoring
+
+_LONGEST_FIRST = "groups = [sorted(group, key=lambda index: -lengths[index]) for group in groups]"
 
 
 def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Snippet]:
@@ -38,7 +39,6 @@ def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Sn
         return
     # A loop that trains may shuffle first.
     in_cell = training or any(one and one.made_in is not None for one in (*slices.variables, tokenizer))
-    names, results = listed([one.path for one in slices.variables]), slices.results or "results"
     code = lines(
         *measuring,
         f"new_order = {in_order_of('real_lengths')}",
@@ -47,10 +47,7 @@ def of_slices(loop: UserLoop, wanted: Rebatching, training: bool) -> Iterator[Sn
             *_reordering(slices, in_cell),
             f"old_places = {in_order_of('new_order')}",
         ),
-        None
-        if training
-        else comment(f"The results will follow the sorted {names}. To get a list of them in the old order:"),
-        None if training else f"# [{results}[place] for place in old_places]",
+        None if training else restoring(slices.results or "results"),
     )
     yield Snippet(code, (), imports, above if in_cell else None)
 
@@ -79,16 +76,26 @@ def of_row_lists(loop: UserLoop, seen: SeenBatchList, wanted: Rebatching) -> Sni
         *_grouping(wanted),
         "return [[rows[index] for index in group] for group in groups]",
     )
-    code = lines(function, "", f"{path} = regrouped({path})  # the results will follow this order")
+    code = lines(function, "", *_regrouping(path, wanted))
     return Snippet(code, (seen.variable, tokenizer), (RP,) if "rp." in function else ())
 
 
-def _grouping(wanted: Rebatching) -> list[str]:
+def _grouping(wanted: Rebatching, longest_first: bool = False) -> list[str]:
     """Lines that give ``groups`` of indices into ``rows``."""
     if wanted.policy not in (None, SORTED):
-        return [wanted.sampler("groups", "lengths")]
+        return [wanted.sampler("groups", "lengths"), *[_LONGEST_FIRST] * longest_first]
     order, size = in_order_of("lengths") if wanted.policy else "range(len(rows))", wanted.batch_size
-    return [f"order = {order}", f"groups = [order[start : start + {size}] for start in range(0, len(rows), {size})]"]
+    code = [f"order = {order}", f"groups = [order[start : start + {size}] for start in range(0, len(rows), {size})]"]
+    if wanted.policy and longest_first:
+        code.append(_LONGEST_FIRST)
+    if wanted.policy and wanted.for_inference:
+        places = block("if order != sorted(order):", f"old_places = {in_order_of('order')}")
+        code += ["global old_places", "order = [index for group in groups for index in group]", places]
+    return code
+
+
+def _regrouping(path: str, wanted: Rebatching) -> list[str]:
+    return [f"{path} = regrouped({path})", *([restoring()] if wanted.policy and wanted.for_inference else [])]
 
 
 def of_padded_batches(seen: SeenBatchList, padded: PaddedGroup, wanted: Rebatching) -> Snippet:
@@ -107,9 +114,7 @@ def of_padded_batches(seen: SeenBatchList, padded: PaddedGroup, wanted: Rebatchi
         batch = lines(block("return (", *(f"{part}," for part in parts.values())), ")")
     function = block(
         "def regrouped(batches):",
-        block(
-            "def padded(group):", "group = sorted(group, key=lambda entry: -entry[2])" if wanted.policy else None, batch
-        ),
+        block("def padded(group):", batch),
         "",
         block(
             "rows = [",
@@ -119,12 +124,12 @@ def of_padded_batches(seen: SeenBatchList, padded: PaddedGroup, wanted: Rebatchi
         ),
         "]",
         "lengths = [length for _, _, length in rows]" if wanted.policy else None,
-        *_grouping(wanted),
+        *_grouping(wanted, longest_first=True),
         "return [padded([rows[index] for index in group]) for group in groups]",
     )
     require(wanted.policy or not wanted.is_wide or wanted.trims)  # It would trim what was to stay as wide.
     imports = [line for line, use in ((RP, "rp."), (TORCH, "torch.")) if use in function]
-    code = lines(function, "", f"{path} = regrouped({path})")
+    code = lines(function, "", *_regrouping(path, wanted))
     return Snippet(code, (seen.variable,), (*imports, "from torch.nn.utils.rnn import pad_sequence"))
 
 

@@ -7,7 +7,7 @@ from ...predict.observed import Setting
 from ...results.loop import SeenLoader, UserLoop, Variable
 from .measuring import cutting, length_alone, tokenizer_for
 from .pieces import RP, TORCH, Snippet, block, call, lines, require
-from .rebatching import BUCKETED, DRAWN_SEED, SORTED, Rebatching, in_order_of
+from .rebatching import BUCKETED, DRAWN_SEED, SORTED, Rebatching, in_order_of, keeping_places, restoring
 
 _SETTINGS = ("num_workers", "pin_memory")
 _WORKER_SETTINGS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
@@ -39,7 +39,8 @@ def of_loader(loop: UserLoop, wanted: Rebatching, now: Setting) -> Snippet:
     tokenizer = loader.lengths and wanted.policy and tokenizer_for(loader.lengths, loop.tokenizer)
     imports = [line for line, use in ((RP, "rp."), (TORCH, "torch.")) if use in lines(*start, *body)]
     imports += ["from torch.utils.data import Subset"] if _takes_subset(loader, wanted) else []
-    return replace(piece, uses=(*piece.uses, tokenizer or None), imports=(*piece.imports, *imports))
+    code = lines(piece.code, restoring() if wanted.policy and wanted.for_inference else None)
+    return replace(piece, code=code, uses=(*piece.uses, tokenizer or None), imports=(*piece.imports, *imports))
 
 
 def trimming_collator(loader: SeenLoader, wanted: Rebatching, header: str = "def trimmed(examples):") -> str:
@@ -110,6 +111,13 @@ def _regrouping(loop: UserLoop, loader: SeenLoader, wanted: Rebatching) -> tuple
     is_shared = loader.draws == "share"
     require(loader.draws != "other" and not (is_shared and (wanted.policy == SORTED or loop.lightning)))
     body = measuring_rows(loop, wanted)
+    if wanted.for_inference:
+        require(not (loader.drop_last or is_shared))
+        if wanted.policy == SORTED:
+            return [*body, *keeping_places(in_order_of("lengths"))], [*by_size, "sampler=order"]
+        require(not (wanted.max_tokens and loop.lightning))
+        order = keeping_places("[index for batch in batches for index in batch]")
+        return [*body, wanted.sampler("batches", "lengths"), *order], ["batch_sampler=list(batches)"]
     if wanted.policy == SORTED:
         require(not loader.drop_last)  # It would always be the longest rows that were left out.
         return body, [*by_size, f"sampler={in_order_of('lengths')}"]

@@ -61,16 +61,17 @@ def inside(function: str) -> str:
 
 
 def joined(pieces: Iterable[Snippet]) -> str:
-    """Those for one place stand together, under one comment and one set of imports."""
+    """Those for one place stand together, under one comment and one set of imports. Those for a new cell come last."""
     pieces = list(pieces)
     made = dict.fromkeys(
         one for piece in pieces if not piece.place for one in piece.uses if one and one.made_in is not None
     )
     groups: dict[str | None, list[Snippet]] = {}
-    for piece in sorted(pieces, key=lambda piece: piece.place is not None):
+    for piece in pieces:
         groups.setdefault(piece.place or _place_of(piece, list(made)), []).append(piece)
-    shared = {line for piece in groups.get(None, ()) for line in piece.imports}
-    return "\n\n".join(_group(place, group, shared if place else set()) for place, group in groups.items())
+    if None in groups and len(groups) > 1:
+        groups["Run the rest in a new cell:"] = groups.pop(None)
+    return "\n\n".join(_group(place, group) for place, group in groups.items())
 
 
 def _place_of(piece: Snippet, made: list[Variable]) -> str | None:
@@ -85,8 +86,8 @@ def _place_of(piece: Snippet, made: list[Variable]) -> str | None:
     return f"Put this in {function}(), before the model runs and where it already has {listed(names)}:"
 
 
-def _group(place: str | None, pieces: list[Snippet], imported: set[str]) -> str:
-    imports = {line for piece in pieces for line in piece.imports} - imported
+def _group(place: str | None, pieces: list[Snippet]) -> str:
+    imports = {line for piece in pieces for line in piece.imports}
     head = lines(*sorted(imports, key=lambda line: (line.startswith("from"), line)))
     body = "\n\n".join(filter(None, [head, *(piece.code for piece in pieces)]))
     return lines(comment(place), body or None) if place else body

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...predict.observed import Setting
 from ...results.change import Change
 from ...results.result import Result
-from .pieces import RP, TORCH, call
+from .pieces import RP, TORCH, call, comment, lines
 
 SORTED, BUCKETED, TOKEN_BUDGET = "sorted", "bucketed", "token-budget"
 
@@ -19,6 +19,7 @@ class Rebatching:
     is_wide: bool  # The batches are now padded beyond their longest rows.
     trims: bool
     cut: int | None
+    for_inference: bool  # The results matter, so the new order must be fixed and known.
 
     @classmethod
     def of(cls, result: Result, now: Setting, change: Change) -> "Rebatching":
@@ -30,11 +31,12 @@ class Rebatching:
         return cls(
             policy,
             change.batch_size or size,
-            change.batch_size not in (None, size),
+            change.batch_size not in (None, loader and loader.batch_size),  # ``now`` may only have a default.
             (change.max_tokens or now.max_tokens) if policy == TOKEN_BUDGET else None,
             is_wide,
             is_wide and change.batching is not None,
             change.max_length,
+            not result.training,
         )
 
     @property
@@ -61,6 +63,19 @@ DRAWN_SEED, DRAWN_SEED_IMPORTS = "seed=int(torch.randint(2**31, ()))", (RP, TORC
 
 def in_order_of(lengths: str) -> str:
     return f"sorted(range(len({lengths})), key={lengths}.__getitem__)"
+
+
+def restoring(results: str = "results") -> str:
+    """The comment that ends code which sets ``old_places``."""
+    return lines(
+        comment("The results will come in a new order. With one for each row, this gives the data's own order again:"),
+        f"# [{results}[place] for place in old_places]",
+    )
+
+
+def keeping_places(order: str) -> list[str]:
+    """Lines for a function, in which ``order`` gives the rows' indices in their new order."""
+    return ["global old_places", f"order = {order}", f"old_places = {in_order_of('order')}"]
 
 
 def is_left_padded(result: Result) -> bool:

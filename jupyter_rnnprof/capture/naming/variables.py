@@ -49,7 +49,9 @@ def running_frames(home: int | None) -> tuple[list[FrameType], list[FrameType]]:
     # An installed package is the user's if it is the program that was started, or has the `with` block in it.
     own = {_package(getattr(sys.modules.get("__main__"), "__dict__", {}))}
     own.update(_package(frame.f_globals) for frame in frames if id(frame) == home)
-    return frames, [frame for frame in frames if not _is_installed(frame) or _package(frame.f_globals) in own]
+    return frames, [
+        frame for frame in frames if is_users_file(frame.f_code.co_filename) or _package(frame.f_globals) in own
+    ]
 
 
 def own_variables(scope: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -74,9 +76,10 @@ def _package(module_scope: Mapping[str, Any]) -> str:
     return str(module_scope.get("__package__") or module_scope.get("__name__")).partition(".")[0]
 
 
-def _is_installed(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
+def is_users_file(path: str) -> bool:
+    return not (
+        "site-packages" in path or "dist-packages" in path or path.startswith((_STANDARD_LIBRARY, *_NEVER_READ))
+    )
 
 
 def _named(scopes: Iterable[Mapping[str, Any]]) -> Named:

@@ -3,16 +3,17 @@
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
 from torch import Tensor
 
 from ...rerun.axes import SequenceAxis
-from ...results.loop import SeenBatchList, SeenSlices, SlicedKind, Variable, root_of
+from ...results.loop import LengthsSource, SeenBatchList, SeenSlices, SlicedKind, Variable, root_of
 from ..naming.variables import attributes_of
 from . import source
 from .cutting import fill_of, padded_groups
 from .fields import BatchField, best_source, fields_of, grouping_source, has_rows
+from .row_order import leaves_behind
 from .scope import Scope, function_of, is_a, keyed
 
 _Header = ast.For | ast.comprehension
@@ -29,21 +30,22 @@ def batch_list_in(scope: Scope, axes: Sequence[SequenceAxis], has_tokenizer: boo
     if len(names) != 1:
         return None
     variable, batches = scope.variable(name := names.pop(), found[0]), variables[name]
-    # Another of the same length, such as the labels, would no longer fit.
-    others = (variables.get(one.value.id) for one in ast.walk(found[1]) if _is_item_of_name(one))
-    if any(other is not batches and type(other) is list and len(other) == len(batches) for other in others):
-        return None
     for batch in batches[:_MOST_SKIPPED]:
         fields = fields_of([("", batch)])
-        if len(axes) == 1 and (seen := _padded_batches(variable, batch, fields, axes[0])):
-            return seen
-        if type(batch) is list and (lengths := grouping_source(fields[:1], axes[0], has_tokenizer)):
-            return SeenBatchList(variable, lengths)
+        seen = _padded_batches(variable, batch, fields, axes[0]) if len(axes) == 1 else None
+        if not seen and type(batch) is list and (lengths := grouping_source(fields[:1], axes[0], has_tokenizer)):
+            seen = SeenBatchList(variable, lengths)
+        if seen:
+            rows = sum(_rows_in(each, seen.lengths) for each in batches)
+            return None if leaves_behind(scope, found[0], [batches], rows, [len(batches)]) else seen
     return None
 
 
-def _is_item_of_name(node: Any) -> TypeGuard[Any]:
-    return isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)
+def _rows_in(batch: Any, lengths: LengthsSource) -> int:
+    part: Any = dict(keyed(batch)).get(lengths.path) if lengths.path else batch
+    if not has_rows(part):
+        return 0
+    return part.shape[lengths.axes[0]] if type(part) is Tensor and part.dim() > lengths.axes[0] else len(part)
 
 
 def _padded_batches(
@@ -80,6 +82,10 @@ def slices_in(scope: Scope, axis: SequenceAxis, has_tokenizer: bool, training: b
             for start in dict.fromkeys([counter, counter * rows] if type(counter) is int else [0]):
                 for through, fields in _ways_to_rows(values, slice(start, start + rows), loop, variables):
                     if lengths := grouping_source(fields, axis, has_tokenizer):
+                        moved = [*values.values(), *(_picked_by(through, loop, scope, variables) if through else ())]
+                        count = len(moved[0])
+                        if leaves_behind(scope, frame, moved, count, [count // rows, -(-count // rows)]):
+                            return None
                         return SeenSlices(
                             counters[-1],
                             tuple(replace(scope.variable(root_of(path), frame), path=path) for path in values),
@@ -91,6 +97,19 @@ def slices_in(scope: Scope, axis: SequenceAxis, has_tokenizer: bool, training: b
                             function_of(frame),
                         )
     return None
+
+
+def _picked_by(through: str, loop: ast.AST, scope: Scope, variables: Mapping[str, Any]) -> list[Any]:
+    """What the loop indexes by the indices that it slices, and so follows their order."""
+    indices, nodes = {root_of(through)}, list(ast.walk(loop))
+    for node in nodes * 2:  # They are not in the order in which they run.
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if _reads(value, indices):
+                indices.add(name)
+            case ast.comprehension(target=ast.Name(id=name), iter=value) if _reads(value, indices):
+                indices.add(name)
+    owners = (node.value for node in nodes if isinstance(node, ast.Subscript) and _reads(node.slice, indices))
+    return [_holder(owner, scope, variables)[1] for owner in owners]
 
 
 def _sliced(loop: ast.AST, header: _Header, counters: list[str]) -> tuple[ast.expr | None, list[ast.expr]] | None:

@@ -70,7 +70,8 @@ def _of_batch_sampler(sampler: Any) -> tuple[SeenLoader, int | None]:
         return seen, whole and -(-whole // own.get("num_processes", 1))
     if kind in ("BatchSampler", "_IndexBatchSamplerWrapper") and type(size := own.get("batch_size")) is int:
         (draws, count), drop_last = _of_sampler(own.get("sampler")), own.get("drop_last") is True
-        seen = SeenLoader(draws=draws, batch_size=size, drop_last=drop_last)
+        in_order = type(own.get("sampler")) is SequentialSampler or _size(own.get("sampler")) is not None
+        seen = SeenLoader(draws=draws, batch_size=size, drop_last=drop_last, in_order=in_order)
         return seen, count and (count - count % size if drop_last else count)
     if type(sampler) is list and all(type(batch) is list for batch in sampler):
         return SeenLoader(), sum(map(len, sampler))

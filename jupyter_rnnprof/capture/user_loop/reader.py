@@ -32,6 +32,7 @@ from .fields import BatchField, best_source, fields_of, grouping_source, tuple_k
 from .frameworks import is_tokenizer, with_framework
 from .lists import batch_list_in, slices_in
 from .optimizers import OptimizerLog
+from .row_order import keeps_batches
 from .scope import Scope, function_of, is_a
 
 _MOST_PLACES = 16
@@ -174,8 +175,9 @@ class UserLoopReader:
     def _after_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._hooks.state.active and self._hooks.stack.is_ours() and self._optimizers.is_new(optimizer):
             with self._hooks.state.guard, self._aside():
-                self._optimizers.add(optimizer)
-                self._optimizer_names.append(Scope(self._names.namespace, self._home).name_of(optimizer))
+                scope = Scope(self._names.namespace, self._home)
+                self._optimizers.add(optimizer, scope)
+                self._optimizer_names.append(scope.name_of(optimizer))
 
     def _begin(self, step: StepLog, training: bool) -> None:
         """A loader that was only peeked at has lost its iterator by now. Of two that go on, neither is the one."""
@@ -214,7 +216,9 @@ class UserLoopReader:
             loop = replace(
                 loop, dataset_rows=feed.draws.rows, loader=replace(seen, size_is_read=reads_batch_size(scope))
             )
-        feed.loop = with_framework(loop, scope, own.get("_dataset"), feed.training)
+        loop = with_framework(loop, scope, own.get("_dataset"), feed.training)
+        has_cycle = scope.find(lambda value: is_a(value, "OneCycleLR")) is not None
+        feed.loop = replace(loop, keeps_batches=keeps_batches(scope, loop, own), fixed_steps=has_cycle)
 
     def _read_batch(self, feed: _Feed, scope: Scope, site: CallSite | None, axes: list[SequenceAxis]) -> None:
         loop, first = feed.loop, axes[0]
@@ -230,6 +234,8 @@ class UserLoopReader:
                 loop = replace(loop, dataset_rows=None)
         if loop.loader is None or loop.pipeline is not None:
             loop = replace(loop, slices=slices_in(scope, first, has_tokenizer, feed.training))
+        if loop.slices is not None:
+            loop = replace(loop, keeps_batches=keeps_batches(scope, loop, {}))
         if loop.loader is None and loop.slices is None:
             loop = replace(loop, batch_list=batch_list_in(scope, axes, has_tokenizer))
         if site is not None:

@@ -62,6 +62,10 @@ def names_in(node: ast.AST) -> list[ast.Name]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
+def attributes_in(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    return (part.attr for node in nodes for part in ast.walk(node) if isinstance(part, ast.Attribute))
+
+
 def bound_in(tree: ast.AST) -> Iterator[str]:
     """The names that a cell assigns."""
     for node in ast.iter_child_nodes(tree):

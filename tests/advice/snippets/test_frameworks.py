@@ -172,3 +172,18 @@ def test_the_grouped_policy_pads_as_trainer_s_own_sampler_does(rows, accumulatio
     passes = [sum(len(one) * int(one.max()) for one in lengths[list(sampler)].split(8)) for _ in range(20)]
     planned = plan_epoch(Lengths.from_rows(lengths.numpy()), grouped_policy(accumulation), 8)
     assert planned.padded_positions == pytest.approx(sum(passes) / 20, rel=0.02)
+
+
+def test_trainer_cuts_only_training_batches_and_its_predictions_can_be_put_back(notebook):
+    notebook.run(TEXTS, CLASSIFIER, "texts = texts[:16]", PADDING_LATE)
+    job, rows = notebook.names["job"], notebook.names["rows"]
+    notebook.profile("job.train()")
+    notebook.run(*[notebook.code(Change(bucketing_policy(notebook.result), max_length=5))] * 2)
+    assert {batch["input_ids"].size(1) for batch in job.get_train_dataloader()} <= {4, 5}
+    masks = [batch["attention_mask"] for batch in job.get_test_dataloader(rows)]
+    assert [int(row.sum()) for mask in masks for row in mask] == [len(row["input_ids"]) for row in rows]
+    notebook.profile("results = job.predict(rows).predictions")
+    before, code = notebook.names["results"], notebook.code(Change("sorted"))
+    notebook.run(code, notebook.cell, f"restored = {code.splitlines()[-1].removeprefix('# ')}")
+    assert notebook.names["results"] != pytest.approx(before, abs=1e-4)
+    assert [row[0] for row in notebook.names["restored"]] == pytest.approx(before[:, 0], abs=1e-4)
