@@ -115,7 +115,7 @@ def _regrouping(loop: UserLoop, loader: SeenLoader, wanted: Rebatching) -> tuple
         require(not (loader.drop_last or is_shared))
         if wanted.policy == SORTED:
             return [*body, *keeping_places(in_order_of("lengths"))], [*by_size, "sampler=order"]
-        require(not (wanted.max_tokens and loop.lightning))
+        require(not loop.lightning)  # Its predict() makes the batch sampler anew.
         order = keeping_places("[index for batch in batches for index in batch]")
         return [*body, wanted.sampler("batches", "lengths"), *order], ["batch_sampler=list(batches)"]
     if wanted.policy == SORTED:
