@@ -31,6 +31,8 @@ def test_a_notebook_is_stored_without_outputs(path):
 def test_a_notebook_runs_and_every_profiled_cell_shows_a_whole_profile(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = nbformat.read(path, as_version=4)
+    for cell in code_cells(notebook):
+        cell.source = cell.source.replace("%%rnnprof ", "%%rnnprof --budget 1 ", 1)  # The default would take minutes.
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
     outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
     assert [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"] == []
