@@ -92,6 +92,9 @@ def compare_unpadded(
         variant: _total(each, timed, batches, partial(_price, plan.prices, variant), thinned=kept < rows)
         for variant, each in runs.items()
     }
+    if seen.written == padded and len(runs[padded][0]) == 1:
+        # A lone run also grows the heap, which the run's own steps did only once.
+        totals[padded] = _at_most(totals[padded], batch_seconds * len(batches))
     before, after = totals.values()
     winner = Variant.UNPADDED if after.high < before.low else padded if before.high < after.low else None
     facts = {
@@ -142,6 +145,11 @@ def _total(
     doubt = _DOUBT_OF_FEWER_ROWS if thinned else _DOUBT_OF_OTHER_BATCHES if len(set(every)) > len(timed) else 1.0
     estimate = Estimate(seconds, low / doubt, high * doubt, 0.0, 0.0, len(timed), min(map(len, runs)), False, None)
     return sentences.VariantTime((estimate,))
+
+
+def _at_most(total: sentences.VariantTime, seconds: float) -> sentences.VariantTime:
+    (part,), share = total.parts, min(1.0, seconds / total.seconds)
+    return sentences.VariantTime((replace(part, seconds=share * part.seconds, low=share * part.low),))
 
 
 def _thinned(batch: Batch, share: float, shortest: int) -> Batch:

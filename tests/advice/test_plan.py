@@ -157,14 +157,15 @@ def test_a_leak_that_the_plan_mends_has_no_second_fix():
 
 
 def test_the_headline_figure_for_packing_says_whether_the_plan_packs():
-    def detail(rates, packed):
-        comparison = replace(compared("dense", packed=packed, dense=9), winner="packed")
+    def detail(rates, packed, winner="packed"):
+        comparison = replace(compared("dense", packed=packed, dense=9), winner=winner)
         result = tagger(calibration=Clock("dense", rates), leak_check=SAME_PACKED, comparison=comparison)
         advised = verdict(result).advised
         return advised.name, next(one.detail for one in findings.figures(result, advised) if "Packing" in one.label)
 
     assert detail({"dense": (1e-4, 0, 0), "packed": (0, 1e-4, 0)}, 7) == ("bucket", "than dense; not in the plan")
     assert detail({"dense": (1e-4, 0, 0), "packed": (0, 1e-4, 0)}, 1) == ("pack", "than dense; in the plan")
+    assert detail(RATES, 12, "dense") == ("bucket+accelerate", "than dense; it gains only as in the plan")
 
 
 def test_leave_it_gives_its_reason_for_passing_over_a_large_gain():

@@ -44,6 +44,13 @@ def test_the_gain_is_that_of_the_cell_s_batches_even_if_only_some_rows_fit_the_b
     assert any("of a batch's 32 rows" in note for note in found.notes) == extrapolated
 
 
+def test_a_lone_cold_run_is_not_taken_to_be_slower_than_the_cells_own_steps(monkeypatch):
+    model, seen = priced(monkeypatch, 5e-3), Comparison("", written="dense")
+    warm = sum(3e-3 * batch.padded_positions for batch in BATCHES)
+    found = unpadded.compare_unpadded(model, PLAN, BATCHES, Variant.DENSE, seen, warm / len(BATCHES), budget=3.0)
+    assert found.seconds["dense"] == pytest.approx(warm)
+
+
 def test_it_says_so_where_unpad_is_slower(monkeypatch):
     found = compared(monkeypatch, 1e-6, extra=5e-3)
     assert found.winner == "dense"

@@ -35,10 +35,14 @@ def headline(result: Result, advised: Option | None = None) -> Figure | None:
     ratio = comparison.flop_ratio
     saving = "" if ratio is None else f", which does {formatting.ratio(ratio)} the FLOPs"
     basis = _basis(comparison, padded, lean)
+    plan = _PLANNED[_is_planned(comparison, advised)]
+    if advised and advised.change.variant and comparison.written == Variant.DENSE and comparison.winner != lean:
+        # It gains nothing by itself, and yet the plan does it.
+        plan = "; it mends the leak" if advised.mends else "; it gains only as in the plan"
     if comparison.winner is None:
-        return Figure(label, "no clear gap", basis, f"from {padded}{saving}")
+        return Figure(label, "no clear gap", basis, f"from {padded}{saving}{plan}")
     value = f"{formatting.ratio(gain)} faster" if gain >= 1 else f"{formatting.ratio(1 / gain)} slower"
-    return Figure(label, value, basis, f"than {padded}{saving}{_PLANNED[_is_planned(comparison, advised)]}")
+    return Figure(label, value, basis, f"than {padded}{saving}{plan}")
 
 
 def _is_planned(comparison: Comparison, advised: Option | None) -> bool | None:
