@@ -212,7 +212,7 @@ def test_an_interrupt_during_the_comparison_keeps_the_profile(kernel):
     assert kernel.value("run.forward.macs") == str(13 * 3 * 512 * (3 + 512 + 3 * 1024))
 
 
-@pytest.mark.parametrize("part", ["session.Watcher", *TIMED_PARTS, "api.Profile.panel"])
+@pytest.mark.parametrize("part", ["watched_run.Watcher", *TIMED_PARTS, "api.Profile.panel"])
 def test_a_failure_of_ours_is_reported_and_the_cell_succeeds(kernel, part):
     kernel.run(
         f"patches = [mock.patch('jupyter_rnnprof.{part}', side_effect=OSError('our fault')), "

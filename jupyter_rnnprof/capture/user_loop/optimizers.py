@@ -14,7 +14,7 @@ from ..ledger.groups import CallGroup
 from ..naming.layers import LayerId, LayerNames
 from ..naming.variables import attributes_of
 from . import source
-from .reach import Reach, words_in
+from .reach import ReachedValues, words_in
 from .scope import Scope, is_a
 
 _MOST_OPTIMIZERS = 16
@@ -87,7 +87,7 @@ def _reads_gradients(scope: Scope) -> bool:
         named += (variables.get(word) for word in (*words, *code.co_varnames, *code.co_cellvars, *code.co_freevars))
         # A notebook compiles each statement alone.
         words.update(source.attributes_in(source.around(frame)[:1]))
-    return any(map(_READS_GRADIENTS.search, Reach(named, words).words))
+    return any(map(_READS_GRADIENTS.search, ReachedValues(named, words).words))
 
 
 def _held_by(optimizer: Any) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ _MOST_VALUES = 2000
 _MOST_PARTS = 16  # A longer list holds rows or batches.
 
 
-class Reach:
+class ReachedValues:
     """``words`` are the names and attributes in the code. Nothing is looked for inside what is ``left_out``."""
 
     def __init__(self, named: Iterable[Any], words: Iterable[str], left_out: Iterable[Any] = ()) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ...results.loop import UserLoop
 from . import source
 from .fields import has_rows
-from .reach import Reach
+from .reach import ReachedValues
 from .scope import Scope, is_a
 
 _ITERATORS: tuple[type, ...] = (GeneratorType, zip, map, enumerate, type(iter([])), type(iter(())))
@@ -23,7 +23,7 @@ def leaves_behind(scope: Scope, frame: FrameType, moved: Collection[Any], rows: 
         start = next((node.lineno for node in nodes[1:] if isinstance(node, ast.For | ast.While)), one.f_lineno)
         named += _inputs(nodes[:1], start, scope.visible_in(one))
         words.update(source.attributes_in(nodes[:1]))
-    return any(_follows_rows(value, rows, batches) for value in Reach(named, words, moved).values)
+    return any(_follows_rows(value, rows, batches) for value in ReachedValues(named, words, moved).values)
 
 
 def keeps_batches(scope: Scope, loop: UserLoop, iterator: Mapping[str, Any]) -> bool:
@@ -44,7 +44,9 @@ def keeps_batches(scope: Scope, loop: UserLoop, iterator: Mapping[str, Any]) -> 
     nodes = [node] if is_zipped else node.body
     targets = {name.id for name in source.names_in(node.target)}
     named = _inputs(nodes, node.lineno, {name: value for name, value in variables.items() if name not in targets})
-    reach = Reach(named, source.attributes_in(nodes), [iterator.get("_dataset"), iterator.get("_index_sampler")])
+    reach = ReachedValues(
+        named, source.attributes_in(nodes), [iterator.get("_dataset"), iterator.get("_index_sampler")]
+    )
     return any(_follows_rows(value, rows, [-(-rows // loader.batch_size)]) for value in reach.values)
 
 

@@ -6,7 +6,8 @@ import transformers
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from jupyter_rnnprof.analysis import positions, running
+from jupyter_rnnprof import running_totals
+from jupyter_rnnprof.analysis import positions
 from jupyter_rnnprof.capture.ledger import alarm
 from jupyter_rnnprof.results.so_far import Bounded, WarmingUp
 from jupyter_rnnprof.session import Session
@@ -163,7 +164,7 @@ def test_warm_up_is_said_and_nothing_is_read_past_the_last_step():
 
 
 def test_one_generate_call_has_figures_that_its_result_bears_out(monkeypatch):
-    monkeypatch.setattr(running, "_seconds", lambda *_: (1.0, 1.0))  # The rate is then the count.
+    monkeypatch.setattr(running_totals, "_seconds", lambda *_: (1.0, 1.0))  # The rate is then the count.
     config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
     model, prompts = transformers.GPT2LMHeadModel(config).eval(), ids(left=True)
     options = {"attention_mask": is_real(left=True).long(), "min_new_tokens": 12, "max_new_tokens": 12}
