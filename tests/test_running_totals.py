@@ -88,7 +88,7 @@ def test_the_figures_so_far_lead_up_to_the_final_ones(step):
 @pytest.fixture
 def machine(monkeypatch):
     machine = VirtualMachine(monkeypatch)
-    for module in (alarm, running):
+    for module in (alarm, running_totals):
         monkeypatch.setattr(module, "perf_counter", lambda: machine.now)
     return machine
 
