@@ -30,7 +30,7 @@ _MODEL_SHARE = 0.55  # Of the budget, when there are recurrent layers to time as
 _FITTING_SHARE = 0.04
 _LEAST_SHAPES = 4
 _FURTHEST = 100  # The most positions in the run's own batches, over those of the largest batch timed.
-_MOST_ROUNDS = 8
+_MOST_ROUNDS, _LEAST_STEPS = 8, 3
 _SLOW_STEP, _SLOW_CALL, _MOST_STEPS = 0.1, 1e-3, 8  # Seconds, seconds, and how many of the run's steps are used.
 _SMALL_BATCH_BYTES = 128 << 20
 _DENSE_TERMS = ("padded", "call", "width", "few_rows", "large")
@@ -60,7 +60,9 @@ def slow_steps_of(result: Result) -> dict[Batch, float]:
     calls = sum(layer.calls for layer in result.layers) / max(1, len(result.steps))
     least = max(_SLOW_STEP, _SLOW_CALL * calls)
     slow = sorted((batch for batch in seconds if seconds[batch] >= least), key=lambda batch: batch.padded_positions)
-    return {} if result.unpadded else {batch: seconds[batch] for batch in slow[:: -(len(slow) // _MOST_STEPS + 1)]}
+    if result.unpadded or len(slow) < _LEAST_STEPS:  # One step that was held up would decide the fit.
+        return {}
+    return {batch: seconds[batch] for batch in slow[:: -(len(slow) // _MOST_STEPS + 1)]}
 
 
 def calibrate(
@@ -102,8 +104,8 @@ def calibrate(
             sweep.explore(each, at_most=each)
         _repeat([whole, *sweeps.values()], timer)
 
-    largest = max((batch.padded_positions for batch in whole.runs), default=math.inf)
-    whole.runs |= {batch: [each] for batch, each in (slow_steps or {}).items() if batch.padded_positions > largest}
+    reach = 2 * max((batch.padded_positions for batch in whole.runs), default=math.inf)
+    whole.runs |= {batch: [each] for batch, each in (slow_steps or {}).items() if batch.padded_positions > reach}
     if not _sufficient(whole, extent):
         cause = f"It refused other batches ({whole.refusal})" if whole.refusal else "It is too slow for the budget"
         note = f"{cause}: only {len(whole.runs)} small batches could be timed in {timer.budget:g} s."

@@ -248,6 +248,16 @@ def test_a_packed_model_is_measured_accelerated_by_really_running_it_so(monkeypa
     assert found.seconds == pytest.approx(18e-2)
 
 
+def test_a_slow_models_own_steps_carry_its_fit_to_real_batches(monkeypatch):
+    def cost(lengths, width):
+        return 0.2 + 4e-3 * len(lengths) * width
+
+    own = {Batch((width,) * 32, width): cost((width,) * 32, width) for width in (30, 45, 60, 90)}
+    found = calibrate(PricedModel(Clock(monkeypatch), cost), [], list(own), slow_steps=own).predict(epoch_of())
+    assert found.seconds == pytest.approx(real_epoch(cost), rel=0.05)
+    assert not found.extrapolated
+
+
 def test_growth_among_a_few_short_batches_is_not_taken_for_attention(monkeypatch):
     def cost(lengths, width):
         return 0.03 + 1e-3 * len(lengths) * width * (1.5 if width > 4 else 1)
