@@ -55,8 +55,9 @@ class TrialRunner:
         plan = advised.change if advised else Change()
         if plan.fused_cells:  # What else would help depends on the rewritten model, which cannot be run.
             return result
-        if changes := self._candidates(result, plan, budget):
-            result = with_trials(result, _worth_keeping(result, self.run(result, changes, budget, progress)))
+        if not (changes := self._candidates(result, plan, budget)):
+            return result
+        result = with_trials(result, _worth_keeping(result, self.run(result, changes, budget, progress)))
         helpful = [one for one in verdict(result).options if one.change in changes and is_clear(one)]
         best_last = [plan, *(option.change for option in sorted(helpful, key=lambda option: option.gain or 0))]
         if (together := reduce(or_, best_last)) not in best_last:

@@ -32,10 +32,8 @@ def by_counts(options: Sequence[Option]) -> Option | None:
         and option.change.variant not in STOCK_VARIANTS
         and not option.change.max_tokens
     ]
-    saving = [option for option in steady if _fewer_flops(option) >= LEAST_GAIN]
-    top = max(map(_fewer_flops, saving), default=0)
+    near = _near_the_best([option for option in steady if _fewer_flops(option) >= LEAST_GAIN], _fewer_flops)
     # Grouping also shortens a packed layer's loop over positions, which its FLOPs do not show.
-    near = [option for option in saving if _fewer_flops(option) * LEAST_GAIN >= top]
     grouping = [option for option in near if option.change.batching]
     return _least_trouble(grouping or near, _fewer_flops)
 
@@ -47,9 +45,12 @@ def beyond_noise(options: Sequence[Option]) -> Option | None:
 
 def _least_trouble(options: Sequence[Option], worth: Callable[[Option], float]) -> Option | None:
     """More trouble has to be worth ``LEAST_GAIN`` more."""
+    return min(_near_the_best(options, worth), key=lambda option: (*_trouble(option), -worth(option)), default=None)
+
+
+def _near_the_best(options: Sequence[Option], worth: Callable[[Option], float]) -> list[Option]:
     top = max(map(worth, options), default=0)
-    near = [option for option in options if worth(option) * LEAST_GAIN >= top]
-    return min(near, key=lambda option: (*_trouble(option), -worth(option)), default=None)
+    return [option for option in options if worth(option) * LEAST_GAIN >= top]
 
 
 def _trouble(option: Option) -> tuple[int, bool, bool]:
