@@ -26,6 +26,7 @@ from .results.result import Result
 from .results.timing import Timing
 from .support.errors import InputError
 from .support.files import write_text
+from .support.frames import frame_variables, stack
 from .support.progress import one_bar
 
 if TYPE_CHECKING:
@@ -56,7 +57,9 @@ def profile(
 
 def load(path: FilePath) -> "Profile":
     """A saved profile, or the merge of a folder with one for each rank."""
-    return of_result(read_profile(path))
+    run = of_result(read_profile(path))
+    run._paths = os.fspath(path), os.path.abspath(os.path.expanduser(path))
+    return run
 
 
 def of_result(result: Result) -> "Profile":
@@ -110,6 +113,8 @@ def _try(
 
 class Profile:
     """What one run did. Get one from ``%%rnnprof -o NAME``, ``profile()`` or ``load()``. None always means unknown."""
+
+    _paths: tuple[str, str] | None = None  # Of a loaded one: as given, and from the root.
 
     def __init__(self, session: "Session | _SavedRun | None" = None) -> None:
         self._session: Session | _SavedRun = profile()._session if session is None else session
@@ -278,10 +283,22 @@ class Profile:
                 yield result
 
     def diff(self, after: "Profile") -> "Difference":
-        """What changed from this run to another."""
+        """What changed from this run to another: in all if both saw the same rows, and otherwise per step."""
         if not isinstance(after, Profile):
             raise InputError(f"diff needs another profile, not a {type(after).__name__}. Open a file with rp.load().")
-        return Difference(changes.diff(self._session.checked_result(), after._session.checked_result()))
+        # The same relative path can have been loaded in two working directories.
+        alike = self._paths and after._paths and self._paths[0] == after._paths[0]
+        old, new = (run._paths[bool(alike)] if run._paths else _variable_of(run) for run in (self, after))
+        return Difference(changes.diff(self._session.checked_result(), after._session.checked_result(), (old, new)))
+
+    def metrics(self) -> dict[str, float]:
+        """The headline figures as a flat dict of numbers, for an experiment tracker. Nothing is timed again.
+
+        A figure that is unknown is left out. One that is only a lower bound has ``_at_least`` after its key.
+        """
+        from .views import metrics
+
+        return metrics.metrics(self._session.checked_result())
 
     def save(self, path: FilePath) -> None:
         """Write versioned JSON for ``load``. The model is timed first if it has not been, for ``what_if``'s seconds."""
@@ -324,6 +341,13 @@ class Profile:
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         return self.panel()._repr_mimebundle_(**kwargs)
+
+
+def _variable_of(run: Profile) -> str | None:
+    """What the user's code calls it. IPython's names for earlier outputs begin with an underscore."""
+    frame = next(frame for frame in stack() if frame.f_globals is not globals())
+    variables = [*frame_variables(frame).items(), *frame.f_globals.items()]
+    return next((name for name, value in variables if value is run and not name.startswith("_")), None)
 
 
 class Difference:

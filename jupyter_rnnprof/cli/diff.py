@@ -19,7 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("before", metavar="BEFORE", help="a saved profile, or a folder of ranks")
     add("after", metavar="AFTER", help="another")
     add("-o", "--output", metavar="PAGE.html", help="also write the diff as a page")
-    limit = parser.add_argument_group("limits", "Exit with 1 if a figure grows by more, or is unknown.").add_argument
+    about = "Exit with 1 if a figure grows by more, or is unknown: in all if the rows are the same, or else per step."
+    limit = parser.add_argument_group("limits", about).add_argument
     limit("--max-flops", type=percentage, metavar="PERCENT", help="growth in FLOPs, forward and backward")
     limit("--max-waste", type=percentage, metavar="POINTS", help="growth in padding waste, in percentage points")
     limit("--max-time", type=percentage, metavar="PERCENT", help="growth in the model's time, unless it is noise")
@@ -33,7 +34,7 @@ def execute(args: argparse.Namespace) -> int:
         raise InputError("--per-layer has no limit to apply. Add --max-flops, --max-waste or --max-time.")
     if args.output and Path(args.output).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{args.output} is not the name of a page. End it with .html.")
-    changes = diff(read_profile(args.before), read_profile(args.after))
+    changes = diff(read_profile(args.before), read_profile(args.after), (args.before, args.after))
     if args.output:
         from ..views.document.html import page
 
@@ -41,5 +42,5 @@ def execute(args: argparse.Namespace) -> int:
     print(view.text(changes))
     ruled = list(rulings(changes, limits, per_layer=args.per_layer))
     if shown := [each for each in ruled if each.layer is None or not each.passed]:
-        print("", *(formatting.printable(diff_words.ruling(each)) for each in shown), sep="\n")
+        print("", *(formatting.printable(diff_words.ruling(each, changes.per_step)) for each in shown), sep="\n")
     return int(not all(each.passed for each in ruled))

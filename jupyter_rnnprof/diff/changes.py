@@ -1,26 +1,23 @@
-"""What changed between two runs, and which changes in time are only noise."""
+"""What changed between two runs, in total and for each layer.
+
+Runs that saw the same rows are compared whole, since fewer, fuller batches make each step dearer and the run cheaper.
+Any others are compared by their mean step. Layers are matched by name, and a renamed model variable is followed.
+"""
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from ..results.batch import common_unit
-from ..results.cost import Cost
 from ..results.layer import Layer
 from ..results.leak import LeakCheck
 from ..results.result import Environment, Result
-from ..support.formatting import listed, percent, plural
+from . import caveats
 from .leaks import LeakChange, leak_changes
-
-# Two runs of one program differ by more than the spread of their steps shows: clocks, caches and neighbours drift.
-DRIFT = 0.10
-# A layer's change below this share of the whole forward time is within the cost of timing it.
-NEGLIGIBLE = 0.01
-_NOTABLE_CONTENTION = 0.05
-_STUDENT_95 = {1: 12.71, 2: 4.30, 3: 3.18}
+from .noise import NEGLIGIBLE, Chance, step_error
+from .rows import RowRelation, row_relation
+from .sides import ComparedRun, Sources, sides_of
 
 Status = Literal["unknown", "same", "noise", "unjudged", "changed"]
 
@@ -88,46 +85,21 @@ class Diff:
     notes: tuple[str, ...]
     leaks: tuple[LeakChange, ...]
     leak_checks: tuple[LeakCheck | None, LeakCheck | None]
+    sources: Sources
+    names: tuple[str, str]  # What sentences call the runs.
+    rows: RowRelation
+    warnings: tuple[str, ...]
+    # If the batch size fell, a step's real positions over the first run's. A cheaper step is then no gain in itself.
+    step_ratio: float
 
 
-@dataclass(frozen=True)
-class _ScaledRun:
-    """One run, and what its figures are divided by."""
-
-    result: Result
-    steps: int
-    ranks: int
-
-    def flops(self, *costs: Cost) -> float:
-        total, divisor = sum(cost.flops for cost in costs), self.steps * self.ranks
-        return total if divisor == 1 else total / divisor
-
-    def seconds(self, *parts: Any) -> float | None:
-        return None if None in parts else float(sum(parts) / self.steps)
-
-
-@dataclass(frozen=True)
-class _Chance:
-    """How far two runs' times can differ with no change in the program."""
-
-    reach: float | None  # In standard errors. None if it is unknown.
-    drift: float  # As a fraction of the first time.
-
-    def noise(self, before: float | None, error: float | None, floor: float = 0.0) -> float | None:
-        if before is None or error is None or self.reach is None:
-            return None
-        return max(self.reach * error, self.drift * before, floor)
-
-
-def diff(before: Result, after: Result) -> Diff:
-    """The changes from ``before`` to ``after``, in total and for each layer."""
-    runs = before, after
-    per_step = len(before.steps) != len(after.steps) and bool(before.steps and after.steps)
-    per_rank = _rank_count(before) != _rank_count(after)
-    sides = [_ScaledRun(run, len(run.steps) if per_step else 1, _rank_count(run) if per_rank else 1) for run in runs]
-    time_doubt = _time_doubt(before, after)
-    reach = None if time_doubt else _student(min(len(before.steps), len(after.steps)) - 1)
-    chance = _Chance(reach, DRIFT + _contention_drift(before, after))
+def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff:
+    """The changes from ``before`` to ``after``."""
+    rows = row_relation(before, after)
+    per_step = rows != "same" and bool(before.steps and after.steps)
+    sides = sides_of(before, after, sources, per_step)
+    time_doubt = caveats.time_doubt(*sides)
+    chance = Chance.between(before, after, comparable=not time_doubt)
 
     def flops(*parts: str) -> FigureChange:
         old, new = (side.flops(*(getattr(side.result, part) for part in parts)) for side in sides)
@@ -135,9 +107,15 @@ def diff(before: Result, after: Result) -> Diff:
 
     def seconds(*parts: str) -> FigureChange:
         old, new = (side.seconds(*(getattr(side.result.timing, part) for part in parts)) for side in sides)
-        return FigureChange(old, new, chance.noise(old, _step_error(sides, parts)))
+        by_step = [
+            [side.seconds(*(getattr(step, f"{part}_seconds") for part in parts)) for step in side.result.steps]
+            for side in sides
+        ]
+        return FigureChange(old, new, chance.noise(old, step_error((before, after), by_step, rows == "same")))
 
-    renamed = _renamed_model(before, after)
+    notes = list(caveats.notes(*sides, rows, per_step))
+    if renamed := _renamed_model(before, after):
+        notes.append(f"What was called {renamed[0]} is taken to be the model now called {renamed[1]}.")
     return Diff(
         flops("forward", "backward"),
         flops("forward"),
@@ -150,54 +128,29 @@ def diff(before: Result, after: Result) -> Diff:
         _layers(sides, renamed, chance),
         per_step,
         (before.environment, after.environment),
-        _flops_doubt(before, after),
+        caveats.flops_doubt(*sides),
         time_doubt,
-        _notes(before, after, per_step, renamed),
+        tuple(notes),
         leak_changes(before.leak_check, after.leak_check, partial(_current_name, renamed)),
         (before.leak_check, after.leak_check),
+        sources,
+        (sides[0].name, sides[1].name),
+        rows,
+        tuple(caveats.warnings(*sides, per_step)),
+        _step_ratio(*sides) if per_step else 1.0,
     )
 
 
-def _rank_count(result: Result) -> int:
-    return max(1, len(result.ranks.members)) if result.ranks else 1
+def _step_ratio(old: ComparedRun, new: ComparedRun) -> float:
+    if not (old.rows and new.rows and old.rows.positions and new.rows.batch_size < old.rows.batch_size):
+        return 1.0
+    return min(1.0, (new.rows.positions / new.flops_divisor) / (old.rows.positions / old.flops_divisor))
 
 
 def _share_change(before: float | None, after: float | None) -> FigureChange:
     return FigureChange(
         before, before if before is not None and after is not None and math.isclose(before, after) else after
     )
-
-
-def _student(freedom: int) -> float | None:
-    """The two-sided 95% point of Student's t."""
-    return None if freedom < 1 else _STUDENT_95.get(freedom, 1.96 + 2.37 / freedom + 3.3 / freedom**2)
-
-
-def _contention_drift(before: Result, after: Result) -> float:
-    """The change in time that comes from one run having waited more for a free core. Its steps all wait alike."""
-    old, new = before.timing.contention, after.timing.contention
-    return 0.0 if old is None or new is None or new == 1 else abs((1 - old) / (1 - new) - 1)
-
-
-def _step_error(sides: Sequence[_ScaledRun], parts: Sequence[str]) -> float | None:
-    """The standard error of the difference in total time."""
-    old, new = (
-        [side.seconds(*(getattr(step, f"{part}_seconds") for part in parts)) for step in side.result.steps]
-        for side in sides
-    )
-    samples: list[Any] = [old, new]
-    if min(len(old), len(new)) < 2 or None in old or None in new:
-        return None
-    if len(old) == len(new) and _same_batches(sides[0].result, sides[1].result):
-        # Step by step, the variety of the batches cancels out and leaves only the noise.
-        samples = [[second - first for first, second in zip(*samples, strict=True)]]
-    return math.sqrt(sum(len(sample) * statistics.variance(sample) for sample in samples))
-
-
-def _same_batches(before: Result, after: Result) -> bool:
-    if before.batches and after.batches:
-        return [batch.real_positions for batch in before.batches] == [batch.real_positions for batch in after.batches]
-    return [step.macs for step in before.steps] == [step.macs for step in after.steps]
 
 
 def _renamed_model(before: Result, after: Result) -> tuple[str, str] | None:
@@ -218,14 +171,14 @@ def _current_name(renamed: tuple[str, str] | None, name: str) -> str:
     return renamed[1] + dot + rest if renamed and root == renamed[0] else name
 
 
-def _layers(sides: Sequence[_ScaledRun], renamed: tuple[str, str] | None, chance: _Chance) -> tuple[LayerChange, ...]:
+def _layers(sides: Sequence[ComparedRun], renamed: tuple[str, str] | None, chance: Chance) -> tuple[LayerChange, ...]:
     old = {_current_name(renamed, layer.name): layer for layer in sides[0].result.layers}
     new = {layer.name: layer for layer in sides[1].result.layers}
     return tuple(_layer(name, old.get(name), new.get(name), sides, chance) for name in {**new, **old})
 
 
 def _layer(
-    name: str, old: Layer | None, new: Layer | None, sides: Sequence[_ScaledRun], chance: _Chance
+    name: str, old: Layer | None, new: Layer | None, sides: Sequence[ComparedRun], chance: Chance
 ) -> LayerChange:
     pairs = list(zip(sides, (old, new), strict=True))
     flops = [side.flops(layer.forward, layer.backward) if layer else 0 for side, layer in pairs]
@@ -244,62 +197,3 @@ def _layer(
         waste,
         FigureChange(seconds[0], seconds[1], noise),
     )
-
-
-def _incomplete(before: Result, after: Result) -> str | None:
-    for word, run in (("first", before), ("second", after)):
-        if run.failure:
-            return f"the profiler failed during the {word} run"
-        if not run.layers:
-            return f"no model ran in the {word} run"
-        if run.stopped_by:
-            return f"{run.stopped_by} stopped the {word} run, perhaps within a step"
-    return None
-
-
-def _flops_doubt(before: Result, after: Result) -> str | None:
-    if reason := _incomplete(before, after):
-        return reason
-    if new := sorted(after.uncounted.keys() - before.uncounted.keys()):
-        return f"the second run has operators that were not counted ({listed(new)})"
-    return None
-
-
-def _time_doubt(before: Result, after: Result) -> str | None:
-    old, new = (
-        f"{run.environment.hardware}, {run.environment.device.partition(':')[0]}, "
-        f"{plural(run.environment.threads, 'thread')}"
-        for run in (before, after)
-    )
-    return f"the runs are from different set-ups ({old}; then {new})" if old != new else _incomplete(before, after)
-
-
-def _notes(before: Result, after: Result, per_step: bool, renamed: tuple[str, str] | None) -> tuple[str, ...]:
-    notes = []
-    if per_step:
-        notes.append(f"The runs have {len(before.steps):,} and {len(after.steps):,} steps, so figures are per step.")
-    if _rank_count(before) != _rank_count(after):
-        notes.append(f"The runs have {_rank_count(before):,} and {_rank_count(after):,} ranks, so FLOPs are per rank.")
-    if before.batches and after.batches:
-        old, new = (statistics.fmean(batch.real_positions for batch in run.batches) for run in (before, after))
-        if not math.isclose(old, new):
-            unit = common_unit((before.unit, after.unit))
-            notes.append(f"The data differ: a batch had {old:,.1f} real {unit} on average, and now has {new:,.1f}.")
-    if (drift := _contention_drift(before, after)) >= _NOTABLE_CONTENTION:
-        waited = " and ".join(percent(run.timing.contention) for run in (before, after))
-        notes.append(
-            f"The machine was busy: the runs waited for a free core for {waited} of their time, "
-            f"so a change of up to {percent(DRIFT + drift)} is noise."
-        )
-    if renamed:
-        notes.append(f"What was called {renamed[0]} is taken to be the model now called {renamed[1]}.")
-    if before.environment.torch != after.environment.torch:
-        notes.append(f"PyTorch changed from {before.environment.torch} to {after.environment.torch}.")
-    for word, run in (("first", before), ("second", after)):
-        if run.stopped_by:
-            notes.append(f"The {word} run was stopped early by {run.stopped_by}.")
-        if run.uncounted:
-            notes.append(f"The {word} run has uncounted operators, so its FLOPs are a lower bound.")
-        if run.ranks and run.ranks.members and run.ranks.missing:
-            notes.append(f"The {word} run lacks {len(run.ranks.missing):,} of its {run.ranks.world_size:,} ranks.")
-    return tuple(notes)

@@ -1,4 +1,8 @@
-"""Which leaks are new in a second run, which are mended, and which are still there."""
+"""Which leaks are new in a second run, which are mended, and which are still there.
+
+Leaks are matched by model and layer. One is new or mended only if the other run ruled it out: it was checked there, and
+no other leak in that model could hide it. They do not affect the exit status.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

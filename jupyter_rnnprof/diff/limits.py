@@ -1,9 +1,14 @@
-"""Holds a diff against limits, for CI. A figure that is unknown does not pass."""
+"""Holds a diff against limits, for CI, on the diff's own basis: whole runs, or the mean step.
+
+A figure that is unknown does not pass. Nor does one that is within its limit only because the batches became smaller.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
+from ..support.formatting import percent
 from .changes import Diff, FigureChange
 
 LimitedFigure = Literal["FLOPs", "waste", "time"]
@@ -31,14 +36,24 @@ def rulings(diff: Diff, limits: dict[LimitedFigure, float], *, per_layer: bool =
     """Limits are fractions: of the first run's FLOPs and time, and of all the work for waste."""
     for figure, limit in limits.items():
         field = {"FLOPs": "flops", "waste": "waste", "time": "seconds"}[figure]
-        total = _rule(
-            figure, None, limit, getattr(diff, field), diff.time_doubt if figure == "time" else diff.flops_doubt
-        )
-        yield total
+        doubt = diff.time_doubt if figure == "time" else diff.flops_doubt
+        rule = partial(_rule_at_any_size, 1.0 if figure == "waste" else diff.step_ratio, figure, limit)
+        yield (total := rule(None, getattr(diff, field), doubt))
         if per_layer and total.result != "unknown":
             for layer in diff.layers:
                 if (change := getattr(layer, field)) is not None and layer.presence != "removed":
-                    yield _rule(figure, layer.name, limit, change, None)
+                    yield rule(layer.name, change, None)
+
+
+def _rule_at_any_size(
+    step_ratio: float, figure: LimitedFigure, limit: float, layer: str | None, change: FigureChange, doubt: str | None
+) -> Ruling:
+    ruling = _rule(figure, layer, limit, change, doubt)
+    like_for_like = replace(change, before=change.before and change.before * step_ratio)
+    if ruling.passed and not _rule(figure, layer, limit, like_for_like, doubt).passed:
+        reason = f"the smaller batches hide a rise of {percent(like_for_like.relative)} for the same amount of data"
+        return replace(ruling, result="unknown", reason=reason)
+    return ruling
 
 
 def _rule(figure: LimitedFigure, layer: str | None, limit: float, change: FigureChange, doubt: str | None) -> Ruling:

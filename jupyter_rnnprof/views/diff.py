@@ -44,8 +44,11 @@ def text(diff: Diff) -> str:
         (label, show(change.before), show(change.after), said, basis)
         for label, change, show, said, basis in words.totals(diff)
     ]
-    lines = [line for change in diff.leaks for line in (formatting.printable(words.leak(change)), "")]
-    lines += [words.verdict(diff), "", *aligned(totals, "<>>><")]
+    lines = [line for change in diff.leaks for line in (formatting.printable(words.leak(change, diff.names)), "")]
+    lines += [words.verdict(diff), *(f"Warning: {formatting.printable(each)}" for each in diff.warnings), ""]
+    if sources := words.sources(diff):
+        lines += [*(f"{label + ':':8}{source}" for label, source in sources.items()), ""]
+    lines += aligned(totals, "<>>><")
     if layers := _by_importance(diff.layers):
         rows = [[column.label for column in _COLUMNS], *map(words.layer_fields, layers[:_TEXT_LAYERS])]
         lines += ["", *aligned(rows, "<>>>>>")]
@@ -69,23 +72,31 @@ def document(diff: Diff) -> Document:
         for label, change, show, said, basis in totals
         if any(change is headline for headline in (diff.flops, diff.waste, diff.seconds))
     ]
-    layers = _by_importance(diff.layers)
-    blocks: list[Block] = [Text(caveat, "note") for caveat in words.caveats(diff)]
+    layers, each = _by_importance(diff.layers), " per step" * diff.per_step
+    blocks: list[Block] = [
+        *(Text(formatting.printable(warning), "warning") for warning in diff.warnings),
+        *(Text(formatting.printable(caveat), "note") for caveat in words.caveats(diff)),
+    ]
     if layers:
-        blocks += [Row([_flops_chart(layers), _time_chart(layers)]), _layer_table(layers)]
+        blocks += [Row([_flops_chart(layers, each), _time_chart(layers, each)]), _layer_table(layers, each)]
     columns = [Column("Figure"), *(Column(label, "number") for label in ("Before", "After", "Change")), Column("Basis")]
     rows = [
         [label, show(change.before), show(change.after), said, basis] for label, change, show, said, basis in totals
     ]
-    blocks.append(Table(columns, rows, "Totals per step" if diff.per_step else "Totals"))
+    blocks.append(Table(columns, rows, "Totals per step" if diff.per_step else "Totals of the whole runs"))
     labels = {"Hardware": "hardware", "Device": "device", "PyTorch": "torch", "Threads": "threads"}
     environment = {
-        label: " → ".join(dict.fromkeys(str(getattr(each, field)) for each in diff.environments))
+        label: " → ".join(dict.fromkeys(str(getattr(place, field)) for place in diff.environments))
         for label, field in labels.items()
     }
-    leaks = [Text(words.leak(change), "note" if change.status == "mended" else "warning") for change in diff.leaks]
-    findings = Findings(words.verdict(diff), figures, " ".join(each.text for each in leaks if each.tone == "warning"))
-    return Document("Before and after", findings, [Section("Changes", blocks)], environment, opening=leaks)
+    leaks = [
+        Text(words.leak(change, diff.names), "note" if change.status == "mended" else "warning")
+        for change in diff.leaks
+    ]
+    warnings = [*(leak.text for leak in leaks if leak.tone == "warning"), *diff.warnings]
+    findings = Findings(words.verdict(diff), figures, " ".join(warnings))
+    title = formatting.printable(" → ".join(diff.names)) if len(set(diff.sources)) > 1 else "Before and after"
+    return Document(title, findings, [Section("Changes", blocks)], words.sources(diff) | environment, opening=leaks)
 
 
 def _by_importance(layers: Sequence[LayerChange]) -> list[LayerChange]:
@@ -98,23 +109,23 @@ def _by_importance(layers: Sequence[LayerChange]) -> list[LayerChange]:
     return sorted(layers, key=weight, reverse=True)
 
 
-def _layer_table(layers: Sequence[LayerChange]) -> Table:
+def _layer_table(layers: Sequence[LayerChange], each: str) -> Table:
     rows = []
     for layer in layers:
         keys = (layer.flops.after, layer.flops.difference, layer.waste.after if layer.waste else None)
         name, *fields = words.layer_fields(layer)
         pairs = zip(fields, (*keys, layer.seconds.after, layer.seconds.difference), strict=True)
         rows.append([Field(name, help=layer.kind), *(Field(text, key) for text, key in pairs)])
-    return Table(_COLUMNS, rows, "By layer", words.NOISE)
+    return Table(_COLUMNS, rows, "By layer" + (each and f",{each}"), words.NOISE)
 
 
-def _flops_chart(layers: Sequence[LayerChange]) -> Block:
+def _flops_chart(layers: Sequence[LayerChange], each: str) -> Block:
     divisor, unit = formatting.flop_unit(max(max(layer.flops.before or 0, layer.flops.after or 0) for layer in layers))
-    return _chart("FLOPs", layers, lambda layer: layer.flops, divisor, unit, "counted")
+    return _chart(f"FLOPs{each}", layers, lambda layer: layer.flops, divisor, unit, "counted")
 
 
-def _time_chart(layers: Sequence[LayerChange]) -> Block:
-    return _chart("Forward time", layers, lambda layer: layer.seconds, 1e-3, "ms", "measured")
+def _time_chart(layers: Sequence[LayerChange], each: str) -> Block:
+    return _chart(f"Forward time{each}", layers, lambda layer: layer.seconds, 1e-3, "ms", "measured")
 
 
 def _chart(

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from ..diff.changes import DRIFT, NEGLIGIBLE, Diff, FigureChange, LayerChange
+from ..diff.changes import Diff, FigureChange, LayerChange
 from ..diff.leaks import LeakChange
 from ..diff.limits import Ruling
+from ..diff.noise import DRIFT, NEGLIGIBLE
 from ..support import formatting
 from . import leak_words
 from .document.blocks import Basis
@@ -77,7 +78,7 @@ def is_changed(layer: LayerChange) -> bool:
 
 
 def verdict(diff: Diff) -> str:
-    """The changes in a sentence or two."""
+    """The changes, and what is compared."""
     each = " per step" if diff.per_step else ""
     flops = f"FLOPs{each} are unchanged" if diff.flops.status == "same" else f"FLOPs{each} {_moved(diff.flops)}"
     waste = {"unknown": "padding waste is unknown", "same": "padding waste is unchanged"}.get(
@@ -92,7 +93,21 @@ def verdict(diff: Diff) -> str:
     }.get(diff.seconds.status, _moved(diff.seconds))
     counts = {word: sum(layer.presence == word for layer in diff.layers) for word in ("added", "removed")}
     layers = " and ".join(f"{formatting.plural(count, 'layer')} {word}" for word, count in counts.items() if count)
-    return f"{flops}, {waste}, and the model's time{each} {time}." + (f" {layers}." if layers else "")
+    sentences = [f"{flops}, {waste}, and the model's time{each} {time}.", layers and f"{layers}.", _basis(diff)]
+    return " ".join(filter(None, sentences))
+
+
+def _basis(diff: Diff) -> str:
+    if not diff.per_step:
+        return "Whole runs are compared" + (", since both saw the same rows." if diff.rows == "same" else ".")
+    why = "it is unknown whether the runs saw the same" if diff.rows == "unknown" else "the runs saw different"
+    return f"Figures are per step, since {why} rows."
+
+
+def sources(diff: Diff) -> dict[str, str]:
+    """Each run's whole path or its variable, if either has one."""
+    found = [source or name for source, name in zip(diff.sources, diff.names, strict=True)]
+    return dict(zip(("Before", "After"), map(formatting.printable, found), strict=True)) if any(diff.sources) else {}
 
 
 def _moved(change: FigureChange) -> str:
@@ -102,13 +117,13 @@ def _moved(change: FigureChange) -> str:
     return f"{'rose' if relative > 0 else 'fell'} by {formatting.percent(abs(relative))}"
 
 
-def leak(change: LeakChange) -> str:
+def leak(change: LeakChange, names: tuple[str, str]) -> str:
     place, sentence = leak_words.place(change.leak), change.leak.sentence
     return {
         "new": f"New leak: {sentence}",
-        "found": f"Leak, which the first run did not rule out: {sentence}",
+        "found": f"Leak, which {names[0]} did not rule out: {sentence}",
         "remains": f"Still leaking: {sentence}",
-        "unknown": f"The first run's leak {place} may still be there: the second run does not rule it out.",
+        "unknown": f"The leak {place} in {names[0]} may still be there: {names[1]} does not rule it out.",
         "mended": f"Mended: the leak {place} is gone.",
     }[change.status]
 
@@ -119,7 +134,7 @@ def _leak_checks(diff: Diff) -> list[str]:
     if not diff.leaks and diff.padding_share.before == diff.padding_share.after == 0:
         return []
     first, second = map(leak_words.gaps, diff.leak_checks)
-    runs = {"Both runs": first} if first == second else {"The first run": first, "The second run": second}
+    runs = {"Both runs": first} if first == second else {f"In {diff.names[0]}": first, f"In {diff.names[1]}": second}
     return [f"{run}: {gaps[0].lower()}{gaps[1:]}" for run, gaps in runs.items() if gaps]
 
 
@@ -132,9 +147,10 @@ def caveats(diff: Diff) -> list[str]:
     return [*lines, *diff.notes, *_leak_checks(diff)]
 
 
-def ruling(each: Ruling) -> str:
+def ruling(each: Ruling, per_step: bool) -> str:
     """One figure against its limit, starting with the result."""
     subject = each.figure if each.layer is None else f"{each.figure} of {each.layer}"
+    subject += " per step" * (per_step and each.figure != "waste")
     if each.result == "unknown":
         return f"FAIL  {subject} cannot be checked: {each.reason}."
     change, limit = (points(each.change), " points") if each.figure == "waste" else (growth(each.change), "%")

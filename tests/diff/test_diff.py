@@ -132,7 +132,7 @@ def test_more_steps_or_more_ranks_are_not_a_regression():
         changes = diff(BASE, bigger)
         assert changes.flops.status == changes.waste.status == changes.layers[0].flops.status == "same"
         assert changes.seconds.status in ("same", "noise")
-        assert word in changes.notes[0]
+        assert word in view.text(changes)
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,13 @@ import json
 import re
 import tomllib
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import jupyter_rnnprof as rp
+from jupyter_rnnprof.api import of_result
 from jupyter_rnnprof.cli.main import main
+from jupyter_rnnprof.results.decoding import Decoding
 
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parents[1]
@@ -60,6 +63,9 @@ def python_names():
     }
     for name, value in values.items():
         yield from attributes(name, value)
+    generated = replace(run._result, decoding=Decoding(run.forward, run.forward, 1, 0, 0, 1.0, 1.0), peak_bytes=1)
+    others = (of_result(generated), rp.load(FOLDER / "ranks-v1"), rp.load(FOLDER / "leak-v2.json"))
+    yield from (f"metric {key}" for each in (run, *others) for key in each.metrics())
     for place, (column, dtype) in enumerate(run.to_dataframe().dtypes.items()):
         yield f"column {place}: {column}, {dtype}"
     for name, panel in {"run.panel()": run.panel(), "run.panel(lengths)": run.panel([3, 1])}.items():
