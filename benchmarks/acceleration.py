@@ -1,9 +1,19 @@
 """Times `rp.accelerate` beside stock packed and stock dense layers, and prints Markdown tables.
 
-    python benchmarks/acceleration.py [--only training|inference|small|memory|scaling] [--threads 1 2]
+    python -m benchmarks.acceleration [--only training|inference|small|memory|scaling] [--threads 1 2]
 
-docs/accelerate.md describes the method. The whole run takes about eight minutes on two cores. It needs a C compiler
-to measure the peak FLOP rate, and times ONNX Runtime if that is installed.
+A training step is forward, cross-entropy, backward and SGD, with packing and unpacking, on a ``Tagger``. Inference and
+small shapes time the layer alone. Every batch draws new lengths from a preset, the variants take turns on it, and times
+are medians.
+
+- Gain: the time of the faster of packed and dense, over that of accelerated.
+- No padding: the stock dense model on as many real positions, in rows of equal length.
+- Of peak: the recurrent layer's FLOPs over the time of the step, or of the compiled loop alone, as a share of the rate
+  that bare multiply-adds reach on as many cores.
+- Stopped: stock packed was left out, as one step of it passed ``GIVE_UP_AT`` and a quarter of a second.
+
+The whole run takes about eight minutes on two cores. It needs a C compiler to measure the peak, and times ONNX Runtime
+if that is installed: ``pip install --no-deps onnxruntime``.
 """
 
 import argparse

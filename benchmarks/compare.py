@@ -1,4 +1,4 @@
-"""``compare()`` against a plain stopwatch, on the same real batch: python benchmarks/compare.py [--device cuda]
+"""``compare()`` against a plain stopwatch, on the same real batch: python -m benchmarks.compare [--device cuda]
 
 Each row profiles one step of a bare layer, asks for the comparison with its default budget, and then times the same
 step packed and dense with nothing but ``perf_counter``. The error is that of the packed/dense ratio.

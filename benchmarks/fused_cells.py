@@ -1,8 +1,9 @@
 """Sets the gain that "fuse-cells" promises beside that of really rewriting the loop, and prints a Markdown table.
 
-    python benchmarks/fused_cells.py [--rounds 5] [--only WORDS]
+    python -m benchmarks.fused_cells [--rounds 5] [--only WORDS]
 
-On two CPU cores it takes about three minutes.
+One epoch of a tagger is profiled, with Adam, and the promise is that of ``run.trial("fuse-cells")``. The real gain is
+the median over epochs, looped and rewritten by turns. On two CPU cores it takes about three minutes.
 """
 
 import argparse

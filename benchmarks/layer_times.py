@@ -1,6 +1,8 @@
 """Each layer's backward time against torch.profiler's, which watches the same passes and links nodes to operators.
 
-python -m benchmarks.layer_times
+    python -m benchmarks.layer_times
+
+"Time in another layer" is the share of the layers' backward time that would have to move for the two to agree.
 """
 
 from collections import Counter

@@ -2,6 +2,14 @@
 
 A job is built on a public checkpoint where there is one. With ``tiny`` it has the same architecture at a small size,
 with random weights, and downloads nothing. No job tells the profiler anything, and no truth uses it.
+
+The oracle counts a job once as it is written, and then each row as a batch of one with no padding. Under greedy and
+beam search a prompt alone must give the tokens that it gave in the batch, and under sampling it is forced to. A packed
+document is a row, and so is a word that is spelt. The audio is synthetic and Whisper answers it with next to nothing,
+so that job mostly tests the encoder and the attention over its output.
+
+To add a job, write a function under ``@job("name")`` that takes ``tiny`` and returns a ``Job``. ``benchmarks.models``
+and tests/models/test_jobs.py pick it up.
 """
 
 import importlib.metadata
@@ -421,7 +429,7 @@ def speech_synthesis(tiny: bool) -> Job:
     def truth() -> Truth:
         found = truth_of(tacotron, code, learn, in_batches(rows, 1))
         # torch's packed reverse direction forms gradients for constant states and drops them. The profiler leaves
-        # those out, as docs/counting.md says, so a packed layer's backward is that of its rows alone.
+        # those out, so a packed layer's backward is that of its rows alone.
         found.executed.backward["encoder.lstm"] = found.useful.backward["encoder.lstm"]
         return found
 

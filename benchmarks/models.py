@@ -1,9 +1,18 @@
 """Real jobs: the profiler's waste beside the truth from running every row alone, with the wait and the overhead.
 
-python benchmarks/models.py [JOB ...] [--rounds 3 1] [--quiet-only] [--no-timing] [--tiny] [--explain]
+    python -m benchmarks.models [JOB ...] [--rounds 3 1] [--quiet-only] [--no-timing] [--tiny] [--explain]
 
-It needs requirements-dev.txt and requirements-models.txt, and downloads eight checkpoints. docs/models.md has the
-method. The exit status is 1 unless every row is exact.
+The jobs and their truths are in ``model_jobs``. Each is measured alone ("quiet"), and then beside a process that keeps
+one core busy. Bare and watched runs take turns after one to warm up, and times are medians over the pairs.
+
+- Waste: forward, and where a job trains, backward too.
+- Exact: in every round, executed and useful MACs equal the truth to the integer, forward and backward. So do the tokens
+  and the finished positions of greedy and sampled generation. The exit status is 1 unless every row is exact.
+- Wait: from the end of the job's code until the waste is known, in seconds and in bare runs of one of its batches.
+- Overhead: the job's time when watched, over its bare time. One under 1× is the machine's noise.
+
+It needs requirements-dev.txt and requirements-models.txt, downloads eight checkpoints, and takes about a quarter of an
+hour on two cores.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """What watching costs: each loop bare and under each tool, interleaved, as ratios. Also how the cost grows.
 
-python benchmarks/overhead.py [--rounds 41] [--cpu-time] [--only WORDS] [--no-peers] [--device cuda]
+    python -m benchmarks.overhead [--rounds 41] [--cpu-time] [--only WORDS] [--no-peers] [--device cuda]
+
+"rnnprof" is the whole ``with`` block. "Later steps" leaves out what a profile does once: naming the layers, and keeping
+a copy of the model that shares its weights. "Skipped steps" is a block in which ``skip`` covers every step. The other
+tools join one round in ``PEERS_EVERY``, so a run of seven rounds or fewer has no figure for them.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """How many of the models in tests/cases/counts.py each profiler counts correctly. Nothing is timed.
 
 python -m pip install --no-deps --target build/peers -r requirements-peers.txt
-PYTHONPATH=build/peers python benchmarks/peers.py [--cases]
+PYTHONPATH=build/peers python -m benchmarks.peers [--cases]
 
 The peers also count biases, gates or norms, so "within 25%" is the column to judge them by. Where a tool's result can
 be read in more than one way, the reading closest to the right answer is taken, case by case.

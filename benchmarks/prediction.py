@@ -1,4 +1,4 @@
-"""Predicted speed-ups between batching policies against real epochs: python benchmarks/prediction.py
+"""Predicted speed-ups between batching policies against real epochs: python -m benchmarks.prediction
 
 Each model is profiled on two shuffled batches, and ``what_if`` predicts an epoch over a sample of real lengths under
 each policy. Then those epochs are run, with their batches interleaved so that drift hits all alike. A speed-up is the

@@ -1,6 +1,9 @@
 """The wait for the waste, what the child process costs, and whether its times are the parent's.
 
 python benchmarks/reruns.py [--rounds 15] [--wait]
+
+A wait is counted in bare runs of one batch. For the child's times, one training step is timed there and in the parent
+by turns, with a forked child and with a fresh one. Peak memory is that of the cell, and then that of its verdict.
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     python benchmarks/sorted_generation.py [--rounds 3]
 
-It downloads distilgpt2 and t5-small. On one CPU core it takes about two minutes.
+The real FLOPs and waste are those of a second profile, on the sorted inputs. The real gain is the median over bare
+runs, unsorted and sorted by turns. It downloads distilgpt2 and t5-small, and takes about two minutes on one core.
 """
 
 import argparse

@@ -1,8 +1,13 @@
 """Times `rp.unpad` beside the padded model, and prints a Markdown table.
 
-    python benchmarks/unpadding.py [--device cuda] [--layers 2] [--rounds 12] [--bf16] [--only WORDS]
+    python -m benchmarks.unpadding [--device cuda] [--layers 2] [--rounds 12] [--bf16] [--only WORDS]
 
-docs/unpad.md describes the method. On two CPU cores it takes about six minutes.
+The model is ``BertForTokenClassification`` at BERT-base's width, with dropout and ``labels=``. A training step is
+forward and backward, without the optimiser. Every batch draws new lengths from a preset, the variants take turns on it,
+and times are means. "No padding" is the stock model on as many real positions, in rows of one length.
+
+"Gain × share" would be 1 if time followed the real positions. It can pass 1 in training, where attention with dropout
+grows with the square of the width. On two CPU cores the run takes about six minutes.
 """
 
 import argparse
