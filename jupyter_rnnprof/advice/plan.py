@@ -1,4 +1,10 @@
-"""The one plan, in a few sentences: any leak first, then what to change, what that gains and what waste is left."""
+"""The one plan, in a few sentences: any leak first, then what to change, what that gains and what waste is left.
+
+Where the times can be trusted, the first of these holds: the largest part of the time outside the model, if most of the
+cell's time is there; the fastest option that mends a leak; the fastest harmless one whose gain is clear; a large bound
+outside the model; a likely gain with a wide interval, chosen by FLOPs. "Leave it" needs every harmless option for the
+padding to have been timed. Where they cannot, the plan goes by counted FLOPs, which are the same from run to run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

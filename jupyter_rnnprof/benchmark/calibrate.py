@@ -2,6 +2,9 @@
 
 The model is timed as it is written. Its time in another variant is what remains after the recurrent layers' own time
 is taken away, plus those layers timed in that variant.
+
+It covers forward and backward, and not the loss, the optimiser or the loader. A prediction's interval is twice the
+fit's leave-one-out error, and its top includes the set-up of each shape.
 """
 
 import math

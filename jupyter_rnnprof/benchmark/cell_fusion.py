@@ -26,7 +26,8 @@ from .turn_replay import TurnReplay, cells_in
 _FIRST_TURNS = 8
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 31
 # Each is the least, the likely and the most, for the time outside the loops. The profiler slows that too, by a share of
-# what it adds to the loops, and the machine's speed may have changed since the run.
+# what it adds to the loops, and the machine's speed may have changed since the run. The likely share was chosen on the
+# loops of benchmarks/fused_cells.py.
 _SPILLS, _DRIFTS = (0.45, 0.25, 0.08), (0.85, 1.0, 1.15)
 _LEAST_REAL = 0.15  # The share of that time, besides the optimiser's and the loader's, that is not the profiler's.
 _REPLAY_ERROR = 0.05  # Relative, for made-up values and another heap.

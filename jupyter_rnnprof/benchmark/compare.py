@@ -1,4 +1,9 @@
-"""Packed against dense and accelerated, by running the captured recurrent layers in each variant."""
+"""Packed against dense and accelerated, by running the captured recurrent layers in each variant.
+
+Packed and accelerated runs start from a padded batch with its rows in any order, so they pay for sorting, packing and
+unpacking, as the user's code would. Inputs are random and every output gets a gradient. A real dense run can therefore
+be slower on a processor that is slow with denormals, into which its states and gradients decay over long padding.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

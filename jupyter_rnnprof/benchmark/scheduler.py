@@ -2,6 +2,9 @@
 
 Each workload first climbs from a tiny batch towards a real one, which tells what a real one will cost. Then each gets
 real batches if they fit and a shortened one if not, and their runs are interleaved, so that drift hits all alike.
+
+A packed training step on a CPU can take minutes, so no batch is started before its cost has been predicted. Only a
+packed backward can be cut short, so the budget can be overrun by a part of one run.
 """
 
 import math

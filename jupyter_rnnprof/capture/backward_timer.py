@@ -2,6 +2,10 @@
 
 The engine runs a device's nodes from the latest made to the earliest, and adds up a weight's gradient as soon as it is
 complete. So a hook is needed only on each node that follows one of another layer's.
+
+A layer's time is that of the nodes that its own code made, and of adding up its weights' gradients. Nodes that
+``create_graph=True`` makes belong to the layer whose node made them. A user's hook on a layer's output counts for the
+next layer, whose node has just run.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""``--fail-on-leak``: the exit status that a run has earned. Nothing imported here may import torch or numpy."""
+"""``--fail-on-leak``: the exit status that a run has earned. Nothing imported here may import torch or numpy.
+
+A rank that fails waits for the others on its node only, and only under torchrun.
+"""
 
 import atexit
 import os

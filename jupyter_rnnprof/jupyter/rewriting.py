@@ -2,6 +2,8 @@
 
 Tracebacks, ``await``, ``Out`` and the debugger then need no imitation. It takes two passes: the text pass leaves the
 body on its own lines under a string that holds the header, and the tree pass finds that string and adds the block.
+
+A magic that skips IPython's tree transformers, as ``%%prun`` and ``%%debug`` do, leaves a cell below it unprofiled.
 """
 
 import ast

@@ -132,6 +132,12 @@ def _repeats(lengths: Ints, size: int, batch_size: int) -> bool:
 
 
 def _setting(lengths: Lengths, rows: Ints, widths: Ints, longest: Ints, real_positions: Ints) -> Setting:
+    """The policy that would form such batches.
+
+    A token budget shows in batch sizes that fall as the width grows, and fixed padding in one width that some longest
+    row does not reach. Bucketing leaves much less padding than a shuffle would, and sorting also gives the batches in
+    order.
+    """
     tally = Counter(rows.tolist())
     batch_size = max(tally, key=lambda size: size * tally[size])
     if len(tally) > 2 and np.ptp(widths) and np.corrcoef(np.log(rows), np.log(widths))[0, 1] < -0.8:

@@ -1,4 +1,9 @@
-"""The batches that the cell's own rows would make after a change."""
+"""The batches that the cell's own rows would make after a change.
+
+They are formed as the option's code would form them, with each row's own length in every sequence, so sorting by the
+source is not promised to trim the target. The figures are for whole passes: each of ``Trainer``'s pools begins with its
+longest rows, so a few steps can cost more.
+"""
 
 import math
 from collections import defaultdict

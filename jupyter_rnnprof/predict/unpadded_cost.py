@@ -1,4 +1,7 @@
-"""The model's formulas over one pass under ``unpad``."""
+"""The model's formulas over one pass under ``unpad``.
+
+It is an estimate. The waste that it promises has been too low for a ``Trainer`` job that also evaluates.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property

@@ -1,4 +1,8 @@
-"""What a change would do to the whole cell: its time, its FLOPs and its waste."""
+"""What a change would do to the whole cell: its time, its FLOPs and its waste.
+
+A gain is for the cell without the profiler, so the times of two profiles can differ by less. The time outside the model
+is held as it is, but for the part that goes by the batch.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Takes a task, with the user's model in it, to a fresh process. Tensors go by a file, one at a time."""
+"""Takes a task, with the user's model in it, to a fresh process. Tensors go by a file, one at a time.
+
+Modules are imported anew there, so their top-level code runs, and what the user has changed in them is lost. An open
+file arrives as the null device. A generator, a lock, a socket, an object of ``multiprocessing``, an operator that the
+notebook defined, and two tensors that view one memory as different types cannot be carried.
+"""
 
 import functools
 import importlib.util

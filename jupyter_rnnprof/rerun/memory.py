@@ -1,4 +1,7 @@
-"""How much memory a child may take. It must never be the reason that the user's process runs short."""
+"""How much memory a child may take. It must never be the reason that the user's process runs short.
+
+On macOS and Windows nothing limits one allocation, so there the parent's watch on the free memory is the only guard.
+"""
 
 import sys
 from collections.abc import Iterator

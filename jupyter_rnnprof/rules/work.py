@@ -1,4 +1,13 @@
-"""What a rule says about one call."""
+"""What a rule says about one call.
+
+Only matrix products and convolutions count, as executed. So a product with zeros counts in full, and ``outer``, which
+is element-wise, counts nothing. Backward is the gradients that were needed, without what a kernel forms again or forms
+and drops: fused attention's scores, a chunked loss's logits, and a packed reverse direction's gradients for constant
+states.
+
+The DeepSpeed convention adds the recurrent layers' biases and gates, and a convolution's bias. Unlike DeepSpeed's own
+profiler, it counts an LSTM's projection, and no activation, norm, pooling or element-wise operator.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

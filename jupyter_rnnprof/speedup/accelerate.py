@@ -1,4 +1,14 @@
-"""`accelerate(model)`: faster recurrent layers on packed input, with the stock results."""
+"""`accelerate(model)`: faster recurrent layers on packed input, with the stock results.
+
+On the CPU both stock ways to run a ragged batch are poor: a dense layer works on the padding and reads it, and a packed
+one's backward is quadratic in the length. The compiled loop executes just the products that stock packed does, but sums
+in another order. So results agree to rounding, which a chaotic recurrence magnifies as it would any other, and the same
+machine and thread count give the same bits on every run.
+
+Each call rearranges a copy of the weights. That takes more memory than stock for a wide layer on a short batch, and can
+take more time on a single position. A lone row reads all the recurrent weights at every position, so the cache's
+bandwidth limits it.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -69,6 +69,7 @@ def choose(
 
 
 def _needs_stock(data: Tensor) -> str:
+    """In half precision or under autocast, another kernel would round otherwise."""
     if not data.is_cpu:
         return "only the CPU has a faster kernel"
     if data.dtype not in (torch.float32, torch.float64):

@@ -1,4 +1,11 @@
-"""``BucketBatchSampler``: batches of rows with similar lengths."""
+"""``BucketBatchSampler``: batches of rows with similar lengths.
+
+The order comes from numpy's ``Generator``, which does not promise the same stream in every release, so a position
+within an epoch holds only on the numpy version that saved it.
+
+Under a framework the rows must be divided in one place only. accelerate's ``prepare`` deals out the batches itself, and
+would silently divide a rank's share again. It also counts epochs from 0 and overrides the sampler's.
+"""
 
 import hashlib
 import heapq

@@ -1,4 +1,9 @@
-"""Finds the fastest way to unpad one kind of call that gives the padded run's results. It runs in the child."""
+"""Finds the fastest way to unpad one kind of call that gives the padded run's results. It runs in the child.
+
+A few of the batch's rows run padded and unpadded, and the outputs, the gradients and whatever the model keeps are
+compared. If groups of rows change them and trimming does not, the plan trims the batch in one call. The user's hooks
+are left out, and a branch that those rows do not take is not covered.
+"""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Puts the outputs of a batch's groups together as the one output of the batch."""
+"""Puts the outputs of a batch's groups together as the one output of the batch.
+
+The outputs are copies. Gradients flow back from each, but not from one to another, as attribution needs them to from a
+score to the returned hidden states.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""How one kind of call is unpadded, and the call itself."""
+"""How one kind of call is unpadded, and the call itself.
+
+``forward`` and the hooks inside the model run once for each group, so what is drawn once a call, as by LayerDrop, is
+drawn once a group. Hooks on the model itself run once, and see the whole batch.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

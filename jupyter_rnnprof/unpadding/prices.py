@@ -2,6 +2,8 @@
 
 Nothing is timed, so the same batch always falls into the same groups and a seeded run repeats. The figures only
 choose among exact ways to run a batch: an error in them costs time, and never a result.
+
+Those for an accelerator are estimates that no GPU has been timed against.
 """
 
 import statistics

@@ -1,4 +1,7 @@
-"""Makes a batch's loss from those of its groups: a sum, or a mean weighted by what the model averages over."""
+"""Makes a batch's loss from those of its groups: a sum, or a mean weighted by what the model averages over.
+
+A loss with class weights or a contrastive one is neither, and its batches are not split.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,4 @@
-"""The layers as a table: a DataFrame, or CSV. docs/formats.md lists the columns."""
+"""The layers as a table: a DataFrame, or CSV."""
 
 import csv
 import io

@@ -1,4 +1,7 @@
-"""Code that gives a loop another DataLoader, be it the user's own loop or Lightning's."""
+"""Code that gives a loop another DataLoader, be it the user's own loop or Lightning's.
+
+Rows are measured by collating each alone, which suits any kind of row and takes one pass over the data set.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Code that packs a dense recurrent layer's input, or unpacks a packed one's, by hooks that leave the class alone."""
+"""Code that packs a dense recurrent layer's input, or unpacks a packed one's, by hooks that leave the class alone.
+
+The hooks take the lengths from an argument of the model, or failing that from a variable of the cell. With the second,
+the next profile can neither time the model nor check it for leaks. A pickle of the whole model names the hooks, so they
+must be defined before it is loaded. A ``state_dict`` is unaffected.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,9 @@
-"""Decides which calls of a run are checked for leaks, has the child check them, and gathers what it found."""
+"""Decides which calls of a run are checked for leaks, has the child check them, and gathers what it found.
+
+Only a model's first leak is named, since it changes all that follows. A few rows stand for all, so a leak that needs
+other values or lengths is missed, and the size found is that of the row that was checked. A generating loop is checked
+by its first call, which misses a mask that only later turns forget.
+"""
 
 from collections import Counter
 from collections.abc import Callable

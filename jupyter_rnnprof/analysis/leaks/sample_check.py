@@ -1,4 +1,9 @@
-"""Checks one kind of call of one model, in the child."""
+"""Checks one kind of call of one model, in the child.
+
+The row is run without padding, and then padded, which shows any leak, also through a loss or a norm over the batch.
+Beside a longer row it gets the padding that only such a row brings, and beside others of its own length it shows which
+tensors mix rows by design. If anything differed, the first run is repeated, to tell noise from a leak.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace

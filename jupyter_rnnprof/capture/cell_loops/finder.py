@@ -1,4 +1,9 @@
-"""Joins the calls of RNN cells into loops, times each loop, and has the first turns of a few of them traced."""
+"""Joins the calls of RNN cells into loops, times each loop, and has the first turns of a few of them traced.
+
+That each turn is given the last one's state untouched is checked at every turn. That no turn's input depends on an
+earlier output is checked only in the traced turns, so feedback that begins later is missed. So is an LSTM's cell state
+that is only put in a list, which is no call of torch's.
+"""
 
 import weakref
 from functools import partial

@@ -1,4 +1,8 @@
-"""Works out how many turns each row of a loop needed, from what the loop did between its turns."""
+"""Works out how many turns each row of a loop needed, from what the loop did between its turns.
+
+A stop test such as ``done.all()`` comes first, and then flags such as ``done |= token == eos``. With neither, every row
+needs every turn, unless each turn's tokens were read into Python: the rows may have ended there, unseen.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator

@@ -153,7 +153,10 @@ def _compiler_for(frame: FrameType, compiler: Any) -> Any:
 
 
 def _exporting(export: Callable[..., Any]) -> Callable[..., Any]:
-    """A strict export runs the compiler without any compiled callable."""
+    """A strict export runs the compiler without any compiled callable.
+
+    A name that was imported before the watching began does not lead here, and a strict export through it fails.
+    """
 
     @functools.wraps(export)
     def stand_in(*args: Any, **kwargs: Any) -> Any:

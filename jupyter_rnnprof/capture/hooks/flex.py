@@ -1,4 +1,7 @@
-"""Counts a call of ``flex_attention`` from outside, since the watching steps aside while it runs."""
+"""Counts a call of ``flex_attention`` from outside, since the watching steps aside while it runs.
+
+What its ``score_mod`` computes is not counted. Before torch 2.13, a call may be listed as uncounted instead.
+"""
 
 import sys
 import threading

@@ -2,6 +2,8 @@
 
 No mode sees such a kernel, only its traces: values that leave torch, memory that is read though no operator wrote it,
 or a result that no operator made.
+
+So a kernel goes unnoticed if it only changes a computed tensor in place, or is called outside any such function.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,10 @@
-"""Gives each stretch of a run's time to the layer, the backward pass or the other activity that was running."""
+"""Gives each stretch of a run's time to the layer, the backward pass or the other activity that was running.
+
+On CUDA a stretch is the time that its work added to the run. So loading, or a layer on the CPU, takes only the time in
+which the device had nothing to do, and a loader that keeps ahead of it takes none. The hooks inside a call are not
+taken off, so a run that waits on its launches is slower watched. Nor is bookkeeping that the device hid, even if the
+host falls behind later because of it. Layers that run side by side on several streams are each charged the shared time.
+"""
 
 import copy
 from collections import deque

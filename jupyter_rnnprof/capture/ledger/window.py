@@ -1,4 +1,9 @@
-"""Keeps a ledger of just the steps that were asked for: after ``skip``, and for ``steps``."""
+"""Keeps a ledger of just the steps that were asked for: after ``skip``, and for ``steps``.
+
+Skipped steps still have to be told apart, so their outermost calls and the code between those are watched, and compiled
+code runs eagerly in them too. A loop that keeps every output's graph and runs no backward leaves each step in doubt. It
+is watched to its end, and what came after the last step asked for is then dropped.
+"""
 
 from collections.abc import Callable
 

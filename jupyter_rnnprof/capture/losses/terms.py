@@ -1,4 +1,9 @@
-"""Counts the terms of one loss that are at padded positions, and says whether they are sure to be."""
+"""Counts the terms of one loss that are at padded positions, and says whether they are sure to be.
+
+Padded means the target's padding, if it shows any. A loss leaks if some row has two padded terms or more, since one may
+be an end token, and nothing hides them or they are zeros that its mean still divides by. A decoder with no input of its
+own, whose unpadded target is always as wide as the padded source, is mistaken for a tagger.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,7 @@
-"""Follows the result of a pooling or a loss, since the cell may yet undo what the padding did to it."""
+"""Follows the result of a pooling or a loss, since the cell may yet undo what the padding did to it.
+
+Only the kind of use is judged. The factor of a rescaling is not checked, nor what a masked sum is divided by.
+"""
 
 import weakref
 from collections.abc import Container, Iterable

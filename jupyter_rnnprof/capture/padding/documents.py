@@ -1,4 +1,7 @@
-"""Finds the documents that are packed in a batch's rows: by positions that restart, their ids, or a mask of blocks."""
+"""Finds the documents that are packed in a batch's rows: by positions that restart, their ids, or a mask of blocks.
+
+A ``BlockMask`` is not read, so documents that only it marks are taken for one row.
+"""
 
 from dataclasses import replace
 from typing import Any

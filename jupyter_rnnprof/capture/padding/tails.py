@@ -1,4 +1,8 @@
-"""The weakest evidence: rows that end, or begin, in a run of one constant value that chance does not explain."""
+"""The weakest evidence: rows that end, or begin, in a run of one constant value that chance does not explain.
+
+A signal that really stays at one value until its end, as a saturated sensor's does, reads as padding unless the rest of
+the batch has such runs too. An end token that equals the pad id reads so too, and its row counts one position short.
+"""
 
 from math import lgamma, log
 from typing import Any

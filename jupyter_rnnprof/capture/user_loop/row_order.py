@@ -1,4 +1,7 @@
-"""Finds what ties a loop to the order of its rows: labels that are kept beside them, or a state that is carried on."""
+"""Finds what ties a loop to the order of its rows: labels that are kept beside them, or a state that is carried on.
+
+A state is found in the loop's source, so one that the model keeps in an attribute is not seen.
+"""
 
 import ast
 from collections.abc import Collection, Iterable, Iterator, Mapping

@@ -1,4 +1,10 @@
-"""Precomputes positions of a document's controls, so that they work without a kernel."""
+"""Precomputes positions of a document's controls, so that they work without a kernel.
+
+The stored grid holds each thing once. ``names`` are the controls. ``leaves`` are the distinct scalars and lists of
+scalars, and ``shapes`` the distinct blocks and controls, with 0 in place of each leaf. Each of ``parts`` is the index
+of a shape, and then those of the leaves that fill it in order. Each of ``positions`` has a leaf for each name, the
+parts that replace the document's blocks by ``id``, and those that replace its controls by ``name``.
+"""
 
 import dataclasses
 import json

@@ -18,7 +18,7 @@ def unpack(packed):
 
 
 def positions(document):
-    """Each stored position's values and blocks, read as docs/front-end.md describes them."""
+    """Each stored position's values and blocks, read as ``grid`` describes them."""
     grid = unpack(document.grid)
 
     def fill(shape, leaves):
