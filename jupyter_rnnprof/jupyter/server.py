@@ -1,4 +1,4 @@
-"""The Jupyter server extension: views of saved profiles, and reports of notebooks, for the labextension.
+"""The Jupyter server extension: views of saved profiles, and reports of them and of notebooks, for the labextension.
 
 Files are read through the contents manager, under the same permission as any other read. A profile's view is built
 by this module run as a process of its own, so that the server never loads torch.
@@ -9,7 +9,6 @@ import base64
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -24,6 +23,7 @@ from ..support.errors import InputError
 
 MAX_PROFILE_BYTES = 200_000_000
 TIMEOUT_SECONDS = 300
+_REFUSED = 3  # The exit status of a process that has written a message in place of a view.
 
 
 class _Handler(APIHandler):
@@ -42,40 +42,49 @@ class _Handler(APIHandler):
         self.set_status(400)
         raise web.Finish(json.dumps({"message": message}))
 
+    async def view_of_profile(self, form: str, path: str) -> Any:
+        name = PurePosixPath(path).name
+        if ((await self.read(path, content=False)).get("size") or 0) > MAX_PROFILE_BYTES:
+            self.refuse(f"{name} is over {MAX_PROFILE_BYTES // 10**6} MB, too large to open here. Use rnnprof report.")
+        content = base64.b64decode((await self.read(path, type="file", format="base64"))["content"])
+        return await self.off_the_loop(_view, form, name, content)
+
 
 class _DocumentHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, path: str) -> None:
-        if ((await self.read(path, content=False)).get("size") or 0) > MAX_PROFILE_BYTES:
-            self.refuse(f"{path} is over {MAX_PROFILE_BYTES // 10**6} MB. Use rnnprof report.")
-        content = base64.b64decode((await self.read(path, type="file", format="base64"))["content"])
-        await self.finish(await self.off_the_loop(_document, PurePosixPath(path).name, content))
+        await self.finish(await self.view_of_profile("document", path))
 
 
 class _ReportHandler(_Handler):
     @web.authenticated
     @authorized
     async def get(self, path: str) -> None:
-        notebook = (await self.read(path, type="notebook"))["content"]
-        # Other contents managers have a root_dir too, but it is not a folder of this machine.
-        root = Path(self.contents_manager.root_dir) if isinstance(self.contents_manager, FileManagerMixin) else None
-        page = await self.off_the_loop(_report, notebook, path.strip("/"), root, self.config)
+        is_profile = path.lower().endswith(".json")
+        page = await (self.view_of_profile("page", path) if is_profile else self.page_of_notebook(path))
         self.set_attachment_header(f"{PurePosixPath(path).stem}.html")
         await self.finish(page, set_content_type="text/html; charset=utf-8")
 
+    async def page_of_notebook(self, path: str) -> Any:
+        notebook = (await self.read(path, type="notebook"))["content"]
+        # Other contents managers have a root_dir too, but it is not a folder of this machine.
+        root = Path(self.contents_manager.root_dir) if isinstance(self.contents_manager, FileManagerMixin) else None
+        return await self.off_the_loop(_report, notebook, path.strip("/"), root, self.config)
 
-def _document(name: str, content: bytes) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="rnnprof-") as folder:
-        Path(folder, name).write_bytes(content)
-        # -P keeps the working folder off the import path, where a file named like a module would be run.
-        command = [sys.executable, "-P", "-m", __name__, f"./{name}"]
-        try:
-            done = subprocess.run(command, cwd=folder, capture_output=True, timeout=TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise InputError(f"{name} took over {TIMEOUT_SECONDS} s to read. Use rnnprof report.") from None
+
+def _view(form: str, name: str, content: bytes) -> bytes:
+    # -P keeps the working folder off the import path, where a file named like a module would be run.
+    command = [sys.executable, "-P", "-m", __name__, form, name]
+    try:
+        done = subprocess.run(command, input=content, capture_output=True, timeout=TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{name} took over {TIMEOUT_SECONDS} s to read. Use rnnprof report.") from None
+    if done.returncode == _REFUSED:
+        raise InputError(done.stdout.decode())
     if done.returncode:
-        raise InputError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"{name} cannot be read.")
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise InputError(f"{name} cannot be shown, since the process that reads it failed ({cause}). Try rnnprof report.")
     return done.stdout
 
 
@@ -96,16 +105,21 @@ def _load_jupyter_server_extension(server: Any) -> None:
     )
 
 
-def _print_document(path: str) -> None:
+def _write_view(form: str, name: str) -> int:
+    """Turn the profile on standard input into its document or its page, on standard output."""
     from ..results import storage
+    from ..views.document import html
     from ..views.document.stored import to_json
     from ..views.panel import sections
 
     try:
-        print(json.dumps(to_json(sections.build(storage.read(path))[0])))
+        document = sections.build(storage.decode(sys.stdin.buffer.read(), name))[0]
+        text, status = html.page(document) if form == "page" else json.dumps(to_json(document)), 0
     except InputError as error:
-        sys.exit(str(error))
+        text, status = str(error), _REFUSED
+    sys.stdout.buffer.write(text.encode(errors="replace"))
+    return status
 
 
 if __name__ == "__main__":
-    _print_document(sys.argv[1])
+    sys.exit(_write_view(*sys.argv[1:]))

@@ -62,7 +62,19 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Result:
     """The saved profile, of this or any earlier format version. Fields named in ``without`` keep their defaults."""
-    data = _parse(Path(path).expanduser())
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            # The second test is for pipes, which have no size.
+            if os.fstat(file.fileno()).st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise InputError(f"{path} is larger than a profile can be ({MAX_BYTES >> 20} MiB). Check the path.")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    return decode(content, path, without=without)
+
+
+def decode(content: bytes, path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Result:
+    """As ``read``, from the file's bytes. ``path`` only names it in errors."""
+    data = _parse(content, path)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         notebook = isinstance(data, dict) and "nbformat" in data
         raise _foreign(path, "It is a notebook, which rnnprof report takes." if notebook else "")
@@ -84,14 +96,7 @@ def read(path: str | os.PathLike[str], *, without: Collection[str] = ()) -> Resu
     return result
 
 
-def _parse(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            # The second test is for pipes, which have no size.
-            if os.fstat(file.fileno()).st_size > MAX_BYTES or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise InputError(f"{path} is larger than a profile can be ({MAX_BYTES >> 20} MiB). Check the path.")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+def _parse(content: bytes, path: str | os.PathLike[str]) -> Any:
     if not content.strip():
         raise _damaged(path, "it is empty")
     try:

@@ -1,13 +1,14 @@
-/** What the extension adds to JupyterLab and Jupyter Notebook. */
+/** What the extension adds to JupyterLab and Jupyter Notebook: the output renderer, the opener and the export. */
 
-import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
+import { ILabShell, ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette, showErrorMessage, WidgetTracker } from "@jupyterlab/apputils";
 import { PathExt } from "@jupyterlab/coreutils";
-import type { DocumentWidget } from "@jupyterlab/docregistry";
-import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
+import type { DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
+import { INotebookTracker } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { reason } from "../viewer/checks";
-import { ProfileFactory, recogniseProfiles } from "./opener";
+import { handOverProfiles } from "./handover";
+import { PROFILE, ProfileFactory, ProfileModelFactory } from "./opener";
 import { MIME_TYPE, ProfileRenderer } from "./renderer";
 import { request } from "./server";
 
@@ -26,30 +27,36 @@ const renderer: JupyterFrontEndPlugin<void> = {
   },
 };
 
+const profiles = new WidgetTracker<DocumentWidget>({ namespace: "rnnprof" });
+
 const opener: JupyterFrontEndPlugin<void> = {
   id: "jupyter_rnnprof:opener",
   description: "Opens saved profiles.",
   autoStart: true,
-  optional: [ILayoutRestorer],
-  activate(app, restorer: ILayoutRestorer | null) {
-    const factory = new ProfileFactory(app.serviceManager.serverSettings);
-    const tracker = new WidgetTracker<DocumentWidget>({ namespace: "rnnprof" });
+  optional: [ILayoutRestorer, ILabShell],
+  activate(app, restorer: ILayoutRestorer | null, labShell: ILabShell | null) {
+    const open = (path: string, factory: string, options = {}) =>
+      app.commands.execute("docmanager:open", { path, factory, options });
+    const factory = new ProfileFactory(app.serviceManager.contents, (path) => void open(path, "Editor"));
+    // In Notebook, this `ref` means the present page instead of a new one.
+    const reopen = (path: string) => void open(path, factory.name, labShell ? {} : { ref: "_noref" });
     const icon = app.docRegistry.getFileType("json")?.icon;
     app.docRegistry.addFileType({
-      name: "rnnprof",
+      name: PROFILE,
       displayName: "rnnprof profile",
       extensions: [".rnnprof.json"],
       mimeTypes: ["application/json"],
       icon,
     });
+    app.docRegistry.addModelFactory(new ProfileModelFactory());
     app.docRegistry.addWidgetFactory(factory);
-    app.docRegistry.addWidgetExtension("JSON", recogniseProfiles(app.serviceManager.serverSettings));
+    app.docRegistry.addWidgetExtension("JSON", handOverProfiles(reopen));
     factory.widgetCreated.connect((_, widget) => {
       widget.title.icon = icon;
-      widget.context.pathChanged.connect(() => void tracker.save(widget));
-      void tracker.add(widget);
+      widget.context.pathChanged.connect(() => void profiles.save(widget));
+      void profiles.add(widget);
     });
-    void restorer?.restore(tracker, {
+    void restorer?.restore(profiles, {
       command: "docmanager:open",
       args: (widget) => ({ path: widget.context.path, factory: factory.name }),
       name: (widget) => widget.context.path,
@@ -59,28 +66,33 @@ const opener: JupyterFrontEndPlugin<void> = {
 
 const exporter: JupyterFrontEndPlugin<void> = {
   id: "jupyter_rnnprof:export",
-  description: "Exports the current notebook as a report.",
+  description: "Exports the current notebook or saved profile as a report.",
   autoStart: true,
   requires: [INotebookTracker],
   optional: [ICommandPalette],
   activate(app, notebooks: INotebookTracker, palette: ICommandPalette | null) {
+    const current = () =>
+      [notebooks.currentWidget, profiles.currentWidget].find((widget) => widget === app.shell.currentWidget)?.context;
     app.commands.addCommand(EXPORT, {
       label: "Export rnnprof report",
-      caption: "Save this notebook, and download it as one page that works offline",
-      isEnabled: () => notebooks.currentWidget !== null && notebooks.currentWidget === app.shell.currentWidget,
-      execute: () => notebooks.currentWidget && download(app, notebooks.currentWidget),
+      caption: "Download this notebook or profile as one page that works offline",
+      isEnabled: () => current() !== undefined,
+      execute: () => {
+        const context = current();
+        return context && download(app, context);
+      },
     });
     palette?.addItem({ command: EXPORT, category: "Notebook Operations" });
   },
 };
 
-async function download(app: JupyterFrontEnd, { context }: NotebookPanel): Promise<void> {
+async function download(app: JupyterFrontEnd, context: DocumentRegistry.Context): Promise<void> {
   try {
     if (context.model.dirty && !context.model.readOnly) await context.save();
     const response = await request(app.serviceManager.serverSettings, "report", context.localPath);
     const link = document.createElement("a");
     link.href = URL.createObjectURL(await response.blob());
-    link.download = `${PathExt.basename(context.localPath, ".ipynb")}.html`;
+    link.download = `${PathExt.basename(context.localPath).replace(/\.(ipynb|json)$/i, "")}.html`;
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   } catch (error) {

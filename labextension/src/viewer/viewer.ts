@@ -35,9 +35,10 @@ export function mount(host: HTMLElement, stored: unknown, plotly: Promise<Plotly
   }
 }
 
-export function showProblem(host: HTMLElement, message: string): Mounted {
+export function showProblem(host: HTMLElement, message: string, wayOut?: HTMLElement): Mounted {
   addStyle();
-  const node = element("div", "rnnprof", attributes(element("p", "rp-warning", message), { role: "alert" }));
+  const alert = attributes(element("p", "rp-warning", message), { role: "alert" });
+  const node = element("div", "rnnprof", alert, wayOut !== undefined && element("div", "", wayOut));
   node.dataset.theme = isDark() ? "dark" : "light";
   fill(host, node);
   return { setPrinting: () => undefined, dispose: () => node.remove() };
