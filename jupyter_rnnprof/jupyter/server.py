@@ -84,7 +84,9 @@ def _view(form: str, name: str, content: bytes) -> bytes:
         raise InputError(done.stdout.decode())
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise InputError(f"{name} cannot be shown, since the process that reads it failed ({cause}). Try rnnprof report.")
+        raise InputError(
+            f"{name} cannot be shown, since the process that reads it failed ({cause}). Try rnnprof report."
+        )
     return done.stdout
 
 

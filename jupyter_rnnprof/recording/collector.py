@@ -180,9 +180,10 @@ class Collector:
             calls.append(replace(call, tensors=entries, side=batch.side if batch else "right"))
         checksums = {key: zlib.crc32(each.reshape(-1).view(torch.uint8).numpy().data) for key, each in tensors.items()}
         manifest = Manifest(torch.__version__, platform.machine(), __version__, tuple(calls), checksums, tuple(notes))
+        layout = {key: (str(each.dtype).removeprefix("torch."), each.shape) for key, each in tensors.items()}
         with replacing(path) as scratch:
             try:
-                save_file(tensors, scratch, metadata_for(manifest))
+                save_file(tensors, scratch, metadata_for(manifest, layout))
             except SafetensorError as error:
                 raise InputError(f"{path} cannot be written: {error}. Choose another folder.") from None
             return scratch.stat().st_size

@@ -1,10 +1,15 @@
-"""A recording on disk: one safetensors file with the manifest in its metadata. Reading needs no torch."""
+"""A recording on disk: one safetensors file with the manifest in its metadata. Reading needs no torch.
+
+The metadata has ``format``, ``version``, ``manifest`` (JSON), ``checksum`` (the manifest's CRC-32) and ``layout`` (that
+of the tensors' types and shapes, which the first release did not write). The manifest has each tensor's CRC-32, and its
+calls map names to tensors' keys, such as ``0/model.rnn/input``. All are checked before any tensor is loaded.
+"""
 
 import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..results.codec import Codecs, Mismatch
 from ..support.errors import InputError, too_new
+from ..support.file_kinds import stand_in
 from .limits import MAX_CALLS, MAX_FILE_BYTES, MAX_HEADER_BYTES
 from .manifest import Manifest
 
@@ -66,10 +72,16 @@ class Recording:
                 yield file.read(min(_CHUNK_BYTES, stored.size - done))
 
 
-def metadata_for(manifest: Manifest) -> dict[str, str]:
-    """What goes in the file's metadata."""
+def metadata_for(manifest: Manifest, layout: Mapping[str, tuple[str, Sequence[int]]]) -> dict[str, str]:
+    """What goes in the file's metadata. ``layout`` has each tensor's type, as torch names it, and shape."""
     text = json.dumps(_CODEC.encode(manifest), separators=(",", ":"), allow_nan=False)
-    return {"format": FORMAT, "version": str(VERSION), "manifest": text, "checksum": str(zlib.crc32(text.encode()))}
+    checksums = {"checksum": str(zlib.crc32(text.encode())), "layout": _layout_checksum(layout)}
+    return {"format": FORMAT, "version": str(VERSION), "manifest": text, **checksums}
+
+
+def _layout_checksum(layout: Mapping[str, tuple[str, Sequence[int]]]) -> str:
+    """The same bytes read as other numbers under another type or shape."""
+    return str(zlib.crc32(json.dumps(layout, sort_keys=True).encode()))
 
 
 def open_recording(name: str | os.PathLike[str]) -> Recording:
@@ -82,9 +94,13 @@ def open_recording(name: str | os.PathLike[str]) -> Recording:
         header, data_start = _header(path)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}. Check the path.") from None
-    manifest = _manifest(path, header.pop("__metadata__", None) or {})
+    metadata = header.pop("__metadata__", None) or {}
+    manifest = _manifest(path, metadata)
     recording = Recording(path, manifest, {key: _stored(path, key, each, data_start) for key, each in header.items()})
     _check_keys(recording)
+    layout = _layout_checksum({key: (each.dtype, each.shape) for key, each in recording.tensors.items()})
+    if metadata.get("layout", layout) != layout:
+        raise damaged(path, "its tensors' types and shapes do not match their checksum")
     for key, expected in manifest.checksums.items():
         checksum = 0
         for chunk in recording.chunks(key):
@@ -99,25 +115,23 @@ def damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is a damaged recording: {cause}. Copy or record it again.")
 
 
-def _foreign(path: Path) -> InputError:
-    return InputError(f"{path} is not an rnnprof recording. Give a file from --record.")
+def _foreign(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is not an rnnprof recording: {cause}.")
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     with path.open("rb") as file:
-        size, start = os.fstat(file.fileno()).st_size, file.read(9)
+        size, start = os.fstat(file.fileno()).st_size, file.read(256)
         if not start:
             raise damaged(path, "it is empty")
-        if start == b'{"format"':
-            raise InputError(f"{path} is not an rnnprof recording. If it is a profile, rnnprof report takes it.")
-        if start[8:] != b"{":
-            raise _foreign(path)
+        if start[8:9] != b"{":
+            raise _not_safetensors(path, start)
         if size > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than a recording can be ({MAX_FILE_BYTES >> 30} GiB). Check the path.")
         (length,) = struct.unpack("<Q", start[:8])
         if length > min(MAX_HEADER_BYTES, size - 8):
             limit = f"the limit is {MAX_HEADER_BYTES:,}" if length <= size else f"the file has {size:,}"
-            raise damaged(path, f"it claims a header of {length:,} bytes, and {limit}")
+            raise damaged(path, f"it is cut short or changed (it claims a header of {length:,} bytes, and {limit})")
         try:
             # The library checks that shapes, types and offsets agree with each other and with the file's size.
             with safe_open(path, framework="numpy"):
@@ -125,12 +139,23 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
                 return json.loads(file.read(length)), 8 + length
         except (SafetensorError, ValueError, RecursionError) as error:
             cause = " ".join(str(error).split())[:120]
-            raise damaged(path, f"it is cut short, or its header is wrong ({cause})") from None
+            raise damaged(path, f"it is cut short, was copied as text, or its header is wrong ({cause})") from None
+
+
+def _not_safetensors(path: Path, start: bytes) -> InputError:
+    if other := stand_in(start):
+        return _foreign(path, other)
+    text = start.replace(b"\0", b"")
+    if b'"rnnprof.profile"' in text:
+        return _foreign(path, "it is a profile, which rnnprof report takes")
+    if b"__metadata__" in text:
+        return damaged(path, "its bytes have changed, as they do when it is copied or saved as text")
+    return _foreign(path, "it is not a safetensors file. Give a file from --record")
 
 
 def _manifest(path: Path, metadata: dict[str, str]) -> Manifest:
     if metadata.get("format") != FORMAT:
-        raise _foreign(path)
+        raise _foreign(path, "it has no manifest, as when other code has saved it. Give a file from --record")
     version, text = metadata.get("version", ""), metadata.get("manifest", "")
     if not (version.isdecimal() and len(version) < 10 and int(version)):
         raise damaged(path, "it has no valid format version")

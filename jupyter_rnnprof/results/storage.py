@@ -1,4 +1,16 @@
-"""Saved profiles. docs/formats.md describes the file."""
+"""Saved profiles: one object of strict JSON, with ``format``, ``version`` and the fields of ``Result``.
+
+``null`` is unknown, never zero, and a field that has its default is left out. Batches, steps and spans are stored as
+columns, an object of lists of equal length. Counts are exact integers, and can pass 2**53. A fraction is a string,
+``"7/2"``, and so is an infinite figure, ``"inf"``. Times are seconds, and work is MACs.
+``tests/formats/profile-v2.fields`` lists every field with its type and default.
+
+A file may be indented anew, or saved as UTF-16 or with a BOM, so it has no checksum. Instead ``codec.py`` checks each
+value's type and refuses unknown fields, and ``validation.py`` checks its sense. Nothing is guessed.
+
+Every release opens the files of all earlier ones. To change a released field or its default, raise ``VERSION``, add a
+function to ``MIGRATIONS``, and run ``python -m tests.formats.samples profile``. The tests fail until that is done.
+"""
 
 import json
 import os
@@ -7,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..support.errors import InputError, too_new
+from ..support.file_kinds import NotJsonError, parse_json, stand_in
 from ..support.files import write_text
 from .batch import Batch
 from .codec import Codecs, Mismatch
@@ -97,25 +110,21 @@ def decode(content: bytes, path: str | os.PathLike[str], *, without: Collection[
 
 
 def _parse(content: bytes, path: str | os.PathLike[str]) -> Any:
-    if not content.strip():
-        raise _damaged(path, "it is empty")
     try:
-        return json.loads(content, parse_constant=_refuse_constant)
-    except RecursionError:
-        cause = "it is nested more deeply than any profile"
-    except json.JSONDecodeError as error:
-        ended = error.msg.startswith("Unterminated") or (
-            error.msg != "Extra data" and "}" not in error.doc[error.pos :]
-        )
-        cause = "it is cut short" if ended else f"its JSON is broken at line {error.lineno}, column {error.colno}"
-    except UnicodeDecodeError:
-        cause = "it is cut short, or is not Unicode text"
-    except ValueError:
-        cause = "it holds a number that JSON does not allow"
-    start = content[:256].replace(b"\0", b"")
-    if FORMAT.encode() in start or f'{{"format":"{FORMAT}'.encode().startswith(start):
+        return parse_json(content, parse_constant=_refuse_constant)
+    except NotJsonError as error:
+        cause = str(error)
+    if other := stand_in(content):
+        raise ForeignFileError(f"{path} is not an rnnprof profile: {other}.")
+    # The name is further in if an editor has sorted the keys.
+    text = content.replace(b"\0", b"").strip()
+    if f'"{FORMAT}'.encode() in text or (text and f'{{"format":"{FORMAT}'.encode().startswith(text)):
         raise _damaged(path, cause)
-    raise _foreign(path, "It is a recording, which rnnprof inspect takes." if b"__metadata__" in start else "")
+    if b"__metadata__" in text[:256]:
+        raise _foreign(path, "It is a recording, which rnnprof inspect takes.")
+    message = f"{path} is damaged, or is not an rnnprof profile: {cause}. Mend it, or copy or save it again."
+    # An empty file may be a profile that was lost, so a folder's reader must not pass over it.
+    raise ForeignFileError(message) if text else InputError(message)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -1,3 +1,4 @@
+import gzip
 import json
 import struct
 import subprocess
@@ -35,6 +36,7 @@ def rewrite(path, change):
     change(tensors, manifest["calls"])
     manifest["checksums"] = {key: zlib.crc32(each.numpy().tobytes()) for key, each in tensors.items()}
     text = json.dumps(manifest)
+    del metadata["layout"]  # As the first release wrote it.
     save_file(tensors, path, metadata | {"manifest": text, "checksum": str(zlib.crc32(text.encode()))})
 
 
@@ -111,6 +113,10 @@ DAMAGE = {
     "header is wrong": lambda c: with_header(c, lambda header: header["0/rnn/input"].update(shape=[10**6, 10**6])),
     "newer release": lambda c: with_header(c, lambda header: header["__metadata__"].update(version="2")),
     "is not an rnnprof recording": lambda content: with_header(content, lambda header: header.pop("__metadata__")),
+    "types and shapes": lambda c: with_header(c, lambda header: header["0/rnn/input"].update(dtype="I32")),
+    "shapes do not match": lambda c: with_header(c, lambda header: header["0/rnn/input"]["shape"].reverse()),
+    "as text": lambda content: content.decode("latin-1").encode("utf-16"),
+    "gzip": gzip.compress,
     "not an rnnprof": lambda content: b"\x80\x04\x95 a pickle",
 }
 

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import gzip
 import json
 import math
 from fractions import Fraction
@@ -91,6 +92,12 @@ def test_a_file_cut_anywhere_is_refused_as_damaged(path):
         (b'{"cells": [], "nbformat": 4}', "notebook"),
         (b"[1, 2]", "not an rnnprof profile"),
         (b"\x80\x04\x95pickle", "not an rnnprof profile"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 5353\n", "git lfs pull"),
+        (gzip.compress(b'{"format":"rnnprof.profile"}'), "gzip"),
+        (b"\n<!DOCTYPE html><p>&quot;rnnprof.profile", "web page"),
+        (b'{\n<<<<<<< HEAD\n"format": "rnnprof.profile"}', "merge conflict at line 2"),
+        ('{"format":"rnnprof.profile","failure":"café"}'.encode("cp1252"), "damaged profile: it is not text in UTF-8"),
+        (b'{"batches":[' + b"0," * 200 + b'0],"format":"rnnprof.profile","la', "damaged profile: it is cut short"),
         (b"[" * 100_000, "not an rnnprof profile"),
         (b'{"format":"rnnprof.profile","version":1,"notes":' + b"[" * 100_000, "nested"),
         (b'{"format":"rnnprof.profile","version":1,"peak_bytes":NaN}', "number"),

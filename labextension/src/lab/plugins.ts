@@ -35,11 +35,13 @@ const opener: JupyterFrontEndPlugin<void> = {
   autoStart: true,
   optional: [ILayoutRestorer, ILabShell],
   activate(app, restorer: ILayoutRestorer | null, labShell: ILabShell | null) {
-    const open = (path: string, factory: string, options = {}) =>
-      app.commands.execute("docmanager:open", { path, factory, options });
-    const factory = new ProfileFactory(app.serviceManager.contents, (path) => void open(path, "Editor"));
-    // In Notebook, this `ref` means the present page instead of a new one.
-    const reopen = (path: string) => void open(path, factory.name, labShell ? {} : { ref: "_noref" });
+    const open = (path: string, factory: string) => void app.commands.execute("docmanager:open", { path, factory });
+    const factory = new ProfileFactory(app.serviceManager.contents, (path) => open(path, "Editor"));
+    const reopen = (path: string): void => {
+      if (labShell) return open(path, factory.name);
+      // Notebook ties a page's title and its Rename to the first document there, so the page is loaded anew.
+      location.replace(`${location.pathname}?${new URLSearchParams({ factory: factory.name })}`);
+    };
     const icon = app.docRegistry.getFileType("json")?.icon;
     app.docRegistry.addFileType({
       name: PROFILE,
