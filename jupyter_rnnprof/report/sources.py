@@ -16,6 +16,7 @@ from nbformat import NotebookNode
 from traitlets.config import Config
 
 from ..support.errors import InputError
+from ..support.file_kinds import NotJsonError, parse_json, stand_in
 from ..support.guards import UserCodeError, user_code
 
 MAX_BYTES = 500_000_000
@@ -28,14 +29,14 @@ def read_notebook(path: Path) -> NotebookNode | None:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES // 10**6} MB. Clear its largest outputs.")
-        content = json.loads(path.read_bytes())
+        content = parse_json(data := path.read_bytes())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except InputError:
-        raise
-    except (ValueError, RecursionError) as error:
-        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-        raise InputError(f"{path} is not a notebook or a saved profile: its JSON is damaged{where}.") from None
+    except NotJsonError as error:
+        if path.suffix.lower() == ".json":
+            return None  # The reader of profiles says what is wrong with it.
+        cause = stand_in(data) or f"{error}. Mend it, or copy it again"
+        raise InputError(f"{path} is damaged, or is not a notebook or a saved profile: {cause}.") from None
     if isinstance(content, dict) and content.get("format") == "rnnprof.profile":
         return None
     if not isinstance(content, dict) or "nbformat" not in content:

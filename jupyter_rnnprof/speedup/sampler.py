@@ -26,6 +26,7 @@ from ..support.arrays import Ints
 from ..support.errors import InputError
 
 _STATE_VERSION = 1
+_EXACT_IN_JSON = 2**53  # Many JSON tools round a larger number, so such a seed is saved as text.
 
 
 class BucketBatchSampler(Sampler[list[int]]):
@@ -149,7 +150,8 @@ class BucketBatchSampler(Sampler[list[int]]):
         position = self._position
         if consumed is not None:
             position = self._pass_start + whole_number(consumed, "consumed", 0, self._position - self._pass_start)
-        state = {"version": _STATE_VERSION, "seed": self._seed, "epoch": self._epoch, "position": position}
+        seed = self._seed if self._seed < _EXACT_IN_JSON else str(self._seed)
+        state = {"version": _STATE_VERSION, "seed": seed, "epoch": self._epoch, "position": position}
         return state | {name: value for name, value in self._settings().items() if value or name != "drop_last"}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -159,7 +161,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         """
         if not isinstance(state, Mapping) or not {"version", "seed", "epoch", "position"} <= state.keys():
             raise InputError("This is not a BucketBatchSampler's state. Give what its state_dict() returned.")
-        if state["version"] != _STATE_VERSION:
+        if whole_number(state["version"], "The sampler state's version") != _STATE_VERSION:
             raise InputError(f"This sampler state has format {state['version']!r}. Upgrade jupyter_rnnprof to load it.")
         for name, value in self._settings().items():
             if state.get(name) != value:
@@ -167,7 +169,12 @@ class BucketBatchSampler(Sampler[list[int]]):
                     f"The state was saved with {name} {state.get(name)!r}, but this sampler has {value!r}. "
                     "Build it as before, or start a new epoch with set_epoch."
                 )
-        seed, epoch = whole_number(state["seed"], "seed", 0, 2**64 - 1), whole_number(state["epoch"], "epoch", 0)
+        seed = state["seed"]
+        if isinstance(seed, float) and seed >= _EXACT_IN_JSON:
+            raise InputError(f"The state's seed has been rounded to {seed}. Load the file as it was first saved.")
+        if isinstance(seed, str) and seed.isdecimal():
+            seed = int(seed)
+        seed, epoch = whole_number(seed, "seed", 0, 2**64 - 1), whole_number(state["epoch"], "epoch", 0)
         position = whole_number(state["position"], "position", 0, self._lengths.size)
         self._seed, self._epoch, self._plan = seed, epoch, None
         self._position = self._pass_start = self._resume_at = position

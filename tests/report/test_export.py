@@ -86,9 +86,10 @@ def test_a_notebook_saved_again_by_an_editor_gives_the_same_report(folder, encod
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (GOOD[:200], "JSON is damaged at line"),
-        ("", "JSON is damaged"),
-        ("[" * 100_000, "JSON is damaged"),
+        (GOOD[:200], "it is cut short"),
+        ("", "it is empty"),
+        ("<!DOCTYPE html>", "it is a web page"),
+        ("[" * 100_000, "nested too deeply"),
         ("[1, 2]", "not a notebook or a saved profile"),
         ('{"nbformat": 4, "nbformat_minor": 5, "metadata": {}, "cells": [3]}', "not a valid notebook"),
         ('{"nbformat": 99}', "not a valid notebook"),

@@ -187,3 +187,11 @@ def test_drop_last_gives_only_full_batches_and_leaves_out_other_rows_each_epoch(
     assert drawn[0] != drawn[1] or not batches
     with pytest.raises(InputError, match="drop_last"):
         BucketBatchSampler([1], max_tokens=9, drop_last=True)
+
+
+def test_a_large_seed_survives_a_json_tool_that_holds_numbers_as_floats():
+    saved, resumed = BucketBatchSampler(ROWS, seed=2**63 + 1), BucketBatchSampler(ROWS)
+    resumed.load_state_dict(json.loads(json.dumps(saved.state_dict()), parse_int=float))
+    assert list(resumed) == list(saved)
+    with pytest.raises(InputError, match="rounded"):
+        resumed.load_state_dict(saved.state_dict() | {"seed": float(2**63 + 1)})
