@@ -79,7 +79,7 @@ def slider_ms(browser: Browser, path: Path) -> list[float]:
 
 def main() -> None:
     notebook = executed_notebook()
-    report, _ = export(notebook, "Ten profiles", None)
+    report = export(notebook, "Ten profiles", None).page
     assert report.count("data-rnnprof-panel>") == PROFILES
     print("| Ten profiles | Measured | Target |\n|---|--:|--:|")
     print(f"| Notebook, with widget state | {len(nbformat.writes(notebook).encode()) / 1e6:.2f} MB | 1.5 MB |")

@@ -1,11 +1,12 @@
 """``rnnprof report``: a notebook or a saved profile as one HTML page, or as a PDF."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from ..distributed.folder import read_profile
-from ..report import pdf, sources
-from ..report.exporter import export
+from ..report import draft, execution, pdf, sources
+from ..report.exporter import Exported, export
 from ..support.errors import InputError
 from ..support.files import replacing
 from ..views import text
@@ -24,12 +25,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    """Write the report, whole or not at all, and print its findings."""
+    """Write the report, whole or not at all, and print its findings and what it lacks."""
     source: Path = args.source.expanduser()
     notebook = sources.read_notebook(source)
     if notebook is None and args.execute:
         raise InputError(f"{source} is not a notebook, so it cannot be run. Leave out --execute.")
-    target: Path = args.output or (source if source.name else source.resolve() / "report").with_suffix(".html")
+    target: Path = args.output or _beside(source)
     if target.suffix.lower() not in (".html", ".htm", ".pdf"):
         raise InputError(f"{target} is not a report's name. End it with .html or .pdf.")
     if target.exists() and target.samefile(source):
@@ -39,13 +40,24 @@ def execute(args: argparse.Namespace) -> int:
     with replacing(target) as scratch:
         if notebook is None:
             document = sections.build(read_profile(source))[0]
-            page, headings = html.page(document), [Heading(document.title, document.findings)]
+            page, headings, omissions = Exported(html.page(document), [Heading(document.title, document.findings)], [])
         else:
             if args.execute:
-                sources.execute(notebook, source)
-            page, headings = export(notebook, source.stem, source.parent, exclude_input=args.hide_code)
-        scratch.write_bytes(pdf.print_page(page, browser) if browser else page.encode())
+                execution.execute(notebook, source)
+            page, headings, omissions = export(
+                notebook, sources.bare_name(source), source.parent, exclude_input=args.hide_code
+            )
+        content, failures = pdf.print_page(page, browser) if browser else (page.encode(), [])
+        scratch.write_bytes(content)
     for heading in headings:
         print(text.headline(heading.title, heading.findings), end="\n\n")
+    for line in draft.warnings([*omissions, *failures], printed=browser is not None):
+        print(f"rnnprof: warning: {line}", file=sys.stderr)
     print(f"Wrote {target}")
     return 0
+
+
+def _beside(source: Path) -> Path:
+    if source.name in ("", ".."):
+        return source.resolve() / "report.html"
+    return source.with_name(f"{sources.bare_name(source)}.html")

@@ -1,12 +1,20 @@
-"""A report as a PDF, printed by an installed Chromium."""
+"""A report as a PDF, printed by an installed Chromium.
 
+The page is opened at ``#print``, where it draws everything and lays itself out for paper. Chromium also hands back the
+page as it then stands, which says what could not be drawn.
+"""
+
+import html
+import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from ..support.errors import InputError
+from .draft import Omission
 
 TIMEOUT_SECONDS = 300
 BROWSERS = (
@@ -25,13 +33,15 @@ FLAGS = (
     "--headless",
     "--no-first-run",
     "--disable-gpu",
+    "--enable-unsafe-swiftshader",  # WebGL, for 3D figures, without a GPU.
+    "--dump-dom",
     "--disable-background-networking",
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND",
     "--no-pdf-header-footer",
     "--generate-pdf-document-outline",
     "--window-size=1280,1000",
-    "--virtual-time-budget=10000",
+    "--virtual-time-budget=60000",
 )
 
 
@@ -45,8 +55,8 @@ def find_browser(given: str | None = None) -> str:
     raise InputError("A PDF needs Chromium, Chrome or Edge, and none was found. Give --chromium PATH, or write .html.")
 
 
-def print_page(page: str, browser: str) -> bytes:
-    """The PDF of a report's HTML."""
+def print_page(page: str, browser: str) -> tuple[bytes, list[Omission]]:
+    """The PDF of a report's HTML, and what the browser could not draw in it."""
     with tempfile.TemporaryDirectory(prefix="rnnprof-", ignore_cleanup_errors=True) as folder:
         source, target = Path(folder, "report.html"), Path(folder, "report.pdf")
         source.write_text(page, encoding="utf-8")
@@ -54,22 +64,25 @@ def print_page(page: str, browser: str) -> bytes:
         command.append(f"{source.as_uri()}#print")
         # Chromium's sandbox cannot start as root or in most containers. The page runs only our own scripts.
         as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-        messages = "" if as_root else _run(command)
+        drawn, messages = ("", "") if as_root else _run(command)
         if as_root or (not target.exists() and "sandbox" in messages.lower()):
-            messages = _run([*command, "--no-sandbox"])
+            drawn, messages = _run([*command, "--no-sandbox"])
         content = target.read_bytes() if target.exists() else b""
     if not content.rstrip().endswith(b"%%EOF"):
         cause = messages.strip().rpartition("\n")[2][-200:] or "it gave no reason"
         raise InputError(
             f"{browser} did not print the report ({cause}). Write .html and print that, or try --chromium."
         )
-    return content
+    if not (found := re.search(r'<meta name="rnnprof-failures" content="([^"]*)"', drawn)):
+        return content, [Omission(0, "The browser did not say that it had finished drawing. Check the PDF's figures.")]
+    return content, [Omission(cell, sentence) for cell, sentence in json.loads(html.unescape(found[1]))]
 
 
-def _run(command: list[str]) -> str:
+def _run(command: list[str]) -> tuple[str, str]:
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS).stderr
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", timeout=TIMEOUT_SECONDS)
+        return done.stdout, done.stderr
     except subprocess.TimeoutExpired:
-        return f"it took over {TIMEOUT_SECONDS} s"
+        return "", f"it took over {TIMEOUT_SECONDS} s"
     except OSError as error:
-        return str(error.strerror)
+        return "", str(error.strerror)

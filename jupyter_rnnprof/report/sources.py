@@ -1,25 +1,23 @@
-"""Reading what a report is made from, a notebook or a saved profile, and running a notebook first."""
+"""Reading what a report is made from: a notebook or a saved profile."""
 
 import json
-import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 import nbformat
-import zmq
-from jupyter_client.kernelspec import find_kernel_specs
-from jupyter_client.manager import KernelManager
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
-from traitlets.config import Config
 
 from ..support.errors import InputError
 from ..support.file_kinds import NotJsonError, parse_json, stand_in
 from ..support.guards import UserCodeError, user_code
 
 MAX_BYTES = 500_000_000
+
+
+def bare_name(path: Path) -> str:
+    """A source's name without its extension. The rest of a name such as ``lr0.001`` is not one."""
+    return path.stem if path.suffix.lower() in (".ipynb", ".json") and not path.is_dir() else path.name
 
 
 def read_notebook(path: Path) -> NotebookNode | None:
@@ -60,36 +58,3 @@ def _validated(content: dict[str, Any], path: Path) -> NotebookNode:
         )
         raise InputError(f"{path} is not a valid notebook: {cause}. Open it in Jupyter and save it again.") from None
     return notebook
-
-
-def execute(notebook: NotebookNode, path: Path) -> None:
-    """Run every cell, in the notebook's folder. The file itself is left as it is."""
-    # The notebook may name a kernel that exists only on its author's machine.
-    named = notebook.metadata.get("kernelspec", {}).get("name")
-    config = Config()
-    # Recent kernels print a warning if they are started without encryption.
-    if hasattr(KernelManager, "transport_encryption") and zmq.has("curve"):
-        config.KernelManager.transport_encryption = "auto"
-    client = NotebookClient(
-        notebook,
-        config=config,
-        kernel_name=named if named in find_kernel_specs() else "python3",
-        store_widget_state=False,
-        resources={"metadata": {"path": str(path.parent)}},
-    )
-    running = 0
-
-    def started(cell: NotebookNode, cell_index: int) -> None:
-        nonlocal running
-        running = cell_index + 1
-
-    client.on_cell_start = started
-    try:
-        client.execute()
-    except CellExecutionError as error:
-        cause = re.sub(r"\x1b\[[\d;]*m", "", f"{error.ename}: {error.evalue}").strip().partition("\n")[0]
-        raise InputError(f"{path}, cell {running} failed with {cause.rstrip('.')}. No report was written.") from None
-    except DeadKernelError:
-        raise InputError(f"{path}, cell {running}: the kernel died. No report was written.") from None
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"{path} cannot be run, since its kernel did not start: {error}") from None

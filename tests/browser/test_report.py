@@ -1,10 +1,15 @@
 """Reports, opened with the network off. ``open_report`` fails any test whose page fetches or logs an error."""
 
 import base64
+import json
+import re
 import shutil
 import subprocess
 
 import nbformat
+import numpy as np
+import pandas as pd
+import plotly.express as px
 import plotly.graph_objects as go
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
@@ -18,6 +23,7 @@ from tests.formats.samples import BATCHES, FOLDER
 from tests.views.document import sample
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+WIDE = pd.DataFrame({f"column{x}": [f"{x}.{y}2345e-05" for y in range(3)] for x in range(40)})
 # The wait for a frame to end leaves the chart the most time to take its turn before the next one.
 CHANGE_THEME_AS_JUPYTERLAB_DOES = """async panel => {
   await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(() => setTimeout(done))));
@@ -134,7 +140,7 @@ def test_prose_maths_images_and_figures_come_along(open_report, tmp_path):
     expect(page.locator("math")).to_have_count(4)
     expect(page.locator(".figure .scatterlayer .point")).to_have_count(4)
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [1, 1, 1]
-    expect(page.locator(".omitted")).to_contain_text(["remote", "lost", "Embedded page"])
+    expect(page.locator(".omitted")).to_contain_text(["remote", "lost", "embedded page", "script", "A profile"])
     expect(page.locator(".findings li")).to_contain_text(["damaged", "1.24 GFLOP"])
     expect(page.locator(".rnnprof")).to_contain_text(["cannot be shown", "Packing is 9× slower"])
 
@@ -147,16 +153,60 @@ def test_a_figure_beyond_the_small_build_of_plotly_is_drawn(open_report, tmp_pat
     expect(page.locator(".rnnprof .bars .point")).to_have_count(1)
 
 
-def test_a_pdf_holds_every_section_folded_part_chart_and_row(browser, tmp_path):
+def test_references_macros_and_environments_are_typeset_as_mathjax_would(open_report, tmp_path):
+    define = new_markdown_cell(r"$\newcommand{\twice}[1]{#1#1}$ See \eqref{eq:b}, $\ref{eq.b}$ and \eqref{none}.")
+    use = new_markdown_cell(
+        r"\begin{eqnarray}a &=& \twice{z}\\ c &=& d \label{eq:b}\end{eqnarray} $$e \tag{x}\label{eq.b}$$ $\nosuch$"
+    )
+    page = open_report(export(tmp_path, define, use, showing({MIME_TYPE: to_json(sample.document())})))
+    expect(page.locator(".tml-ref")).to_have_text(["(2)", "x", "(???)"])
+    expect(page.locator("mtable").first).to_contain_text("a=zz")
+    expect(page.locator(".omitted")).to_contain_text(["refers to no numbered equation", "\\nosuch"])
+    expect(page.locator(".missing li")).to_contain_text(["Cell 1", "Cell 2"])
+
+
+def test_at_phone_width_whatever_is_too_wide_wraps_or_scrolls_by_itself(open_report, page, tmp_path):
+    page.set_viewport_size({"width": 390, "height": 800})
+    prose = new_markdown_cell(f"{'long' * 40}\n\n$${'+x' * 80}$$")
+    wide = {"application/vnd.plotly.v1+json": go.Figure(go.Bar(y=[1]), {"width": 1200}).to_plotly_json()}
+    cell = showing(
+        {"text/html": WIDE.to_html()}, {"text/plain": "1" * 300}, wide, {MIME_TYPE: to_json(sample.document())}
+    )
+    open_report(export(tmp_path, prose, cell))
+    expect(page.locator(".figure .bars .point")).to_have_count(1)
+    too_wide = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth + 1).map(node => node.className)"
+    assert page.locator("html, .findings li, .figure, pre, .prose").evaluate_all(too_wide) == ["output prose"]
+
+
+def test_a_pdf_holds_every_section_folded_part_chart_row_and_column_and_warns_of_the_rest(browser, tmp_path, capsys):
     options = () if shutil.which("chromium") else ("--chromium", browser.browser_type.executable_path)
-    cell = showing({MIME_TYPE: to_json(sample.document(layers=80))})
+    values = np.arange(1001.0)
+    drawn = [
+        px.scatter(x=values, y=values, title="Typed arrays"),
+        px.scatter_3d(x=values[:3], y=values[:3], z=values[:3], title="Depth"),
+    ]
+    figures = [*(json.loads(each.to_json()) for each in drawn), {"data": [{"type": "nosuch"}]}]
+    cell = showing(
+        {MIME_TYPE: to_json(sample.document(layers=80))},
+        {"text/html": WIDE.to_html()},
+        {"text/plain": ",".join(["1.2345e-07"] * 50)},
+        *({"application/vnd.plotly.v1+json": each} for each in figures),
+    )
     path = export(tmp_path, cell, name="report.pdf", options=options)
     assert path.read_bytes().startswith(b"%PDF")
+    failure = "A figure is not included: plotly.js has no nosuch trace."
+    assert capsys.readouterr().err == f"rnnprof: warning: Cell 1: {failure}\n"
     if not shutil.which("pdftotext"):
         pytest.skip("reading the PDF needs pdftotext")
     text = subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True, check=True).stdout
-    for expected in ("1.24 GFLOP", "layer79", "80 steps", "\nsteps\n", "print('model.rnn')"):
+    for expected in ("1.24 GFLOP", "layer79", "80 steps", "\nsteps\n", "print('model.rnn')", "Typed arrays", "Depth"):
         assert expected in text
+    assert {*WIDE.columns, *WIDE.to_numpy().flat} <= {*text.split()}
+    assert (text.count("1.2345e-07"), text.count(failure)) == (50, 2)
+    # Had anything been too wide, every page would be shrunk, and the title with it.
+    boxes = subprocess.run(["pdftotext", "-bbox", path, "-"], capture_output=True, text=True, check=True).stdout
+    top, bottom = re.search(r'yMin="([\d.]+)".*yMax="([\d.]+)">book<', boxes).groups()
+    assert float(bottom) - float(top) > 28 * 0.74 * 0.75
 
 
 @pytest.mark.parametrize("notebook", sorted(FOLDER.glob("notebook-v*.ipynb")), ids=lambda path: path.stem)

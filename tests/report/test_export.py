@@ -4,11 +4,12 @@ import sys
 
 import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output, new_raw_cell
 
 from jupyter_rnnprof.cli.main import main
 from jupyter_rnnprof.report import pdf, sources
 from jupyter_rnnprof.views.document.stored import MIME_TYPE, to_json
+from tests.formats.samples import FOLDER
 from tests.views.document import sample
 
 STORED = {MIME_TYPE: to_json(sample.document())}
@@ -49,6 +50,42 @@ def test_the_report_opens_with_the_findings_and_is_named_after_the_notebook(fold
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize("name", ["lr0.001", "lr0.001.json", "lr0.001.ipynb", "lr0.001/"])
+def test_a_dot_in_a_name_stays_in_the_reports_name(folder, name):
+    source = folder / "runs" / name / ("rank0.json" if name.endswith("/") else "")
+    source.parent.mkdir(parents=True)
+    source.write_bytes(GOOD.encode() if name.endswith(".ipynb") else next(FOLDER.glob("profile-v1*.json")).read_bytes())
+    assert main(["report", f"runs/{name}"]) == 0
+    assert [path.name for path in folder.glob("runs/*.html")] == ["lr0.001.html"]
+
+
+def test_what_is_left_out_is_named_in_its_place_in_the_head_and_in_the_terminal(folder, capsys):
+    script = new_code_cell(outputs=[new_output("display_data", {"application/javascript": "draw()"})])
+    cells = [
+        script,
+        PROFILED,
+        new_code_cell(outputs=script.outputs),
+        new_raw_cell("<raw> text"),
+        new_markdown_cell('<img src="\x1b[2J.png">'),
+    ]
+    nbformat.write(new_notebook(cells=cells), folder / "book.ipynb")
+    assert main(["report", "book.ipynb"]) == 0
+    scripts, image = capsys.readouterr().err.splitlines()
+    assert scripts.startswith("rnnprof: warning: Cells 1, 3: What a script draws is not included")
+    assert image.startswith("rnnprof: warning: Cell 5: An image")
+    assert image.isprintable()
+    page = (folder / "book.html").read_text(encoding="utf-8")
+    assert page.count("What a script draws is not included") == 3
+    assert "&lt;raw&gt; text" in page
+
+
+def test_a_notebook_whose_only_profile_may_be_in_an_unsaved_widget_is_exported_with_a_warning(folder, capsys):
+    box = new_output("display_data", {"application/vnd.jupyter.widget-view+json": {"model_id": "box"}})
+    nbformat.write(new_notebook(cells=[new_code_cell(outputs=[box])]), folder / "book.ipynb")
+    assert main(["report", "book.ipynb"]) == 0
+    assert "saved without its state. Export with --execute" in capsys.readouterr().err
+
+
 def test_the_findings_are_printed_as_plain_text(folder, capsys):
     steering = {MIME_TYPE: to_json(sample.document("\x1b[2J"))}
     outputs = [new_output("display_data", each) for each in (STORED, steering, {MIME_TYPE: {}})]
@@ -67,7 +104,8 @@ def test_the_findings_are_printed_as_plain_text(folder, capsys):
 
 def test_nbconvert_writes_the_same_page_and_both_can_hide_code(folder):
     command = [sys.executable, "-m", "nbconvert", "--to", "rnnprof", "--no-input", "book.ipynb"]
-    subprocess.run(command, check=True, capture_output=True)
+    nbformat.write(new_notebook(cells=[PROFILED, new_markdown_cell("![](absent.png)")]), folder / "book.ipynb")
+    assert b"Cell 2: An image, absent.png, is not" in subprocess.run(command, check=True, capture_output=True).stderr
     assert main(["report", "book.ipynb", "--hide-code", "-o", "ours.html"]) == 0
     assert (folder / "book.html").read_bytes() == (folder / "ours.html").read_bytes()
     assert b"my_own_code" not in (folder / "ours.html").read_bytes()

@@ -75,7 +75,7 @@ def test_the_server_embeds_nothing_hidden_or_outside_its_root(server, route):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
         page = response.read().decode()
     assert embedded(page) == sorted([*SHOWN] * 6)
-    assert "(not included: ../../outside.png)" in page
+    assert "An image, ../../outside.png, is not included" in page
 
 
 def test_the_command_embeds_every_image_linked_by_a_relative_path(server):

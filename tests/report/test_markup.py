@@ -1,8 +1,15 @@
+import re
+
 import pytest
 
-from jupyter_rnnprof.report import markup, outputs
+from jupyter_rnnprof.report import markup
+from jupyter_rnnprof.report.draft import Draft
 from jupyter_rnnprof.report.images import ImageFolder
 from jupyter_rnnprof.views.document.html import Report
+
+
+def shown(source):
+    return markup.from_html(source, Draft(Report("")))
 
 
 @pytest.mark.parametrize(
@@ -17,31 +24,42 @@ from jupyter_rnnprof.views.document.html import Report
         '<video poster="//far">',
         '<div style="background:URL( //far )">',
         "<style>@import '//far'; b {background: url('//far')}</style>",
-        '<svg><use href="//far#a"/><image href="//far"/></svg>',
+        '<svg><use href="//far#a"/></svg>',
+        '<svg><a xlink:href="javascript:far()"><set attributeName="href" to="//far"/></a></svg>',
+        '<a href="data:text/html,far">',
+        '<input type="image" src="https://far">',
         '<div data-rnnprof-panel="far">',
     ],
 )
 def test_nothing_that_runs_or_fetches_is_kept(source):
-    assert "far" not in markup.from_html(source, None, {})
+    assert "far" not in shown(f"text {source}")
 
 
 def test_tags_left_open_or_closed_too_often_cannot_reach_the_rest_of_the_page():
-    assert markup.from_html("<textarea><table><tr><td>x", None, {}).count("<textarea") == 0
-    cleaned = markup.from_html("</div></div></main><b>x", None, {})
+    assert shown("<textarea><table><tr><td>x").count("<textarea") == 0
+    cleaned = shown("</div></div></main><b>x")
     assert cleaned == "<div></div><b>x</b>"
 
 
 def test_only_images_are_read_from_disk(tmp_path):
     (tmp_path / "notes.txt").write_text("private")
-    assert "base64" not in markup.from_markdown("![](notes.txt)", ImageFolder(tmp_path), {})
+    assert "base64" not in markup.from_markdown("![](notes.txt)", Draft(Report(""), ImageFolder(tmp_path)))
 
 
-def test_a_stream_is_escaped_and_shows_only_the_end_of_a_redrawn_line():
-    stream = {"output_type": "stream", "name": "stdout", "text": "10%\r100% <b>\r\ndone\n"}
-    assert outputs.output(stream, Report(""), None) == '<pre class="output stdout">100% &lt;b&gt;\ndone</pre>'
+def test_an_image_inside_a_drawing_is_not_fetched_and_its_line_stands_after_the_drawing():
+    assert shown('<svg><image href="//far"/></svg>').startswith(
+        '<div><svg></svg><span class="omitted">An image, //far,'
+    )
 
 
-def test_html_that_was_only_a_script_gives_way_to_the_image():
-    data = {"text/html": "<div id='a'></div><script>draw()</script>", "image/png": "AAAA\n"}
-    shown = outputs.output({"output_type": "display_data", "data": data}, Report(""), None)
-    assert 'src="data:image/png;base64,AAAA"' in shown
+@pytest.mark.parametrize(
+    ("source", "typeset"),
+    [
+        (r"<div>$\alpha$ and $x$ and \(y\)</div>", [r"\alpha", "x", "y"]),
+        (r"as \eqref{one} shows", [r"\eqref{one}"]),
+        ("<p>from $5 to $6, or $my_var and $other</p>", []),
+        (r"<code>$\alpha$</code>", []),
+    ],
+)
+def test_tex_is_found_inside_html_and_money_is_left_alone(source, typeset):
+    assert re.findall(r'class="rp-maths">(.*?)<', markup.from_markdown(source, Draft(Report("")))) == typeset

@@ -55,11 +55,9 @@ class Report:
             TEMPLATES.get_template("panel.html").render(number=len(self.headings), heading=heading, data=data(shown))
         )
 
-    def render(self, body: Markup, *, overview: bool = True) -> str:
-        """The whole page. Its policy lets only its own scripts run, and lets nothing be fetched."""
-        sources = [self.full_plotly or asset("plotly.js"), asset("report.js")]
-        if self.has_maths:
-            sources.append(asset("maths.js"))
+    def render(self, body: Markup, *, overview: bool = True, missing: Sequence[str] = ()) -> str:
+        """The whole page, which lists what is ``missing``. Its policy lets only its scripts run, and nothing load."""
+        sources = [self.full_plotly or asset("plotly.js"), *[asset("maths.js")] * self.has_maths, asset("report.js")]
         scripts = [re.sub(r"<(?=/script|!--)", r"\\x3C", each, flags=re.I).replace("\r\n", "\n") for each in sources]
         allowed = [f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts]
         if self.full_plotly:
@@ -69,6 +67,7 @@ class Report:
             version=__version__,
             headings=self.headings if overview else [],
             environments=_environments(self.headings),
+            missing=missing,
             body=body,
             style=Markup(asset("report.css") + (asset("maths.css") if self.has_maths else "")),
             scripts=[Markup(each) for each in scripts],

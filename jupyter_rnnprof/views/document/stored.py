@@ -38,6 +38,7 @@ class Heading:
     title: str
     findings: Findings
     environment: tuple[tuple[str, str], ...] = ()
+    readable: bool = True
 
 
 def read_heading(stored: Any) -> Heading:
@@ -46,7 +47,7 @@ def read_heading(stored: Any) -> Heading:
         if stored["format"] != FORMAT:
             raise ValueError
         if stored["version"] > VERSION:
-            return Heading("Profile", Findings("This profile was saved by a newer jupyter_rnnprof. Upgrade to see it."))
+            return _unreadable("This profile was saved by a newer jupyter_rnnprof. Upgrade to see it.")
         figures = [
             Figure(_text(each.get("label")), _text(each["value"]), _text(each["basis"]), _text(each.get("detail")))
             for each in stored["findings"]["figures"]
@@ -57,7 +58,11 @@ def read_heading(stored: Any) -> Heading:
             tuple((_text(label), _text(text)) for label, text in stored["environment"]),
         )
     except (AttributeError, KeyError, TypeError, ValueError):
-        return Heading("Profile", Findings("This profile cannot be shown: its saved data is damaged."))
+        return _unreadable("This profile cannot be shown: its saved data is damaged.")
+
+
+def _unreadable(why: str) -> Heading:
+    return Heading("Profile", Findings(why), readable=False)
 
 
 def _text(item: Any) -> Any:

@@ -1,5 +1,6 @@
 """The panel: an ipywidgets widget that shows a document, and answers its controls from the kernel."""
 
+import json
 import numbers
 import threading
 import time
@@ -29,10 +30,12 @@ class Panel(anywidget.AnyWidget):
 
     Displaying it gives one output with four MIME types: the widget, the stored document, a static summary, and
     ``text``. The document and the viewer travel as messages, since notebooks may save all of a widget's state.
+    Only a panel that its cell leaves with no output of its own, as in a box, keeps the document there, for reports.
     """
 
     _panel = traitlets.Unicode().tag(sync=True)
     _summary = traitlets.Unicode().tag(sync=True)
+    _saved = traitlets.Unicode().tag(sync=True)
     _viewer_sent: ClassVar[bool] = False
     # IPython would prefer ipywidgets 7's method of this name, which shows the widget alone, to the whole bundle.
     _ipython_display_ = None
@@ -57,13 +60,22 @@ class Panel(anywidget.AnyWidget):
         # Pushed, not left to be asked for, since a kernel that is running the next cell may not answer.
         self._send_document(viewer=not Panel._viewer_sent)
         Panel._viewer_sent = True
+        self._has_output = False
+        if shell := get_ipython():
+            shell.events.register("post_execute", self._save_if_boxed)
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._has_output, self._saved = True, ""
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         return {**data, MIME_TYPE: self._stored, "text/html": self._summary, "text/plain": self._text}, metadata
 
     def __repr__(self) -> str:
         return self._text
+
+    def _save_if_boxed(self) -> None:
+        get_ipython().events.unregister("post_execute", self._save_if_boxed)  # type: ignore[union-attr]
+        if not self._has_output:
+            self._saved = json.dumps(self._stored, separators=(",", ":"))
 
     def _values(self) -> dict[str, Value]:
         return {name: getattr(self, name) for name in self._controls}

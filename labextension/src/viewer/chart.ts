@@ -63,7 +63,7 @@ export class ChartView {
   show(chart: Chart): void {
     this.chart = chart;
     fill(this.heading, chart.title, basisTag(chart.basis));
-    write(this.caption, chart.caption);
+    write(attributes(this.caption, { role: "" }), chart.caption);
     attributes(this.plot, { "aria-label": chart.title });
     this.plot.style.height = `${chart.height}px`;
     this.redraw();
@@ -111,6 +111,6 @@ export class ChartView {
 
   private fail(error: unknown): void {
     this.plotly?.purge(this.plot);
-    write(this.caption, `This chart cannot be drawn: ${reason(error)}`);
+    write(attributes(this.caption, { role: "alert" }), `This chart cannot be drawn: ${reason(error)}`);
   }
 }
