@@ -65,12 +65,18 @@ class WatchedRun:
     def stopped(self) -> bool:
         return self._watcher is not None and self._watcher.stopped
 
+    @property
+    def early_seconds(self) -> float:
+        """Those before the first step that went on a known activity, such as loading the first batch."""
+        return sum(self._watcher.ledger.timeline.step_activities[None].values()) if self._watcher else 0.0
+
     def start(self, home: int | None = None, ranks: Ranks | None = None) -> None:
         """``home`` is the id of the frame whose variables name the models first."""
         if self._watcher is not None:
             raise InputError("This profile has already been used. Call rp.profile() for a new one.")
         end_idle_child()
-        self._ranks, self._watcher = ranks or this_rank(), Watcher(self._options, home)
+        self._ranks = ranks or this_rank()
+        self._watcher = Watcher(self._options, home, is_rank=self._ranks is not None)
         self._watcher.start()  # From here on, Ctrl-C waits for the user's code.
         if self._recorder is not None:
             self._recorder.__enter__()
@@ -142,7 +148,8 @@ class WatchedRun:
         unsynced = [step.index for step in self._unsynced if step.joined_to is None and step.index >= 0]
         with nullcontext() if probe else self._stage("adding up the counts"):
             result = self.checked_result() if probe else self.snapshot()
-        return replace(result, ranks=self._ranks and self._ranks.ended(unsynced))
+        timer = self._watcher.rank_timer if self._watcher else None
+        return replace(result, ranks=self._ranks and self._ranks.ended(unsynced, timer.activities() if timer else None))
 
     @contextmanager
     def one_wait(self) -> Iterator[ProgressBar]:
@@ -203,8 +210,10 @@ class WatchedRun:
     def _begin_step(self, step: StepLog) -> None:
         if self._recorder is not None:
             self._recorder.on_step(step)
-        if self._ranks is not None and under_no_sync():
-            self._unsynced.append(step)
+        if self._watcher is not None and self._watcher.rank_timer is not None:
+            self._watcher.rank_timer.begin_step(step)
+            if under_no_sync():
+                self._unsynced.append(step)
 
     def _note(self, kind: NoteKind, text: str) -> None:
         self._result = replace(self.result(), notes=(*self.result().notes, Note(kind, text)))

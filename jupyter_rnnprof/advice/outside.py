@@ -32,9 +32,14 @@ def outside_options(result: Result, now: Setting) -> Iterator[Option]:
         return
     loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
     fusable = min(timing.fusable, optimizer)
-    parts = (loading, fusable, optimizer - fusable, timing.outside - loading - optimizer)
+    other = timing.outside - loading - optimizer - timing.collectives
+    for member in result.ranks.slow if result.ranks else ():  # A job takes its slowest rank's time, not the mean.
+        loading, other = max(loading, member.loading_seconds or 0), max(other, member.other_seconds or 0)
+        scale = max(1.0, (member.optimizer_seconds or 0) / optimizer) if optimizer else 1.0
+        optimizer, fusable = optimizer * scale, fusable * scale
+    parts = (loading, fusable, optimizer - fusable, other)
     for (kind, (title, cost)), seconds in zip(_WORDS.items(), parts, strict=True):
-        if seconds >= 0.2 * timing.wall or (seconds >= timing.outside / 3 > timing.wall / 6):
+        if timing.wall > seconds and (seconds >= 0.2 * timing.wall or seconds >= timing.outside / 3 > timing.wall / 6):
             gain, code = timing.wall / (timing.wall - seconds), snippets.outside_code(result, now, kind.value)
             if code is not None:
                 yield Option(kind.value, title, gain, None, "upper bound", 1.0, cost, code, waste=result.forward.waste)

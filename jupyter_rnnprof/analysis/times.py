@@ -4,7 +4,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from ..capture.ledger.ledger import Ledger
-from ..capture.ledger.timeline import BACKWARD, FUSABLE, LOADING, OPTIMIZER, PROFILER
+from ..capture.ledger.timeline import BACKWARD, COLLECTIVES, FUSABLE, LOADING, OPTIMIZER, PROFILER
 from ..results.timing import Step, Timing
 
 
@@ -16,7 +16,7 @@ def timing_of(ledger: Ledger) -> Timing:
     spent = timeline.activities if timed else timeline.on_host
     optimizer, profiler = spent[OPTIMIZER] + spent[FUSABLE], spent[PROFILER] if timed else 0.0
     # What the host did before the run first used the device still counts, if that was then busy with earlier work.
-    parts = forward + backward + spent[LOADING] + optimizer if timed else 0.0
+    parts = forward + backward + spent[LOADING] + optimizer + spent[COLLECTIVES] if timed else 0.0
     return Timing(
         clock=timeline.elapsed_by,
         wall=max(parts, timeline.elapsed - profiler),
@@ -27,6 +27,7 @@ def timing_of(ledger: Ledger) -> Timing:
         fusable=spent[FUSABLE],
         profiler=profiler,
         contention=ledger.contention,
+        collectives=spent[COLLECTIVES],
     )
 
 

@@ -15,13 +15,14 @@ from .ledger.window import StepWindow
 from .model_calls import ModelCalls
 from .naming.layers import LayerNames
 from .outside_time import OutsideTimer
+from .rank_time import RankTimer
 from .user_loop.reader import UserLoopReader
 
 
 class Watcher:
     """One run, from ``start`` to ``stop``. ``home`` is the id of the frame whose variables name the models first."""
 
-    def __init__(self, options: WatchOptions, home: int | None = None) -> None:
+    def __init__(self, options: WatchOptions, home: int | None = None, *, is_rank: bool = False) -> None:
         self._options, self._names = options, LayerNames(options.namespace, home)
         self._hooks = Hooks(self._names)
         self.window = StepWindow(self._names, options, on_full=self._stop_early)
@@ -30,6 +31,7 @@ class Watcher:
         self._models = ModelCalls(self._hooks, self.window, self.batches, self._user_loop)
         self._outside = OutsideTimer(self._hooks, self.window, self._user_loop.drew)
         self._cells = CellLoopFinder(self._hooks, self.window)
+        self.rank_timer = RankTimer(self._hooks, self.window) if is_rank else None
         self._shield = InterruptShield(is_bookkeeping)
         self.stopped = False
 
@@ -50,6 +52,8 @@ class Watcher:
             self._hooks.install(Bookkeeper(self._hooks, self.window, self._models, self._outside, self._cells))
             self._outside.install()
             self._user_loop.install()
+            if self.rank_timer is not None:
+                self.rank_timer.install()
             self.window.reopen()  # The clock leaves out the imports that installing may make.
             self.window.alarm.start()
 

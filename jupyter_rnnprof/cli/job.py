@@ -1,4 +1,10 @@
-"""The profile of one script in one process: when it starts, and how it is saved however the script ends."""
+"""The profile of one script in one process: when it starts, and how it is saved however the script ends.
+
+The counts are saved as soon as the script ends, and again as the re-runs add to them. A script that raises, or gets
+Ctrl-C or SIGTERM, is saved without timed re-runs. If the output cannot be written, the profile goes to a temporary
+folder. A run with no model does not replace an earlier profile, and a pipe gets only the last one. Of a job's ranks,
+only the first makes the timed re-runs and prints a summary.
+"""
 
 import argparse
 import os
@@ -173,7 +179,7 @@ class Job:
 
     def _completed(self, session: "Session", *, probe: bool = True) -> "Result":
         """With what only this command knows."""
-        result = _without_set_up(session.to_save(probe=probe))
+        result = _without_set_up(session.to_save(probe=probe), session.early_seconds)
         wall = self._unwatched_seconds or result.timing.wall
         return replace(result, timing=replace(result.timing, wall=wall))
 
@@ -203,10 +209,26 @@ class Job:
                 _write(f"\n{summary(result)}\n")
             if self._lengths and (complaint := self._lengths.complaint()):
                 self._tell(complaint)
+            self._report_job(session)
         if self._saved and (self._leads or self._lost):
             self._tell(f"saved {self._saved}")
         elif self._leads and self._output is None:
             self._tell("the profile was not saved. To keep it, put -o PATH before the script's name.")
+
+    def _report_job(self, session: "Session") -> None:
+        """A rank that was stopped has no time to wait for the others, and one started by hand no reason to."""
+        if self._ranks is None or self._ranks.world_size == 1 or self._saved is None or self._lost:
+            return
+        with self._reported("reading the other ranks' profiles"), self._script.unshadowed():
+            from .other_ranks import job_summary
+
+            wait = bool(self._ranks.origin and self._ranks.origin.job) and not session.result().stopped_by
+            try:
+                _write(f"{job_summary(self._saved.parent, self._ranks.world_size, self._started, wait=wait)}\n")
+            except InputError as error:
+                self._tell(str(error))
+            except KeyboardInterrupt:
+                self._tell("the other ranks' profiles were not read.")
 
     def _reported(self, work: str, *, loses: bool = False) -> OwnCode:
         def report(problem: str) -> None:
@@ -224,12 +246,13 @@ def _is_users(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "jupyter_rnnprof", "runpy")
 
 
-def _without_set_up(result: "Result") -> "Result":
-    """Imports and reading the data happen once, and would pass for slow code around the model."""
+def _without_set_up(result: "Result", early_seconds: float) -> "Result":
+    """Imports and reading the data happen once, and would pass for slow code around the model. Loading stays."""
     timing = result.timing
     if not result.steps or timing.outside is None:
         return result
-    seconds = min(result.steps[0].start, timing.outside - timing.loading - timing.optimizer)
+    other = timing.outside - timing.loading - timing.optimizer - timing.collectives
+    seconds = min(result.steps[0].start - early_seconds, other)
     if seconds < _NOTABLE_SECONDS:
         return result
     return replace(

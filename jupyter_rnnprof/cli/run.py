@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..distributed.launcher import this_rank
+from ..distributed.launcher import rank_file, this_rank
 from ..recording.flags import add_recording_flags, check_recording_flags
 from ..support.errors import InputError
 from ..support.files import writable
@@ -85,4 +85,4 @@ def _destination(given: str | None, suffix: str) -> Path | None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{folder} cannot be the ranks' folder: {error.strerror}. Choose another.") from None
-    return writable(folder / f"rank-{ranks.origin.rank:05d}{suffix}")
+    return writable(folder / rank_file(ranks.origin.rank, suffix))

@@ -92,6 +92,9 @@ def notes(old: ComparedRun, new: ComparedRun, relation: RowRelation, per_step: b
     for side in (old, new):
         if side.result.stopped_by:
             yield f"{side.result.stopped_by} stopped {side.name} early."
+        if (ranks := side.result.ranks) and ranks.slow and ranks.pace and ranks.pace.meet:
+            slow = name_ranks(sorted(member.rank for member in ranks.slow))
+            yield f"In {side.name} the others wait for {slow}, which can be part of their time in backward."
         if side.result.uncounted:
             yield f"The FLOPs of {side.name} are a lower bound, since it has uncounted operators."
 

@@ -1,4 +1,9 @@
-"""Reads a folder of ranks, and tells the newest job's files from stale ones."""
+"""Reads a folder of ranks, and tells the newest job's files from stale ones.
+
+A file is from an earlier job if its world size or its launcher's job id differs from the newest file's, or if it was
+finished before that rank started. Ranks started by hand have no job id: they are merged, with a note if they did not
+run at the same time.
+"""
 
 import os
 from dataclasses import replace

@@ -28,6 +28,11 @@ def this_rank() -> Ranks | None:
     return Ranks(place[1], Origin(place[0], job, platform.node(), _STARTED, time.time()))
 
 
+def rank_file(rank: int, suffix: str) -> str:
+    """The name of what a rank writes in the job's folder."""
+    return f"rank-{rank:05d}{suffix}"
+
+
 def _places() -> Iterator[tuple[int, int]]:
     """Each rank and world size that something claims for this process, the most reliable first."""
     distributed = sys.modules.get("torch.distributed")

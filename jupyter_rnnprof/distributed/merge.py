@@ -1,4 +1,8 @@
-"""Merges the profiles of a job's ranks: work is summed, and time is the mean over ranks."""
+"""Merges the profiles of a job's ranks: work is summed, and time is the mean over ranks.
+
+Throughput is thus the whole job's. The comparison, calibration, formulas and trace are those of the lowest rank that
+has them, so a predicted time is one device's. A missing rank is named, and is in no figure.
+"""
 
 import math
 from collections import Counter
@@ -17,6 +21,7 @@ from ..results.ranks import Member, Origin, Ranks, name_ranks
 from ..results.result import Result
 from ..results.timing import Step, Timing
 from .leak_checks import merge_checks
+from .slow_ranks import find_slow_ranks
 from .waiting import predict_waiting
 
 
@@ -36,7 +41,7 @@ def merge(results: Sequence[Result]) -> Result:
     first, numbers = results[0], [origin_of(result).rank for result in results]
     members = [_member(result) for result in results]
     ranks = Ranks(ranks_of(first).world_size, members=tuple(members))
-    ranks = predict_waiting(ranks, results)
+    ranks = predict_waiting(find_slow_ranks(ranks, results), results)
 
     evidence: Counter[tuple[str, str | None]] = Counter()
     uncounted: Counter[str] = Counter()
@@ -83,7 +88,16 @@ def merge(results: Sequence[Result]) -> Result:
 def _member(result: Result) -> Member:
     origin, timing = origin_of(result), result.timing
     figures = (len(result.steps), result.forward, result.padding_share, timing.forward, timing.backward)
-    return Member(origin.rank, origin.host, *figures, stopped_by=result.stopped_by)
+    member = Member(origin.rank, origin.host, *figures, stopped_by=result.stopped_by)
+    if timing.outside is None:
+        return member
+    return replace(
+        member,
+        loading_seconds=timing.loading,
+        optimizer_seconds=timing.optimizer,
+        other_seconds=max(0.0, timing.outside - timing.loading - timing.optimizer - timing.collectives),
+        collective_seconds=timing.collectives if origin.activities else None,
+    )
 
 
 def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[Note, ...]:
@@ -91,11 +105,11 @@ def _notes(ranks: Ranks, results: Sequence[Result]) -> tuple[Note, ...]:
     timed = [origin_of(result).rank for result in results if result.comparison or result.calibration]
     if timed:
         notes[0] += f" Packed against dense and predicted times are for one device, rank {timed[0]}'s."
-    if ranks.missing:
-        notes.append(f"Missing: {name_ranks(ranks.missing)}. No figure includes what is missing.")
     if len({(result.environment.hardware, result.environment.threads) for result in results}) > 1:
         notes.append(f"The ranks' hardware or thread counts differ. Those shown are rank {ranks.members[0].rank}'s.")
     own = NoteLog()
+    if ranks.missing:
+        own.add(NoteKind.MISSING_RANKS, f"Missing: {name_ranks(ranks.missing)}. No figure includes what is missing.")
     for note in chain.from_iterable(result.notes for result in results):
         own.add(note.kind, note.text)
     return (*(Note(NoteKind.RANKS, text) for text in notes), *own)

@@ -1,6 +1,17 @@
-"""Predicts how long ranks wait for the one with the longest batch. docs/scripts.md gives the method.
+"""Predicts how long ranks wait for the one with the longest batch.
 
 The waiting cannot be read from a clock: it happens inside backward, where every rank ends at the same moment.
+
+1. Forward time is fitted as a straight line in one measure of a step's work, without the first step, stalled steps and
+   slow ranks. The measure is whichever fits best.
+2. The rank with the most work in a step waits for nobody, so its times scale that line up to a whole step. If some rank
+   is slow for another cause, the one with the shortest backward is taken instead.
+3. A rank waits for the difference between its work and the most, on that line, and never longer than its backward took.
+4. For bucketing, the same rows are dealt as ``BucketBatchSampler`` deals them, and put on the same line.
+
+Steps under ``no_sync`` count with the next that synchronises. The figure is too high in a short profile where
+communication is much of backward. A short profile also understates what bucketing recovers, since the sampler has the
+whole data set to choose from. A slow loader or device is no part of it: ``slow_ranks`` measures those.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +26,7 @@ from ..lengths.bucketing import loose_order
 from ..results.batch import Batch
 from ..results.ranks import Ranks, Waiting
 from ..results.result import Result
+from .meetings import meeting_places, training_steps
 
 Matrix = NDArray[np.float64]  # (ranks, steps)
 _MACS = "MACs"
@@ -36,12 +48,8 @@ def predict_waiting(ranks: Ranks, results: Sequence[Result]) -> Ranks:
     """``ranks`` with the waiting filled in, or the reason why it is unknown. ``results`` go with its members."""
     if len(results) < 2:
         return replace(ranks, waiting_unknown="it takes the profiles of at least two ranks")
-    # Ranks meet only in backward, so an evaluation that one rank runs alone must not shift its later steps.
-    trained = [
-        [index for index, step in enumerate(result.steps) if step.backward_seconds and step.forward_seconds]
-        for result in results
-    ]
-    meetings = _meetings(results, trained)
+    trained = [training_steps(result) for result in results]
+    meetings = meeting_places(results, trained)
     if not (count := meetings[-1] + 1 if meetings else 0):
         return replace(ranks, waiting_unknown="ranks meet in backward, and not all of them had one timed")
     steps = [[result.steps[index] for index in own[:count]] for result, own in zip(results, trained, strict=True)]
@@ -57,7 +65,8 @@ def predict_waiting(ranks: Ranks, results: Sequence[Result]) -> Ranks:
         rows, widths, real_positions = np.array(sizes, dtype=np.float64).T.reshape(3, *macs.shape)
         works = {**_drivers(rows, widths, real_positions, packed), **works}
 
-    fits = [fit for driver, work in works.items() if (fit := _fit(driver, work, forward))]
+    sound = [all(delay.cause not in ("forward", "core") for delay in member.delays) for member in ranks.members]
+    fits = [fit for driver, work in works.items() if (fit := _fit(driver, work[sound], forward[sound]))]
     works = {driver: _between(meetings, work) for driver, work in works.items()}
     forward, backward = _between(meetings, forward), _between(meetings, backward)
     even = not any(np.ptp(work, axis=0).any() for work in works.values())
@@ -66,7 +75,7 @@ def predict_waiting(ranks: Ranks, results: Sequence[Result]) -> Ranks:
     best = min(fits, key=lambda fit: fit.misfit, default=_Line(_MACS, 0.0, 0.0))
     work = works[best.driver]
     slowest, uneven = work.argmax(axis=0), np.ptp(work, axis=0) > 0
-    whole_step = _whole_step(best, work, forward, backward)
+    whole_step = _whole_step(best, backward.argmin(axis=0) if ranks.slow else slowest, work, forward, backward)
     waits = np.minimum(whole_step * best.slope * _shortfall(work), backward)
     waiting = Waiting(
         best.driver,
@@ -84,13 +93,6 @@ def predict_waiting(ranks: Ranks, results: Sequence[Result]) -> Ranks:
         members=tuple(replace(each, waiting_seconds=wait, slowest_steps=times) for each, wait, times in members),
         waiting=waiting,
     )
-
-
-def _meetings(results: Sequence[Result], trained: Sequence[Sequence[int]]) -> list[int]:
-    """Of the training steps that all the ranks ran, the places of those that did not only accumulate gradients."""
-    origin = results[0].ranks and results[0].ranks.origin
-    unsynced = set(origin.unsynced if origin else ())
-    return [place for place, step in enumerate(trained[0][: min(map(len, trained))]) if step not in unsynced]
 
 
 def _between(meetings: Sequence[int], grid: Matrix) -> Matrix:
@@ -137,10 +139,9 @@ def _fit(driver: str, work: Matrix, seconds: Matrix) -> _Line | None:
     return _Line(driver, slope, float(np.abs(residuals - np.median(residuals)).mean())) if slope > 0 else None
 
 
-def _whole_step(fit: _Line, work: Matrix, forward: Matrix, backward: Matrix) -> float:
-    """The time that more work adds to a step, over what it adds to the forward; from the ranks that did not wait."""
-    slowest = work.argmax(axis=0)[None]
-    most, ahead, back = (np.take_along_axis(grid, slowest, axis=0) for grid in (work, forward, backward))
+def _whole_step(fit: _Line, last: NDArray[np.intp], work: Matrix, forward: Matrix, backward: Matrix) -> float:
+    """The time that more work adds to a step, over what it adds to the forward. The ``last`` ranks did not wait."""
+    most, ahead, back = (np.take_along_axis(grid, last[None], axis=0) for grid in (work, forward, backward))
     ratio = 1 + float(np.median(_settled(back / ahead)))
     # That counts communication as work. Where the slowest batch varies enough, its own line tells the two apart.
     varied = most.size >= _STEPS_FOR_A_LINE and most.std() >= _VARIETY_FOR_A_LINE * most.mean()

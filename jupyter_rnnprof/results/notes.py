@@ -26,6 +26,7 @@ class NoteKind(StrEnum):
     MEMORY = auto()
     RECORDING = auto()
     RANKS = auto()
+    MISSING_RANKS = auto()
     OTHER = auto()  # From a profile of format version 1, which stored no kinds.
 
 

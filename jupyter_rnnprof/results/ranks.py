@@ -3,11 +3,27 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from .cost import Cost
 
 MAX_RANKS = 1 << 20
 _NAMED_RUNS = 24
+# "forward" is beyond what a larger batch explains, and is "core" if the rank was waiting for one.
+DelayCause = Literal["loading", "optimizer", "other", "validation", "forward", "core"]
+
+
+@dataclass(frozen=True, slots=True)
+class StepActivities:
+    """One rank's measured seconds outside its model, from the start of each step to that of the next."""
+
+    loading: tuple[float, ...]
+    optimizer: tuple[float, ...]
+    collectives: tuple[float, ...]  # Those outside backward.
+    profiler: tuple[float, ...]
+    queued: tuple[
+        float, ...
+    ] = ()  # Ready to run with no core free, within any part of a step but the last. Linux only.
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +36,27 @@ class Origin:
     started: float = 0.0  # Unix time.
     finished: float = 0.0
     unsynced: tuple[int, ...] = ()  # The steps under DDP's ``no_sync``, whose backward waits for no other rank.
+    activities: StepActivities | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delay:
+    """One cause for which a rank is slower than a quick one. Seconds are measured, over the steps of ``Pace``."""
+
+    cause: DelayCause
+    seconds: float  # The excess.
+    own_seconds: float
+    usual_seconds: float  # The quick rank's.
+    usual_rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """The part of a job over which its ranks' speeds were compared."""
+
+    steps: int
+    seconds: float
+    meet: bool  # The ranks train together, so that each waits for the slowest.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +71,17 @@ class Member:
     forward_seconds: float | None
     backward_seconds: float | None  # Under DDP this includes the waiting.
     waiting_seconds: float | None = None  # Predicted.
-    slowest_steps: int | None = None  # The steps in which the others waited for this rank.
+    slowest_steps: int | None = None  # The steps in which this rank had the longest batch.
     stopped_by: str | None = None
+    loading_seconds: float | None = None
+    optimizer_seconds: float | None = None
+    other_seconds: float | None = None  # Outside the model, and in none of the others.
+    collective_seconds: float | None = None
+    delays: tuple[Delay, ...] = ()  # The largest first.
+
+    @property
+    def delay_seconds(self) -> float:
+        return sum(delay.seconds for delay in self.delays)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +119,13 @@ class Ranks:
     members: tuple[Member, ...] = ()
     waiting: Waiting | None = None
     waiting_unknown: str | None = None  # Why a merge has no ``waiting``.
+    pace: Pace | None = None
+    pace_unknown: str | None = None
+
+    @property
+    def slow(self) -> list[Member]:
+        """Those with a delay, the slowest first."""
+        return sorted((member for member in self.members if member.delays), key=lambda member: -member.delay_seconds)
 
     @property
     def missing(self) -> tuple[int, ...]:
@@ -80,9 +133,11 @@ class Ranks:
         present = {member.rank for member in self.members} | ({self.origin.rank} if self.origin else set())
         return tuple(rank for rank in range(self.world_size) if rank not in present)
 
-    def ended(self, unsynced: Sequence[int] = ()) -> "Ranks":
+    def ended(self, unsynced: Sequence[int] = (), activities: StepActivities | None = None) -> "Ranks":
         """This rank's entry for a profile that is saved now."""
-        origin = self.origin and replace(self.origin, finished=time.time(), unsynced=tuple(unsynced))
+        origin = self.origin and replace(
+            self.origin, finished=time.time(), unsynced=tuple(unsynced), activities=activities
+        )
         return replace(self, origin=origin)
 
 

@@ -23,6 +23,7 @@ class Timing:
         0.0  # The profiler's own bookkeeping between calls, as far as it is known to have held up the run.
     )
     contention: float | None = None  # The share of the run in which its thread was ready but had no core. Linux only.
+    collectives: float = 0.0  # A rank's time in those outside backward, waiting included. Part of ``outside``.
 
     @property
     def outside(self) -> float | None:

@@ -11,7 +11,7 @@ from .codec import Mismatch, stored_fields
 from .comparison import Comparison
 from .formula import Factor, Formula, Term
 from .leak import Leak, RowChange, VariantEffect
-from .ranks import MAX_RANKS, Member, Ranks, Waiting
+from .ranks import MAX_RANKS, Member, Pace, Ranks, StepActivities, Waiting
 from .result import Result
 from .timing import Timing
 from .trial import TimedChange
@@ -119,6 +119,15 @@ def _member(member: Member) -> None:
     _require((member.padding_share or 0) <= 1, "padding_share", "is above 1")
 
 
+def _activities(activities: StepActivities) -> None:
+    columns = (activities.loading, activities.optimizer, activities.collectives, activities.profiler)
+    _require(len(set(map(len, columns))) == 1, "loading", "does not have as many steps as the other activities")
+
+
+def _pace(pace: Pace) -> None:
+    _require(pace.steps, "steps", "is zero")
+
+
 def _waiting(waiting: Waiting) -> None:
     _require(len(waiting.slowest) == len(waiting.step_seconds), "slowest", "does not have one entry for each step")
     _require(math.isfinite(waiting.bucketed_saving or 0), "bucketed_saving", "is not finite")
@@ -147,10 +156,12 @@ _FURTHER: dict[type, Callable[[Any], None]] = {
     GroupPrices: _prices,
     Leak: _leak,
     Member: _member,
+    Pace: _pace,
     Ranks: _ranks,
     Result: _result,
     RowChange: _row_change,
     SequencePadding: _sequence,
+    StepActivities: _activities,
     Term: _term,
     TimedChange: _trial,
     Timing: _timing,

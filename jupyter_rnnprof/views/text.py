@@ -27,37 +27,42 @@ def summary(result: Result) -> str:
     advice = verdict(result) if result.layers else Verdict(findings.no_layers(result))
     paragraphs = [
         *(paragraph for leak in leaks_in(result) for paragraph in _leak(leak, is_mended(leak, advice.advised))),
-        _wrapped(advice.sentence),
+        wrapped(advice.sentence),
         _figures(findings.figures(result, advice.advised)),
         "\n".join(
-            _wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
+            wrapped(f"{'Warning' if alert.tone == 'warning' else 'Note'}: {alert.text}", indent="  ")
             for alert in findings.alerts(result)
         ),
     ]
     if result.layers:
         paragraphs += [
-            *(f"{_table(table)}\n{_wrapped(table.caption)}" for table in parts.tables(result)),
+            *(f"{_table(table)}\n{wrapped(table.caption)}" for table in parts.tables(result)),
             _layers(result),
-            _wrapped(padding.evidence(result)),
+            wrapped(padding.evidence(result)),
             _time(result),
             *_comparison(result, advice),
             *_advice(advice),
         ]
     if result.ranks is not None:
         paragraphs.append(_lines(ranks.text(result)))
-    paragraphs.append(_wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(result).items())))
+    paragraphs.append(wrapped(", ".join(f"{label}: {value}" for label, value in findings.environment(result).items())))
     return "\n\n".join(filter(None, paragraphs))
 
 
 def headline(title: str, found: Findings) -> str:
     """A title, and under it a profile's verdict and headline figures."""
-    body = "\n".join(filter(None, [_wrapped(found.warning), _wrapped(found.verdict), _figures(found.figures)]))
-    return f"{_wrapped(title)}\n{textwrap.indent(body, '  ')}"
+    body = "\n".join(
+        filter(
+            None,
+            [wrapped(found.warning and f"Warning: {found.warning}"), wrapped(found.verdict), _figures(found.figures)],
+        )
+    )
+    return f"{wrapped(title)}\n{textwrap.indent(body, '  ')}"
 
 
 def _leak(leak: Leak, in_plan: bool) -> list[str]:
     code = "" if in_plan else textwrap.indent(_lines(leak.code), "    ")
-    return [_wrapped(leak_words.sentence(leak)), _row(leak), code]
+    return [wrapped(leak_words.sentence(leak)), _row(leak), code]
 
 
 def _row(leak: Leak) -> str:
@@ -87,7 +92,7 @@ def _figures(figures: Sequence[Figure]) -> str:
 
 def _layers(result: Result) -> str:
     table = layer_tables.brief_costs(result, _MAX_LAYERS)
-    return f"{_table(table, layer_tables.SPARE_COLUMNS)}\n{_wrapped(table.caption)}".rstrip()
+    return f"{_table(table, layer_tables.SPARE_COLUMNS)}\n{wrapped(table.caption)}".rstrip()
 
 
 def _time(result: Result) -> str:
@@ -97,7 +102,7 @@ def _time(result: Result) -> str:
         for name, each in seconds.items()
         if wall
     ]
-    return _wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(result))
+    return wrapped((f"Measured time: {', '.join(shares)}. " if shares else "") + timing.method(result))
 
 
 def _comparison(result: Result, advice: Verdict) -> list[str]:
@@ -105,16 +110,16 @@ def _comparison(result: Result, advice: Verdict) -> list[str]:
         return []
     measured = result.comparison
     if measured is None or not measured.seconds:
-        return [_wrapped(f"{comparison.TITLE}: {comparison.sentence(result)}")]
+        return [wrapped(f"{comparison.TITLE}: {comparison.sentence(result)}")]
     sentences = [measured.verdict, *comparison.qualifications(result, measured, advice.advised)]
-    return [_wrapped(" ".join(sentences)), _table(comparison.table(measured, result.unit))]
+    return [wrapped(" ".join(sentences)), _table(comparison.table(measured, result.unit))]
 
 
 def _advice(advice: Verdict) -> list[str]:
     advised = advice.advised
     if advised is None or not advised.code:
         return []
-    return [_wrapped(f"{advised.title}. Cost: {advised.cost}"), textwrap.indent(_lines(advised.code), "    ")]
+    return [wrapped(f"{advised.title}. Cost: {advised.cost}"), textwrap.indent(_lines(advised.code), "    ")]
 
 
 def _table(table: Table, spare: Sequence[str] = ()) -> str:
@@ -138,7 +143,7 @@ def _table(table: Table, spare: Sequence[str] = ()) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _wrapped(text: str, indent: str = "") -> str:
+def wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(formatting.printable(text), WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 

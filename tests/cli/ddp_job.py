@@ -10,6 +10,7 @@ from torch import nn
 
 SECONDS_PER_POSITION = 0.004
 WIDTHS = [[30, 4, 30, 4, 30, 30], [4, 30, 4, 30, 4, 4, 4, 4]]  # By rank. The first runs out of batches early.
+LOADING_SECONDS = 0.15  # For each batch, on rank 1 alone.
 ACCUMULATED_WIDTH = 4  # Of a step before those, in which the ranks do not meet.
 
 
@@ -33,6 +34,11 @@ def batch(width):
     return ids
 
 
+def load(widths):
+    time.sleep(LOADING_SECONDS * dist.get_rank())
+    return batch(*widths)
+
+
 def main():
     dist.init_process_group("gloo")
     rank, group = dist.get_rank(), dist.group.WORLD
@@ -40,8 +46,8 @@ def main():
     with model.no_sync():
         model(batch(ACCUMULATED_WIDTH)).sum().backward()
     with model.join():
-        for width in WIDTHS[rank]:
-            model(batch(width)).sum().backward()
+        for ids in torch.utils.data.DataLoader(WIDTHS[rank], collate_fn=load):
+            model(ids).sum().backward()
     during = group._get_sequence_number_for_group()
     atexit.register(
         lambda: sys.stdout.write(f"{rank}: {during} then {group._get_sequence_number_for_group() - during}\n")

@@ -1,6 +1,7 @@
 """Models that talk to other ranks themselves, in a real gloo group of one."""
 
 import sys
+import time
 
 import pytest
 import torch
@@ -53,3 +54,21 @@ def test_no_rerun_repeats_a_models_own_collective(group, where):
 
 def test_a_process_group_gives_the_rank_where_no_launcher_does(group):
     assert (this_rank().origin.rank, this_rank().world_size) == (0, 1)
+
+
+def test_the_wait_in_a_collective_is_taken_from_the_code_around_it(group, monkeypatch):
+    def barrier():
+        time.sleep(0.02)
+
+    monkeypatch.setattr(dist, "barrier", barrier)
+    model = Talker(TALK["by a barrier"])
+    with rp.profile(rerun=False) as run:
+        dist.barrier()
+        for width in (5, 8):
+            model(torch.randn(2, width, 2), torch.tensor([width, 3])).sum().backward()
+            dist.barrier()
+    assert dist.barrier is barrier
+    by_step = run._session.to_save().ranks.origin.activities.collectives
+    assert [seconds >= 0.04 for seconds in by_step] == [True, True]
+    assert sum(by_step) == pytest.approx(run.timing.collectives, abs=1e-5)
+    assert run.timing.outside >= run.timing.collectives + 0.02

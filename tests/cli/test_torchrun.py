@@ -61,6 +61,13 @@ def test_waiting_follows_the_rank_with_the_longest_batch(job):
     assert 0 < waiting.recovered_seconds <= waiting.seconds < waiting.model_seconds
 
 
+def test_the_rank_with_the_slow_loader_is_named_and_not_the_one_that_waits_for_its_buffers(job):
+    ranks = rp.load(job[0])._result.ranks
+    assert [(member.rank, member.delays[0].cause) for member in ranks.slow] == [(1, "loading")]
+    assert ranks.slow[0].delays[0].own_seconds >= ranks.pace.steps * ddp_job.LOADING_SECONDS
+    assert "All 2 ranks:\nRank 1 holds up the job, with a slow data loader" in job[1].stderr
+
+
 def test_a_step_under_no_sync_is_marked(job):
     assert rp.load(job[0] / "rank-00001.json")._result.ranks.origin.unsynced == (0,)
 

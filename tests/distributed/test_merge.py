@@ -193,13 +193,13 @@ def test_1024_ranks_merge_exactly_and_their_panel_stays_small(tmp_path):
     assert merged.forward.useful_macs == MACS_PER_POSITION * np.sum(batches)
     assert merged.ranks.waiting.seconds == pytest.approx(true_times(batches)[0])
     document = Document("", Findings(""), [view.section(merged)])
-    (table,) = (block for block in document.blocks() if isinstance(block, Table))
+    _, table = (block for block in document.blocks() if isinstance(block, Table))
     charts = [block for block in document.blocks() if isinstance(block, Chart)]
     assert len(table.rows) == 64
     assert int(table.rows[0][0].text) == np.max(batches, axis=2).sum(axis=1).argmax()
     assert len(charts[0].figure["data"][0]["x"]) == 1024
-    assert len(to_json(document)["sections"]) < 30_000
-    assert len(view.text(merged).splitlines()) < 15
+    assert len(to_json(document)["sections"]) < 60_000
+    assert len(view.text(merged).splitlines()) < 30
 
 
 def merged_check(*checks):

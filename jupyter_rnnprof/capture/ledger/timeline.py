@@ -27,8 +27,10 @@ from .backward_times import BackwardPart, BackwardTimes
 from .steps import StepLog
 
 BACKWARD = "backward"
-# The activities outside the model that can be told apart. An optimiser's step is one of the two in the middle.
-ACTIVITIES = LOADING, OPTIMIZER, FUSABLE, PROFILER = "loading", "optimizer", "fusable", "profiler"
+# The activities outside the model that can be told apart. An optimiser's step is the second or the third.
+LOADING, OPTIMIZER, FUSABLE, PROFILER, COLLECTIVES = "loading", "optimizer", "fusable", "profiler", "collectives"
+ACTIVITIES = LOADING, OPTIMIZER, FUSABLE, PROFILER, COLLECTIVES
+_ASIDE = LOADING, COLLECTIVES  # They may use a queue of their own, and cost what they hold up that of the model.
 MOST_SPANS = 5000
 _MOST_PENDING = 512
 _NOTABLE_SHARE = 0.1  # Of the run's time.
@@ -69,6 +71,8 @@ class Timeline:
         self.whole = True  # Whether every stretch could be timed.
         self.other_threads = False  # Whether layers ran in any.
         self.steps: dict[StepLog | None, list[float]] = {}  # Forward and backward seconds.
+        # Before the first step, and in those that are entered here.
+        self.step_activities: dict[StepLog | None, dict[str, float]] = {None: {}}
         self.calls: list[tuple[str, float, float]] = []  # The first of them: name, start and end on the host.
         self.step: StepLog | None = None
         self.alarm = Alarm()
@@ -104,7 +108,7 @@ class Timeline:
         before, clock = self._owner, self.clock
         if before is None and owner is None:
             return None
-        now = at if at is not None or clock is None else clock.mark(LOADING in (before, owner))
+        now = at if at is not None or clock is None else clock.mark(before in _ASIDE or owner in _ASIDE)
         if before is not None:
             if clock is None or now is None or self._since is None:
                 self.untimed.add(before)
@@ -203,6 +207,7 @@ class Timeline:
         twin.totals = {owner: replace(total) for owner, total in self.totals.items()}
         twin.steps = {step: pair.copy() for step, pair in self.steps.items()}
         twin.activities, twin.on_host = self.activities.copy(), self.on_host.copy()
+        twin.step_activities = {step: spent.copy() for step, spent in self.step_activities.items()}
         twin.untimed, twin.clocks, twin._pending = self.untimed.copy(), self.clocks.copy(), self._pending.copy()
         twin.calls, twin.backward = self.calls.copy(), self.backward.copy()
         if self._finished:
@@ -287,6 +292,8 @@ class Timeline:
         if total is None:
             if owner in self.activities:
                 self.activities[owner] += seconds
+                if (spent := self.step_activities.get(step)) is not None:
+                    spent[owner] = spent.get(owner, 0.0) + seconds
                 return
             total = self.totals[owner] = TimeTotal()
         if step is not total.step:

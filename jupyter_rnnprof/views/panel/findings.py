@@ -6,6 +6,7 @@ from ...results.notes import NoteKind
 from ...results.result import Result
 from ...results.timing import NO_CLOCK
 from ...support import formatting
+from .. import rank_words
 from ..document.blocks import Figure, Text
 from . import comparison, leaks, parts
 
@@ -103,7 +104,9 @@ def alerts(result: Result) -> list[Text]:
         warnings.append(f"{result.stopped_by} stopped the code early. The figures cover what ran before it.")
     if result.uncounted:
         warnings.append(_uncounted(result))
-    notes = [*filter(None, [leaks.gaps(result)]), *(note.text for note in result.notes)]
+    warnings += filter(None, [rank_words.missing(result.ranks), rank_words.slow_in_brief(result.ranks)])
+    own = (note.text for note in result.notes if note.kind is not NoteKind.MISSING_RANKS)
+    notes = [*filter(None, [leaks.gaps(result)]), *own]
     if not (result.layers or result.stopped_by or _has_reason(result)):
         notes.append(_NO_MODEL_HINT)
     return [*(Text(text, "warning") for text in warnings), *(Text(text, "note") for text in notes)]

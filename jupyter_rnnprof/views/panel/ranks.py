@@ -1,7 +1,7 @@
 """The ranks of a distributed job, in the panel and as text."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ...results.ranks import Member, Ranks, Waiting, name_ranks
 from ...results.result import Result
 from ...support import formatting
 from ...support.formatting import aligned
+from .. import rank_words
 from ..document.blocks import Bar, Block, Chart, Color, Column, Field, Figure, Row, Section, Table, Text, Tiles
 from ..document.plots import axis, bars
 
@@ -18,16 +19,24 @@ _TABLE_ROWS = 64
 _TEXT_ROWS = 8
 _TEXT_WIDTH = 100
 _CHART_STEPS = 400
-_COLUMNS = (
-    Column("Rank", "number"),
+_RANK = Column("Rank", "number")
+_TIME_COLUMNS = (
+    _RANK,
     Column("Host", "code"),
+    Column("Loading", "number", "measured", "Waiting for a DataLoader. Data read in another manner is other code"),
+    Column("Forward", "number", "measured"),
+    Column("Optimiser", "number", "measured"),
+    Column("Other code", "number", "measured"),
+    Column("Backward", "number", "measured", "Under DDP this includes waiting for the other ranks"),
+    Column("Collectives", "number", "measured", "Those outside backward, with the waiting in them"),
+)
+_WORK_COLUMNS = (
+    _RANK,
     Column("Steps", "number"),
     Column("Forward", "number", "counted"),
     Column("Padding", "number", "counted", "The share of the rank's tokens or frames that is padding"),
-    Column("Forward time", "number", "measured"),
-    Column("Backward time", "number", "measured", "Under DDP this includes the waiting"),
-    Column("Waiting", "number", "predicted"),
-    Column("Slowest in", "number", "predicted", "The number of steps in which the others waited for this rank"),
+    Column("Wait for longer batches", "number", "predicted"),
+    Column("Longest batch in", "number", "predicted", "The number of steps in which this rank had the most to do"),
 )
 
 
@@ -35,16 +44,15 @@ def section(result: Result) -> Section:
     """The panel's tab for a result that has ranks."""
     ranks = result.ranks
     assert ranks is not None
-    blocks: list[Block] = [Text(_finding(ranks), "lead")]
     if not ranks.members:
-        return Section("Ranks", blocks)
+        return Section("Ranks", [Text(_finding(ranks), "lead")])
+    first, second = _findings(ranks)
+    blocks: list[Block] = [Text(first, "lead"), Text(second)]
     blocks += [Text(warning, "warning") for warning in _warnings(ranks)]
-    blocks.append(Tiles(_figures(result, ranks)))
-    charts = [_work_chart(ranks.members), *([_waiting_chart(ranks.waiting)] if ranks.waiting else [])]
-    shown, which = _shown(ranks.members, _TABLE_ROWS)
-    blocks += [Row(charts), Table(_COLUMNS, [_row(member) for member in shown], "By rank", which)]
-    if ranks.waiting:
-        blocks.append(Text(_method(ranks.waiting, result.unit), "muted"))
+    charts = [_work_chart(ranks.members), *_time_chart(ranks.members)]
+    blocks += [Tiles(_figures(result, ranks)), Row(charts), *_tables(ranks, _TABLE_ROWS)]
+    if ranks.waiting and _is_uneven(ranks.waiting):
+        blocks += [_waiting_chart(ranks.waiting), Text(_method(ranks.waiting, result.unit), "muted")]
     return Section("Ranks", blocks)
 
 
@@ -52,13 +60,31 @@ def text(result: Result) -> str:
     """The summary's part on the ranks."""
     ranks = result.ranks
     assert ranks is not None
-    lines = [textwrap.fill(_finding(ranks), _TEXT_WIDTH)]
-    if ranks.members:
-        shown, which = _shown(ranks.members, _TEXT_ROWS)
-        rows = [[column.label for column in _COLUMNS], *([field.text for field in _row(member)] for member in shown)]
-        table = aligned([[row[0], *row[2:]] for row in rows], ">" * (len(_COLUMNS) - 1))
-        lines += [*_warnings(ranks), *table, *filter(None, [which])]
+    if not ranks.members:
+        return textwrap.fill(_finding(ranks), _TEXT_WIDTH)
+    lines = [
+        *(textwrap.fill(sentence, _TEXT_WIDTH) for sentence in _findings(ranks)),
+        *(f"Warning: {each}" for each in _warnings(ranks)),
+    ]
+    for table in _tables(ranks, _TEXT_ROWS):
+        places = [place for place, column in enumerate(table.columns) if column.kind == "number"]
+        rows = [
+            [column.label for column in table.columns],
+            *([each.text for each in row if isinstance(each, Field)] for row in table.rows),
+        ]
+        lines += ["", *aligned([[row[place] for place in places] for row in rows], ">" * len(places))]
+        lines += filter(None, [table.caption])
     return "\n".join(lines)
+
+
+def _findings(ranks: Ranks) -> list[str]:
+    """What was measured of slow ranks, and what is predicted of long batches. A slow rank leads."""
+    sentences = [_finding(ranks), rank_words.slow(ranks)]
+    return sentences[::-1] if ranks.slow else sentences
+
+
+def _is_uneven(waiting: Waiting) -> bool:
+    return any(rank is not None for rank in waiting.slowest)
 
 
 def _finding(ranks: Ranks) -> str:
@@ -66,9 +92,9 @@ def _finding(ranks: Ranks) -> str:
         who = f"rank {ranks.origin.rank}" if ranks.origin else "one rank"
         return f"This is {who} of {ranks.world_size:,}. Load the job's folder to see all of them together."
     if (waiting := ranks.waiting) is None:
-        return f"The time that ranks spend waiting for each other is unknown: {ranks.waiting_unknown}."
+        return f"The time that ranks wait for the longest batch is unknown: {ranks.waiting_unknown}."
     steps = formatting.plural(len(waiting.step_seconds), "step")
-    if all(rank is None for rank in waiting.slowest):
+    if not _is_uneven(waiting):
         return f"The ranks had equal work in all {steps}, so none waits for a longer batch."
     sentence = (
         f"The average rank waits a predicted {formatting.seconds(waiting.seconds)} over {steps} for the one with the "
@@ -85,9 +111,7 @@ def _finding(ranks: Ranks) -> str:
 
 
 def _warnings(ranks: Ranks) -> list[str]:
-    warnings = []
-    if missing := ranks.missing:
-        warnings.append(f"Missing: {name_ranks(missing)}. The figures cover the other {len(ranks.members):,}.")
+    warnings = list(filter(None, [rank_words.missing(ranks)]))
     for cause in dict.fromkeys(member.stopped_by for member in ranks.members if member.stopped_by):
         stopped = [member.rank for member in ranks.members if member.stopped_by == cause]
         warnings.append(f"{formatting.printable(cause)} stopped {name_ranks(stopped)}.")
@@ -98,19 +122,18 @@ def _warnings(ranks: Ranks) -> list[str]:
 
 def _figures(result: Result, ranks: Ranks) -> list[Figure]:
     shares = [member.padding_share for member in ranks.members if member.padding_share is not None]
-    spread = f"{formatting.percent(min(shares))} to {formatting.percent(max(shares))} by rank" if shares else ""
+    spread = (
+        f"{formatting.percent(min(shares))} to {formatting.percent(max(shares))} by rank"
+        if len(set(shares)) > 1
+        else ""
+    )
     waiting = ranks.waiting
-    share, seconds = (waiting.share, waiting.seconds) if waiting else (None, None)
     saving = waiting.bucketed_saving if waiting else None
     return [
         Figure("Ranks", f"{len(ranks.members):,} of {ranks.world_size:,}", "counted"),
         Figure("Padding share", formatting.percent(result.padding_share), "counted" if shares else "unknown", spread),
-        Figure(
-            "Waiting",
-            formatting.seconds(seconds),
-            "predicted" if waiting else "unknown",
-            f"{formatting.percent(share)} of a rank's time in the model" if waiting else "",
-        ),
+        _slow_figure(ranks),
+        _long_batch_figure(waiting),
         Figure(
             "Bucketing saves",
             "nothing" if saving is not None and saving <= 0 else formatting.seconds(saving),
@@ -120,42 +143,82 @@ def _figures(result: Result, ranks: Ranks) -> list[Figure]:
     ]
 
 
-def _shown(members: Sequence[Member], limit: int) -> tuple[Sequence[Member], str]:
+def _slow_figure(ranks: Ranks) -> Figure:
+    if ranks.pace is None:
+        return Figure("Slow rank", formatting.UNKNOWN, "unknown")
+    if not ranks.slow:
+        return Figure("Slow rank", "none", "measured")
+    worst = ranks.slow[0]
+    label = f"{'Waiting for' if ranks.pace.meet else 'Lost on'} rank {worst.rank}"
+    value = "≥ " * rank_words.is_lower_bound(worst) + formatting.seconds(worst.delay_seconds)
+    return Figure(label, value, "measured", rank_words.CAUSES[worst.delays[0].cause])
+
+
+def _long_batch_figure(waiting: Waiting | None) -> Figure:
+    label = "Longer batches cost"
+    if waiting is None:
+        return Figure(label, formatting.UNKNOWN, "unknown")
+    if not _is_uneven(waiting):
+        return Figure(label, "nothing", "predicted", "the ranks had equal work")
+    share = f"{formatting.percent(waiting.share)} of a rank's time in the model"
+    return Figure(label, formatting.seconds(waiting.seconds), "predicted", share)
+
+
+def _tables(ranks: Ranks, limit: int) -> list[Table]:
+    by_time, which_times = _shown(ranks.members, limit, "time of their own", _own_time)
+    by_work, which_work = _shown(ranks.members, limit, "work", lambda member: (member.forward.macs,))
+    return [
+        Table(_TIME_COLUMNS, [_time_row(member) for member in by_time], "Time by rank", which_times),
+        Table(_WORK_COLUMNS, [_work_row(member) for member in by_work], "Work by rank", which_work),
+    ]
+
+
+def _own_time(member: Member) -> tuple[float, ...]:
+    own = (member.loading_seconds, member.forward_seconds, member.optimizer_seconds, member.other_seconds)
+    return member.delay_seconds, sum(filter(None, own))
+
+
+def _shown(
+    members: Sequence[Member], limit: int, measure: str, key: Callable[[Member], tuple[float, ...]]
+) -> tuple[Sequence[Member], str]:
     """The ranks that a table has room for, and a sentence if those are not all."""
     if len(members) <= limit:
         return members, ""
-    ordered = sorted(members, key=lambda member: -member.forward.macs)
-    half = limit // 2
-    which = f"The {half} ranks with the most work and the {half} with the least, of {len(members):,}."
+    ordered, half = sorted(members, key=key, reverse=True), limit // 2
+    which = f"The {half} ranks with the most {measure} and the {half} with the least, of {len(members):,}."
     return ordered[:half] + ordered[-half:], which
 
 
-def _row(member: Member) -> list[Field]:
-    share, slowest = member.padding_share, member.slowest_steps
-    times = (member.forward_seconds, member.backward_seconds, member.waiting_seconds)
+def _time_row(member: Member) -> list[Field]:
+    loading = member.loading_seconds
+    own = (member.forward_seconds, member.optimizer_seconds, member.other_seconds)
     return [
         Field(str(member.rank), member.rank),
         Field(member.host),
+        Field("no loader" if loading == 0 else formatting.seconds(loading), loading),
+        *(Field(formatting.seconds(each), each) for each in (*own, member.backward_seconds, member.collective_seconds)),
+    ]
+
+
+def _work_row(member: Member) -> list[Field]:
+    share, wait, slowest = member.padding_share, member.waiting_seconds, member.slowest_steps
+    return [
+        Field(str(member.rank), member.rank),
         Field(formatting.count(member.steps), member.steps),
         Field(formatting.flops(member.forward.flops), member.forward.flops),
         Field(formatting.percent(share), share, [] if share is None else [Bar(share, Color.PADDING)]),
-        *(Field(formatting.seconds(seconds), seconds) for seconds in times),
+        Field("none" if wait == 0 else formatting.seconds(wait), wait),
         Field(formatting.count(slowest) if slowest is None else formatting.plural(slowest, "step"), slowest),
     ]
 
 
-def _work_chart(members: Sequence[Member]) -> Chart:
-    divisor, unit = formatting.flop_unit(max(member.forward.flops for member in members))
-    total = np.array([member.forward.flops / divisor for member in members])
-    parts: list[tuple[str, Any, Color]] = [("Padding unknown", total, Color.UNKNOWN)]
-    if all(member.forward.padding_macs is not None for member in members):
-        padding = np.array([2 * (member.forward.padding_macs or 0) / divisor for member in members])
-        parts = [("Useful", total - padding, Color.REAL), ("Padding", padding, Color.PADDING)]
+def _stacked(members: Sequence[Member], parts: Sequence[tuple[str, Any, str]], unit: str) -> dict[str, Any]:
+    """A figure with each part's name, values and colour, rank by rank."""
     ranks = [member.rank for member in members]
     few = len(members) <= _BARS
     data = []
     for name, values, color in parts:
-        area = {"type": "scatter", "stackgroup": "work", "fillcolor": color, "line": {"width": 0, "shape": "hvh"}}
+        area = {"type": "scatter", "stackgroup": "all", "fillcolor": color, "line": {"width": 0, "shape": "hvh"}}
         style = {"type": "bar", "marker": {"color": color}} if few else {**area, "mode": "lines"}
         hover = f"rank %{{x}}: %{{y:.3r}} {unit}"
         data.append({**style, "name": name, "x": ranks, "y": values.round(2), "hovertemplate": hover})
@@ -165,6 +228,34 @@ def _work_chart(members: Sequence[Member]) -> Chart:
         "xaxis": axis("Rank", **({"type": "category"} if few else {})),
         "yaxis": axis(unit),
     }
+    return {"data": data, "layout": layout}
+
+
+def _time_chart(members: Sequence[Member]) -> list[Chart]:
+    if any(member.other_seconds is None for member in members):
+        return []
+    groups = {
+        ("Loading", Color.OUTSIDE): ("loading_seconds",),
+        ("Optimiser, other code", Color.OUTSIDE.faint): ("optimizer_seconds", "other_seconds"),
+        ("Forward", Color.REAL): ("forward_seconds",),
+        ("Backward, collectives", Color.BACKWARD): ("backward_seconds", "collective_seconds"),
+    }
+    seconds = np.array(
+        [[sum(getattr(one, name) or 0 for name in names) for one in members] for names in groups.values()]
+    )
+    divisor, unit = (1e-3, "ms") if seconds.sum(axis=0).max() < 10 else (1.0, "s")
+    parts = [(name, row / divisor, color) for (name, color), row in zip(groups, seconds, strict=True) if row.any()]
+    caption = "A rank waits for the others in backward and in collectives. The rest is its own time."
+    return [Chart("Where each rank's time went", _stacked(members, parts, unit), caption, "measured")]
+
+
+def _work_chart(members: Sequence[Member]) -> Chart:
+    divisor, unit = formatting.flop_unit(max(member.forward.flops for member in members))
+    total = np.array([member.forward.flops / divisor for member in members])
+    parts: list[tuple[str, Any, Color]] = [("Padding unknown", total, Color.UNKNOWN)]
+    if all(member.forward.padding_macs is not None for member in members):
+        padding = np.array([2 * (member.forward.padding_macs or 0) / divisor for member in members])
+        parts = [("Useful", total - padding, Color.REAL), ("Padding", padding, Color.PADDING)]
     most, least = (pick(members, key=lambda member: member.forward.macs) for pick in (max, min))
     caption = f"Every rank did {formatting.flops(most.forward.flops)}."
     if most.forward.macs != least.forward.macs:
@@ -172,7 +263,7 @@ def _work_chart(members: Sequence[Member]) -> Chart:
             f"Rank {most.rank} did the most, {formatting.flops(most.forward.flops)}, "
             f"and rank {least.rank} the least, {formatting.flops(least.forward.flops)}."
         )
-    return Chart("Forward work by rank", {"data": data, "layout": layout}, caption, "counted")
+    return Chart("Forward work by rank", _stacked(members, parts, unit), caption, "counted")
 
 
 def _waiting_chart(waiting: Waiting) -> Chart:
@@ -185,7 +276,7 @@ def _waiting_chart(waiting: Waiting) -> Chart:
     if group == 1:
         trace["customdata"] = ["no rank" if rank is None else f"rank {rank}" for rank in waiting.slowest]
         trace["hovertemplate"] = "step %{x}: %{y:.3r} ms, for %{customdata}"
-        caption = "The mean over ranks. Hover for the rank that the others waited for."
+        caption = "The mean over ranks. Hover for the rank with the longest batch."
     data = [trace]
     if waiting.bucketed_seconds is not None and count:
         level = 1000 * waiting.bucketed_seconds / count
@@ -195,13 +286,13 @@ def _waiting_chart(waiting: Waiting) -> Chart:
         "xaxis": axis("Training step", **({"dtick": 1} if count <= 12 else {})),
         "yaxis": axis("ms", rangemode="tozero"),
     }
-    return Chart("Waiting at each step", {"data": data, "layout": layout}, caption, "predicted")
+    return Chart("Waiting for the longest batch", {"data": data, "layout": layout}, caption, "predicted")
 
 
 def _method(waiting: Waiting, unit: str) -> str:
     driver = {"padded steps": f"{unit} with padding", "real steps": f"real {unit}"}.get(waiting.driver, waiting.driver)
     return (
-        f"Waiting is predicted from how the forward time follows each batch's {driver}. It leaves out "
-        "slow hardware and slow loading. To bucket, give the DataLoader "
+        f"This waiting is predicted from how the forward time follows each batch's {driver}. A slow rank is "
+        "measured apart, above. To bucket, give the DataLoader "
         "batch_sampler=rp.BucketBatchSampler(lengths, batch_size, rank=rank, world_size=world_size)."
     )

@@ -10,6 +10,7 @@ from ...results.result import Result
 from ...support import formatting
 from ...support.formatting import shortened
 from .. import option_table as verdict_view
+from .. import rank_words
 from ..document.blocks import Block, Document, Explorer, Findings, Row, Section, Text
 from ..document.grid import store
 from ..try_it import Trier, TryIt
@@ -37,7 +38,8 @@ def build(
         sections += [exploration.section, Section("Details", _details(result))]
     if result.ranks is not None:
         sections.append(ranks.section(result))
-    headline = Findings(advice.sentence, findings.figures(result, advice.advised), leaks.warning(result))
+    warnings = [leaks.warning(result), rank_words.missing(result.ranks), rank_words.slow_in_brief(result.ranks)]
+    headline = Findings(advice.sentence, findings.figures(result, advice.advised), " ".join(filter(None, warnings)))
     opening = leaks.opening(result, advice.advised)
     document = Document(_title(result), headline, sections, findings.environment(result), opening=opening)
     if exploration is None:

@@ -22,7 +22,8 @@ def parts(timing: Timing) -> dict[str, float]:
         "backward": timing.backward,
         "loading data": timing.loading,
         "optimiser": timing.optimizer,
-        "other code": max(0.0, timing.outside - timing.loading - timing.optimizer),
+        "collectives": timing.collectives,
+        "other code": max(0.0, timing.outside - timing.loading - timing.optimizer - timing.collectives),
     }
     return {name: value for name, value in seconds.items() if value > 0}
 
