@@ -70,7 +70,10 @@ class _ReportHandler(_Handler):
         notebook = (await self.read(path, type="notebook"))["content"]
         # Other contents managers have a root_dir too, but it is not a folder of this machine.
         root = Path(self.contents_manager.root_dir) if isinstance(self.contents_manager, FileManagerMixin) else None
-        return await self.off_the_loop(_report, notebook, path.strip("/"), root, self.config)
+        page, missing = await self.off_the_loop(_report, notebook, path.strip("/"), root, self.config)
+        if missing:  # The page's head lists them all. A header has room for one.
+            self.set_header("Rnnprof-Missing", json.dumps({"first": missing[0][:300], "more": len(missing) - 1}))
+        return page
 
 
 def _view(form: str, name: str, content: bytes) -> bytes:
@@ -90,10 +93,12 @@ def _view(form: str, name: str, content: bytes) -> bytes:
     return done.stdout
 
 
-def _report(notebook: Any, path: str, root: Path | None, config: Any) -> str:
+def _report(notebook: Any, path: str, root: Path | None, config: Any) -> tuple[str, list[str]]:
+    from ..report.draft import warnings
     from ..report.exporter import export  # nbconvert would slow the server's start.
 
-    return export(notebook, PurePosixPath(path).stem, root and (root / path).parent, root, config=config)[0]
+    exported = export(notebook, PurePosixPath(path).stem, root and (root / path).parent, root, config=config)
+    return exported.page, warnings(exported.omissions, printed=False)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

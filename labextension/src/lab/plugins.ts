@@ -1,7 +1,7 @@
 /** What the extension adds to JupyterLab and Jupyter Notebook: the output renderer, the opener and the export. */
 
 import { ILabShell, ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
-import { ICommandPalette, showErrorMessage, WidgetTracker } from "@jupyterlab/apputils";
+import { ICommandPalette, Notification, showErrorMessage, WidgetTracker } from "@jupyterlab/apputils";
 import { PathExt } from "@jupyterlab/coreutils";
 import type { DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
 import { INotebookTracker } from "@jupyterlab/notebook";
@@ -97,6 +97,13 @@ async function download(app: JupyterFrontEnd, context: DocumentRegistry.Context)
     link.download = `${PathExt.basename(context.localPath).replace(/\.(ipynb|json)$/i, "")}.html`;
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+    const missing = response.headers.get("Rnnprof-Missing");
+    if (missing) {
+      const { first, more } = JSON.parse(missing) as { first: string; more: number };
+      // JupyterLab cuts a notification at 140 letters.
+      const lead = more ? "The report's head lists what it lacks. " : "";
+      Notification.warning(lead + first, { autoClose: 15_000 });
+    }
   } catch (error) {
     await showErrorMessage("The report was not exported", reason(error));
   }
