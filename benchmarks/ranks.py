@@ -16,7 +16,7 @@ import jupyter_rnnprof as rp
 from jupyter_rnnprof.lengths.sources import as_lengths
 from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.batch import Batch
-from jupyter_rnnprof.results.ranks import Origin, Ranks
+from jupyter_rnnprof.results.ranks import Origin, Ranks, StepActivities
 from jupyter_rnnprof.results.result import Result
 
 ROWS = 32
@@ -40,11 +40,17 @@ def write_ranks(folder: Path, template: Result, ranks: int) -> None:
     backward = 3 * forward.max(axis=0) - forward
     for rank in range(ranks):
         times = zip(template.steps, forward[rank].tolist(), backward[rank].tolist(), strict=True)
+        activities = StepActivities(*map(tuple, random.uniform(0, 1e-3, (5, len(template.steps))).round(6).tolist()))
         result = replace(
             template,
             batches=tuple(Batch(tuple(rows), max(rows), step) for step, rows in enumerate(drawn[rank].tolist())),
             steps=tuple(replace(step, forward_seconds=ahead, backward_seconds=back) for step, ahead, back in times),
-            ranks=Ranks(ranks, Origin(rank, "benchmark", f"node{rank // 8}")),
+            ranks=Ranks(
+                ranks,
+                Origin(
+                    rank, "benchmark", f"node{rank // 8}", activities=replace(activities, queued=activities.queued[:-1])
+                ),
+            ),
         )
         storage.save(result, folder / f"rank-{rank:05d}.json")
 

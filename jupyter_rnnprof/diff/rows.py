@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ..results.batch import Batch
 from ..results.result import Result
 
 # Of the runs with more and with fewer positions: "repeated" is several passes against one, "subset" is one with some
@@ -41,11 +42,11 @@ def seen_rows(result: Result) -> SeenRows | None:
     blind = {member.padding_share is None for member in result.ranks.members} if result.ranks else set()
     if not result.batches or stray > _STRAY_WORK * result.forward.macs or len(blind) > 1:
         return None
-    generated = (result.decoding and result.decoding.tokens) or 0
+    batches, generated = _given(result), (result.decoding and result.decoding.tokens) or 0
     return SeenRows(
-        sum(len(batch.lengths) for batch in result.batches),
-        sum(batch.real_positions for batch in result.batches) + generated,
-        max(max(batch.lengths) for batch in result.batches),
+        sum(len(batch.lengths) for batch in batches),
+        sum(batch.real_positions for batch in batches) + generated,
+        max(max(batch.lengths) for batch in batches),
         statistics.median_high(len(batch.lengths) for batch in result.main_batches),
     )
 
@@ -66,9 +67,15 @@ def row_relation(before: Result, after: Result) -> RowRelation:
     return "cut" if less == Counter(min(length, longest) for length in more.elements()) else "other"
 
 
+def _given(result: Result) -> list[Batch]:
+    """A decoder that ends at its first token shows no loop, and its start tokens pass for a batch of their own."""
+    wide = {batch.step for batch in result.batches if batch.width > 1}
+    return [batch for batch in result.batches if batch.width > 1 or batch.step not in wide or not batch.other_lengths]
+
+
 def _sequences(result: Result) -> list[_Batches]:
     found: dict[int, list[tuple[int, tuple[int, ...]]]] = {}
-    for batch in result.batches:
+    for batch in _given(result):
         for place, sequence in enumerate(zip(*batch.sequences, strict=True)):
             found.setdefault(place, []).append(sequence)
     return list(found.values())

@@ -1,4 +1,4 @@
-"""Many ranks: which one this process is, merging their profiles, and their waiting for each other.
+"""Many ranks: which one this process is, merging their profiles, which are slow, and their waiting.
 
 It reads the launcher's variables and the ranks' files, and never joins a collective.
 """

@@ -12,6 +12,7 @@ from jupyter_rnnprof.diff.changes import diff
 from jupyter_rnnprof.diff.limits import rulings
 from jupyter_rnnprof.distributed.merge import merge
 from jupyter_rnnprof.results import storage
+from jupyter_rnnprof.results.batch import Batch
 from jupyter_rnnprof.results.cost import Cost
 from jupyter_rnnprof.views import diff as view
 from tests.diff.test_diff import slowed
@@ -112,6 +113,12 @@ def test_a_second_sequence_counts_where_its_lengths_are_known():
     assert diff(before, with_target(FULL, lambda row: 2 * row)).rows == "same"
     assert diff(before, with_target(FULL, lambda row: 3 * row)).rows == "other"
     assert diff(before, with_target(FULL, lambda row: 500)).rows == diff(before, run(FULL)).rows == "same"
+
+
+def test_a_decoders_start_tokens_are_no_further_rows():
+    start = Batch((1, 1), 1, 0, other_lengths=((7, 3),), other_widths=(7,))
+    plain = run([[7, 3], [4, 4]])
+    assert diff(replace(plain, batches=(*plain.batches, start)), run([[3, 4, 4, 7]])).rows == "same"
 
 
 def test_the_same_rows_on_more_ranks_are_the_same_work_and_time():
