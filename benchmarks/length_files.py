@@ -28,25 +28,35 @@ FORMATS = {
     "array.json": ("[", "{1}", ", ", "]"),
     "object.json": ('{"lengths": [', "{1}", ", ", "]}"),
     "records.jsonl": ("", '{{"id": {0}, "length": {1}}}', "\n", "\n"),
+    "records.json": ("[", '{{"id": {0}, "length": {1}}}', ", ", "]"),
+    "utt2dur": ("", "utt{0} {2}", "\n", "\n"),
 }
+RATE = 100
 
 
 def write(path: Path, rows: np.ndarray) -> None:
     if path.suffix == ".npy":
         np.save(path, rows)
         return
+    if path.suffix == ".parquet":
+        import pandas as pd  # Not at the top, where the measuring process would pay for it.
+
+        pd.DataFrame({"id": np.arange(rows.size), "length": rows}).to_parquet(path)
+        return
     opening, template, between, closing = FORMATS[path.name]
     with path.open("w") as file:
         for start in range(0, rows.size, 100_000):
             part = rows[start : start + 100_000].tolist()
             file.write(between if start else opening)
-            file.write(between.join(map(template.format, range(start, rows.size), part)))
+            file.write(
+                between.join(map(template.format, range(start, rows.size), part, (each / RATE for each in part)))
+            )
         file.write(closing)
 
 
 def measure(path: Path) -> None:
     started = time.process_time()
-    total = read_lengths(path).total
+    total = read_lengths(path, rate=RATE if path.name == "utt2dur" else None).total
     seconds = time.process_time() - started
     status = Path("/proc/self/status").read_text()
     megabytes = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
@@ -68,7 +78,7 @@ def main() -> None:
     rows = preset("librispeech").sample(args.rows)
     print(f"| {args.rows:,} lengths | CPU seconds | Against `int(line)` | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in (*FORMATS, "array.npy"):
+        for name in (*FORMATS, "array.npy", "table.parquet"):
             write(path := Path(folder, name), rows)
             command = [sys.executable, __file__, "--measure", str(path)]
             seconds, ratio, megabytes = json.loads(subprocess.check_output(command))

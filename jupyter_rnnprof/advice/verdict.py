@@ -1,7 +1,7 @@
 """``verdict``: what to change, if anything, to make the cell faster."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..lengths.batching import Epoch
@@ -54,7 +54,9 @@ def verdict(result: Result, lengths: Any = None) -> Verdict:
     if lengths is None:
         return judge(result, observed)
     setting = observed.setting if observed else Setting()
-    return judge(result, observed, planned(setting, lengths_for(result, lengths)))
+    given = lengths_for(result, lengths)
+    found = judge(result, observed, planned(setting, given))
+    return replace(found, notes=(*given.notes, *found.notes))
 
 
 def planned(setting: Setting, lengths: Lengths) -> Epoch:

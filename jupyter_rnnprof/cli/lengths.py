@@ -1,6 +1,7 @@
 """``rnnprof lengths``: the padding of a length file under each batching policy."""
 
 import argparse
+import re
 import warnings
 
 from ..lengths.batching import POOL_BATCHES, POOLED, Epoch, plan_epoch
@@ -16,6 +17,9 @@ _ORDER = ("fixed", "random", POOLED, "sorted", "bucketed", "token-budget")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help=f"a file of sequence lengths, or one of {', '.join(PRESETS)}")
     parser.add_argument("--column", help="the column that holds the lengths: a name, or a position from 0")
+    parser.add_argument(
+        "--rate", type=float, metavar="N", help="positions a second, for a file of durations: 100 for 10 ms frames"
+    )
     parser.add_argument("--batch-size", type=int, default=32, metavar="ROWS", help="rows in a batch (default: 32)")
     parser.add_argument("--max-length", type=int, metavar="N", help="cut longer rows to this length")
     parser.add_argument(
@@ -26,18 +30,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Rows of length zero are printed below.
-            lengths = read_lengths(args.file, args.column)
+            lengths = read_lengths(args.file, args.column, args.rate)
         epochs = [plan_epoch(lengths, name, args.batch_size, args.max_length, args.max_tokens) for name in _ORDER]
     except ColumnError as error:
-        flag = error.way_out.replace("column=.", "--column.").replace("column=", "--column ")
-        raise ColumnError(error.cause, flag) from None
+        flag = re.sub(r"\b(column|rate)=", r"--\1 ", error.way_out).replace(" .", ".").replace(" ,", ",")
+        raise ColumnError(error.cause, flag, error.place) from None
     print("\n".join([*_description(lengths, epochs[0]), "", *_table(epochs)]))
     return 0
 
 
 def _description(lengths: Lengths, epoch: Epoch) -> list[str]:
+    source = ", ".join(filter(None, (lengths.name, lengths.column)))
     lines = [
-        f"{lengths.name}: {lengths.count:,} rows, {lengths.total:,} positions",
+        f"{source}: {lengths.count:,} rows, {lengths.total:,} positions",
         f"Lengths: shortest {lengths.shortest:,}, median {lengths.quantile(0.5):,}, mean {lengths.mean:,.1f}, "
         f"99th percentile {lengths.quantile(0.99):,}, longest {lengths.longest:,}",
     ]

@@ -27,10 +27,11 @@ class Lengths:
     values: Ints
     counts: Ints
     name: str = ""
+    column: str = ""  # Which column of a file or table was read, in words.
     _rows: NDArray[np.int32] | None = None
 
     @classmethod
-    def from_rows(cls, rows: ArrayLike, name: str = "") -> Self:
+    def from_rows(cls, rows: ArrayLike, name: str = "", column: str = "") -> Self:
         """From one length for each row. The order is remembered, so that a sampler can index the rows."""
         checked = whole_numbers(rows, name or "lengths").astype(np.int32)
         if not checked.size:
@@ -42,10 +43,10 @@ class Lengths:
         else:
             values, counts = np.unique(checked, return_counts=True)
         checked.setflags(write=False)
-        return cls(_frozen(values), _frozen(counts), name, checked)
+        return cls(_frozen(values), _frozen(counts), name, column, checked)
 
     @classmethod
-    def from_histogram(cls, values: ArrayLike, counts: ArrayLike, name: str = "") -> Self:
+    def from_histogram(cls, values: ArrayLike, counts: ArrayLike, name: str = "", column: str = "") -> Self:
         """From lengths, in any order and perhaps repeated, and the number of rows that have each."""
         label = name or "lengths"
         lengths, tallies = whole_numbers(values, label), whole_numbers(counts, label, "count", MAX_ROWS)
@@ -56,7 +57,7 @@ class Lengths:
         if not tallies.any():
             raise InputError(f"{label} holds no lengths. Give at least one with a count above zero.")
         distinct, slots = np.unique(lengths[tallies > 0], return_inverse=True)
-        return cls(_frozen(distinct), _frozen(np.bincount(slots, weights=tallies[tallies > 0])), name)
+        return cls(_frozen(distinct), _frozen(np.bincount(slots, weights=tallies[tallies > 0])), name, column)
 
     @cached_property
     def count(self) -> int:
@@ -94,6 +95,11 @@ class Lengths:
         """Whether ``rows()`` is in the order of the data set. A histogram has lost that order."""
         return self._rows is not None
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """A sentence on the column that was read, if one was, to stand beside any figure made from these lengths."""
+        return (f"The lengths are from {self.name}, {self.column}.",) if self.column else ()
+
     def quantile(self, share: float) -> int:
         """The least length that at least this share of the rows fit in."""
         if not 0 <= share <= 1:
@@ -121,12 +127,12 @@ class Lengths:
         """The same rows, with the longer ones cut to ``max_length``."""
         if max_length is None or whole_number(max_length, "max_length") >= self.longest:
             return self
-        return Lengths.from_histogram(np.minimum(self.values, int(max_length)), self.counts, self.name)
+        return Lengths.from_histogram(np.minimum(self.values, int(max_length)), self.counts, self.name, self.column)
 
     def scaled(self, count: int) -> "Lengths":
         """The same shape with ``count`` rows, taken at evenly spaced quantiles."""
         edges = np.rint(np.cumsum(self.counts) * (whole_number(count, "count") / self.count))
-        return Lengths.from_histogram(self.values, np.diff(edges, prepend=0), self.name)
+        return Lengths.from_histogram(self.values, np.diff(edges, prepend=0), self.name, self.column)
 
     @cached_property
     def _digest(self) -> bytes:
@@ -141,6 +147,7 @@ class Lengths:
     def __repr__(self) -> str:
         zeros = f", {self.zeros:,} of length zero" if self.zeros else ""
         name = f" {self.name!r}" if self.name else ""
+        name += f", {self.column}" if self.column else ""
         return f"<Lengths{name}: {self.count:,} rows{zeros}, {self.total:,} positions, longest {self.longest:,}>"
 
 
@@ -186,7 +193,10 @@ def whole_numbers(data: ArrayLike, label: str, noun: str = "length", limit: int 
     if not good.all():
         index = int(good.argmin())
         fault = fault_of(float(array[index]), limit)
-        raise InputError(f"{label}, item {index}: the {noun} {array[index]} is {fault}. Correct it or remove it.")
+        way_out = "Correct it or remove it."
+        if fault == "fractional" and noun == "length":
+            way_out = "If these are seconds, multiply them by the positions in a second, and round."
+        raise InputError(f"{label}, item {index}: the {noun} {array[index]} is {fault}. {way_out}")
     return array.astype(np.int64) if array.dtype.kind == "f" or array.dtype == np.uint64 else array
 
 

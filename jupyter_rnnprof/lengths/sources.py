@@ -16,7 +16,8 @@ import numpy as np
 
 from ..support.errors import ColumnError, InputError
 from .distribution import Lengths, whole_numbers
-from .readers.columns import choose_columns, names_a_length, names_an_id
+from .readers.cells import Column, meanings
+from .readers.columns import lengths_in
 from .readers.items import measure_items
 from .readers.reading import read_lengths
 
@@ -49,28 +50,33 @@ def _of_name(source: str | os.PathLike[str]) -> Lengths:
     try:
         return read_lengths(source)
     except ColumnError as error:
-        raise InputError(f"{error} rp.read_lengths takes column=; give its result in place of the path.") from None
+        options = " and ".join(option for option in ("column=", "rate=") if option in error.way_out)
+        advice = f" rp.read_lengths takes {options}; give its result in place of the path." if options else ""
+        raise InputError(f"{error}{advice}") from None
 
 
 def _of_table(table: Any) -> Lengths:
-    names = [str(name) for name in table.columns]
-    first_rows = [[str(cell) for cell in row] for row in table.head(1000).itertuples(index=False)]
-    chosen = choose_columns("The table", names, first_rows, None, lambda name: f"table[{name or 'name'}]")
-    if chosen.count_column is None:
-        return as_lengths(table.iloc[:, chosen.length].rename(None))
-    return Lengths.from_histogram(
-        table.iloc[:, chosen.length].to_numpy(), table.iloc[:, chosen.count_column].to_numpy()
-    )
+    columns = [Column(str(name), cells.to_numpy) for name, cells in table.items()]
+    if len(columns) == 1 and not columns[0].numbers:  # Texts or sequences, to be measured.
+        return as_lengths(table.iloc[:, 0].rename(None))
+    try:
+        return lengths_in("the table", columns)
+    except ColumnError as error:
+        way_out = "Choose one with table[name]." if "column=" in error.way_out else error.way_out
+        if "rate=" in error.way_out:
+            way_out = "For seconds, give (table[name] * rate).round(), where rate is the positions in a second."
+        raise ColumnError(error.cause, way_out, error.place).inside("The table") from None
 
 
 def _is_tally_of_lengths(column: Any) -> bool:
     """``value_counts()`` of lengths is a histogram, but that of sentence ids gives one length for each sentence."""
     name = str(column.index.name)
+    means = meanings(name)
     if column.name != "count":  # As from groupby("length").size().
-        return names_a_length(name) and not names_a_length(str(column.name)) and column.dtype.kind in "iu"
-    if names_a_length(name):
+        return "length" in means - meanings(str(column.name)) and column.dtype.kind in "iu"
+    if "length" in means:
         return True
-    is_id = names_an_id(name) and name != "text"  # df.text.str.len() keeps that name.
+    is_id = "id" in means and name != "text"  # df.text.str.len() keeps that name.
     if is_id or column.index.dtype.kind not in "iuf" or _is_a(column.index, "RangeIndex"):
         return False
     raise InputError(

@@ -153,7 +153,7 @@ def count_notes(
     result: Result, parts: Sequence[LayerFormulas], work: EpochCost, epoch: Epoch, variant: Variant | None
 ) -> list[str]:
     """What qualifies the MACs that ``work`` gave for these parts."""
-    notes = []
+    notes = [*epoch.lengths.notes]
     unknown = [part.name for part in parts if work.cost([part]) is None]
     if _is_unpadded(result, variant) and result.unpadding is None:
         reason = result.why_not_unpadded

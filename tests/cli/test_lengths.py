@@ -25,11 +25,19 @@ def test_an_error_is_one_line_that_names_the_flag(tmp_path, capsys):
     assert line.endswith("--column.")
 
 
-def test_the_command_imports_neither_torch_nor_pandas():
+def test_the_command_imports_neither_torch_nor_a_library_for_files():
     code = "import sys; from jupyter_rnnprof.cli.main import main; main(['lengths', 'ud-ewt']); print(*sys.modules)"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "89.74%" in shown
-    assert not {"torch", "pandas"} & set(shown.split())
+    assert not {"torch", "pandas", "pyarrow", "openpyxl", "ijson"} & set(shown.split())
+
+
+def test_durations_ask_for_the_rate_flag_and_the_column_is_named(tmp_path, capsys):
+    (path := tmp_path / "train.csv").write_text("ID,duration\na,1.5\nb,2.25\n")
+    assert main(["lengths", str(path)]) == 2
+    assert capsys.readouterr().err.endswith("--rate.\n")
+    assert main(["lengths", str(path), "--rate", "100"]) == 0
+    assert 'column "duration" at 100 positions a second: 2 rows, 375 positions' in capsys.readouterr().out
 
 
 def test_the_flag_is_named_in_the_advice_and_the_files_own_name_is_kept(tmp_path, capsys):

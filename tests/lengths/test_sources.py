@@ -1,5 +1,6 @@
 import random
 from collections import Counter, namedtuple
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,8 @@ SOURCES = {
     "tagged": [(ids, ids.tolist(), "name") for ids in IDS],
     "time last": [(torch.ones(80, n), torch.ones(10)) for n in ROWS],
     "fields in a list": [[ids, ids, torch.ones(2)] for ids in IDS],
+    "time last, in lists": [[[0.5] * n] * 80 for n in ROWS],
+    "texts with ids": [(f"utt{9**i}", "a" * n, 1) for i, n in enumerate(ROWS)],
     "dicts": [{"ids": ids, "label": 1} for ids in IDS],
     "masks": [{"input_ids": ids, "attention_mask": ids > 0} for ids in PADDED],
     "named lengths": [{"x": torch.ones(20), "length": n} for n in ROWS],
@@ -159,6 +162,17 @@ def test_lookalikes_give_the_real_lengths(source):
     [
         ([(PADDED, torch.tensor(ROWS))] * 2, "whole batches"),
         (TensorDataset(PADDED.flip(1)), "looks padded"),
+        (TensorDataset(torch.ones(4, 80, 3000), torch.arange(4)), r"\(features, frames\)"),
+        ([torch.ones(80, 50)] * 3, r"\(features, frames\)"),
+        ([[[0.5] * 30] * 13] * 3, r"\(features, frames\)"),
+        ([(torch.ones(9, 2), n) for n in ROWS], "may be its real length"),
+        ([("a.wav", 0), ("long.wav", 1)], "file's name"),
+        ([("a.wav", "cat", "spk1"), ("long.wav", "mouse", "spk2")], "file's name"),
+        ([(Path("a"), "cat"), (Path("b"), "mouse")], "file's name"),
+        ([("utt9", 312), ("utt10", 400)], "an id"),
+        ([{"text": "a" * n, "duration": n / 7} for n in ROWS], "positions in a second"),
+        (pd.DataFrame({"duration": [3, 4], "channel": 1}), r"table\[name\] \* rate"),
+        (pd.DataFrame({"Unnamed: 0": [7, 12], "length": [3, 2]}), "value counts"),
         ([{"ids": row, "mask": row == 0} for row in PADDED], "looks padded"),
         (pd.DataFrame({"text": ["a" * n for n in ROWS]}).text.str.len().value_counts(), "may be a histogram"),
     ],

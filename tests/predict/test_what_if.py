@@ -169,3 +169,9 @@ def test_the_lengths_seen_are_the_default():
 def test_bad_input_is_named(result, arguments, message):
     with pytest.raises(InputError, match=message):
         what_if(result, **arguments)
+
+
+def test_the_column_that_was_read_is_named(tmp_path):
+    for name in ("n_tokens", "seq_len"):  # The lengths are equal, so a cache could give the first name twice.
+        (path := tmp_path / "train.csv").write_text(f"id,{name}\na,5\nb,9\n")
+        assert f'train.csv, column "{name}"' in repr(what_if(DENSE, path, batching="bucketed", max_length=7))

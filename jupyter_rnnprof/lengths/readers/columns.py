@@ -1,195 +1,152 @@
-"""Which column of a table holds the lengths, and whether another counts them. Doubt is an error, never a guess."""
+"""Which column holds the lengths, and whether another counts them. Doubt is an error.
+
+Names decide first. A column whose name says nothing is taken only if no other could be meant, and if its values do
+not look like class labels.
+"""
 
 import re
-from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from ...support.errors import ColumnError, InputError
-from .fields import is_missing, number_in, quoted, tidy
+from ...support.errors import ColumnError
+from ..distribution import MAX_ROWS, Lengths
+from .cells import SAMPLE_ROWS, Column, is_list, meanings, quoted, tidy, words_of
+from .values import numbers_of, scale_of
 
-ColumnKey = str | int | None
-
-_LENGTH = re.compile(r"(seq|sequence)?(length|len)s?")
-_THE_LENGTH = re.compile(r"((seq|sequence|input) ?)?(length|len)s?")
-_UNIT = re.compile(r"((n|nb|no|num|number)( of)? ?)?(token|frame|word|char|character|(time ?)?step)s?( ?count)?")
-_NOT_THE_LENGTH = {"max", "maximum", "min", "minimum", "mean", "avg", "average", "pad", "padded", "bucket", "total"}
-_ROWS = "(rows|seqs|sequences|sentences|utterances|utts|examples|items|documents|docs|occurrences)"
-_COUNT = re.compile(
-    rf"((row|seq|sequence|sentence|utterance|example) )?(counts?|cnt|freq|frequency|frequencies)|n|num|number|0"
-    rf"|((n|no|num|number|count)( of)? ?)?{_ROWS}"
-)
-_WEIGHT = re.compile(r"size|proportion|fraction|share|percent|percentage|pct|prob|probability|density|weight")
-_INDEX = re.compile(r"|unnamed \d+|index|idx|level \d+")
-_IDENTIFIER = re.compile(
-    r"(.* )?(id|ids|uid|key|labels?|class|category|speaker|fold|year|date|rate)"
-    r"|row|line|no|nr|utt|utterance|sentence|text|name|path|file|target|y|sentiment|rating"
-)
+PATH = re.compile(r"\S*[/\\]\S+|.{0,250}\w\.(wav|flac|mp[34]|ogg|opus|sph|m4a|avi|npy|npz|pt|h5|txt|png|jpe?g)", re.I)
 
 
-class ChosenColumns(NamedTuple):
-    length: int
-    count_column: int | None = None
+def lengths_in(label: str, columns: list[Column], key: str | int | None = None, rate: float | None = None) -> Lengths:
+    """The lengths in the column that ``key`` names, or else in the only one that can hold them."""
+    side = key if key in ("keys", "values") and any(each.keys for each in columns) else None
+    column, asked = _chosen(columns, None if side else key, rate is not None)
+    title = f"column {_titles(columns, [column])}"
+    beside = [each for each in columns if each is not column and each.group == column.group]
+    counts = _counts_of(column, beside, asked)
+    if column.keys and (side == "keys" if side else _is_tally(column, column.keys, beside)):
+        column, counts, title = column.keys, column, "the keys"
+    lengths = numbers_of(column, scale_of(column, title, rate, asked))
+    title += f" at {rate:g} positions a second" if rate else ""
+    if counts is None:
+        return Lengths.from_rows(lengths, label, title)
+    return Lengths.from_histogram(lengths, numbers_of(counts, None, "count", MAX_ROWS), label, title)
 
 
-def words_of(name: str) -> str:
-    """A column's name in lower-case words: ``SeqLen`` and ``seq_len`` are both "seq len"."""
-    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", tidy(name[:200]))
-    plain = " ".join(re.findall(r"[^\W_]+", name[:200].lower()))
-    return (
-        plain
-        if _THE_LENGTH.fullmatch(plain) or _COUNT.fullmatch(plain)
-        else " ".join(re.findall(r"[^\W_]+", spaced.lower()))
+def _like_labels(numbers: Sequence[float], beside_paths: bool) -> bool:
+    """Classes are numbered from 0 or 1 with no gap, and no file is as short as the least of them."""
+    distinct, least = set(numbers), min(numbers)
+    is_dense = least <= 1 and max(distinct) - least < len(distinct) < min(len(numbers), 20)
+    return not any(each % 1 for each in distinct) and (
+        is_dense or (beside_paths and (least <= 1 or max(distinct) < 10))
     )
 
 
-def is_the_length(name: str) -> bool:
-    """Whether a name says "length" and no more, which settles a choice between several."""
-    return _THE_LENGTH.fullmatch(words_of(name)) is not None
-
-
-def names_a_length(name: str) -> bool:
-    """Whether a name is like ``length``, ``src_len``, ``Length (tokens)`` or ``num_frames``."""
-    words = words_of(name).split()
-    if len(words) > 4 or _NOT_THE_LENGTH.intersection(words) or re.search(r"[,;\t|]", name):
-        return False
-    return any(map(_LENGTH.fullmatch, words)) or _UNIT.fullmatch(" ".join(words)) is not None
-
-
-def names_an_id(name: str) -> bool:
-    return _IDENTIFIER.fullmatch(words_of(name)) is not None
-
-
-def names_a_count(name: str) -> bool:
-    return _COUNT.fullmatch(words_of(re.sub(r"\(.*\)", "", name[:200]))) is not None
-
-
-class _ColumnSample:
-    """What the first rows of one column show."""
-
-    def __init__(self, name: str | None, cells: Sequence[str]) -> None:
-        self.name, self.words = name or "", words_of(name or "")
-        self.numbers = [number for cell in cells if (number := number_in(cell)) is not None]
-        self.numeric = bool(self.numbers) and 2 * len(self.numbers) >= sum(not is_missing(cell) for cell in cells)
-        self.whole = 2 * sum(number % 1 == 0 for number in self.numbers) > len(self.numbers)
-        self.distinct = len(set(self.numbers)) == len(self.numbers)
-        self.counts_from_zero = self.numbers == list(range(len(cells)))
-        self.is_index = name is not None and _INDEX.fullmatch(self.words) is not None
-        self.is_identifier = names_an_id(self.name)
-        self.zero_padded = any(re.fullmatch(r"0[0-9]+", tidy(cell)) for cell in cells)
-
-
-def choose_columns(
-    label: str,
-    names: Sequence[str] | None,
-    rows: Sequence[Sequence[str]],
-    column: ColumnKey,
-    option: Callable[[str], str] = "column={}".format,
-) -> ChosenColumns:
-    """Choose from the header, if there is one, and the first rows, which all have the same number of cells.
-
-    ``option`` spells, for an error, how the user asks for a column by name.
-    """
-    width = len(rows[0]) if names is None else len(names)
-    samples = [_ColumnSample(None if names is None else names[i], [row[i] for row in rows]) for i in range(width)]
-    if column is not None:
-        length = _asked_for(label, names, width, column)
-    elif names is None:
-        return ChosenColumns(_unnamed(label, samples))
-    else:
-        length = _named(label, samples, option)
-    return ChosenColumns(
-        length, None if names is None else _counts_of(label, samples, length, column is not None, option)
-    )
-
-
-def _asked_for(label: str, names: Sequence[str] | None, width: int, column: str | int) -> int:
-    if isinstance(column, str):
-        for spell in (str, lambda name: tidy(name).casefold(), words_of):
-            found = [i for i, name in enumerate(names or ()) if spell(name) == spell(column)]
-            if len(found) > 1:
-                raise ColumnError(
-                    f"{label} has several columns named {quoted(column)}.", "Give column= a position, from 0."
-                )
-            if found:
-                return found[0]
-    if re.fullmatch(r"-?[0-9]{1,9}", str(column)) and -width <= int(column) < width:
-        return int(column) % width
-    known = "It has no header" if names is None else f"Its columns are {_listed(names)}"
-    raise ColumnError(
-        f"{label} has no column {quoted(str(column))}. {known};",
-        f"give column= a name, or a position from 0 to {width - 1}.",
-    )
-
-
-def _unnamed(label: str, samples: list[_ColumnSample]) -> int:
-    found = [i for i, sample in enumerate(samples) if sample.numeric]
-    if len(found) > 1 and found[0] == 0:
-        first, second = samples[0], samples[found[1]]
-        # A histogram that starts at length 0 also counts from zero, but nearly always has a count of 0.
-        if first.zero_padded or (first.counts_from_zero and len(first.numbers) > 2 and 0 not in second.numbers):
-            found = found[1:]
-    if len(samples) == 1:
-        return 0
-    if len(found) == 1:
-        return found[0]
+def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[Column, bool]:
+    """The column, and whether it was asked for. ``key`` may also name a sheet or record to choose in."""
+    found = [] if key is None else next(filter(None, _asked_for(columns, key)), [])
+    among = [each for each in columns if key is None or each.group.lower().startswith(f"{key}.".lower())]
+    asked, found = bool(found), found or (among and next(filter(None, _candidates(among, timed)), []))
     if not found:
-        raise InputError(f"{label} has no column of numbers. Give a file of lengths.")
-    raise ColumnError(
-        f"{label} is ambiguous: it has {len(found)} columns of numbers and no header.",
-        "For a histogram, add the header length,count; "
-        f"otherwise choose with column={' or '.join(map(str, found[:5]))}.",
-    )
+        wanted = "of lengths" if key is None else quoted(str(key))
+        cause = f"there is no column {wanted} among {_titles(columns, columns) or 'none'}."
+        raise ColumnError(cause, "Add one, or give a name or a position from 0 with column=.")
+    column, cause = found[0], f"it is ambiguous: the lengths could be in column {_titles(columns, found)}"
+    if len(found) > 1:
+        histogram = " For a histogram, add the header length,count." if column.name is None else ""
+        rate = ", or the durations with rate=" if "time" in column.means and not timed else ""
+        raise ColumnError(f"{cause}.{histogram}", f"Choose one with column={rate}.")
+    if len(column.sizes) == 1 and any(is_list(cell) and len(cell) and is_list(cell[0]) for cell in column.first):
+        raise ColumnError(f"{cause}, but its items may be (features, frames).", "Add a column of lengths.")
+    if not asked and column.sizes and "mask" not in column.means:
+        if "tokens" not in column.means or len(column.sizes) == 1:
+            raise ColumnError(
+                f"{cause}, of nested lists.", "If each is one row with no padding, choose it with column=."
+            )
+    elif not asked and column.numbers and not column.means & {"length", "time", "index"}:
+        texts = [tidy(each.first[0]) for each in among if each.first and not (each.numeric or "index" in each.means)]
+        if texts and _like_labels(column.numbers, any(map(PATH.fullmatch, texts))):
+            raise ColumnError(f"{cause}, which looks like labels.", "If it holds lengths, choose it with column=.")
+    return column, asked
 
 
-def _named(label: str, samples: list[_ColumnSample], option: Callable[[str], str]) -> int:
-    if len(samples) == 1:
-        return 0
-    if len(samples) == 2 and samples[0].is_index and samples[1].words == "count" and not samples[0].counts_from_zero:
-        return 0 if samples[0].numeric else 1  # pandas' value_counts() of a column with no name.
-    numeric = [
-        i for i, sample in enumerate(samples) if sample.numeric and not (sample.is_index or sample.is_identifier)
-    ]
-    found = (
-        [i for i, sample in enumerate(samples) if is_the_length(sample.name)]
-        or [i for i, sample in enumerate(samples) if names_a_length(sample.name) and sample.numbers]
-        or [i for i in numeric if samples[i].whole]
-        or numeric
-    )
-    if len(found) == 1:
-        return found[0]
-    if found:
-        listed = _listed([samples[i].name for i in found])
-        raise ColumnError(f"{label} is ambiguous: the lengths could be in {listed}.", f"Choose one with {option('')}.")
-    listed = _listed([sample.name for sample in samples])
-    raise ColumnError(f"{label} has no column of lengths among {listed}.", f"Add one, or choose one with {option('')}.")
+def _asked_for(columns: list[Column], key: str | int) -> Iterator[list[Column]]:
+    for spell in (str, words_of) if isinstance(key, str) else ():
+        yield [each for each in columns if each.name and spell(each.group + each.name) == spell(str(key))]
+        yield [each for each in columns if each.name and spell(each.name) == spell(str(key))]
+    yield [each for each in columns if key == "index" and key in each.means and each.numbers]
+    if re.fullmatch(r"-?[0-9]{1,9}", str(key)) and -len(columns) <= int(key) < len(columns):
+        yield [columns[int(key)]]
 
 
-def _counts_of(
-    label: str, samples: list[_ColumnSample], length: int, asked: bool, option: Callable[[str], str]
-) -> int | None:
-    lengths = samples[length]
-    others = [i for i, sample in enumerate(samples) if i != length and not sample.is_index]
-    counts = [i for i in others if names_a_count(samples[i].name)]
-    if len(counts) > 1:  # A "frequency" beside a "count" is a fraction.
-        counts = [i for i in counts if samples[i].whole] or counts
-    has_identifier = any(samples[i].is_identifier for i in others)
-    if len(counts) == 1 and (len(others) == 1 or (lengths.distinct and not has_identifier)):
+def _candidates(columns: list[Column], timed: bool) -> Iterator[list[Column]]:
+    """Ever weaker grounds for taking a column."""
+
+    def named(meaning: str, among: list[Column]) -> list[Column]:
+        return [each for each in among if meaning in each.means and each.numbers]
+
+    # What is nested in a lhotse cut describes the whole recording, and not the cut.
+    depth = min(each.group.count(".") for each in columns)
+    top = [each for each in columns if each.group.count(".") == depth]
+    times = [each for each in top if words_of(each.name or "") == "duration"] or named("time", top)
+    yield columns if len(columns) == 1 else times * timed
+    yield [each for each in top if "the length" in each.means]
+    yield times and (named("frames", top) or times + named("length", top))
+    yield [each for each in columns if "length" in meanings(f"{each.group}{each.name}") and each.numbers]
+    yield named("time", columns) or named("length", columns)
+    yield from ([each for each in top if meaning in each.means and each.sizes] for meaning in ("mask", "tokens"))
+    if len(columns) == 2 and columns[1].name == "count" and not _counts_up(columns[0]):
+        yield named("index", columns)  # pandas' value_counts() of a column with no name.
+    found = [each for each in columns if each.numeric and not each.means & {"index", "id", "moment"}]
+    if len(found) > 1 and (first := columns[0]) is found[0] and first.name is None:
+        # A histogram that starts at length 0 also counts from zero, but nearly always has a count of 0.
+        is_numbered = _counts_up(first) and len(first.numbers) > 2 and 0 not in found[1].numbers
+        yield found[1:] if is_numbered or any(re.fullmatch(r"0\d+", tidy(cell)) for cell in first.first) else []
+    yield found or [each for each in top if each.sizes]
+
+
+def _counts_up(column: Column, start: int = 0) -> bool:
+    return column.numbers == list(range(start, start + len(column.first)))
+
+
+def _is_tally(values: Column, keys: Column, beside: list[Column]) -> bool:
+    """``{"utt1": 12}`` gives lengths by id, but ``{"12": 3}`` may be a histogram."""
+    if len(keys.numbers) < len(keys.first) or any(each.keys and each.keys.first == keys.first for each in beside):
+        return False
+    is_named = "count" in values.means or "hist" in str(values.name).lower()
+    if not is_named and (not _counts_up(keys) or 0 in values.numbers):
+        way_out = 'Give column="keys" if it maps each length to a count, or column="values" if it maps ids to lengths.'
+        raise ColumnError("it is ambiguous: its keys are numbers.", way_out)
+    return is_named
+
+
+def _counts_of(column: Column, beside: list[Column], asked: bool) -> Column | None:
+    """The column that counts the rows of each length, if this is a histogram."""
+    others, values = [each for each in beside if "index" not in each.means], column.numbers
+    counts = [each for each in others if "count" in meanings(re.sub(r"\(.*\)", "", each.name or ""))]
+    counts = others if "index" in column.means and len(others) == 1 and others[0].numeric else counts
+    counts = [each for each in counts if each.whole] or counts  # A "frequency" beside a "count" is a fraction.
+    distinct, has_id = len(set(values)) == len(values), any("id" in each.means for each in others)
+    if len(counts) == 1 and (len(others) == 1 or (distinct and not has_id)):
         return counts[0]
-    if asked or (has_identifier and not (counts and lengths.distinct)):
+    if asked or column.name is None or not values or (has_id and not (counts and distinct)):
         return None
-    if not counts and len(lengths.numbers) >= 8 and all(a < b for a, b in pairwise(lengths.numbers)):
-        counts = [i for i in others if samples[i].numeric]  # Sorted and never repeated, as in a histogram.
-    if not counts and lengths.distinct and len(others) == 1:
-        counts = [i for i in others if samples[i].numeric and _WEIGHT.fullmatch(samples[i].words)]
-    if counts:
-        raise ColumnError(
-            f"{label} is ambiguous: {_listed([samples[i].name for i in counts])} may count the rows of each length.",
-            "For a histogram, keep only two columns, named length and count; "
-            f"otherwise give {option(quoted(lengths.name))}.",
-        )
+    if not others and any(_may_be_lengths(each, values) for each in beside):
+        way_out = f'For that, give column="index"; for a length in each row, column={quoted(column.name)}.'
+        raise ColumnError(f"it is ambiguous: {quoted(column.name)} may be pandas' value counts of the index.", way_out)
+    is_ascending = len(values) >= 8 and values == sorted(values)
+    like = [each for each in others if distinct and (is_ascending or ("weight" in each.means and len(others) == 1))]
+    if counts := counts or [each for each in like if each.numeric]:
+        way_out = f"For a histogram, keep only the columns length and count; else give column={quoted(column.name)}."
+        raise ColumnError(f"it is ambiguous: {_titles(others, counts)} may count the rows of each length.", way_out)
     return None
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(quoted, names[:12])) + (", …" if len(names) > 12 else "")
+def _may_be_lengths(index: Column, counts: list[float]) -> bool:
+    """A tally is sorted by one of its columns, or has a length that was seen once. Row numbers count up."""
+    is_numbered = _counts_up(index) or (_counts_up(index, 1) and len(counts) > SAMPLE_ROWS // 2)
+    is_sorted = any(sorted(each) in (each, each[::-1]) for each in (index.numbers, counts))
+    return not is_numbered and len(set(index.numbers)) == len(counts) and (is_sorted or 1 in counts)
+
+
+def _titles(columns: list[Column], some: list[Column]) -> str:
+    titles = [quoted(each.group + each.name) if each.name else str(columns.index(each)) for each in some[:12]]
+    return ", ".join(titles) + ", …" * (len(some) > 12)

@@ -1,9 +1,12 @@
 """Finding the sequence length in the items of a data set, whatever their layout.
 
 Every axis and number in an item is a candidate. A field named as a length wins, then a mask, then the one size that
-varies from item to item. Candidates that disagree are an error, never a guess.
+varies from item to item. Candidates that disagree are an error, never a guess. So is a size that never varies, where
+it may be padding or the number of features, and the length of a text that is only a file's name or an id.
 """
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -13,17 +16,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...support.errors import InputError
-from .columns import is_the_length, names_a_length
-from .fields import number_in
+from .cells import meanings, number_in
+from .columns import PATH
 
 MAX_ITEMS = 50_000_000
 _MAX_DEPTH = 4
 _MASKS = ("mask", "attention_mask", "input_mask")
+_MEL_BANDS = (40, 64, 80, 128)
+_ID = re.compile(r"[!-~]*\d[!-~]*")
 _WAY_OUT = "Give a list of the lengths that you mean, one for each item."
 
 
 class _Candidate(NamedTuple):
-    kind: str  # "number", "mask" (its true steps), "size", "text", or "trimmed" (a size less the zeros at one end)
+    kind: str  # "number", "mask" (its true steps), "size", "trimmed" (less the end's zeros), "text", "path" or "id"
     path: tuple[Any, ...]
     axis: int = 0
     left: bool = False  # The end that was trimmed.
@@ -58,6 +63,10 @@ def measure_items(items: Iterable[Any]) -> list[Any]:
 def _candidates(item: Any, path: tuple[Any, ...], trim: bool) -> Iterator[tuple[_Candidate, Any]]:
     if isinstance(item, str | bytes):
         yield _Candidate("text", path), len(item)
+        if isinstance(item, str) and (name_like := PATH.fullmatch(item) or _ID.fullmatch(item)):
+            yield _Candidate("id" if name_like.re is _ID else "path", path), 0
+    elif isinstance(item, os.PathLike):
+        yield _Candidate("path", path), 0
     elif isinstance(item, Number) or getattr(item, "shape", None) == ():
         value = item.item() if hasattr(item, "item") else item
         if not isinstance(value, bool):
@@ -67,7 +76,7 @@ def _candidates(item: Any, path: tuple[Any, ...], trim: bool) -> Iterator[tuple[
             for name, part in parts:
                 yield from _candidates(part, (*path, name), trim)
     elif hasattr(item, "__len__"):
-        for axis, size in enumerate(getattr(item, "shape", (len(item),))):
+        for axis, size in enumerate(_shape(item)):
             yield _Candidate("size", path, axis), int(size)
         name = str(path[-1]).lower() if path else ""
         if (name in _MASKS or trim) and (steps := _nonzero_steps(item)) is not None:
@@ -81,6 +90,14 @@ def _candidates(item: Any, path: tuple[Any, ...], trim: bool) -> Iterator[tuple[
                 yield _Candidate("mask", path), len(steps) - used.size if additive else used.size
             elif 0 < used.size == end:  # Any other plain mask may mark the padding, or the words to predict.
                 yield _Candidate("mask", path), end
+
+
+def _shape(sequence: Any) -> tuple[int, ...]:
+    """Lists of equally long lists of real numbers are features, and have a second axis as an array would."""
+    is_nested = isinstance(sequence, list) and all(isinstance(row, list) and row for row in sequence)
+    if is_nested and len(set(map(len, sequence))) == 1 and isinstance(sequence[0][0], float):
+        return len(sequence), len(sequence[0])
+    return tuple(getattr(sequence, "shape", (len(sequence),)))
 
 
 def _is_batch(item: Any) -> bool:
@@ -106,6 +123,8 @@ def _parts(item: Any) -> Iterable[tuple[Any, Any]] | None:
         return [(field.name, getattr(item, field.name)) for field in fields(item)]
     if isinstance(item, tuple | list) and 0 < len(item) <= 8:
         kinds = set(map(_kind, item))
+        if isinstance(item[0], str) and "." in item[0] and PATH.fullmatch(item[0]):
+            return enumerate(item)
         # A list of like things is a sequence; a tuple is one only if it holds plain steps or words.
         if len(kinds) > 1 or (isinstance(item, tuple) and not kinds <= {"step", "word"}):
             return enumerate(item)
@@ -139,10 +158,12 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
 
     numbers, sizes = of("number"), of("size")
     names = {field: str(field.path[-1]) if field.path else "length" for field in numbers}
-    certain = {field: values for field, values in numbers.items() if is_the_length(names[field])}
-    likely = {field: values for field, values in numbers.items() if names_a_length(names[field])}
+    certain = {field: values for field, values in numbers.items() if "the length" in meanings(names[field])}
+    likely = {field: values for field, values in numbers.items() if "length" in meanings(names[field])}
     if group := certain or of("mask") or likely | varying(sizes):
         return _agreed(group)
+    if timed := [field for field in numbers if "time" in meanings(names[field])]:
+        raise InputError(f"{timed[0]} is a duration. Multiply it by the positions in a second, round, and give those.")
     padded = varying(of("trimmed"))
     for trimmed in padded.values():
         if trimmed in numbers.values():
@@ -153,11 +174,28 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
             raise InputError(
                 f"{field} has the same size in every item and looks padded. Where is its length? {_WAY_OUT}"
             )
-    if group := {size: values for size, values in sizes.items() if size.axis == 0} or varying(of("text")) or of("text"):
+    _refuse_unclear_axes(sizes, varying(numbers))
+    ids = {field.path for field in of("id")}
+    texts = {field: values for field, values in of("text").items() if field.path not in ids}
+    if not sizes and (of("path") or (ids and not texts)):
+        raise InputError(f"{next(iter(of('path') or of('id')))} is a file's name or an id, not a sequence. {_WAY_OUT}")
+    if group := {size: values for size, values in sizes.items() if size.axis == 0} or varying(texts) or texts:
         if len(group) == 1 and len(values := next(iter(group.values()))) > 1 and set(values) <= {1, 2} and sizes:
             raise InputError(f"Every item holds {values[0]} values, which may be lengths or a sequence. {_WAY_OUT}")
         return _agreed(group)
     raise InputError(f"The items have no sequence or length in common. {_WAY_OUT}")
+
+
+def _refuse_unclear_axes(sizes: dict[_Candidate, list[Any]], numbers: dict[_Candidate, list[Any]]) -> None:
+    """Where all items have one shape, its first axis is the length only if nothing else could be."""
+    for size, (first, *_) in sizes.items():
+        shape = [values[0] for other, values in sizes.items() if other.path == size.path]
+        if size.axis == 0 and (first < max(shape) or (first in _MEL_BANDS and len(shape) > 1)):
+            raise InputError(f"{size} always has the shape {tuple(shape)}, and may be (features, frames). {_WAY_OUT}")
+        for field, values in numbers.items():
+            is_whole = all(isinstance(value, int) for value in values)
+            if is_whole and min(values) > 1 and first / 2 < max(values) <= first:
+                raise InputError(f"{size} always has the size {first}, and {field} may be its real length. {_WAY_OUT}")
 
 
 def _agreed(group: dict[_Candidate, list[Any]]) -> list[Any]:

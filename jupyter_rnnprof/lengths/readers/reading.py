@@ -1,57 +1,71 @@
 """``read_lengths``: opens a length file, and tells its format from its content."""
 
-import codecs
 import gzip
 import io
+import json
+import math
 import os
+import re
 import warnings
 import zlib
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from numbers import Real
 from tokenize import TokenError
 from typing import Any
-
-import numpy as np
+from zipfile import BadZipFile
 
 from ...support.errors import ColumnError, InputError
 from ..distribution import Lengths
 from ..presets import PRESETS, preset, preset_key
-from .columns import ColumnKey, choose_columns
-from .json_lengths import as_json, read_json
-from .tables import read_table
-from .tally import MAX_LINE_CHARS, SAMPLE_ROWS, check_bytes, check_rows
+from .binary import npy_columns, parquet_columns, xlsx_columns
+from .cells import SAMPLE_ROWS, Column
+from .columns import lengths_in
+from .records import json_columns
+from .tables import text_columns
 
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive (such as .xlsx, .npz or .pt)",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
-    b"\x89HDF": "an HDF5 file",
-    b"\x80": "a pickle, which could run code",
-}
+MAX_FILE_BYTES, MAX_LINE_CHARS = 2 * 2**30, 16 * 2**20
+_BINARY = {b"\x93NUM": npy_columns, b"PAR1": parquet_columns, b"PK\x03\x04": xlsx_columns}
+_FORMATS = "Give a whole file of text, CSV, JSON, Parquet, .xlsx or .npy."
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, OverflowError, SyntaxError, TokenError, BadZipFile, zlib.error)
+_JSON = r"""(\{\s*["'}]|\[\s*([\[\]{"']|null|NaN|-?Infinity|true|false|[-+.eE\d]+\s*[,\]]))"""
 
 
-def read_lengths(path: str | os.PathLike[str], column: str | int | None = None) -> Lengths:
-    """The sequence lengths in a text, CSV, TSV, Kaldi, JSON, JSON Lines or ``.npy`` file, or in a named preset.
+def read_lengths(path: str | os.PathLike[str], column: str | int | None = None, rate: float | None = None) -> Lengths:
+    """The sequence lengths in a text, CSV, Kaldi, JSON, JSON Lines, Parquet, ``.xlsx`` or ``.npy`` file, or a preset.
 
-    ``column`` is a name, or a position from 0, and is needed only where several columns could hold the lengths.
-    The result has ``.count``, ``.total``, ``.longest`` and ``.zeros``. Rows of length zero also give a warning.
+    ``column`` is a name, or a position from 0, for where several columns could hold the lengths. ``rate`` turns
+    durations into lengths: it is the positions in a second, and each length is rounded to the nearest.
+    The result has ``.count``, ``.total``, ``.longest``, ``.zeros`` and ``.column``. Zeros also give a warning.
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"read_lengths takes a file's path, not a value of type {type(path).__name__}.")
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise InputError(f"column is {column!r}. Give a column's name, or its position from 0.")
+    if rate is not None and (isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf):
+        raise ColumnError(f"The rate is {rate!r}.", "Give the positions in a second, a number above 0, with rate=.")
     if isinstance(path, str) and not os.path.isfile(path):
+        if preset_key(path) and rate:
+            raise ColumnError(f"The preset {path} holds positions, not seconds.", "Leave out rate=.")
         if preset_key(path):
             return preset(path)
         if path.replace("-", "").isalnum() and not os.path.exists(path):
             raise InputError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
-    label = os.fspath(path)
+    label, key = os.fspath(path), None if column is None else str(column)
     try:
-        lengths = _read(Path(os.path.expanduser(label)), label, column)
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{label} cannot be read: {cause}. Check the path and the file.") from None
+        with open(os.path.expanduser(label), "rb") as file:
+            lengths = lengths_in(label, [*_columns(file, key)], column, rate and float(rate))
+    except ColumnError as error:
+        raise error.inside(label) from None
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(f"{label} is nested too deeply. Flatten it.") from None
+    except ModuleNotFoundError as error:
+        raise InputError(f"Reading {label} needs a package. Run pip install {error.name}.") from None
+    except _DAMAGE as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
+        raise InputError(f"{label} cannot be read, or is damaged: {cause}. {_FORMATS}") from None
     if lengths.zeros:
         warnings.warn(f"{label}: {note_on_zeros(lengths)}", stacklevel=2)
     return lengths
@@ -65,62 +79,34 @@ def note_on_zeros(lengths: Lengths) -> str:
     return note
 
 
-def _read(path: Path, label: str, column: ColumnKey) -> Lengths:
-    with ExitStack() as stack:
-        raw: Any = stack.enter_context(path.open("rb"))
-        check_bytes(label, os.fstat(raw.fileno()).st_size)
-        if raw.peek(6).startswith(b"\x93NUMPY"):
-            return _read_npy(path, label, column)
-        if raw.peek(2).startswith(b"\x1f\x8b"):
-            raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-        # Only the numbers matter, so text in an unknown encoding is no reason to stop.
-        stream = stack.enter_context(io.TextIOWrapper(raw, _encoding(label, raw.peek(1024)), errors="replace"))
-        start = stream.read(2**16).lstrip("\ufeff")
-        if "\0" in start:
-            raise InputError(f"{label} is a binary file, not text. Save the lengths as text, CSV, JSON or .npy.")
-        if (opening := as_json(label, start)) is None:
-            return read_table(label, start, stream, column)
-        if opening.lstrip().startswith("{"):  # Telling JSON from JSON Lines takes the first line and a little more.
-            opening += stream.readline(MAX_LINE_CHARS) + stream.read(2**12)
-        return read_json(label, opening, stream, column)
+def _columns(file: Any, key: str | None) -> Iterable[Column]:
+    raw: Any = file if file.seekable() else io.BufferedReader(io.BytesIO(file.read(MAX_FILE_BYTES + 1)))
+    if reader := _BINARY.get(raw.peek(4)[:4]):
+        return reader(raw, key)
+    raw = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+    # Only the numbers matter, so text in another encoding is no reason to stop.
+    stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
+    if "\0\0" in (start := stream.read(2**16)) or start.count("\ufffd") + start.count("\0") > len(start) / 2:
+        raise ColumnError("it is a binary file of another kind.", _FORMATS)
+    if raw.seek(MAX_FILE_BYTES) and raw.read(1):
+        raise ColumnError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB.", "Save a length,count histogram.")
+    found = re.match(rf"\ufeff*((?:\s*+(?://|#|```).*+\n)*+)\s*{_JSON}", start)
+    if not found and (
+        late := re.match(rf"((?:.*\n){{1,9}}?) *(?=.*[][{{}},] *\n|.*[]}}]$)(?!.*[]}}][\t;|]){_JSON}", start)
+    ):
+        raise ColumnError("JSON starts here.", "Remove the text above it.", f"line {late[1].count(chr(10)) + 1}")
+    comments = found[1] if found else ""
 
+    def blocks() -> Iterator[str]:
+        stream.seek(0)
+        text = "\n" * stream.read(len(comments)).count("\n") + stream.read(2**16).lstrip("\ufeff")
+        while text:
+            if len(rest := stream.readline(MAX_LINE_CHARS)) == MAX_LINE_CHARS and not found:
+                raise ColumnError(f"a line is over the limit of {MAX_LINE_CHARS:,} characters.", "Put one row a line.")
+            yield (text + rest).replace("\n```", "\n")  # The end of a fence, as copied from a chat.
+            text = stream.read(2**16)
 
-def _encoding(label: str, first: bytes) -> str:
-    for mark, kind in _OTHER_FORMATS.items():
-        if first.startswith(mark):
-            raise InputError(f"{label} is {kind}. Save the lengths as text, CSV, JSON or .npy.")
-    if first.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = first[0::2].count(0), first[1::2].count(0)
-    if 4 * max(even, odd) > len(first) and 8 * min(even, odd) < max(even, odd):  # UTF-16 without its mark.
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
-def _read_npy(path: Path, label: str, column: ColumnKey) -> Lengths:
-    try:
-        # Mapping reads nothing yet, so a header that claims a huge array costs nothing.
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, OverflowError, SyntaxError, TokenError):
-        raise InputError(
-            f"{label} is damaged, or holds Python objects, which could run code. Save an array of integers."
-        ) from None
-    check_rows(label, array.size)
-    if array.dtype.names and array.ndim == 1:
-        names, columns = list(array.dtype.names), [array[name] for name in array.dtype.names]
-    elif array.ndim == 2 and array.shape[0] > 1 and 1 < array.shape[1] <= SAMPLE_ROWS:
-        names, columns = None, list(array.T)
-    else:
-        return Lengths.from_rows(np.atleast_1d(array), label)
-    rows = [[str(each[index]) for each in columns] for index in range(min(len(array), SAMPLE_ROWS))]
-    if names is None and column is None:
-        raise ColumnError(
-            f"{label} is ambiguous: it has shape {array.shape}.",
-            "Save one length for each row, or choose with column=.",
-        )
-    choice = choose_columns(label, names, rows, column)
-    if choice.count_column is None:
-        return Lengths.from_rows(columns[choice.length], label)
-    return Lengths.from_histogram(columns[choice.length], columns[choice.count_column], label)
+    if found:
+        return json_columns(blocks, key)
+    head = [*islice(io.StringIO("".join(islice(blocks(), 16))), SAMPLE_ROWS)]
+    return text_columns(os.path.basename(file.name), head, lambda: chain.from_iterable(map(io.StringIO, blocks())), key)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jupyter_rnnprof as rp
-from jupyter_rnnprof.lengths.readers import json_text, tables, tally
+from jupyter_rnnprof.lengths.readers import reading, records, values
 from jupyter_rnnprof.support.errors import InputError
 
 ROWS = [12, 7, 30, 7, 1205, 12, 7]
@@ -25,22 +25,14 @@ def npy(array):
     return buffer.getvalue()
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="lengths.txt", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return rp.read_lengths(tmp_path / name, **options)
-
-    return read
-
-
 TEXTS = {
     "one a line": lines("{1}"),
     "floats": lines("{1}.0"),
+    "three decimals": lines("{1}.000"),
     "savetxt": lines("{1:.18e}", "# length\n"),
     "decimal commas": lines("{1},0", "length\n"),
     "quoted thousands": lines('"{1:,}"', "Length\n"),
-    "any header": lines("{1}", "duration\n"),
+    "any header": lines("{1}", "longueur\n"),
     "title with a year": lines("{1}", "Export of 2024\n\nlength\n"),
     "title alone": lines("{1}", "My data set, version 2\n"),
     "one line": ", ".join(map(str, ROWS)),
@@ -60,6 +52,8 @@ TEXTS = {
     "stray quotes in tabs": lines('"so\t{1}', "text\tlength\n"),
     "lists in tabs": lines("[1, 2]\t{1}\t[0, 1]", "tokens\tlength\ttags\n"),
     "series": pd.Series(ROWS).to_csv(),
+    "shuffled series": pd.Series(ROWS, index=[4, 0, 6, 2, 1, 5, 3], name="length").to_csv(),
+    "paths and frames": lines("clips/{0}.flac\t{1}"),
     "series, no header": pd.Series(ROWS).to_csv(header=False),
     "only candidate": lines("{0},a{0}.wav,{1},0.5", "id,path,size,score\n"),
     "semicolons": lines("u{0};{1},0;0,5", "sep=;\nid;NumFrames;score\n"),
@@ -81,6 +75,8 @@ TEXTS = {
     "json counter": json.dumps({"histogram": Counter(ROWS)}),
     "json series": pd.Series(ROWS).to_json(),
     "json lines": FRAME.to_json(orient="records", lines=True),
+    "json lines of tokens": lines('{{"input_ids": {1}, "label": 1}}\n', items=[(0, [9] * n) for n in ROWS]),
+    "json lines of code": lines('{{"text": "a[i]; b", "length": {1}}}\n'),
     "json lines, nested": lines('{{"id": {0}, "audio": {{"frames": {1}.0}}}}\n'),
     **{f"json {form}": FRAME.to_json(orient=form) for form in ("records", "columns", "index", "split", "table")},
 }
@@ -134,22 +130,34 @@ def test_the_format_is_told_from_the_content(read, content):
         ("u1\nu2 5\nu3 7\n", 1, "missing"),
         ("u1 abc\nu2 5\nu3 7\n", 1, "not a length"),
         ("Export 2024\nu1 5\nu2 5\nu3 7\n", 1, "title"),
-        ("[\n5,\n-6\n]", 3, "negative"),
-        ("[5,\ntrue]", 2, "not a length"),
         ("[5,\n6", 2, "JSON"),
-        ('{"a": [],\n"lengths": [5,\nnull]}', 3, "missing"),
-        ('{"u1": 5,\n"u2": 1.5}', 2, "fractional"),
         ('{"length": 5}\n\n{"id": 1}\n', 3, "missing"),
         ('{"length": 5}\n{"length": }\n', 2, "JSON"),
         ("My data\n[5, 6, 7]", 2, "JSON"),
-        ('{"u1": 5,\n"u2": [3]}', 2, "not a length"),
-        ("[[1, 2, 3], [4]]", 1, "nested"),
+        ("512\n1.000\n730\n", 2, "ambiguous"),
+        ("1.000\n2.000\n3.000\n4.000\n", 1, "ambiguous"),
+        ("length,count\n5,512\n6,2.000\n", 3, "ambiguous"),
     ],
 )
 def test_a_bad_length_is_reported_with_file_and_line(read, content, line, cause):
     with pytest.raises(InputError, match=rf"lengths\.txt, line {line}: .*{cause}") as caught:
         read(content)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[\n5,\n-6\n]", "item 1: .*negative"),
+        ("[1,\ntrue]", "item 1: .*not a length"),
+        ('{"a": [],\n"lengths": [5,\nnull]}', "item 1: .*missing"),
+        ('{"u1": 5,\n"u2": 1.5}', "key 'u2': .*fractional"),
+        ('{"u1": 5,\n"u2": [3]}', "key 'u2': .*not a length"),
+    ],
+)
+def test_a_bad_length_in_a_json_document_is_reported_with_its_item_or_key(read, content, message):
+    with pytest.raises(InputError, match=rf"lengths\.txt, {message}"):
+        read(content)
 
 
 @pytest.mark.parametrize(
@@ -166,8 +174,18 @@ def test_a_bad_length_is_reported_with_file_and_line(read, content, line, cause)
         ('{"5": 10, "7": 3}', "values", 13),
         ('{"train": [5, 6], "dev": [7]}', "dev", 7),
         (npy(np.array([[5, 10], [7, 3]])), 0, 12),
+        ("[[1, 2, 3], [4]]", 0, 4),
+        ("[[80, 312], [80, 400]]", 1, 712),
+        (",length\n7,3\n12,2\n30,1\n", "index", 75),
+        (",length\n7,3\n12,2\n30,1\n", "length", 6),
+        (",0\n7,2\n12,9\n30,4\n", 0, 242),
+        (",index,length\n0,7,3\n1,12,2\n", "index", 45),
+        ("a.wav,3\nb.wav,5\nc.wav,3\n", 1, 11),
+        ('[["clips/a", 1], ["clips/b", 17]]', 1, 18),
+        ("text,emotion\nyes,1\nno,2\nwell,1\n", "emotion", 4),
+        ("id,size,pitch\na,5,0.5\nb,6,0.7\n", "size", 11),
     ],
-    ids=range(11),
+    ids=range(21),
 )
 def test_doubt_is_an_error_that_column_settles(read, content, column, total):
     with pytest.raises(InputError, match=r"ambiguous.*column="):
@@ -223,15 +241,14 @@ def test_a_missing_file_or_column_is_named(read, tmp_path):
 @pytest.mark.parametrize(
     ("module", "limit", "content"),
     [
-        (tally, "MAX_FILE_ROWS", "5\n" * 200),
-        (tally, "MAX_FILE_ROWS", npy(np.ones(200))),
-        (tally, "MAX_FILE_BYTES", "5\n" * 200),
-        (tally, "MAX_FILE_BYTES", gzip.compress(b"5\n" * 2000)),
-        (tables, "MAX_LINE_CHARS", "5 " * 100_000),
-        (json_text, "MAX_OBJECT_PARTS", json.dumps({f"u{i}": 5 for i in range(200)})),
-        (json_text, "MAX_LINE_CHARS", json.dumps(["a" * 1_000_000])),
+        (values, "MAX_FILE_ROWS", "5\n" * 200),
+        (values, "MAX_FILE_ROWS", npy(np.ones(200))),
+        (reading, "MAX_FILE_BYTES", "5\n" * 200),
+        (reading, "MAX_FILE_BYTES", gzip.compress(b"5\n" * 2000)),
+        (reading, "MAX_LINE_CHARS", "5 " * 100_000),
+        (records, "MAX_OBJECT_PARTS", json.dumps({f"u{i}": 5 for i in range(200)})),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_file_past_a_limit_is_refused(read, monkeypatch, module, limit, content):
     monkeypatch.setattr(module, limit, 100)
@@ -248,11 +265,12 @@ def test_a_file_past_a_limit_is_refused(read, monkeypatch, module, limit, conten
         ("\n", '{{"length": {1}}}\n', '{{"length": {0}}}'),
     ],
 )
-def test_files_of_many_blocks_keep_every_row_and_line_number(read, opening, template, closing):
+def test_files_of_many_blocks_keep_every_row_and_its_place(read, monkeypatch, opening, template, closing):
+    monkeypatch.setattr(records, "STREAMED_CHARS", 1000)
     rows = np.random.default_rng(0).integers(1, 100_000, 60_000).tolist()
     body = opening + "".join(template.format(*item) for item in enumerate(rows))
     assert read(body + closing.format(9)).rows().tolist() == [*rows, 9]
-    with pytest.raises(InputError, match="line 60002: "):
+    with pytest.raises(InputError, match="item 60000: " if opening == "[\n" else "line 60002: "):
         read(body + closing.format(-9))
 
 

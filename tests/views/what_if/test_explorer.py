@@ -233,3 +233,11 @@ def test_the_verdict_shows_each_option_with_its_code():
     table = next(block for block in blocks if isinstance(block, Table))
     assert [row[0].removesuffix(" (advised)") for row in table.rows] == [option.title for option in found.options]
     assert [block.code for block in blocks if isinstance(block, Code)] == [o.code for o in found.options if o.code]
+
+
+def test_the_tab_and_the_verdict_name_the_column_that_was_read(tmp_path):
+    (path := tmp_path / "train.csv").write_text("id,n_tokens\na,5\nb,9\n")
+    tab = Tab(tagger(FOUR), lengths=path)
+    assert 'train.csv, column "n_tokens"' in tab.at()["notes"].text
+    assert "train.csv" not in tab.at(distribution="squad")["notes"].text
+    assert 'column "n_tokens"' in verdict(tagger(FOUR), path).notes[0]

@@ -1,0 +1,132 @@
+"""The columns of JSON and JSON Lines: numbers, records, rows, an object of columns, or an object from id to any."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import chain, islice
+from typing import Any
+
+from ...support.errors import ColumnError
+from .cells import SAMPLE_ROWS, Column, meanings
+
+MAX_OBJECT_CHARS, MAX_OBJECT_PARTS, MAX_DEPTH = 128 * 2**20, 3_000_000, 8
+STREAMED_CHARS = 16 * 2**20  # A larger array is never held whole.
+
+
+def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterable[Column]:
+    """``blocks`` gives the text from its start, in pieces that end with a line unless it is very long."""
+
+    def line(row: int) -> str:
+        lines = enumerate(chain.from_iterable(block.removesuffix("\n").split("\n") for block in blocks()), 1)
+        return f"line {next(islice((number for number, text in lines if text.strip()), row, None))}"
+
+    text, start = "", next(blocks()).lstrip()
+    if re.match(r".*[\]}]\s*\n\s*[\[{]", start):
+        return _of_members(Column(None, lambda: chain.from_iterable(_lines(blocks())), place=line))
+    for block in blocks():
+        text += block
+        if start[0] == "[" and len(text) > STREAMED_CHARS:
+            return _of_members(Column(None, lambda: _streamed(blocks())))
+        if len(text) > MAX_OBJECT_CHARS:
+            break
+    if start[0] == "{" and (len(text) > MAX_OBJECT_CHARS or sum(map(text.count, ":[")) > MAX_OBJECT_PARTS):
+        limit = f"{MAX_OBJECT_CHARS >> 20} MiB, and {MAX_OBJECT_PARTS:,} keys and arrays"
+        raise ColumnError(f"it is over the limit for one JSON object: {limit}.", "Save it as JSON Lines or CSV.")
+    # Equal numbers share one object, which is what keeps ten million of them in a small space.
+    shared = lru_cache(2**16)
+    return _of_value(_parsed(text, 0, object_pairs_hook=_object, parse_int=shared(int), parse_float=shared(float)), key)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ColumnError("a key stands twice in one object.", "Remove or rename one.")
+    return found
+
+
+def _parsed(text: str, lines_before: int, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        place = f"line {lines_before + error.lineno}"
+        raise ColumnError(f"this is not valid JSON ({error.msg}).", "Correct it.", place) from None
+
+
+def _lines(blocks: Iterator[str], before: int = 0) -> Iterator[list[Any]]:
+    """A block of lines is parsed as one array, since a call of the parser for each is several times slower."""
+    for block in blocks:
+        try:
+            yield json.loads("[" + block.strip().replace("\n", ",") + "]")
+        except ValueError:
+            yield [_parsed(line, at) for at, line in enumerate(block.split("\n"), before) if line.strip()]
+        before += block.count("\n")
+
+
+def _streamed(blocks: Iterator[str]) -> Iterator[Any]:
+    import ijson
+
+    try:
+        yield from ijson.items(ijson.from_iter(map(str.encode, blocks)), "item", use_float=True)
+    except ijson.JSONError as error:
+        raise ColumnError(f"this is not valid JSON ({str(error).splitlines()[0]}).", "Correct it.") from None
+
+
+def _of_value(value: Any, key: str | None, name: str | None = None, group: str = "") -> Iterable[Column]:
+    def is_record(fields: Any) -> bool:
+        named = [each for each in fields if each == key or meanings(each) & {"length", "time", "frames"}]
+        return bool(named) and not any(isinstance(fields[each], list | dict) or each[-1].isdigit() for each in named)
+
+    if isinstance(value, list):
+        return _of_members(Column(name, lambda: value, group))
+    if str(value.get("format")).startswith("rnnprof."):
+        raise ColumnError("it is a saved profile, not a file of lengths.", "Open it with rp.load().")
+    if isinstance(value.get("data"), list) and ("columns" in value or "schema" in value):  # pandas' split and table.
+        return _of_members(Column(name, lambda: value["data"], group), value.get("columns"))
+    first = dict(islice(value.items(), SAMPLE_ROWS))
+    inner = {field: each for field, each in first.items() if isinstance(each, list | dict)}
+    if not name and is_record(first):  # JSON Lines with one line.
+        return _of_members(Column(None, lambda: [value]))
+    has_records = key not in first and all(isinstance(each, dict) and is_record(each) for each in [*first.values()][:1])
+    # An array among the numbers of {"utt1": 12, "utt2": [7]} is a bad length, not the place of all the lengths.
+    if not inner or has_records or (len(inner) < len(first) and all(re.search(r"\d", field) for field in first)):
+        keys = Column(None, value.keys)
+        return _of_members(Column(name, value.values, group, lambda at: f"key {[*value][at]!r:.40}", keys=keys))
+    if group.count(".") > MAX_DEPTH:
+        raise RecursionError
+    return chain(*(_of_value(each, key, field, f"{group}{name}." if name else group) for field, each in inner.items()))
+
+
+def _of_members(members: Column, names: Any = None, nested: bool = False) -> Iterator[Column]:
+    """The column itself if it holds plain values, or else one for each field of its records or rows."""
+    fields: list[Any] = [field for each in members.first if isinstance(each, dict) for field in each]
+    if len(fields) > len(members.numbers) and members.group.count(".") < MAX_DEPTH:
+        names = fields = [*dict.fromkeys("duration" if field == "tracks" else field for field in fields)]
+    elif len(members.sizes) == 1 and not nested:
+        fields = [*range(max(members.sizes))]
+    else:
+        yield members
+        return
+    group = f"{members.group}{members.name}." if members.name else members.group
+    for at, field in enumerate(fields[:SAMPLE_ROWS]):
+        name, sample = str(names[at]) if names else None, [*_field(field, lambda: members.first)]
+        column = Column(name, partial(_field, field, members.cells), group, members.place, sample)
+        yield from _of_members(column, nested=True)
+
+
+def _field(field: str | int, members: Callable[[], Iterable[Any]]) -> Iterable[Any]:
+    if isinstance(field, int):
+        return (each[field] if isinstance(each, list) and field < len(each) else None for each in members())
+    if field == "duration":
+        return map(_duration, members())
+    return (each.get(field) if isinstance(each, dict) else None for each in members())
+
+
+def _duration(cut: Any) -> Any:
+    """lhotse stores none for a MixedCut, which ends when the last of its audible tracks does."""
+    try:
+        if "duration" in cut:
+            return cut["duration"]
+        tracks = [each for each in cut["tracks"] if not each.get("mute")]
+        return max(float(each.get("offset", 0)) + float(_duration(each["cut"])) for each in tracks)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None
