@@ -4,6 +4,7 @@ import { reason } from "./checks";
 import { attributes, basisTag, element, fill, write } from "./dom";
 import { themed } from "./figure";
 import type { Chart } from "./model";
+import { fitted } from "./narrow";
 import { palette } from "./theme";
 
 export interface Plotly {
@@ -65,7 +66,7 @@ export class ChartView {
     fill(this.heading, chart.title, basisTag(chart.basis));
     write(attributes(this.caption, { role: "" }), chart.caption);
     attributes(this.plot, { "aria-label": chart.title });
-    this.plot.style.height = `${chart.height}px`;
+    this.plot.style.height ||= `${chart.height}px`; // Drawing sets it from then on.
     this.redraw();
   }
 
@@ -87,8 +88,10 @@ export class ChartView {
       return plotly.purge(plot);
     }
     try {
-      const { data, layout } = themed(chart.figure, palette(plot), getComputedStyle(plot).fontFamily);
-      const sized = { ...layout, width: this.drawnWidth, height: chart.height };
+      const { figure, height } = fitted(chart, this.drawnWidth);
+      plot.style.height = `${height}px`;
+      const { data, layout } = themed(figure, palette(plot), getComputedStyle(plot).fontFamily);
+      const sized = { ...layout, width: this.drawnWidth, height };
       plotly.react(plot, { data, layout: sized, config: CONFIG }).catch((error: unknown) => this.fail(error));
     } catch (error) {
       this.fail(error);

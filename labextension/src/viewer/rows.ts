@@ -7,6 +7,7 @@ export type Order = (one: Cell[], other: Cell[]) => number;
 
 export const MAX_DRAWN_ROWS = 2000;
 const LONG_NAME = { code: 14, text: 20 };
+const SENTENCES_FROM = 60; // Characters.
 const collator = new Intl.Collator(undefined, { numeric: true });
 
 /** Unknown figures come last whatever the sign. */
@@ -23,6 +24,8 @@ export function row(cells: Cell[], columns: Column[]): HTMLTableRowElement {
     const kind = columns[index]?.kind ?? "text";
     const text = kind === "text" || (index === 0 && kind === "code") ? breakable(cell.text, kind) : [cell.text];
     const node = element("td", `rp-${kind}`, ...text, cell.bars.length > 0 && bars(cell));
+    node.dataset.label = [columns[index]?.label, columns[index]?.basis].filter(Boolean).join(", ");
+    if (kind === "text" && cell.text.length >= SENTENCES_FROM) node.classList.add("rp-sentences");
     if (cell.help) node.title = cell.help;
     return node;
   });
