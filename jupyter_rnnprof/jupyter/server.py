@@ -114,18 +114,24 @@ def _load_jupyter_server_extension(server: Any) -> None:
 
 def _write_view(form: str, name: str) -> int:
     """Turn the profile on standard input into its document or its page, on standard output."""
-    from ..results import storage
-    from ..views.document import html
-    from ..views.document.stored import to_json
-    from ..views.panel import sections
-
     try:
-        document = sections.build(storage.decode(sys.stdin.buffer.read(), name))[0]
-        text, status = html.page(document) if form == "page" else json.dumps(to_json(document)), 0
+        text, status = _drawn(form, sys.stdin.buffer.read(), name), 0
     except InputError as error:
         text, status = str(error), _REFUSED
     sys.stdout.buffer.write(text.encode(errors="replace"))
     return status
+
+
+def _drawn(form: str, content: bytes, name: str) -> str:
+    from ..results import storage
+
+    result = storage.decode(content, name)  # Before the views are imported, so that a refusal is quick.
+    from ..views.document import html
+    from ..views.document.stored import to_json
+    from ..views.panel import sections
+
+    document = sections.build(result)[0]
+    return html.page(document) if form == "page" else json.dumps(to_json(document))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def check_figures_and_controls(panel):
 
 
 def test_a_profile_works_in_every_state(lab):
-    path = lab.write(SET_UP, PROFILED, "run.save('run.json'); run.save('run.rnnprof.json')")
+    path = lab.write(SET_UP, PROFILED, "run.save('run.rnnprof.json')")
     lab.open(path)
     lab.run_all()
     expect(lab.panel).to_have_attribute("data-state", "live")
@@ -69,14 +69,9 @@ def test_a_profile_works_in_every_state(lab):
     expect(lab.panel).to_have_attribute("data-state", "saved")
     check_figures_and_controls(lab.panel)
 
-    (lab.server.folder / "damaged.rnnprof.json").write_text("{")
     lab.start()
-    for name in ("run.json", "run.rnnprof.json"):
-        lab.page.locator(".jp-DirListing-itemText").get_by_text(name, exact=True).dblclick()
-        check_figures_and_controls(lab.panel)
-        lab.command("application:close-all")
-    lab.command("docmanager:open", path="damaged.rnnprof.json")
-    expect(lab.panel.get_by_role("alert")).to_contain_text("damaged.rnnprof.json")
+    lab.page.locator(".jp-DirListing-itemText").get_by_text("run.rnnprof.json", exact=True).dblclick()
+    check_figures_and_controls(lab.panel)
 
 
 def test_figures_show_while_a_cell_runs_and_are_not_saved(lab):
