@@ -1,4 +1,7 @@
-"""Runs a recorded call again, and measures how far its outputs and gradients are from the recording."""
+"""Runs a recorded call again, and measures how far its outputs and gradients are from the recording.
+
+A call with dropout is checked from CPU to CPU, from the stored generator state. Elsewhere it is listed as not checked.
+"""
 
 import math
 import platform

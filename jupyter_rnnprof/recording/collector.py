@@ -1,4 +1,8 @@
-"""Copies calls' tensors, under a size cap, and writes them out."""
+"""Copies calls' tensors, under a size cap, and writes them out.
+
+A call that does not fit is left out whole, and a note names its layer. Weights that have not changed since a layer's
+last call are stored once. A dense recurrent layer gets ``lengths`` if the profile found them for a batch of its shape.
+"""
 
 import dataclasses
 import json

@@ -1,6 +1,9 @@
 """Catches the gradients of one call, with hooks on the autograd nodes that the call made.
 
 A hook on an input or a parameter would see the sum over all its users, and one on a leaf breaks ``autograd.grad``.
+
+An output's gradient is what ``retain_grad()`` would give. That of an input or a parameter is the part that flowed
+through this call, before any clipping or averaging over ranks.
 """
 
 from collections import Counter, defaultdict

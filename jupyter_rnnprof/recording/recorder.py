@@ -1,4 +1,10 @@
-"""Watches a run and records layers' tensors."""
+"""Watches a run and records layers' tensors.
+
+The run's results stay bit-identical, but the recorded steps take longer. Calls in other threads or under ``torch.func``
+are not recorded, nor are sparse, quantised, meta or distributed tensors. A reentrant checkpoint hides its layers'
+gradients. A user's rule is called after each call, with keyword arguments put in their places, and subclasses inherit
+it. The layers inside are still recorded by their own rules. A rule that raises loses that call, and leaves a note.
+"""
 
 import os
 import threading

@@ -1,4 +1,8 @@
-"""A run's timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
+"""A run's timeline in the Trace Event format, which Perfetto and chrome://tracing open.
+
+It has a track of steps, a track of the first layer calls and backward passes, and counters for each step's FLOPs, real
+positions and padding. Times are the host's, so on CUDA a slice shows when the work was launched.
+"""
 
 import json
 import os

@@ -1,4 +1,14 @@
-"""A document's stored form, which notebooks keep under ``MIME_TYPE``. docs/front-end.md describes it."""
+"""A document's stored form, which notebooks keep under ``MIME_TYPE``.
+
+Every release reads every earlier version. A later one gives a message, and so does a block of an unknown type.
+
+``findings`` (the verdict, the figures and any warning) and ``environment`` are plain, for a report's summary.
+``opening`` (the blocks above the verdict), ``sections`` and ``grid`` are packed: JSON, compressed with zlib, as base64.
+The viewer verifies the checksum, and refuses more than 32 MB unpacked. ``panel`` is the widget's id, if there was one.
+
+A block has its class's fields, and its lower-case name as ``type``. Empty text and ``None`` are left out. A table's
+``rows`` are always its plain rows, and its ``groupings`` are trees over them, which a viewer may ignore.
+"""
 
 import base64
 import dataclasses

@@ -1,4 +1,11 @@
-"""The panel: an ipywidgets widget that shows a document, and answers its controls from the kernel."""
+"""The panel: an ipywidgets widget that shows a document, and answers its controls from the kernel.
+
+It is one output with four MIME types: the widget view, the stored document, HTML and plain text. The labextension's
+renderer outranks the widget's, and draws the stored document at once. The widget is then only a line to the kernel,
+which the viewer finds by the output's ``panel`` id. Without the labextension, the widget loads the viewer, which the
+kernel pushes once, as a message. Widget state can end up in the notebook, so it holds only a small loader, the static
+summary and the controls' values.
+"""
 
 import json
 import numbers

@@ -1,4 +1,9 @@
-/** Decides what the controls show: the kernel's answer while there is one, and stored positions otherwise. */
+/**
+ * Decides what the controls show: the kernel's answer while there is one, and stored positions otherwise.
+ *
+ * One move is with the kernel at a time, and later ones are merged. If no answer comes in time, the panel shows the
+ * stored position, or blurs the figures that are out of date.
+ */
 
 import { list, number, reason, record, text, value } from "./checks";
 import { Grid } from "./grid";

@@ -1,4 +1,13 @@
-/** The panel: findings, then sections as tabs. It is the same in a live notebook, a saved one and a report. */
+/**
+ * The panel: findings, then sections as tabs. It is the same in its three hosts: `lab/`, `widget/` and `report/`.
+ *
+ * Python owns every formula and chart, and describes a profile as a document (`views/document/blocks.py`). The only
+ * figures worked out here are the totals for a table's filter. Charts use the bundled cartesian build of plotly.js, so
+ * they do not depend on the installed plotly's version.
+ *
+ * It also runs in untrusted notebooks. So it checks every field, makes only text nodes (eslint forbids `innerHTML`),
+ * and removes from figures whatever could fetch. Names in plotly labels have been through `blocks.literal`.
+ */
 
 import { Slot, tiles, type Context } from "./blocks";
 import type { Plotly } from "./chart";

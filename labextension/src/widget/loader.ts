@@ -1,6 +1,10 @@
 /**
  * The anywidget. It is small, because notebooks store it with every panel. It opens the line to the kernel, and only
  * where the labextension does not draw the panel does it load the viewer, which the kernel sends.
+ *
+ * An output in a frame of its own, as on Colab, may miss what the kernel pushed. It then asks for the viewer and the
+ * document, and shows the static summary until they come. Under Colab's widget manager a message can arrive twice, so
+ * handling one again must change nothing.
  */
 
 import { offerLink, type Message } from "../viewer/link";
