@@ -44,6 +44,10 @@ def figure(saved: Mapping[str, Any], draft: Draft) -> Markup:
         lines += draft.omit("An image in a figure", "a report fetches nothing")
     if re.search(r'"\$[^"]+\$"', json.dumps([layout, [each.get("name") for each in traces]])):
         lines += draft.omit("The typeset form of a figure's TeX labels", "they show as their source")
+    if "table" in kinds:
+        lines += draft.omit(
+            "Any part of this plotly table that is out of view", "print cannot scroll", only_in_print=True
+        )
     if frames:
         lines += draft.omit("A figure's animation", "print shows its first frame", only_in_print=True)
     return Markup('<div class="output figure" data-rnnprof-figure="{}">{}</div>{}').format(

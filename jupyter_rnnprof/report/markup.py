@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from bs4 import BeautifulSoup, Tag
-from bs4.element import NavigableString
+from bs4.element import NavigableString, Stylesheet
 from markupsafe import Markup
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
@@ -137,7 +137,9 @@ def _mark_maths(soup: BeautifulSoup) -> None:
 
 def _adapt(tag: Tag, draft: Draft, attachments: Mapping[str, Any]) -> None:
     if tag.name == "style":
-        tag.string = sanitiser.scoped(tag.get_text())
+        sheet = Stylesheet(sanitiser.scoped(tag.get_text()))
+        tag.clear()
+        tag.append(sheet)
     elif tag.name in ("iframe", "object", "embed"):
         address = str(tag.get("src") or tag.get("data") or "")
         _omit(tag, draft, "An embedded page", "a report fetches and runs nothing", address)
@@ -150,23 +152,24 @@ def _adapt(tag: Tag, draft: Draft, attachments: Mapping[str, Any]) -> None:
 
 
 def _embed(tag: Tag, draft: Draft, attachments: Mapping[str, Any]) -> None:
-    what = _MEDIA[tag.name]
+    what, plays = _MEDIA[tag.name], tag.name in ("audio", "video")
     sources = [(each, name) for each in (tag, *tag.find_all("source")) for name in ("src", "href", "xlink:href")]
-    addresses = {(each, name): str(each[name]).strip() for each, name in sources if each.get(name)}
-    for (each, name), address in addresses.items():
+    addresses = [(each, name, str(each[name]).strip()) for each, name in sources if each.get(name)]
+    for each, name, address in addresses:
         if embedded := _embedded(address, draft, attachments):
             each[name] = embedded
-            if tag.name in ("audio", "video"):
+            if plays:
                 tag["controls"] = ""
                 tag.insert_after(_nodes(draft.omit(what, "only the HTML report can play it", only_in_print=True)))
             return
     if not addresses:
         tag.extract()
-    elif _is_remote(address := next(iter(addresses.values()))):
+    elif _is_remote(address := addresses[0][2]):
         _omit(tag, draft, f"{what} on the web", "a report fetches nothing", address)
     else:
-        rule = f"only an image file of up to {MAX_IMAGE_BYTES // 10**6} MB, at a relative path that may be read, is"
-        _omit(tag, draft, f"{what}, {address[:200]},", f"it was not found, or {rule} embedded", "")
+        unread = f"its file is missing, over {MAX_IMAGE_BYTES // 10**6} MB, or not at a relative path that may be read"
+        why = "only images are read from files. Embed it with IPython.display" if plays else unread
+        _omit(tag, draft, f"{what}, {address[:200]},", why, "")
 
 
 def _embedded(address: str, draft: Draft, attachments: Mapping[str, Any]) -> str:

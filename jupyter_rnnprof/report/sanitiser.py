@@ -9,7 +9,7 @@ _SVG = """svg g defs use symbol marker pattern mask clipPath linearGradient radi
     ellipse line polyline polygon text tspan textPath foreignObject"""
 _MATHML = """math semantics mi mn mo ms mtext mspace mrow mfrac msqrt mroot msub msup msubsup munder mover munderover
     mtable mtr mtd mstyle mpadded mphantom"""
-_ATTRIBUTES = """id class style title lang dir role hidden name href src alt width height align valign bgcolor border
+_ATTRIBUTES = """id class style title lang dir role hidden href src alt width height align valign bgcolor border
     color face size colspan rowspan scope span start reversed open controls loop type value min max checked disabled
     for viewBox preserveAspectRatio transform d points x y x1 y1 x2 y2 cx cy r rx ry dx dy fx fy offset opacity
     mask visibility display refX refY orient startOffset side gradientUnits gradientTransform patternUnits
@@ -36,7 +36,7 @@ def _filter(tag: str, name: str, value: str) -> str | None:
 clean = nh3.Cleaner(
     tags=(nh3.ALLOWED_TAGS - {"area", "map"}) | {*_MORE_HTML.split(), *_SVG.split(), *_MATHML.split()},
     clean_content_tags={"script", "noscript", "template", "title", "desc", "metadata", "annotation"},
-    attributes={"*": {SLOT, *_ATTRIBUTES.split()}},
+    attributes={"*": {SLOT, *_ATTRIBUTES.split()}, "a": {"name"}},
     generic_attribute_prefixes=_PREFIXES,
     attribute_filter=_filter,
     url_schemes={"http", "https", "mailto", "data"},

@@ -20,6 +20,7 @@ VIEW = "application/vnd.jupyter.widget-view+json"
 STATE = "application/vnd.jupyter.widget-state+json"
 # What ``execution.py`` adds to a widget's state, since it has no browser to keep that true.
 FINAL_FIGURE, CLOSED = "_rnnprof_figure", "_rnnprof_closed"
+_TQDM = ["HTMLModel", "FloatProgressModel", "HTMLModel"]
 UNSAVED = "the notebook was saved without its state. Export with --execute, or turn on Save Widget State Automatically"
 
 
@@ -87,11 +88,15 @@ class Widgets:
     def _box(self, kind: str, state: Mapping[str, Any]) -> Markup:
         """Every child in turn, also those on other tabs. Only small controls stay side by side."""
         titles = state.get("_titles") or {str(index): title for index, title in enumerate(state.get("titles", []))}
+        children = list(map(_id, state.get("children", [])))
+        kinds = [self._models.get(each, {}).get("model_name") for each in children]
+        if kinds == _TQDM:
+            del children[1]  # The text on its sides has the count. With no total, the bar itself stands at 1 of 1.
         parts = []
-        for index, child in enumerate(state.get("children", [])):
+        for index, child in enumerate(children):
             if title := titles.get(str(index)):
                 parts.append(Markup('<div class="widget-title">{}</div>').format(title))
-            parts.append(self._draft.or_line("A widget", self.show, _id(child)))
+            parts.append(self._draft.or_line("A widget", self.show, child))
         inside = Markup().join(parts)
         return inside and Markup('<div class="widget-{}">{}</div>').format(
             "row" if kind == "HBox" else "column", inside

@@ -82,13 +82,14 @@ def test_damaged_data_gives_a_message_in_its_place(lab):
 
 
 def test_the_file_menu_exports_the_notebook(lab, tmp_path):
-    path = lab.write(saved_cell(to_json(sample.document())))
+    path = lab.write(saved_cell(to_json(sample.document())), nbformat.v4.new_markdown_cell("![](attachment:lost)"))
     lab.open(path)
     lab.page.get_by_role("menuitem", name="File").click()
     with lab.page.expect_download() as download:
         lab.page.get_by_role("menuitem", name="Export rnnprof report").click()
     assert download.value.suggested_filename == f"{path.stem}.html"
     assert "Packing is 9× slower" in download.value.path().read_text()
+    expect(lab.page.locator(".jp-toast-message")).to_contain_text("Cell 2: An image, attachment:lost, is not included")
 
     lab.command("apputils:activate-command-palette")
     lab.page.locator(".lm-CommandPalette-input").fill("rnnprof")

@@ -74,7 +74,7 @@ def test_what_cannot_be_shown_gives_a_line_and_the_same_warning(data, named):
 @pytest.mark.parametrize(
     ("data", "part"),
     [
-        ({"text/html": "<div id='a'></div><script>draw()</script>", "image/png": "AAAA\n"}, "base64,AAAA"),
+        ({"text/html": "<style>b {}</style><div></div><script>draw()</script>", "image/png": "AAAA\n"}, "base64,AAAA"),
         ({**view("unsaved")["data"], "image/png": "AAAA"}, "base64,AAAA"),
         ({"application/vnd.google.colaboratory.intrinsic+json": {}, "text/plain": "'words'"}, "words"),
         ({"text/html": "<table><tr><td>1</table><script>find('.colab-df-convert')</script>"}, "<td>1"),
@@ -131,10 +131,13 @@ def test_several_figures_in_one_output_keep_their_places_in_its_text():
 def test_widgets_show_their_last_values_in_words(nest):
     models = {
         "tabs": box("bar", "form", kind="Tab", _titles={"1": "Settings"}),
-        "bar": box("left", "progress"),
+        "bar": box("left", "progress", "right"),
+        "right": model("HTML", value="9/? [00:01]"),
         "left": model("HTML", value="<b>100%</b>"),
         "progress": model("FloatProgress", value=7.0, max=7.0),
-        "form": box("rate", "unmoved", "choice", "secret", "hidden", "theirs", "tabs", "captured", kind="VBox"),
+        "form": box(
+            "progress", "rate", "unmoved", "choice", "secret", "hidden", "theirs", "tabs", "captured", kind="VBox"
+        ),
         "rate": model("FloatRangeSlider", description="Rate:", value=[0.1, 0.25]),
         "unmoved": model("IntSlider", description="Seed"),
         "choice": model("Dropdown", _options_labels=["GRU", "<LSTM>"], index=1),
@@ -147,7 +150,10 @@ def test_widgets_show_their_last_values_in_words(nest):
     shown = Shown(view("tabs"), saved=nest(models))
     foreign, loop = shown.warnings
     assert "jupyter-leaflet" in foreign
-    assert shown.text == f"100% 7 of 7 Settings Rate: 0.1 to 0.25 Seed: 0 <LSTM> (hidden) {foreign} {loop} inside"
+    assert (
+        shown.text
+        == f"100% 9/? [00:01] Settings 7 of 7 Rate: 0.1 to 0.25 Seed: 0 <LSTM> (hidden) {foreign} {loop} inside"
+    )
 
 
 def test_a_figure_widgets_arrays_are_read_from_its_buffers():

@@ -3,6 +3,7 @@
 import { mount, type Mounted } from "../viewer/viewer";
 import { listFailure, omit, publishFailures } from "./failures";
 import { FigureView, type FullPlotly } from "./figures";
+import { keepNumbersWhole } from "./numbers";
 import { fitToPaper } from "./paper";
 
 const { Plotly: plotly } = globalThis as unknown as { Plotly: FullPlotly };
@@ -30,8 +31,10 @@ function mountNext(): void {
 mountNext();
 
 for (const node of all(".rp-maths[data-failure]")) {
-  node.after(omit(node, "The typeset form of some TeX", node.dataset.failure ?? ""));
+  const line = omit(node, "The typeset form of some TeX", node.dataset.failure ?? "");
+  (node.closest("p") ?? node).after(line);
 }
+all("pre.output, .prose table:not(table table)").forEach(keepNumbersWhole);
 
 for (const image of document.images) {
   const fail = () => image.replaceWith(omit(image, "An image", "the browser cannot read it"));

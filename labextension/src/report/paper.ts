@@ -6,9 +6,6 @@
 
 import { element } from "../viewer/dom";
 
-const NUMBER = /[-+]?\d[\d.]{0,40}(?:[eE][-+]?\d+)?/g;
-// Shorter lines of printed text fit the page.
-const LONG_LINE = /.{110}/;
 // A table that needs no smaller a scale than this stays whole.
 const SMALLEST_WHOLE = 0.8;
 const SLACK_PX = 2;
@@ -16,11 +13,9 @@ const SLACK_PX = 2;
 const all = (selector: string, root: ParentNode = document) => [...root.querySelectorAll<HTMLElement>(selector)];
 
 export function fitToPaper(): void {
-  for (const node of all("pre.output")) if (LONG_LINE.test(node.textContent)) keepNumbersWhole(node);
   for (const node of all(".prose *:not(svg *, .figure, .figure *)").filter(scrolls)) node.classList.add("rp-unfolded");
   for (const block of all(".prose")) {
     for (const table of block.querySelectorAll<HTMLTableElement>("table:not(table table, .rp-split, .rp-piece)")) {
-      keepNumbersWhole(table);
       const room = block.getBoundingClientRect().right - table.getBoundingClientRect().left;
       if (table.getBoundingClientRect().width * SMALLEST_WHOLE > room) split(table, room);
     }
@@ -42,23 +37,6 @@ function shrink(node: HTMLElement): void {
   if (node.classList.contains("rp-shrunk") || needed <= edge - left + SLACK_PX) return;
   node.style.setProperty("--rp-scale", String((0.98 * (edge - left)) / needed));
   node.classList.add("rp-shrunk");
-}
-
-/** A browser would otherwise break a line inside `1e-05`, or anywhere in a list that has no spaces. */
-function keepNumbersWhole(root: HTMLElement): void {
-  const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
-  const texts: Text[] = [];
-  while (walker.nextNode()) texts.push(walker.currentNode as Text);
-  for (const text of texts) {
-    if (!/\d/.test(text.data) || text.parentElement?.closest(".rp-whole, style, svg, math")) continue;
-    const numbers = text.data.match(NUMBER) ?? [];
-    const parts = document.createDocumentFragment();
-    for (const [index, between] of text.data.split(NUMBER).entries()) {
-      parts.append(between);
-      if (numbers[index]) parts.append(element("span", "rp-whole", numbers[index]));
-    }
-    text.replaceWith(parts);
-  }
 }
 
 /** Puts pieces after the table, each with its row headings and as many columns as fit. */
