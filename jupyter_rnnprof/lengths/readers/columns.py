@@ -17,12 +17,11 @@ PATH = re.compile(r"\S*[/\\]\S+|.{0,250}\w\.(wav|flac|mp[34]|ogg|opus|sph|m4a|av
 
 def lengths_in(label: str, columns: list[Column], key: str | int | None = None, rate: float | None = None) -> Lengths:
     """The lengths in the column that ``key`` names, or else in the only one that can hold them."""
-    side = key if key in ("keys", "values") and any(each.keys for each in columns) else None
-    column, asked = _chosen(columns, None if side else key, rate is not None)
+    column, asked = _chosen(columns, key, rate is not None)
     title = f"column {_titles(columns, [column])}"
     beside = [each for each in columns if each is not column and each.group == column.group]
     counts = _counts_of(column, beside, asked)
-    if column.keys and (side == "keys" if side else _is_tally(column, column.keys, beside)):
+    if column.keys and (key == "keys" if key in ("keys", "values") else _is_tally(column, column.keys, beside)):
         column, counts, title = column.keys, column, "the keys"
     lengths = numbers_of(column, scale_of(column, title, rate, asked))
     title += f" at {rate:g} positions a second" if rate else ""
@@ -32,12 +31,11 @@ def lengths_in(label: str, columns: list[Column], key: str | int | None = None, 
 
 
 def _like_labels(numbers: Sequence[float], beside_paths: bool) -> bool:
-    """Classes are numbered from 0 or 1 with no gap, and no file is as short as the least of them."""
-    distinct, least = set(numbers), min(numbers)
-    is_dense = least <= 1 and max(distinct) - least < len(distinct) < min(len(numbers), 20)
-    return not any(each % 1 for each in distinct) and (
-        is_dense or (beside_paths and (least <= 1 or max(distinct) < 10))
-    )
+    """Classes are few, small and repeated, and are numbered from 0 or 1. No file is as short as the first of them."""
+    kinds, least, most = len(set(numbers)), min(numbers), max(numbers)
+    if beside_paths:
+        return least <= max(1, len(numbers) / 100) or most < (100 if 2 * kinds <= len(numbers) else 10)
+    return most - least < kinds < 20 and (least == 0 or (least == 1 and kinds < len(numbers)))
 
 
 def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[Column, bool]:
@@ -54,16 +52,16 @@ def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[
         histogram = " For a histogram, add the header length,count." if column.name is None else ""
         rate = ", or the durations with rate=" if "time" in column.means and not timed else ""
         raise ColumnError(f"{cause}.{histogram}", f"Choose one with column={rate}.")
-    if len(column.sizes) == 1 and any(is_list(cell) and len(cell) and is_list(cell[0]) for cell in column.first):
+    is_nested = any(is_list(cell) and len(cell) and is_list(cell[0]) for cell in column.first)
+    if len(column.sizes) == 1 and (is_nested or column.sizes == {2}):
         raise ColumnError(f"{cause}, but its items may be (features, frames).", "Add a column of lengths.")
     if not asked and column.sizes and "mask" not in column.means:
         if "tokens" not in column.means or len(column.sizes) == 1:
-            raise ColumnError(
-                f"{cause}, of nested lists.", "If each is one row with no padding, choose it with column=."
-            )
-    elif not asked and column.numbers and not column.means & {"length", "time", "index"}:
-        texts = [tidy(each.first[0]) for each in among if each.first and not (each.numeric or "index" in each.means)]
-        if texts and _like_labels(column.numbers, any(map(PATH.fullmatch, texts))):
+            raise ColumnError(f"{cause}, of lists.", "If each is one row with no padding, choose it with column=.")
+    elif not asked and column.numbers and column.whole and not column.means & {"length", "time", "index"}:
+        beside = [column.keys] if column.keys else among
+        texts = [tidy(each.first[0]) for each in beside if each.first and not (each.numeric or "index" in each.means)]
+        if (texts or "id" in column.means) and _like_labels(column.numbers, any(map(PATH.fullmatch, texts))):
             raise ColumnError(f"{cause}, which looks like labels.", "If it holds lengths, choose it with column=.")
     return column, asked
 
@@ -72,6 +70,8 @@ def _asked_for(columns: list[Column], key: str | int) -> Iterator[list[Column]]:
     for spell in (str, words_of) if isinstance(key, str) else ():
         yield [each for each in columns if each.name and spell(each.group + each.name) == spell(str(key))]
         yield [each for each in columns if each.name and spell(each.name) == spell(str(key))]
+    if key in ("keys", "values") and (mapped := [each for each in columns if each.keys]):
+        yield next(filter(None, _candidates(mapped, timed=False)), [])
     yield [each for each in columns if key == "index" and key in each.means and each.numbers]
     if re.fullmatch(r"-?[0-9]{1,9}", str(key)) and -len(columns) <= int(key) < len(columns):
         yield [columns[int(key)]]
@@ -86,7 +86,7 @@ def _candidates(columns: list[Column], timed: bool) -> Iterator[list[Column]]:
     # What is nested in a lhotse cut describes the whole recording, and not the cut.
     depth = min(each.group.count(".") for each in columns)
     top = [each for each in columns if each.group.count(".") == depth]
-    times = [each for each in top if words_of(each.name or "") == "duration"] or named("time", top)
+    times = [each for each in top if words_of(each.name or "") == "duration" and not each.sizes] or named("time", top)
     yield columns if len(columns) == 1 else times * timed
     yield [each for each in top if "the length" in each.means]
     yield times and (named("frames", top) or times + named("length", top))
@@ -100,7 +100,7 @@ def _candidates(columns: list[Column], timed: bool) -> Iterator[list[Column]]:
         # A histogram that starts at length 0 also counts from zero, but nearly always has a count of 0.
         is_numbered = _counts_up(first) and len(first.numbers) > 2 and 0 not in found[1].numbers
         yield found[1:] if is_numbered or any(re.fullmatch(r"0\d+", tidy(cell)) for cell in first.first) else []
-    yield found or [each for each in top if each.sizes]
+    yield found + [each for each in top if each.sizes and not (found and each.name)]
 
 
 def _counts_up(column: Column, start: int = 0) -> bool:

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import math
 import os
 import re
 import warnings
@@ -29,6 +28,8 @@ _BINARY = {b"\x93NUM": npy_columns, b"PAR1": parquet_columns, b"PK\x03\x04": xls
 _FORMATS = "Give a whole file of text, CSV, JSON, Parquet, .xlsx or .npy."
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, OverflowError, SyntaxError, TokenError, BadZipFile, zlib.error)
 _JSON = r"""(\{\s*["'}]|\[\s*([\[\]{"']|null|NaN|-?Infinity|true|false|[-+.eE\d]+\s*[,\]]))"""
+# Split at its commas, a line of JSON would pass for a row of a table. A list in a table has a delimiter after it.
+_JSON_BELOW_TEXT = r"((?:.*\n){1,9}?) *(?=.*[\[\]{},] *(?:\n|$))(?!.*[\]}][\t;|])"
 
 
 def read_lengths(path: str | os.PathLike[str], column: str | int | None = None, rate: float | None = None) -> Lengths:
@@ -42,7 +43,9 @@ def read_lengths(path: str | os.PathLike[str], column: str | int | None = None, 
         raise InputError(f"read_lengths takes a file's path, not a value of type {type(path).__name__}.")
     if isinstance(column, bool) or not isinstance(column, str | int | None):
         raise InputError(f"column is {column!r}. Give a column's name, or its position from 0.")
-    if rate is not None and (isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < math.inf):
+    if rate is not None and (
+        isinstance(rate, bool) or not isinstance(rate, Real) or not 0 < float(rate) < float("inf")
+    ):
         raise ColumnError(f"The rate is {rate!r}.", "Give the positions in a second, a number above 0, with rate=.")
     if isinstance(path, str) and not os.path.isfile(path):
         if preset_key(path) and rate:
@@ -86,14 +89,12 @@ def _columns(file: Any, key: str | None) -> Iterable[Column]:
     raw = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     # Only the numbers matter, so text in another encoding is no reason to stop.
     stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
-    if "\0\0" in (start := stream.read(2**16)) or start.count("\ufffd") + start.count("\0") > len(start) / 2:
-        raise ColumnError("it is a binary file of another kind.", _FORMATS)
+    if "\0\0" in (start := stream.read(2**16)) or {"\0", "\ufffd"} <= set(start):
+        raise ColumnError("it is a binary file of another kind, such as a pickle or .xls.", _FORMATS)
     if raw.seek(MAX_FILE_BYTES) and raw.read(1):
         raise ColumnError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB.", "Save a length,count histogram.")
     found = re.match(rf"\ufeff*((?:\s*+(?://|#|```).*+\n)*+)\s*{_JSON}", start)
-    if not found and (
-        late := re.match(rf"((?:.*\n){{1,9}}?) *(?=.*[][{{}},] *\n|.*[]}}]$)(?!.*[]}}][\t;|]){_JSON}", start)
-    ):
+    if late := not found and re.match(_JSON_BELOW_TEXT + _JSON, start):
         raise ColumnError("JSON starts here.", "Remove the text above it.", f"line {late[1].count(chr(10)) + 1}")
     comments = found[1] if found else ""
 

@@ -65,8 +65,9 @@ def _lines(blocks: Iterator[str], before: int = 0) -> Iterator[list[Any]]:
 def _streamed(blocks: Iterator[str]) -> Iterator[Any]:
     import ijson
 
+    pieces = (block[at : at + 2**13].encode() for block in blocks for at in range(0, len(block), 2**13))
     try:
-        yield from ijson.items(ijson.from_iter(map(str.encode, blocks)), "item", use_float=True)
+        yield from ijson.items(ijson.from_iter(pieces), "item", use_float=True)
     except ijson.JSONError as error:
         raise ColumnError(f"this is not valid JSON ({str(error).splitlines()[0]}).", "Correct it.") from None
 
@@ -76,15 +77,18 @@ def _of_value(value: Any, key: str | None, name: str | None = None, group: str =
         named = [each for each in fields if each == key or meanings(each) & {"length", "time", "frames"}]
         return bool(named) and not any(isinstance(fields[each], list | dict) or each[-1].isdigit() for each in named)
 
-    if isinstance(value, list):
-        return _of_members(Column(name, lambda: value, group))
+    if isinstance(value, list):  # A bare array of numbers is the column, whichever is asked for.
+        return _of_members(
+            Column(name or (key if value and isinstance(value[0], int | float) else None), lambda: value, group)
+        )
     if str(value.get("format")).startswith("rnnprof."):
         raise ColumnError("it is a saved profile, not a file of lengths.", "Open it with rp.load().")
     if isinstance(value.get("data"), list) and ("columns" in value or "schema" in value):  # pandas' split and table.
         return _of_members(Column(name, lambda: value["data"], group), value.get("columns"))
     first = dict(islice(value.items(), SAMPLE_ROWS))
     inner = {field: each for field, each in first.items() if isinstance(each, list | dict)}
-    if not name and is_record(first):  # JSON Lines with one line.
+    is_row = {"id", "length"} & (first.keys() - inner) or not any(isinstance(each, list) for each in inner.values())
+    if not name and is_row and (is_record(first) or "tracks" in first):  # JSON Lines with one line.
         return _of_members(Column(None, lambda: [value]))
     has_records = key not in first and all(isinstance(each, dict) and is_record(each) for each in [*first.values()][:1])
     # An array among the numbers of {"utt1": 12, "utt2": [7]} is a bad length, not the place of all the lengths.

@@ -14,7 +14,7 @@ from .cells import MISSING, Column, meanings, number_in, quoted, tidy, words_of
 
 Cells = list[str]
 # Kaldi's files have no header, and their ids may be numbers.
-_KALDI = {"utt2dur": "id duration", "utt2num_f": "id frames", "utt2": "id value", "segments": "id file start end"}
+_KALDI = {"2dur": "id duration", "utt2num_f": "id frames", "utt2": "id value", "segments": "id file start end"}
 _SUMMARY = re.compile(r"(?i)(totals?|grand total|sum|mean|average):?")
 
 
@@ -27,7 +27,7 @@ def text_columns(name: str, head: list[str], lines: Callable[[], Iterable[str]],
     widths = {mark: _width(rows, key, mark) for mark, (_, rows) in ways.items()}
     mark = max(ways, key=lambda mark: widths[mark][1] if widths[mark][0] > 1 or not mark else -1)
     columns = grid_columns(ways[mark][1], lambda: ways[mark][0](lines()), key, mark)
-    names = next((names.split() for start, names in _KALDI.items() if name.startswith(start)), [])
+    names = next((names.split() for part, names in _KALDI.items() if part in name), [])
     for column, heading in zip(columns, names if len(names) == len(columns) else [], strict=False):
         column.name = column.name or heading
     return columns

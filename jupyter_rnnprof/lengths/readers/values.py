@@ -39,7 +39,7 @@ def numbers_of(column: Column, scale: float | None, noun: str = "length", limit:
     # In 1.000 the mark is for decimals if another cell shows it, or if there are many such and no others.
     texts = {tidy(cell) for cell in column.first}
     marks = "".join(mark[1] for text in texts if (mark := re.fullmatch(r"(?![1-9]\d?\d?.\d{3}$)\d+([.,])\d+", text)))
-    if scale and "milliseconds" not in column.means:
+    if scale and "milliseconds" not in column.means and not any(re.fullmatch(r"\d{3}", text) for text in texts):
         marks = marks or ".,"[: 1 + column.european]
     marks += "." * (len(texts) > 20 and all(text.endswith(".000") for text in texts))
 

@@ -61,7 +61,10 @@ def test_durations_are_read_at_a_rate_and_ask_for_one(read, name):
         read(MANIFESTS[name], name)
 
 
-@pytest.mark.parametrize(("name", "content"), [("utt2dur", "a 3\nb 4\n"), ("one.json", '{"id": "a", "duration": 7}')])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("dev_utt2dur", "a 3\nb 4\n"), ("one.json", json_lines([cut(7)])), ("mix.json", json_lines([mixed(7)]))],
+)
 def test_whole_seconds_are_still_seconds(read, tmp_path, name, content):
     assert read(content, name, rate=50).total == 350
     with pytest.raises(InputError, match=r"holds durations.*rp\.read_lengths takes rate="):
@@ -87,6 +90,7 @@ def test_frames_beside_durations_are_read_unless_a_rate_is_given(read):
         ("a.json", json_lines([{"offset": 5, "channel": 1}] * 2), None, "no column of lengths"),
         ("segments", "a rec 0 2.5\nb rec 2.5 7\n", None, "no column of lengths"),
         ("segments", "a rec 0 2.5\nb rec 2.5 7\n", 3, "no durations"),
+        ("a.csv", "id,duration\na,1.000\nb,2.500\nc,730\n", None, "line 2.*ambiguous"),
         ("renamed", "a rec 0.5 2\nb rec 2.5 7\n", None, "ambiguous"),
     ],
 )

@@ -68,6 +68,7 @@ TEXTS = {
     "json below a comment": "// exported today\n" + json.dumps({"lengths": ROWS}),
     "json": json.dumps(ROWS),
     "json, indented": json.dumps({"name": "train", "lengths": ROWS}, indent=2),
+    "json with a summary": json.dumps({"num_samples": 7, "data": ROWS}),
     "json, nested": json.dumps({"train": {"lengths": ROWS}}),
     "json by id": json.dumps({f"u{i}": n for i, n in enumerate(ROWS)}),
     "json histogram": json.dumps([{"length": n, "count": c} for n, c in HISTOGRAM]),
@@ -184,9 +185,13 @@ def test_a_bad_length_in_a_json_document_is_reported_with_its_item_or_key(read, 
         ('[["clips/a", 1], ["clips/b", 17]]', 1, 18),
         ("text,emotion\nyes,1\nno,2\nwell,1\n", "emotion", 4),
         ("id,size,pitch\na,5,0.5\nb,6,0.7\n", "size", 11),
+        ('{"a.wav": 0, "b.wav": 4}', "values", 4),
+        ("a.wav,19\nb.wav,26\nc.wav,19\nd.wav,26\n", 1, 90),
+        ("[[[5, 6, 7], 3], [[5], 7]]", 0, 4),
     ],
-    ids=range(21),
+    ids=range(24),
 )
+@pytest.mark.filterwarnings("ignore:.*length zero")
 def test_doubt_is_an_error_that_column_settles(read, content, column, total):
     with pytest.raises(InputError, match=r"ambiguous.*column="):
         read(content)
