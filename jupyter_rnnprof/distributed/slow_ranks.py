@@ -9,6 +9,7 @@ For each cause, every rank is compared with a quick one: that at the lower quart
 A rank is named if its excess is large, both beside that rank's time and beside the whole step's, and is either steady
 (Student's t, without the highest and the lowest interval) or comes in several long stalls, as from a loader's workers.
 One stall names nobody. A forward counts only beyond what a larger batch explains, which ``waiting`` predicts apart.
+It is put down to a busy core if that rank, far more than the quick one, was ready to run and had none.
 
 A wait in a collective that was not seen would pass for other code. It only ever makes a rank as late as the one that it
 waits for, so any cause but loading must also make the rank's own time longer in all.
@@ -33,6 +34,7 @@ _LEAST_SECONDS = 0.001
 _LEAST_RATIO = {"loading": 1.25}  # Over the quick rank's time.
 _LEAST_CORE_RATIO = 1.4  # For the rest, since the cores of one machine can differ by a third for a while.
 _LEAST_REACH = 3.0  # Standard errors. Many ranks and causes are tried, and one in twenty would pass at two.
+_BUSY_RATIO = 3.0  # On a machine that starves every rank, one can fare this much worse by chance.
 _STALLS = 3
 _TO_TRIM = 5
 
@@ -121,12 +123,15 @@ def _delays(cause: DelayCause, spent: dict[str, Matrix], numbers: Sequence[int])
     steady = typical > max(_LEAST_REACH, student_95(count - 1)) * kept.std(axis=1, ddof=1) / np.sqrt(count)
     stalls = (excess > np.median(spent["all"]) / 2).sum(axis=1) >= _STALLS
     slow = large & (steady | (stalls & (typical >= np.maximum(usual, 2 * _LEAST_SHARE * period))))
+    queued = spent["queued"].sum(axis=1)
+    starved = queued >= excess.sum(axis=1) / 2
+    alone = queued >= _BUSY_RATIO * queued[quick]
     if cause != "loading":
         slow &= sum(_excess(each, spent, quick).mean(axis=1) for each in _CAUSES) >= mean / 2
-    queued = spent["queued"].sum(axis=1)
+        slow &= ~starved | alone | (mean >= (_BUSY_RATIO - 1) * usual)
     for index in np.flatnonzero(slow).tolist():
         seconds = float(excess[index].sum())
-        if cause == "forward" and queued[index] - queued[quick] >= seconds / 2:
+        if cause == "forward" and starved[index] and alone[index]:
             yield index, Delay("core", seconds, float(queued[index]), float(queued[quick]), numbers[quick])
         else:
             its, quicks = (max(0.0, float(own[each].sum())) for each in (index, quick))

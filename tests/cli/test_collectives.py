@@ -1,7 +1,6 @@
 """Models that talk to other ranks themselves, in a real gloo group of one."""
 
 import sys
-import time
 
 import pytest
 import torch
@@ -56,19 +55,9 @@ def test_a_process_group_gives_the_rank_where_no_launcher_does(group):
     assert (this_rank().origin.rank, this_rank().world_size) == (0, 1)
 
 
-def test_the_wait_in_a_collective_is_taken_from_the_code_around_it(group, monkeypatch):
-    def barrier():
-        time.sleep(0.02)
-
-    monkeypatch.setattr(dist, "barrier", barrier)
-    model = Talker(TALK["by a barrier"])
+def test_the_collectives_are_torchs_own_again_afterwards(group):
+    before = dist.all_reduce, vars(nn.parallel.DistributedDataParallel).copy()
     with rp.profile(rerun=False) as run:
-        dist.barrier()
-        for width in (5, 8):
-            model(torch.randn(2, width, 2), torch.tensor([width, 3])).sum().backward()
-            dist.barrier()
-    assert dist.barrier is barrier
-    by_step = run._session.to_save().ranks.origin.activities.collectives
-    assert [seconds >= 0.04 for seconds in by_step] == [True, True]
-    assert sum(by_step) == pytest.approx(run.timing.collectives, abs=1e-5)
-    assert run.timing.outside >= run.timing.collectives + 0.02
+        nn.parallel.DistributedDataParallel(Talker(TALK["in forward"]))(torch.ones(2, 5, 2), torch.tensor([5, 3]))
+    assert run.timing.collectives > 0
+    assert before == (dist.all_reduce, vars(nn.parallel.DistributedDataParallel))

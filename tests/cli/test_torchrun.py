@@ -65,6 +65,7 @@ def test_the_rank_with_the_slow_loader_is_named_and_not_the_one_that_waits_for_i
     ranks = rp.load(job[0])._result.ranks
     assert [(member.rank, member.delays[0].cause) for member in ranks.slow] == [(1, "loading")]
     assert ranks.slow[0].delays[0].own_seconds >= ranks.pace.steps * ddp_job.LOADING_SECONDS
+    assert ranks.slow[0].other_seconds > 0  # Its first batch's loading is not taken for the script's set-up.
     assert "All 2 ranks:\nRank 1 holds up the job, with a slow data loader" in job[1].stderr
 
 

@@ -91,6 +91,11 @@ def test_a_slow_forward_is_put_down_to_a_busy_core_if_the_rank_waited_for_one():
     assert blamed(timed_job(forward=on(3), queued=on(3))) == {3: ["core"]}
 
 
+def test_a_machine_that_starves_every_rank_names_one_only_for_a_large_excess():
+    assert blamed(timed_job(forward=0.1 + on(3, 0.1), queued=0.1 + on(3, 0.1))) == {}
+    assert blamed(timed_job(forward=0.1 + on(3, 1.0), queued=0.6)) == {3: ["forward"]}
+
+
 @pytest.mark.parametrize("cause", ["loading", "forward"])
 def test_a_slow_rank_does_not_swell_the_predicted_wait_for_the_longest_batch(cause):
     assert merge(timed_job(**{cause: on(1)})).ranks.waiting.seconds < 1.25 * true_times(BATCHES)[0]

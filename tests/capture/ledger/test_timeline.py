@@ -407,3 +407,21 @@ def test_work_that_overlaps_on_two_streams_has_a_wall_time_and_no_other(machine,
             streams.pop()
     assert run.timing.wall == 100
     assert_untimed(run, NoteKind.UNTIMED, "streams")
+
+
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_a_ranks_collectives_are_taken_from_whatever_they_interrupt_step_by_step(machine, monkeypatch, device):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "barrier", lambda: machine.work(7, device))
+    model = Takes(machine, 2, 3, device)
+    model.register_forward_pre_hook(lambda *_: torch.distributed.barrier())
+    with rp.profile(rerun=False) as run:
+        for x in machine.loader(3, 1, device):
+            model(x).backward()
+            torch.distributed.barrier()
+            machine.drain(device)
+    assert figures(run, "forward", "backward", "loading", "collectives", "wall") == (6, 9, 3, 42, 60)
+    activities = run._session.to_save().ranks.origin.activities
+    assert (activities.loading, activities.collectives) == ((1, 1, 0), (14, 14, 14))
+    assert run._session.early_seconds == 1
