@@ -1,4 +1,8 @@
-"""Which of the image files that a notebook links to may go into its report."""
+"""Which of the image files that a notebook links to may go into its report.
+
+The commands embed any image at a relative path. A server embeds only what it would show: nothing outside its root and
+nothing hidden, even with ``allow_hidden``. Absolute paths and ``file:`` addresses are never read.
+"""
 
 import os
 from dataclasses import dataclass

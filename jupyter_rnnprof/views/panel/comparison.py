@@ -86,7 +86,7 @@ def chart(result: Result, advised: Option | None = None) -> Block:
         for variant, rate in zip(variants, rates, strict=True)
     ]
     layout = {
-        "xaxis": axis(f"Real {result.unit} a second (more is better)", range=[0, 1.6 * max(ends) or 1]),
+        "xaxis": axis(f"Real {result.unit} a second (more is better)", range=[0, 1.85 * max(ends) or 1]),
         "yaxis": row_axis([_label(comparison, variant) for variant in variants]),
         "annotations": [
             {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}
