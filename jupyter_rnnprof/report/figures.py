@@ -50,8 +50,8 @@ def figure(saved: Mapping[str, Any], draft: Draft) -> Markup:
         )
     if frames:
         lines += draft.omit("A figure's animation", "print shows its first frame", only_in_print=True)
-    return Markup('<div class="output figure" data-rnnprof-figure="{}">{}</div>{}').format(
-        "webgl" if any(map(_WEBGL.fullmatch, kinds)) else "svg",
+    return Markup('<div class="output figure{}" data-rnnprof-figure>{}</div>{}').format(
+        " webgl" if any(map(_WEBGL.fullmatch, kinds)) else "",
         html.data({"data": traces, "layout": layout, "frames": frames}),
         lines,
     )

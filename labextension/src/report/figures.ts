@@ -40,7 +40,7 @@ export class FigureView {
     private readonly plotly: FullPlotly,
   ) {
     this.saved = host.querySelector("script")?.textContent ?? "null";
-    this.webgl = host.dataset.rnnprofFigure === "webgl";
+    this.webgl = host.classList.contains("webgl");
     fill(host, this.plot);
     this.drawn = this.webgl ? (pictures = pictures.then(() => this.takePicture())) : this.draw();
     addEventListener("resize", () => this.refresh());
