@@ -1,5 +1,7 @@
 """``as_lengths``: the lengths of whatever holds a user's data.
 
+Every item of a data set is loaded and measured, and of a loader those that its sampler draws, before collation. So a
+cut made in ``collate_fn`` is not seen, and state that a data set keeps for itself, such as a generator, does advance.
 torch and pandas objects are recognised by what they offer, since neither library may be imported here.
 """
 
@@ -73,7 +75,7 @@ def _is_tally_of_lengths(column: Any) -> bool:
     name = str(column.index.name)
     means = meanings(name)
     if column.name != "count":  # As from groupby("length").size().
-        return "length" in means - meanings(str(column.name)) and column.dtype.kind in "iu"
+        return bool(means & {"length", "time"} - meanings(str(column.name))) and column.dtype.kind in "iu"
     if "length" in means:
         return True
     is_id = "id" in means and name != "text"  # df.text.str.len() keeps that name.

@@ -56,7 +56,7 @@ def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[
     if len(column.sizes) == 1 and (is_nested or column.sizes == {2}):
         raise ColumnError(f"{cause}, but its items may be (features, frames).", "Add a column of lengths.")
     if not asked and column.sizes and "mask" not in column.means:
-        if "tokens" not in column.means or len(column.sizes) == 1:
+        if not column.means & {"tokens", "length"} or len(column.sizes) == 1:
             raise ColumnError(f"{cause}, of lists.", "If each is one row with no padding, choose it with column=.")
     elif not asked and column.numbers and column.whole and not column.means & {"length", "time", "index"}:
         beside = [column.keys] if column.keys else among

@@ -23,7 +23,7 @@ MAX_ITEMS = 50_000_000
 _MAX_DEPTH = 4
 _MASKS = ("mask", "attention_mask", "input_mask")
 _MEL_BANDS = (40, 64, 80, 128)
-_ID = re.compile(r"[!-~]*\d[!-~]*")
+_ID = re.compile(r"[\w.:-]*\d")
 _WAY_OUT = "Give a list of the lengths that you mean, one for each item."
 
 

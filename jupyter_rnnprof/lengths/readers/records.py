@@ -27,7 +27,7 @@ def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterab
     for block in blocks():
         text += block
         if start[0] == "[" and len(text) > STREAMED_CHARS:
-            return _of_members(Column(None, lambda: _streamed(blocks())))
+            return _of_members(Column(None, lambda: chain.from_iterable(_streamed(blocks()))))
         if len(text) > MAX_OBJECT_CHARS:
             break
     if start[0] == "{" and (len(text) > MAX_OBJECT_CHARS or sum(map(text.count, ":[")) > MAX_OBJECT_PARTS):
@@ -62,14 +62,15 @@ def _lines(blocks: Iterator[str], before: int = 0) -> Iterator[list[Any]]:
         before += block.count("\n")
 
 
-def _streamed(blocks: Iterator[str]) -> Iterator[Any]:
+def _streamed(blocks: Iterator[str]) -> Iterator[list[Any]]:
     import ijson
 
     pieces = (block[at : at + 2**13].encode() for block in blocks for at in range(0, len(block), 2**13))
     try:
-        yield from ijson.items(ijson.from_iter(pieces), "item", use_float=True)
+        items = ijson.items(ijson.from_iter(pieces), "item", use_float=True)
+        yield from iter(lambda: [*islice(items, 256)], [])
     except ijson.JSONError as error:
-        raise ColumnError(f"this is not valid JSON ({str(error).splitlines()[0]}).", "Correct it.") from None
+        raise ColumnError(f"soon after, it is not valid JSON ({str(error).splitlines()[0]}).", "Correct it.") from None
 
 
 def _of_value(value: Any, key: str | None, name: str | None = None, group: str = "") -> Iterable[Column]:

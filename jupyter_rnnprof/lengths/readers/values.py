@@ -43,7 +43,7 @@ def numbers_of(column: Column, scale: float | None, noun: str = "length", limit:
         marks = marks or ".,"[: 1 + column.european]
     marks += "." * (len(texts) > 20 and all(text.endswith(".000") for text in texts))
 
-    @lru_cache(2**17, typed=not any(isinstance(cell, str) for cell in column.first))  # True equals 1.
+    @lru_cache(2**17, typed=float in map(type, column.first))  # Slower, but True equals 1.0.
     def convert(cell: object) -> int:
         text, number = tidy(cell), number_in(cell)
         if not text:

@@ -279,6 +279,12 @@ def test_files_of_many_blocks_keep_every_row_and_its_place(read, monkeypatch, op
         read(body + closing.format(-9))
 
 
+def test_a_streamed_array_that_is_cut_short_is_refused(read, monkeypatch):
+    monkeypatch.setattr(records, "STREAMED_CHARS", 100)
+    with pytest.raises(InputError, match="not valid JSON"):
+        read(json.dumps([5] * 2000)[:-1])
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
