@@ -18,7 +18,7 @@ import numpy as np
 
 from ..support.errors import ColumnError, InputError
 from .distribution import Lengths, whole_numbers
-from .readers.cells import Column, meanings
+from .readers.cells import DataColumn, meanings
 from .readers.columns import lengths_in
 from .readers.items import measure_items
 from .readers.reading import read_lengths
@@ -58,7 +58,7 @@ def _of_name(source: str | os.PathLike[str]) -> Lengths:
 
 
 def _of_table(table: Any) -> Lengths:
-    columns = [Column(str(name), cells.to_numpy) for name, cells in table.items()]
+    columns = [DataColumn(str(name), cells.to_numpy) for name, cells in table.items()]
     if len(columns) == 1 and not columns[0].numbers:  # Texts or sequences, to be measured.
         return as_lengths(table.iloc[:, 0].rename(None))
     try:

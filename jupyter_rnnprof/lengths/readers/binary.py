@@ -11,25 +11,25 @@ from zipfile import ZipFile
 import numpy as np
 
 from ...support.errors import ColumnError
-from .cells import SAMPLE_ROWS, Column
+from .cells import SAMPLE_ROWS, DataColumn
 from .tables import Cells, grid_columns
 
 MAX_WORKBOOK_BYTES = 256 * 2**20
 _TOTAL = re.compile(r"=(SUM|SUBTOTAL|AVERAGE|MEDIAN|MAX|MIN|COUNTA?)\((\d+,)?(([A-Z]+)\d+:\4\d+|\w*\[[^@]+\])\)")
 
 
-def npy_columns(raw: BinaryIO, key: str | None) -> list[Column]:
+def npy_columns(raw: BinaryIO, key: str | None) -> list[DataColumn]:
     # Mapping reads nothing yet, so a header that claims a huge array costs nothing.
     array = np.asarray(np.atleast_1d(np.load(raw.name, mmap_mode="r", allow_pickle=False)))
     if array.dtype.names and array.ndim == 1:
-        return [Column(name, array[name].view) for name in array.dtype.names]
+        return [DataColumn(name, array[name].view) for name in array.dtype.names]
     is_flat = array.size <= max(array.shape)
     if array.ndim > 2 or not (is_flat or (key and array.shape[1] <= SAMPLE_ROWS)):
         raise ColumnError(f"it is ambiguous: it has shape {array.shape}.", "Flatten it, or choose with column=.")
-    return [Column(None, each.view) for each in ([array.ravel()] if is_flat else array.T)]
+    return [DataColumn(None, each.view) for each in ([array.ravel()] if is_flat else array.T)]
 
 
-def parquet_columns(raw: BinaryIO, key: str | None) -> Iterator[Column]:
+def parquet_columns(raw: BinaryIO, key: str | None) -> Iterator[DataColumn]:
     """Only the columns that are looked at are read, a batch at a time."""
     import pyarrow.parquet
 
@@ -43,10 +43,12 @@ def parquet_columns(raw: BinaryIO, key: str | None) -> Iterator[Column]:
     file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
     for field in flat(file.schema_arrow.empty_table()).schema:
         group, dot, name = field.name.rpartition(".")
-        yield Column(name, partial(cells, field.name), group + dot, sample=[] if "binary" in str(field.type) else None)
+        yield DataColumn(
+            name, partial(cells, field.name), group + dot, sample=[] if "binary" in str(field.type) else None
+        )
 
 
-def xlsx_columns(raw: BinaryIO, key: str | None) -> Iterator[Column]:
+def xlsx_columns(raw: BinaryIO, key: str | None) -> Iterator[DataColumn]:
     """The columns of every sheet that has numbers. A formula stands for the value that was saved with it."""
     import openpyxl
 

@@ -1,4 +1,4 @@
-"""``Column``, which every format yields, and what its name and its first cells say of it."""
+"""``DataColumn``, which every format yields, and what its name and its first cells say of it."""
 
 import re
 import unicodedata
@@ -73,14 +73,14 @@ def quoted(text: str) -> str:
 
 
 @dataclass(eq=False)
-class Column:
+class DataColumn:
     name: str | None
     cells: Callable[[], Iterable[Any]]  # Each call starts from the top, and reads no more than is taken.
     group: str = ""  # The sheet or record that it is in, with a dot after it.
     place: Callable[[int], str] = "item {}".format
     sample: Sequence[Any] | None = None  # The first cells, if they are already at hand.
     european: bool = False  # Whether a comma is as likely to mark decimals as thousands.
-    keys: "Column | None" = None  # If the cells are the values of a JSON object.
+    keys: "DataColumn | None" = None  # If the cells are the values of a JSON object.
 
     @cached_property
     def first(self) -> Sequence[Any]:

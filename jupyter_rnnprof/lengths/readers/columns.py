@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 
 from ...support.errors import ColumnError
 from ..distribution import MAX_ROWS, Lengths
-from .cells import SAMPLE_ROWS, Column, is_list, meanings, quoted, tidy, words_of
+from .cells import SAMPLE_ROWS, DataColumn, is_list, meanings, quoted, tidy, words_of
 from .values import numbers_of, scale_of
 
 PATH = re.compile(r"\S*[/\\]\S+|.{0,250}\w\.(wav|flac|mp[34]|ogg|opus|sph|m4a|avi|npy|npz|pt|h5|txt|png|jpe?g)", re.I)
 
 
-def lengths_in(label: str, columns: list[Column], key: str | int | None = None, rate: float | None = None) -> Lengths:
+def lengths_in(
+    label: str, columns: list[DataColumn], key: str | int | None = None, rate: float | None = None
+) -> Lengths:
     """The lengths in the column that ``key`` names, or else in the only one that can hold them."""
     column, asked = _chosen(columns, key, rate is not None)
     title = f"column {_titles(columns, [column])}"
@@ -38,7 +40,7 @@ def _like_labels(numbers: Sequence[float], beside_paths: bool) -> bool:
     return most - least < kinds < 20 and (least == 0 or (least == 1 and kinds < len(numbers)))
 
 
-def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[Column, bool]:
+def _chosen(columns: list[DataColumn], key: str | int | None, timed: bool) -> tuple[DataColumn, bool]:
     """The column, and whether it was asked for. ``key`` may also name a sheet or record to choose in."""
     found = [] if key is None else next(filter(None, _asked_for(columns, key)), [])
     among = [each for each in columns if key is None or each.group.lower().startswith(f"{key}.".lower())]
@@ -66,7 +68,7 @@ def _chosen(columns: list[Column], key: str | int | None, timed: bool) -> tuple[
     return column, asked
 
 
-def _asked_for(columns: list[Column], key: str | int) -> Iterator[list[Column]]:
+def _asked_for(columns: list[DataColumn], key: str | int) -> Iterator[list[DataColumn]]:
     for spell in (str, words_of) if isinstance(key, str) else ():
         yield [each for each in columns if each.name and spell(each.group + each.name) == spell(str(key))]
         yield [each for each in columns if each.name and spell(each.name) == spell(str(key))]
@@ -77,10 +79,10 @@ def _asked_for(columns: list[Column], key: str | int) -> Iterator[list[Column]]:
         yield [columns[int(key)]]
 
 
-def _candidates(columns: list[Column], timed: bool) -> Iterator[list[Column]]:
+def _candidates(columns: list[DataColumn], timed: bool) -> Iterator[list[DataColumn]]:
     """Ever weaker grounds for taking a column."""
 
-    def named(meaning: str, among: list[Column]) -> list[Column]:
+    def named(meaning: str, among: list[DataColumn]) -> list[DataColumn]:
         return [each for each in among if meaning in each.means and each.numbers]
 
     # What is nested in a lhotse cut describes the whole recording, and not the cut.
@@ -103,13 +105,13 @@ def _candidates(columns: list[Column], timed: bool) -> Iterator[list[Column]]:
     yield found + [each for each in top if each.sizes and not (found and each.name)]
 
 
-def _counts_up(column: Column, start: int = 0) -> bool:
+def _counts_up(column: DataColumn, start: int = 0) -> bool:
     return column.numbers == list(range(start, start + len(column.first)))
 
 
-def _is_tally(values: Column, keys: Column, beside: list[Column]) -> bool:
+def _is_tally(values: DataColumn, keys: DataColumn, beside: list[DataColumn]) -> bool:
     """``{"utt1": 12}`` gives lengths by id, but ``{"12": 3}`` may be a histogram."""
-    if len(keys.numbers) < len(keys.first) or any(each.keys and each.keys.first == keys.first for each in beside):
+    if not keys.numeric or any(each.keys and each.keys.first == keys.first for each in beside):
         return False
     is_named = "count" in values.means or "hist" in str(values.name).lower()
     if not is_named and (not _counts_up(keys) or 0 in values.numbers):
@@ -118,7 +120,7 @@ def _is_tally(values: Column, keys: Column, beside: list[Column]) -> bool:
     return is_named
 
 
-def _counts_of(column: Column, beside: list[Column], asked: bool) -> Column | None:
+def _counts_of(column: DataColumn, beside: list[DataColumn], asked: bool) -> DataColumn | None:
     """The column that counts the rows of each length, if this is a histogram."""
     others, values = [each for each in beside if "index" not in each.means], column.numbers
     counts = [each for each in others if "count" in meanings(re.sub(r"\(.*\)", "", each.name or ""))]
@@ -140,13 +142,13 @@ def _counts_of(column: Column, beside: list[Column], asked: bool) -> Column | No
     return None
 
 
-def _may_be_lengths(index: Column, counts: list[float]) -> bool:
+def _may_be_lengths(index: DataColumn, counts: list[float]) -> bool:
     """A tally is sorted by one of its columns, or has a length that was seen once. Row numbers count up."""
     is_numbered = _counts_up(index) or (_counts_up(index, 1) and len(counts) > SAMPLE_ROWS // 2)
     is_sorted = any(sorted(each) in (each, each[::-1]) for each in (index.numbers, counts))
     return not is_numbered and len(set(index.numbers)) == len(counts) and (is_sorted or 1 in counts)
 
 
-def _titles(columns: list[Column], some: list[Column]) -> str:
+def _titles(columns: list[DataColumn], some: list[DataColumn]) -> str:
     titles = [quoted(each.group + each.name) if each.name else str(columns.index(each)) for each in some[:12]]
     return ", ".join(titles) + ", …" * (len(some) > 12)

@@ -18,7 +18,7 @@ from ...support.errors import ColumnError, InputError
 from ..distribution import Lengths
 from ..presets import PRESETS, preset, preset_key
 from .binary import npy_columns, parquet_columns, xlsx_columns
-from .cells import SAMPLE_ROWS, Column
+from .cells import SAMPLE_ROWS, DataColumn
 from .columns import lengths_in
 from .records import json_columns
 from .tables import text_columns
@@ -82,7 +82,7 @@ def note_on_zeros(lengths: Lengths) -> str:
     return note
 
 
-def _columns(file: Any, key: str | None) -> Iterable[Column]:
+def _columns(file: Any, key: str | None) -> Iterable[DataColumn]:
     raw: Any = file if file.seekable() else io.BufferedReader(io.BytesIO(file.read(MAX_FILE_BYTES + 1)))
     if reader := _BINARY.get(raw.peek(4)[:4]):
         return reader(raw, key)

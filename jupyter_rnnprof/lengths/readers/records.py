@@ -8,13 +8,13 @@ from itertools import chain, islice
 from typing import Any
 
 from ...support.errors import ColumnError
-from .cells import SAMPLE_ROWS, Column, meanings
+from .cells import SAMPLE_ROWS, DataColumn, meanings
 
 MAX_OBJECT_CHARS, MAX_OBJECT_PARTS, MAX_DEPTH = 128 * 2**20, 3_000_000, 8
 STREAMED_CHARS = 16 * 2**20  # A larger array is never held whole.
 
 
-def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterable[Column]:
+def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterable[DataColumn]:
     """``blocks`` gives the text from its start, in pieces that end with a line unless it is very long."""
 
     def line(row: int) -> str:
@@ -23,11 +23,11 @@ def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterab
 
     text, start = "", next(blocks()).lstrip()
     if re.match(r".*[\]}]\s*\n\s*[\[{]", start):
-        return _of_members(Column(None, lambda: chain.from_iterable(_lines(blocks())), place=line))
+        return _of_members(DataColumn(None, lambda: chain.from_iterable(_lines(blocks())), place=line))
     for block in blocks():
         text += block
         if start[0] == "[" and len(text) > STREAMED_CHARS:
-            return _of_members(Column(None, lambda: chain.from_iterable(_streamed(blocks()))))
+            return _of_members(DataColumn(None, lambda: chain.from_iterable(_streamed(blocks()))))
         if len(text) > MAX_OBJECT_CHARS:
             break
     if start[0] == "{" and (len(text) > MAX_OBJECT_CHARS or sum(map(text.count, ":[")) > MAX_OBJECT_PARTS):
@@ -73,35 +73,36 @@ def _streamed(blocks: Iterator[str]) -> Iterator[list[Any]]:
         raise ColumnError(f"soon after, it is not valid JSON ({str(error).splitlines()[0]}).", "Correct it.") from None
 
 
-def _of_value(value: Any, key: str | None, name: str | None = None, group: str = "") -> Iterable[Column]:
+def _of_value(value: Any, key: str | None, name: str | None = None, group: str = "") -> Iterable[DataColumn]:
     def is_record(fields: Any) -> bool:
         named = [each for each in fields if each == key or meanings(each) & {"length", "time", "frames"}]
         return bool(named) and not any(isinstance(fields[each], list | dict) or each[-1].isdigit() for each in named)
 
     if isinstance(value, list):  # A bare array of numbers is the column, whichever is asked for.
         return _of_members(
-            Column(name or (key if value and isinstance(value[0], int | float) else None), lambda: value, group)
+            DataColumn(name or (key if value and isinstance(value[0], int | float) else None), lambda: value, group)
         )
     if str(value.get("format")).startswith("rnnprof."):
         raise ColumnError("it is a saved profile, not a file of lengths.", "Open it with rp.load().")
     if isinstance(value.get("data"), list) and ("columns" in value or "schema" in value):  # pandas' split and table.
-        return _of_members(Column(name, lambda: value["data"], group), value.get("columns"))
+        return _of_members(DataColumn(name, lambda: value["data"], group), value.get("columns"))
     first = dict(islice(value.items(), SAMPLE_ROWS))
     inner = {field: each for field, each in first.items() if isinstance(each, list | dict)}
-    is_row = {"id", "length"} & (first.keys() - inner) or not any(isinstance(each, list) for each in inner.values())
+    is_row = any(each in ("id", key) or "the length" in meanings(each) for each in first.keys() - inner)
+    is_row = is_row or not any(isinstance(each, list) for each in inner.values())
     if not name and is_row and (is_record(first) or "tracks" in first):  # JSON Lines with one line.
-        return _of_members(Column(None, lambda: [value]))
+        return _of_members(DataColumn(None, lambda: [value]))
     has_records = key not in first and all(isinstance(each, dict) and is_record(each) for each in [*first.values()][:1])
     # An array among the numbers of {"utt1": 12, "utt2": [7]} is a bad length, not the place of all the lengths.
     if not inner or has_records or (len(inner) < len(first) and all(re.search(r"\d", field) for field in first)):
-        keys = Column(None, value.keys)
-        return _of_members(Column(name, value.values, group, lambda at: f"key {[*value][at]!r:.40}", keys=keys))
+        keys = DataColumn(None, value.keys)
+        return _of_members(DataColumn(name, value.values, group, lambda at: f"key {[*value][at]!r:.40}", keys=keys))
     if group.count(".") > MAX_DEPTH:
         raise RecursionError
     return chain(*(_of_value(each, key, field, f"{group}{name}." if name else group) for field, each in inner.items()))
 
 
-def _of_members(members: Column, names: Any = None, nested: bool = False) -> Iterator[Column]:
+def _of_members(members: DataColumn, names: Any = None, nested: bool = False) -> Iterator[DataColumn]:
     """The column itself if it holds plain values, or else one for each field of its records or rows."""
     fields: list[Any] = [field for each in members.first if isinstance(each, dict) for field in each]
     if len(fields) > len(members.numbers) and members.group.count(".") < MAX_DEPTH:
@@ -114,7 +115,7 @@ def _of_members(members: Column, names: Any = None, nested: bool = False) -> Ite
     group = f"{members.group}{members.name}." if members.name else members.group
     for at, field in enumerate(fields[:SAMPLE_ROWS]):
         name, sample = str(names[at]) if names else None, [*_field(field, lambda: members.first)]
-        column = Column(name, partial(_field, field, members.cells), group, members.place, sample)
+        column = DataColumn(name, partial(_field, field, members.cells), group, members.place, sample)
         yield from _of_members(column, nested=True)
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from ...support.errors import ColumnError
-from .cells import MISSING, Column, meanings, number_in, quoted, tidy, words_of
+from .cells import MISSING, DataColumn, meanings, number_in, quoted, tidy, words_of
 
 Cells = list[str]
 # Kaldi's files have no header, and their ids may be numbers.
@@ -18,11 +18,11 @@ _KALDI = {"2dur": "id duration", "utt2num_f": "id frames", "utt2": "id value", "
 _SUMMARY = re.compile(r"(?i)(totals?|grand total|sum|mean|average):?")
 
 
-def text_columns(name: str, head: list[str], lines: Callable[[], Iterable[str]], key: str | None) -> list[Column]:
+def text_columns(name: str, head: list[str], lines: Callable[[], Iterable[str]], key: str | None) -> list[DataColumn]:
     """Split in the way under which most of the first lines, ``head``, agree on a number of cells."""
     filled = [line for line in head if line.strip()]
-    if len(filled) == 1 and re.fullmatch(r"\s*([-+.eE\d]++\s*+[,;]?\s*+){3,}+", filled[0]):  # All on one line.
-        return [Column(None, lambda: (cell[0] for cell in re.finditer(r"[^\s,;]+", filled[0])))]
+    if len(filled) == 1 and re.fullmatch(r"\s*([-+.eE\d\"]++\s*+[,;]?\s*+){3,}+", filled[0]):  # All on one line.
+        return [DataColumn(None, lambda: (cell[0] for cell in re.finditer(r"[^\s,;]+", filled[0])))]
     ways = {mark: (split, _first_rows(split(head))) for mark, split in _splitters(filled)}
     widths = {mark: _width(rows, key, mark) for mark, (_, rows) in ways.items()}
     mark = max(ways, key=lambda mark: widths[mark][1] if widths[mark][0] > 1 or not mark else -1)
@@ -71,7 +71,9 @@ def _width(rows: list[Cells], key: str | None, mark: str) -> tuple[int, int]:
     return (widths.most_common(1) or [(1, 0)])[0]
 
 
-def grid_columns(head: list[Cells], rows: Callable[[], Iterator[Cells]], key: str | None, mark: str) -> list[Column]:
+def grid_columns(
+    head: list[Cells], rows: Callable[[], Iterator[Cells]], key: str | None, mark: str
+) -> list[DataColumn]:
     """``head`` has the first rows, and each call of ``rows`` gives them all."""
     width, reader, count = _width(head, key, mark)[0], iter(head), 0
     names, skipped = _header(head, width, key, mark)
@@ -115,7 +117,7 @@ def grid_columns(head: list[Cells], rows: Callable[[], Iterator[Cells]], key: st
         names = None  # A title that happens to have as many words as the rows have cells.
     used = max((at + 1 for row in first for at in range(width) if row[at].strip()), default=0)
     return [
-        Column(names[at] if names else None, partial(cells, at), "", line, [row[at] for row in first], mark == ";")
+        DataColumn(names[at] if names else None, partial(cells, at), "", line, [row[at] for row in first], mark == ";")
         for at in range(width)
     ]
 

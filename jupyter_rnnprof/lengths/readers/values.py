@@ -10,7 +10,7 @@ import numpy as np
 
 from ...support.errors import ColumnError
 from ..distribution import MAX_LENGTH, fault_of
-from .cells import Column, is_list, number_in, quoted, tidy
+from .cells import DataColumn, is_list, number_in, quoted, tidy
 
 MAX_FILE_ROWS = 50_000_000
 _LONG_SECONDS = 300  # Whole numbers above this are more likely milliseconds, frames or samples.
@@ -18,7 +18,7 @@ _EITHER = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _ASK_RATE = "the positions in a second (100 for 10 ms frames) with rate=."
 
 
-def scale_of(column: Column, title: str, rate: float | None, asked: bool) -> float | None:
+def scale_of(column: DataColumn, title: str, rate: float | None, asked: bool) -> float | None:
     """The positions in one unit of a column of times, or None for a column of positions."""
     means = column.means
     if rate is None:
@@ -34,7 +34,7 @@ def scale_of(column: Column, title: str, rate: float | None, asked: bool) -> flo
     return rate / 1000 if "milliseconds" in means else rate
 
 
-def numbers_of(column: Column, scale: float | None, noun: str = "length", limit: int = MAX_LENGTH) -> Any:
+def numbers_of(column: DataColumn, scale: float | None, noun: str = "length", limit: int = MAX_LENGTH) -> Any:
     """Times are rounded half up, as lhotse rounds them. A list counts its items, and a mask its ones."""
     # In 1.000 the mark is for decimals if another cell shows it, or if there are many such and no others.
     texts = {tidy(cell) for cell in column.first}

@@ -36,6 +36,7 @@ TEXTS = {
     "title with a year": lines("{1}", "Export of 2024\n\nlength\n"),
     "title alone": lines("{1}", "My data set, version 2\n"),
     "one line": ", ".join(map(str, ROWS)),
+    "one line, quoted": ",".join(f'"{n}"' for n in ROWS),
     "empty rows": lines("u{0},{1}\n\n,", "\n\nid,length\n"),
     "histogram": lines("{},{}", "length,count\n", HISTOGRAM),
     "histogram, reversed": lines("{1};{0}", "Count;LENGTH\n", HISTOGRAM[::-1]),
