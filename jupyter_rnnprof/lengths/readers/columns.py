@@ -60,7 +60,7 @@ def _chosen(columns: list[DataColumn], key: str | int | None, timed: bool) -> tu
     if not asked and column.sizes and "mask" not in column.means:
         if not column.means & {"tokens", "length"} or len(column.sizes) == 1:
             raise ColumnError(f"{cause}, of lists.", "If each is one row with no padding, choose it with column=.")
-    elif not asked and column.numbers and column.whole and not column.means & {"length", "time", "index"}:
+    elif not asked and column.numbers and column.whole and not column.means & {"length", "frames", "time", "index"}:
         beside = [column.keys] if column.keys else among
         texts = [tidy(each.first[0]) for each in beside if each.first and not (each.numeric or "index" in each.means)]
         if (texts or "id" in column.means) and _like_labels(column.numbers, any(map(PATH.fullmatch, texts))):

@@ -65,6 +65,8 @@ def _lines(blocks: Iterator[str], before: int = 0) -> Iterator[list[Any]]:
 def _streamed(blocks: Iterator[str]) -> Iterator[list[Any]]:
     import ijson
 
+    # Python writes these, which are not JSON. Text is not read, so a change inside it does no harm.
+    blocks = (block.replace("NaN", "null").replace("-Infinity", "null").replace("Infinity", "null") for block in blocks)
     pieces = (block[at : at + 2**13].encode() for block in blocks for at in range(0, len(block), 2**13))
     try:
         items = ijson.items(ijson.from_iter(pieces), "item", use_float=True)
@@ -76,6 +78,11 @@ def _streamed(blocks: Iterator[str]) -> Iterator[list[Any]]:
 def _of_value(value: Any, key: str | None, name: str | None = None, group: str = "") -> Iterable[DataColumn]:
     def is_record(fields: Any) -> bool:
         named = [each for each in fields if each == key or meanings(each) & {"length", "time", "frames"}]
+        if (
+            not named
+            and 2 * sum(bool(meanings(each) - {"index"}) and each != "0" for each in fields) >= len(fields) > 1
+        ):
+            return not any(isinstance(each, list | dict) for each in fields.values())
         return bool(named) and not any(isinstance(fields[each], list | dict) or each[-1].isdigit() for each in named)
 
     if isinstance(value, list):  # A bare array of numbers is the column, whichever is asked for.
@@ -92,14 +99,21 @@ def _of_value(value: Any, key: str | None, name: str | None = None, group: str =
     is_row = is_row or not any(isinstance(each, list) for each in inner.values())
     if not name and is_row and (is_record(first) or "tracks" in first):  # JSON Lines with one line.
         return _of_members(DataColumn(None, lambda: [value]))
-    has_records = key not in first and all(isinstance(each, dict) and is_record(each) for each in [*first.values()][:1])
+    member = next(iter(first.values()), None)
+    has_records = isinstance(member, dict) and (is_record(member) or _are_ids(first) > _are_ids(member))
+    has_rows = key not in first and (has_records or (name and all(map(str.isdigit, first))))
     # An array among the numbers of {"utt1": 12, "utt2": [7]} is a bad length, not the place of all the lengths.
-    if not inner or has_records or (len(inner) < len(first) and all(re.search(r"\d", field) for field in first)):
+    if not inner or has_rows or (len(inner) < len(first) and _are_ids(first)):
         keys = DataColumn(None, value.keys)
-        return _of_members(DataColumn(name, value.values, group, lambda at: f"key {[*value][at]!r:.40}", keys=keys))
+        members = DataColumn(name, value.values, group, lambda at: f"key {[*value][at]!r:.40}", keys=keys)
+        return _of_members(members, nested=bool(name))
     if group.count(".") > MAX_DEPTH:
         raise RecursionError
     return chain(*(_of_value(each, key, field, f"{group}{name}." if name else group) for field, each in inner.items()))
+
+
+def _are_ids(keys: Iterable[str]) -> bool:
+    return all(re.search(r"\d", key) for key in keys)
 
 
 def _of_members(members: DataColumn, names: Any = None, nested: bool = False) -> Iterator[DataColumn]:

@@ -15,6 +15,7 @@ from .cells import MISSING, DataColumn, meanings, number_in, quoted, tidy, words
 Cells = list[str]
 # Kaldi's files have no header, and their ids may be numbers.
 _KALDI = {"2dur": "id duration", "utt2num_f": "id frames", "utt2": "id value", "segments": "id file start end"}
+_QUOTED_OR_WORD = re.compile(r'(?:"[^"]*"|\S)+')
 _SUMMARY = re.compile(r"(?i)(totals?|grand total|sum|mean|average):?")
 
 
@@ -48,7 +49,10 @@ def _splitters(lines: list[str]) -> Iterator[tuple[str, Callable[[Iterable[str]]
             bare = mark in "\t|" and len(counts) == 1 and all(mark in line for line in lines if line.count('"') % 2)
             quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
             yield mark, partial(csv.reader, delimiter=mark, quoting=quoting, skipinitialspace=True, strict=True)
-    yield " ", partial(map, str.split)
+    if any('" ' in line or ' "' in line for line in lines) and not any(line.count('"') % 2 for line in lines):
+        yield " ", lambda lines: map(_QUOTED_OR_WORD.findall, lines)  # As R writes a table.
+    else:
+        yield " ", partial(map, str.split)
 
 
 def _first_rows(reader: Iterator[Cells]) -> list[Cells]:
@@ -66,6 +70,7 @@ def _is_name(cell: str, key: str | None) -> bool:
 def _width(rows: list[Cells], key: str | None, mark: str) -> tuple[int, int]:
     """The usual number of cells in the rows that have a number or a length's name, and how many lines have it."""
     telling = [row for row in rows if any(number_in(cell) is not None or _is_name(cell, key) for cell in row)]
+    telling = [row for row in telling if mark != " " or not _is_comment(row)]
     telling = [row for row in telling if mark or not re.search(r"\d[, ]\d", row[0])]
     widths = Counter(len(row) for row in telling[::-1] for line in "".join(row).split("\n") if line.strip())
     return (widths.most_common(1) or [(1, 0)])[0]
@@ -107,19 +112,21 @@ def grid_columns(
         return f"line {getattr(reader, 'line_num', count)}"
 
     first = [row for row in head[skipped:] if len(row) == width and is_data(row)]
-    if (
-        names
-        and mark == " "
-        and _is_name(names[0], None)
-        and len(first) > 1
-        and not any(number_in(a) for a, *_ in first)
-    ):
-        names = None  # A title that happens to have as many words as the rows have cells.
+    if names and mark == " " and _is_title(names, [number_in(row[0]) for row in first]):
+        names = None
     used = max((at + 1 for row in first for at in range(width) if row[at].strip()), default=0)
     return [
         DataColumn(names[at] if names else None, partial(cells, at), "", line, [row[at] for row in first], mark == ";")
         for at in range(width)
     ]
+
+
+def _is_title(words: Cells, leading: list[float | None]) -> bool:
+    """A title can have as many words as the rows have cells: "Lengths of utterances", or "Sequence lengths"."""
+    if _is_name(words[0], None):
+        return len(leading) > 1 and not any(leading)
+    are_ids = None in leading or leading in ([*range(len(leading))], [*range(1, len(leading) + 1)])
+    return "the length" in meanings(" ".join(words)) and (len(words) > 2 or not are_ids)
 
 
 def _is_comment(row: Cells) -> bool:

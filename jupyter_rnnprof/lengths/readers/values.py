@@ -22,7 +22,7 @@ def scale_of(column: DataColumn, title: str, rate: float | None, asked: bool) ->
     """The positions in one unit of a column of times, or None for a column of positions."""
     means = column.means
     if rate is None:
-        if "time" in means and not column.sizes:
+        if "time" in means and not column.sizes and not (asked and column.whole):
             raise ColumnError(f"{title} holds durations, not positions.", f"Give {_ASK_RATE}")
         return None
     if column.sizes or means & {"positions", "other time", "moment"} or ("length" in means and column.whole > asked):

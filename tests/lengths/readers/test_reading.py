@@ -66,6 +66,10 @@ TEXTS = {
     "kaldi": lines("103-1240-{0:04} {1}"),
     "kaldi, padded ids": lines("{0:03}7\t {1}"),
     "kaldi, titled": lines("u{0} {1}", "Lengths (frames)\n"),
+    "spaces and quotes": lines('{0} "a b" {1}', ' text "Length (tokens)"\n'),
+    "tabs below a comment": lines("{0}\t{1}\t1", "# made 2024\n\tLength (tokens)\tlabel\n"),
+    "json by id, with lists": json.dumps({f"u{i}": {"tags": [1] * (i % 2), "size": n} for i, n in enumerate(ROWS)}),
+    "json columns, with lists": pd.DataFrame({"size": ROWS, "tags": [[1] * (i % 2) for i in range(7)]}).to_json(),
     "json below a comment": "// exported today\n" + json.dumps({"lengths": ROWS}),
     "json": json.dumps(ROWS),
     "json, indented": json.dumps({"name": "train", "lengths": ROWS}, indent=2),
@@ -106,6 +110,22 @@ def test_every_way_of_saving_gives_the_same_lengths(read, form, encoding, newlin
 )
 def test_the_format_is_told_from_the_content(read, content):
     assert read(content).rows().tolist() == ROWS
+
+
+@pytest.mark.parametrize("content", [lines("{} {}", "Sequence lengths\n", HISTOGRAM), '{"size": 32, "count": 1}'])
+def test_a_title_is_no_header_and_a_record_no_map_of_ids(read, content):
+    with pytest.raises(InputError, match="ambiguous"):
+        read(content)
+
+
+def test_whole_numbers_in_the_column_that_was_asked_for_are_lengths(read):
+    assert read(lines("u{0},{1}", "id,duration\n"), column="duration").rows().tolist() == ROWS
+
+
+def test_a_streamed_array_may_hold_pythons_nan(read, monkeypatch):
+    monkeypatch.setattr(records, "STREAMED_CHARS", 10)
+    scores = float("nan"), float("inf"), float("-inf")
+    assert read(json.dumps([{"length": n, "score": scores[n % 3]} for n in ROWS])).rows().tolist() == ROWS
 
 
 @pytest.mark.parametrize(
