@@ -1,6 +1,6 @@
 """The wait for the waste, what the child process costs, and whether its times are the parent's.
 
-python benchmarks/reruns.py [--rounds 15] [--wait]
+python -m benchmarks.reruns [--rounds 15] [--wait]
 
 A wait is counted in bare runs of one batch. For the child's times, one training step is timed there and in the parent
 by turns, with a forked child and with a fresh one. Peak memory is that of the cell, and then that of its verdict.
@@ -17,11 +17,11 @@ from functools import partial
 import psutil
 import torch
 import transformers
-from overhead import WORDS, CellLoop, Tagger, batches
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import jupyter_rnnprof as rp
+from benchmarks.overhead import WORDS, CellLoop, Tagger, batches
 from jupyter_rnnprof.rerun import child
 
 RUNS = 4  # In each round; the first is left out.

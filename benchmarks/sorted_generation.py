@@ -1,6 +1,6 @@
 """Sets what "sort" promises a generation beside a real run on the sorted inputs, and prints a Markdown table.
 
-    python benchmarks/sorted_generation.py [--rounds 3]
+    python -m benchmarks.sorted_generation [--rounds 3]
 
 The real FLOPs and waste are those of a second profile, on the sorted inputs. The real gain is the median over bare
 runs, unsorted and sorted by turns. It downloads distilgpt2 and t5-small, and takes about two minutes on one core.
@@ -12,9 +12,9 @@ import statistics
 import time
 
 import transformers
-from model_inputs import SENTENCES
 
 import jupyter_rnnprof as rp
+from benchmarks.model_inputs import SENTENCES
 
 ROWS, BATCHES, FULL_STOP = 4, 4, 13
 # The class, the words before each input, how many sentences one may have, and the settings.

@@ -1,11 +1,13 @@
-"""Retakes panel.png from the tour's first profile, in a real JupyterLab: ``python docs/images/retake.py``."""
+"""Retakes panel.png from the guide's first profile, in a real JupyterLab: ``python docs/images/retake.py``.
+
+It downloads DistilBERT. Run it on a quiet machine, or the plan will say that the machine is busy.
+"""
 
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 HERE = Path(__file__).resolve().parent
@@ -14,11 +16,11 @@ sys.path.insert(0, str(ROOT))
 
 from jupyter_rnnprof.report.pdf import BROWSERS  # noqa: E402
 from tests.browser.jupyter import WAIT_MS, Lab, serve  # noqa: E402
+from tests.docs.pages import examples  # noqa: E402
 
 
 def main() -> None:
-    tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-    sources = [cell.source for cell in tour.cells if cell.cell_type == "code"]
+    sources = [source for _, source in examples()]
     profiled = next(at for at, source in enumerate(sources) if source.startswith("%%rnnprof"))
     expect.set_options(timeout=WAIT_MS)
     with tempfile.TemporaryDirectory() as home, serve(Path(home)) as server, sync_playwright() as playwright:
@@ -30,7 +32,11 @@ def main() -> None:
         lab.run_all()
         expect(lab.panel).to_have_attribute("data-state", "live")
         expect(lab.panel.locator(".rp-current .rp-plot .barlayer")).to_have_count(4)
-        page.locator(".jp-Cell", has=lab.panel).screenshot(path=HERE / "panel.png")
+        cell = page.locator(".jp-Cell", has=lab.panel).bounding_box()
+        chart = lab.panel.locator(".rp-current .rp-plot").first.bounding_box()
+        assert cell
+        assert chart
+        page.screenshot(path=HERE / "panel.png", clip={**cell, "height": chart["y"] + chart["height"] - cell["y"]})
         lab.close()
 
 

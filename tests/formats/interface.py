@@ -112,9 +112,9 @@ def describe():
 
 
 def is_documented(line):
-    """An attribute is public only if the manual names it."""
+    """An attribute is public only if the reference names it."""
     attribute = re.fullmatch(r"(?:run|rp\.\w+\()\S*?\.(\w+)(?: (?:takes|requires) .*)?", line)
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = (ROOT / "docs" / "reference.md").read_text("utf-8")
     return attribute is None or re.search(rf"[`.]{attribute[1]}[`(,\n]", manual) is not None
 
 
