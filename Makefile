@@ -95,6 +95,7 @@ front-end: $(READY) bundles
 browser: .venv/.dev front-end debian-browser
 	$(HAS_BROWSER) || $(BIN)/python -m playwright install chromium
 
-# This need not wait for pip. If it fails, Playwright's own browser is tried.
+# This need not wait for pip. If it fails, Playwright's own browser is tried. The tests read PDFs with pdftotext.
 debian-browser: $(BASE)
-	-$(HAS_BROWSER) || test "$$(id -u)" != 0 || (apt-get update -qq && apt-get install -y -qq chromium)
+	-($(HAS_BROWSER) && command -v pdftotext) || test "$$(id -u)" != 0 \
+		|| (apt-get update -qq && apt-get install -y -qq chromium poppler-utils)

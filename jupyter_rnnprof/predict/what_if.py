@@ -160,7 +160,7 @@ def count_notes(
         notes.append(
             f"FLOPs are unknown: under rp.unpad it would run as before, because {reason}."
             if reason
-            else "FLOPs are unknown: rp.unpad could not be tried on this model."
+            else "FLOPs are unknown: rp.unpad has not been tried on this model."
         )
     elif unknown and not work.known:
         notes.append(

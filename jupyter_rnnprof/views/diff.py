@@ -96,7 +96,8 @@ def document(diff: Diff) -> Document:
     warnings = [*(leak.text for leak in leaks if leak.tone == "warning"), *diff.warnings]
     findings = Findings(words.verdict(diff), figures, " ".join(warnings))
     title = formatting.printable(" → ".join(diff.names)) if len(set(diff.sources)) > 1 else "Before and after"
-    return Document(title, findings, [Section("Changes", blocks)], words.sources(diff) | environment, opening=leaks)
+    paths = {side: source for side, source in words.sources(diff).items() if source not in title.split(" → ")}
+    return Document(title, findings, [Section("Changes", blocks)], paths | environment, opening=leaks)
 
 
 def _by_importance(layers: Sequence[LayerChange]) -> list[LayerChange]:

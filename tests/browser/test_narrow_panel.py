@@ -18,7 +18,7 @@ def test_no_words_are_cut_off_at_a_phones_width(open_report, page, tmp_path):
     open_report(tmp_path / "run.html")
     plots = page.locator(".rp-current .rp-plot")
     expect(plots.filter(has=page.locator("svg"))).to_have_count(plots.count())
-    expect(plots.get_by_text("(more is better)")).to_be_visible()
+    expect(plots.get_by_text("in the RNN")).to_be_visible()
     assert plots.evaluate_all(CLIPPED) == []
     page.get_by_role("tab", name="Options").click()
     cost = page.locator(".rp-current").get_by_role("cell").filter(has_text="Less shuffling").first.bounding_box()

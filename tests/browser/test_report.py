@@ -201,6 +201,7 @@ def test_a_pdf_holds_every_section_folded_part_chart_row_and_column_and_warns_of
     text = subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True, check=True).stdout
     for expected in ("1.24 GFLOP", "layer79", "80 steps", "\nsteps\n", "print('model.rnn')", "Typed arrays", "Depth"):
         assert expected in text
+    assert all("Layer" in page for page in text.split("\f") if re.search(r"layer\d", page))
     assert {*WIDE.columns, *WIDE.to_numpy().flat} <= {*text.split()}
     assert (text.count("1.2345e-07"), text.count(failure)) == (50, 2)
     # Had anything been too wide, every page would be shrunk, and the title with it.

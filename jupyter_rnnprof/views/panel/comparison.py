@@ -85,8 +85,10 @@ def chart(result: Result, advised: Option | None = None) -> Block:
         f"{formatting.compact(rate)} ({_spread(comparison, variant)})"
         for variant, rate in zip(variants, rates, strict=True)
     ]
+    # After a stride, the recurrent layers see fewer positions than the model was given.
+    where = "in the RNN" if Variant.PACKED in comparison.seconds else "in the model"
     layout = {
-        "xaxis": axis(f"Real {result.unit} a second (more is better)", range=[0, 1.85 * max(ends) or 1]),
+        "xaxis": axis(f"Real {result.unit} a second {where}", range=[0, 1.85 * max(ends) or 1]),
         "yaxis": row_axis([_label(comparison, variant) for variant in variants]),
         "annotations": [
             {"x": end, "y": row, "text": label, "showarrow": False, "xanchor": "left", "xshift": 3}
