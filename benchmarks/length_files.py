@@ -1,6 +1,6 @@
 """Time and peak memory of reading ten million lengths in each format, and the time of a what-if repaint.
 
-    python benchmarks/length_files.py [--rows 10000000]
+    python -m benchmarks.length_files [--rows 10000000]
 
 Each file is read in a fresh process, which also times a bare ``int(line)`` loop over the same lengths as a yardstick.
 Peak memory needs Linux.

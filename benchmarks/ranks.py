@@ -1,4 +1,4 @@
-"""How long ``rp.load`` takes to merge many ranks, beside only parsing their JSON: ``python benchmarks/ranks.py``."""
+"""How long ``rp.load`` takes to merge many ranks, beside only parsing their JSON: ``python -m benchmarks.ranks``."""
 
 import argparse
 import json

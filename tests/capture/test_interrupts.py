@@ -131,7 +131,8 @@ def test_a_handler_set_in_the_block_is_called_once_and_shielded_too(monkeypatch)
     with suppress(KeyboardInterrupt), run:
         before = signal.signal(signal.SIGINT, handler)
         layer(floats())
-        time.sleep(30)
+        for _ in range(3000):  # A signal that comes just as a sleep begins does not end it.
+            time.sleep(0.01)
     assert (heard, signal.getsignal(signal.SIGINT)) == ([signal.default_int_handler], handler)
     assert (run._result.stopped_by, run.forward.macs) == ("KeyboardInterrupt", MACS)
 

@@ -21,7 +21,7 @@ class Slow(nn.Module):
         self.register_buffer("scale", torch.ones(1))  # DDP broadcasts buffers in every forward.
 
     def forward(self, ids):
-        pause = SECONDS_PER_POSITION * ids.size(1)
+        pause = SECONDS_PER_POSITION * min(ids.size(1), 30)  # Re-runs try rows of thousands.
         time.sleep(pause)
         output = self.rnn(self.embed(ids))[0] * self.scale
         output.register_hook(lambda _: time.sleep(pause))

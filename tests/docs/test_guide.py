@@ -77,6 +77,9 @@ def test_every_example_runs_and_shows_what_the_guide_says(tmp_path, monkeypatch)
     assert "last" in after("leak.sentence")
     for code in "generating.decoding", "listening.what_if":
         assert 0 < float(after(code).splitlines()[-1].split()[0]) < 1
+    assert "Whole runs are compared" in after("rnnprof diff")
+    assert "'padding_waste_fraction': 0." in after("metrics()")
+    assert 'column "duration"' in after("rnnprof lengths")
     assert after("run.trial").rstrip().endswith("True")
     cells = nbformat.read(tmp_path / "study.ipynb", as_version=4).cells
     assert sum(MIME_TYPE in each.get("data", {}) for cell in cells for each in cell.outputs) == 3

@@ -60,7 +60,7 @@ def mode(path):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_kind_of_output_keeps_a_link_a_pipe_and_a_mode(name, old, monkeypatch):
-    monkeypatch.setattr(pdf, "print_page", lambda page, browser: page.encode())
+    monkeypatch.setattr(pdf, "print_page", lambda page, browser: (page.encode(), []))
     new, link, pipe = (Path(f"{kind}-{name}") for kind in ("new", "link", "pipe"))
     link.symlink_to("old")
     os.mkfifo(pipe)

@@ -125,7 +125,7 @@ def test_a_users_text_in_a_leak_stays_text(tmp_path, capsys):
     storage.save(result, tmp_path / "run.json")
     assert main(["report", str(tmp_path / "run.json")]) == 0
     printed, document = capsys.readouterr().out, build(result)[0]
-    assert printed.splitlines()[1].startswith("  Leak: </script>")
+    assert printed.splitlines()[1].startswith("  Warning: Leak: </script>")
     assert all(line.isprintable() for line in (printed + summary(result)).split("\n"))
     assert "<img src=x" not in (tmp_path / "run.html").read_text("utf-8") + html.summary(document)
     assert "img" not in json.dumps(leaks.picture(leak).figure)
