@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 from ...support.errors import ColumnError
@@ -22,7 +22,7 @@ def json_columns(blocks: Callable[[], Iterator[str]], key: str | None) -> Iterab
         return f"line {next(islice((number for number, text in lines if text.strip()), row, None))}"
 
     text, start = "", next(blocks()).lstrip()
-    if re.match(r".*[\]}]\s*\n\s*[\[{]", start):
+    if "\n" in start and re.match(r".*[\]}]\s*\n\s*[\[{]", start):
         return _of_members(DataColumn(None, lambda: chain.from_iterable(_lines(blocks())), place=line))
     for block in blocks():
         text += block
@@ -66,7 +66,8 @@ def _streamed(blocks: Iterator[str]) -> Iterator[list[Any]]:
     import ijson
 
     # Python writes these, which are not JSON. Text is not read, so a change inside it does no harm.
-    blocks = (block.replace("NaN", "null").replace("-Infinity", "null").replace("Infinity", "null") for block in blocks)
+    blocks = (block.replace("NaN", "null") if "N" in block else block for block in blocks)
+    blocks = (block.replace("Infinity", "1e300") if "I" in block else block for block in blocks)
     pieces = (block[at : at + 2**13].encode() for block in blocks for at in range(0, len(block), 2**13))
     try:
         items = ijson.items(ijson.from_iter(pieces), "item", use_float=True)
@@ -127,8 +128,9 @@ def _of_members(members: DataColumn, names: Any = None, nested: bool = False) ->
         yield members
         return
     group = f"{members.group}{members.name}." if members.name else members.group
+    sampled = [each if isinstance(each, list if fields[:1] == [0] else dict) else {} for each in members.first]
     for at, field in enumerate(fields[:SAMPLE_ROWS]):
-        name, sample = str(names[at]) if names else None, [*_field(field, lambda: members.first)]
+        name, sample = str(names[at]) if names else None, [*_field(field, lambda: sampled)]
         column = DataColumn(name, partial(_field, field, members.cells), group, members.place, sample)
         yield from _of_members(column, nested=True)
 
@@ -138,7 +140,7 @@ def _field(field: str | int, members: Callable[[], Iterable[Any]]) -> Iterable[A
         return (each[field] if isinstance(each, list) and field < len(each) else None for each in members())
     if field == "duration":
         return map(_duration, members())
-    return (each.get(field) if isinstance(each, dict) else None for each in members())
+    return map(dict.get, members(), repeat(field))  # Anything but a record raises a TypeError.
 
 
 def _duration(cut: Any) -> Any:

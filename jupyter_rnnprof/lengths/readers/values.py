@@ -73,8 +73,10 @@ def numbers_of(column: DataColumn, scale: float | None, noun: str = "length", li
         found.extend(map(convert, islice(cells, MAX_FILE_ROWS + 1)))
     except ColumnError as error:
         raise ColumnError(error.cause, error.way_out, error.place or column.place(len(found))) from None
-    except TypeError:  # The cache takes nothing that can change.
-        raise ColumnError(f"a list or record is not a {noun}.", "Correct it.", column.place(len(found))) from None
+    except TypeError:  # The cache takes nothing that can change, and only a record has fields.
+        raise ColumnError(
+            f"this is not a {noun}, or is missing one.", "Correct it.", column.place(len(found))
+        ) from None
     if len(found) > MAX_FILE_ROWS:
         raise ColumnError(f"it is over the limit of {MAX_FILE_ROWS:,} rows.", "Save a length,count histogram.")
     return np.asarray(found)
