@@ -41,6 +41,9 @@ class Forecast:
     def predict(self, epoch: Epoch, variant: Variant | None = None) -> Prediction | None:
         """The time of one pass."""
         time, factor = self._fitted(epoch, variant), self._corrections.get(variant, 1.0)
+        if time and time.extrapolated and variant is Variant.UNPADDED and self._result.calibration:
+            # A slow model's unpadded fit may rest on tiny batches. Skipping the padding never beats having none.
+            factor = max(factor, self._result.calibration.seconds_without_padding(epoch) / time.seconds)
         return time and replace(time, seconds=factor * time.seconds, low=factor * time.low, high=factor * time.high)
 
     def ratio(self, now: Epoch, epoch: Epoch, variant: Variant | None) -> Ratio | None:

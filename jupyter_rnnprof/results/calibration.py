@@ -176,6 +176,14 @@ class Calibration:
         extrapolated = float(each @ (beyond > 1)) > 0.1 * seconds
         return Prediction(seconds, low, high, extrapolated)
 
+    def seconds_without_padding(self, epoch: PlannedEpoch) -> float:
+        """As written, if each batch had its real positions in rows of one length. 0 if that is unknown."""
+        fit, sizes = self.fits.get(WRITTEN), sizes_of(epoch)
+        if fit is None or not fit.coefficients.keys() <= TERMS.keys():
+            return 0.0
+        width = sizes.real / sizes.rows
+        return float(epoch.batches @ fit.seconds(Sizes(sizes.rows, width, width, sizes.real, 0 * width)))
+
 
 def sizes_of(epoch: PlannedEpoch) -> Sizes:
     """An epoch gives each shape's mean real positions, from which the longest row and the raggedness are inferred."""

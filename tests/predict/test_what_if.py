@@ -9,6 +9,7 @@ import pytest
 
 from jupyter_rnnprof.lengths.presets import preset
 from jupyter_rnnprof.predict.what_if import what_if
+from jupyter_rnnprof.results.calibration import Calibration, Fit, Reach
 from jupyter_rnnprof.results.formula import Factor, Formula, Term
 from jupyter_rnnprof.results.layer import Scaling
 from jupyter_rnnprof.speedup.sampler import BucketBatchSampler
@@ -175,3 +176,13 @@ def test_the_column_that_was_read_is_named(tmp_path):
     for name in ("n_tokens", "seq_len"):  # The lengths are equal, so a cache could give the first name twice.
         (path := tmp_path / "train.csv").write_text(f"id,{name}\na,5\nb,9\n")
         assert f'train.csv, column "{name}"' in repr(what_if(DENSE, path, batching="bucketed", max_length=7))
+
+
+def test_an_unpadded_fit_of_tiny_batches_never_beats_having_no_padding():
+    def predicted(reach):
+        fits = {"written": Fit({"padded": 1e-3}, reach=wide), "unpadded": Fit({"real": 1e-4}, reach=reach)}
+        result = replace(DENSE, calibration=Calibration("dense", fits), comparison=None)
+        return what_if(result, ROWS, way="unpadded").seconds
+
+    wide, tiny = Reach(1, 64, 1, 512, 32_768), Reach(1, 2, 1, 4, 8)
+    assert (predicted(tiny), predicted(wide)) == pytest.approx((1e-3 * sum(ROWS), 1e-4 * sum(ROWS)))
