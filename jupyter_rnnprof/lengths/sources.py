@@ -72,6 +72,8 @@ def _of_table(table: Any) -> Lengths:
 
 def _is_tally_of_lengths(column: Any) -> bool:
     """``value_counts()`` of lengths is a histogram, but that of sentence ids gives one length for each sentence."""
+    if column.index.nlevels > 1 and any("length" in meanings(str(level)) for level in column.index.names):
+        raise InputError("This column may be a histogram by length and more. If so, add .groupby(level=...).sum().")
     name = str(column.index.name)
     means = meanings(name)
     if column.name != "count":  # As from groupby("length").size().

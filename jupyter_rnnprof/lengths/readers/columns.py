@@ -126,19 +126,21 @@ def _counts_of(column: DataColumn, beside: list[DataColumn], asked: bool) -> Dat
     counts = [each for each in others if "count" in meanings(re.sub(r"\(.*\)", "", each.name or ""))]
     counts = others if "index" in column.means and len(others) == 1 and others[0].numeric else counts
     counts = [each for each in counts if each.whole] or counts  # A "frequency" beside a "count" is a fraction.
-    distinct, has_id = len(set(values)) == len(values), any("id" in each.means for each in others)
-    if len(counts) == 1 and (len(others) == 1 or (distinct and not has_id)):
+    distinct, ids = len(set(values)) == len(values), [each for each in others if "id" in each.means]
+    if len(counts) == 1 and (len(others) == 1 or (distinct and not ids and counts[0].name != "0")):  # Not a crosstab.
         return counts[0]
-    if asked or column.name is None or not values or (has_id and not (counts and distinct)):
+    if asked or column.name is None or not values:
         return None
     if not others and any(_may_be_lengths(each, values) for each in beside):
         way_out = f'For that, give column="index"; for a length in each row, column={quoted(column.name)}.'
         raise ColumnError(f"it is ambiguous: {quoted(column.name)} may be pandas' value counts of the index.", way_out)
     is_ascending = len(values) >= 8 and values == sorted(values)
     like = [each for each in others if distinct and (is_ascending or ("weight" in each.means and len(others) == 1))]
-    if counts := counts or [each for each in like if each.numeric]:
+    # Only an id that never repeats shows these to be rows. A label repeats, as does a column of groupby().count().
+    unique = (len(set(map(tidy, each.first))) == len(each.first) for each in ids if not (counts and distinct))
+    if (suspects := counts or [each for each in like if each.numeric]) and not any(unique):
         way_out = f"For a histogram, keep only the columns length and count; else give column={quoted(column.name)}."
-        raise ColumnError(f"it is ambiguous: {_titles(others, counts)} may count the rows of each length.", way_out)
+        raise ColumnError(f"it is ambiguous: {_titles(others, suspects)} may count the rows of each length.", way_out)
     return None
 
 

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from itertools import takewhile
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -161,7 +162,7 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
     certain = {field: values for field, values in numbers.items() if "the length" in meanings(names[field])}
     likely = {field: values for field, values in numbers.items() if "length" in meanings(names[field])}
     if group := certain or of("mask") or likely | varying(sizes):
-        return _agreed(group)
+        return _agreed(group, seen)
     if timed := [field for field in numbers if "time" in meanings(names[field])]:
         raise InputError(f"{timed[0]} is a duration. Multiply it by the positions in a second, round, and give those.")
     padded = varying(of("trimmed"))
@@ -182,7 +183,7 @@ def _decide(seen: dict[_Candidate, list[Any]]) -> list[Any]:
     if group := {size: values for size, values in sizes.items() if size.axis == 0} or varying(texts) or texts:
         if len(group) == 1 and len(values := next(iter(group.values()))) > 1 and set(values) <= {1, 2} and sizes:
             raise InputError(f"Every item holds {values[0]} values, which may be lengths or a sequence. {_WAY_OUT}")
-        return _agreed(group)
+        return _agreed(group, seen)
     raise InputError(f"The items have no sequence or length in common. {_WAY_OUT}")
 
 
@@ -198,8 +199,12 @@ def _refuse_unclear_axes(sizes: dict[_Candidate, list[Any]], numbers: dict[_Cand
                 raise InputError(f"{size} always has the size {first}, and {field} may be its real length. {_WAY_OUT}")
 
 
-def _agreed(group: dict[_Candidate, list[Any]]) -> list[Any]:
-    first, *others = group.values()
-    if any(values != first for values in others):
+def _agreed(group: dict[_Candidate, list[Any]], seen: dict[_Candidate, list[Any]]) -> list[Any]:
+    """An input comes before its target, so a longer field before an array is a rival. A token has under 10 letters."""
+    field, first = next(iter(group.items()))
+    before = takewhile(lambda each: each.path != field.path, seen) if field.kind == "size" else ()
+    units = {each: {"size": 1, "text": 10}.get(each.kind) for each in before if each._replace(kind="path") not in seen}
+    group = {each: seen[each] for each, unit in units.items() if unit and sum(seen[each]) > unit * sum(first)} | group
+    if any(values != first for values in group.values()):
         raise InputError(f"The items have several lengths that differ: {', '.join(map(str, group))}. {_WAY_OUT}")
     return first

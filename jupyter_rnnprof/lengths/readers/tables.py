@@ -14,7 +14,13 @@ from .cells import MISSING, DataColumn, meanings, number_in, quoted, tidy, words
 
 Cells = list[str]
 # Kaldi's files have no header, and their ids may be numbers.
-_KALDI = {"2dur": "id duration", "utt2num_f": "id frames", "utt2": "id value", "segments": "id file start end"}
+_KALDI = {
+    "2dur": "id duration",
+    "utt2num_f": "id frames",
+    "utt2spk": "id speaker",
+    "utt2": "id value",
+    "segments": "id file start end",
+}
 _QUOTED_OR_WORD = re.compile(r'(?:"[^"]*"|\S)+')
 _SUMMARY = re.compile(r"(?i)(totals?|grand total|sum|mean|average):?")
 

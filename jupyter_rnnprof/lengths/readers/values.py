@@ -27,10 +27,11 @@ def scale_of(column: DataColumn, title: str, rate: float | None, asked: bool) ->
         return None
     if column.sizes or means & {"positions", "other time", "moment"} or ("length" in means and column.whole > asked):
         raise ColumnError(f"{title} holds no durations in seconds.", "Leave out rate=, or choose with column=.")
-    is_large = column.whole and np.median(column.numbers or [0]) > _LONG_SECONDS
-    if is_large and rate != 1 and not means & {"seconds", "milliseconds"}:
+    usual = np.median(column.numbers or [0])
+    is_odd = usual > _LONG_SECONDS if column.whole else 0 < usual < 0.005  # In a sheet, a Timedelta is in days.
+    if is_odd and rate != 1 and not means & {"seconds", "milliseconds"}:
         way_out = "Head it seconds or milliseconds. If they are positions, give rate=1."
-        raise ColumnError(f"{title} has whole numbers like {column.numbers[0]:g}, which may not be seconds.", way_out)
+        raise ColumnError(f"{title} has numbers like {column.numbers[0]:g}, which may not be seconds.", way_out)
     return rate / 1000 if "milliseconds" in means else rate
 
 

@@ -91,6 +91,8 @@ def test_frames_beside_durations_are_read_unless_a_rate_is_given(read):
         ("segments", "a rec 0 2.5\nb rec 2.5 7\n", None, "no column of lengths"),
         ("segments", "a rec 0 2.5\nb rec 2.5 7\n", 3, "no durations"),
         ("a.csv", "id,duration\na,1.000\nb,2.500\nc,730\n", None, "line 2.*ambiguous"),
+        ("a.csv", "id,duration\na,0.0000562\nb,0.0000231\n", None, "may not be seconds"),
+        ("utt2spk", "a 1272\nb 1462\n", None, "no column of lengths"),
         ("renamed", "a rec 0.5 2\nb rec 2.5 7\n", None, "ambiguous"),
     ],
 )

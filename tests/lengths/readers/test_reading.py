@@ -310,6 +310,10 @@ def test_a_streamed_array_that_is_cut_short_is_refused(read, monkeypatch):
     ("content", "cause"),
     [
         ("12 a.txt\n7 b.txt\n19 total\n", "line 3.*summary"),
+        ("length,label,count\n5,0,3\n5,1,2\n7,0,4\n", "may count the rows"),
+        (pd.crosstab(FRAME["length"], [0, 1, 0, 1, 0, 1, 1]).to_csv(), "may count the rows"),
+        (pd.DataFrame({"length": [*range(1, 9), 3], "path": "a"}).groupby("length").count().to_csv(), "may count"),
+        ("wav_filename,wav_filesize,transcript\na.wav,51244,hi\nb.wav,9044,no\n", "no column of lengths"),
         ("length,size\n5,30\n7,20\n", "may count the rows"),
         ("length,proportion\n7,0.6\n5,0.4\n", "may count the rows"),
         ('{"format": "rnnprof.profile", "picture": {"lengths": [4, 2]}}', "saved profile"),
