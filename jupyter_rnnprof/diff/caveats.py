@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from ..results.batch import common_unit
 from ..results.ranks import name_ranks
 from ..support.formatting import listed, percent, plural
+from .amounts import first_input_shape
 from .noise import DRIFT, contention_drift
 from .rows import RowRelation
 from .sides import ComparedRun, rank_count
 
 _NOTABLE_CONTENTION = 0.05
+_NOTABLE_RISE = 0.05
 _NOTABLE_MIX = 0.02  # A change in the share of steps that are validation.
 
 
@@ -43,8 +45,10 @@ def _incomplete(*sides: ComparedRun) -> str | None:
     return None
 
 
-def warnings(old: ComparedRun, new: ComparedRun, per_step: bool) -> Iterator[str]:
-    """What a reader of the headline alone would be misled by."""
+def warnings(
+    old: ComparedRun, new: ComparedRun, per_step: bool, growth: float | None, like_for_like: float | None
+) -> Iterator[str]:
+    """What a reader of the headline alone would be misled by. The FLOPs' growth is as shown, and for equal data."""
     for side in (old, new):
         if (ranks := side.result.ranks) and ranks.members and ranks.missing:
             covered = f"{len(ranks.members):,} of its {ranks.world_size:,} ranks"
@@ -55,6 +59,14 @@ def warnings(old: ComparedRun, new: ComparedRun, per_step: bool) -> Iterator[str
             f"{new.rows.batch_size:,} in {new.name}, so a step is not the same work in both.{_per_position(old, new)} "
             "To compare whole runs, profile the same rows in both."
         )
+    elif growth is not None and like_for_like is not None and growth <= 0 and like_for_like >= _NOTABLE_RISE:
+        yield f"The FLOPs do not show it, but {hidden_rise(new.name, like_for_like, bool(old.rows and new.rows))}."
+
+
+def hidden_rise(name: str, growth: float | None, lengths_known: bool) -> str:
+    if not lengths_known:
+        return f"{name} seems to have less data in a step, or to train on less of it, which would hide a rise"
+    return f"{name} has less data, or trains on less of it, which hides a rise of {percent(growth)} for the same amount"
 
 
 def _per_position(old: ComparedRun, new: ComparedRun) -> str:
@@ -78,6 +90,11 @@ def notes(old: ComparedRun, new: ComparedRun, relation: RowRelation, per_step: b
         yield f"The runs have {rank_count(before):,} and {rank_count(after):,} ranks, so {basis}."
     if per_step:
         yield from _on_steps(old, new, relation)
+    elif old.rows and new.rows and old.rows.count != new.rows.count:
+        yield (
+            f"The figures include a validation before training, such as Lightning's sanity check. With it, {old.name} "
+            f"has {plural(old.rows.count, 'row')}, and {new.name} has {new.rows.count:,}."
+        )
     tokens = [run.decoding and run.decoding.tokens for run in (before, after)]
     if all(tokens) and tokens[0] != tokens[1]:
         yield f"The answers differ: {tokens[0]:,} tokens were generated in {old.name}, and {tokens[1]:,} in {new.name}."
@@ -107,7 +124,7 @@ def _on_steps(old: ComparedRun, new: ComparedRun, relation: RowRelation) -> Iter
         blind = listed([side.name for side in sides if not side.rows])
         steps = " and ".join(f"{len(side.result.steps):,}" for side in sides)
         yield f"The runs have {steps} steps. Some lengths are unknown in {blind}: pass lengths= or pad_id=."
-        shapes = [next(filter(None, (layer.input_shape for layer in side.result.layers)), None) for side in sides]
+        shapes = [first_input_shape(side.result) for side in sides]
         if all(shapes) and shapes[0] != shapes[1]:
             yield f"The batch sizes may differ: the first input's shape was {shapes[0]}, and is now {shapes[1]}."
     if old.result.phases and new.result.phases:
@@ -130,6 +147,8 @@ def _on_rows(old: ComparedRun, new: ComparedRun, relation: RowRelation) -> str:
         for rows, name, steps in seen
     ]
     (less, lesser, _), (more, greater, _) = sorted(seen, key=lambda each: (each[0].count, each[0].longest))
+    if relation == "other" and (less.count, less.positions) == (more.count, more.positions):
+        return f"Both runs have {plural(less.count, 'row')}, but their lengths differ, or those of a further sequence."
     how = {
         "repeated": f" Each row of {lesser} is in {greater} {more.count // less.count:,} times.",
         "subset": f" All the rows of {lesser} are among the other's, as after drop_last or a limit on the steps.",

@@ -6,7 +6,7 @@ Any others are compared by their mean step. Layers are matched by name, and a re
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from ..results.layer import Layer
 from ..results.leak import LeakCheck
 from ..results.result import Environment, Result
 from . import caveats
+from .amounts import DataRatio, data_ratio
 from .leaks import LeakChange, leak_changes
 from .noise import NEGLIGIBLE, Chance, step_error
 from .rows import RowRelation, row_relation
@@ -29,6 +30,11 @@ class FigureChange:
     before: float | None
     after: float | None
     noise: float | None = 0.0
+    scaled_before: float | None = None  # For as much data as the second run has. None for a share.
+
+    @property
+    def like_for_like(self) -> "FigureChange":
+        return self if self.scaled_before is None else replace(self, before=self.scaled_before)
 
     @property
     def difference(self) -> float | None:
@@ -89,8 +95,6 @@ class Diff:
     names: tuple[str, str]  # What sentences call the runs.
     rows: RowRelation
     warnings: tuple[str, ...]
-    # If the batch size fell, a step's real positions over the first run's. A cheaper step is then no gain in itself.
-    step_ratio: float
 
 
 def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff:
@@ -100,10 +104,12 @@ def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff
     sides = sides_of(before, after, sources, per_step)
     time_doubt = caveats.time_doubt(*sides)
     chance = Chance.between(before, after, comparable=not time_doubt)
+    ratio = data_ratio(*sides, per_step)
 
     def flops(*parts: str) -> FigureChange:
         old, new = (side.flops(*(getattr(side.result, part) for part in parts)) for side in sides)
-        return FigureChange(old, new)
+        own = {part: sides[0].flops(getattr(before, part)) for part in parts}
+        return FigureChange(old, new, scaled_before=_scaled(ratio, **own))
 
     def seconds(*parts: str) -> FigureChange:
         old, new = (side.seconds(*(getattr(side.result.timing, part) for part in parts)) for side in sides)
@@ -111,13 +117,16 @@ def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff
             [side.seconds(*(getattr(step, f"{part}_seconds") for part in parts)) for step in side.result.steps]
             for side in sides
         ]
-        return FigureChange(old, new, chance.noise(old, step_error((before, after), by_step, rows == "same")))
+        noise = chance.noise(old, step_error((before, after), by_step, rows == "same"))
+        own = {part: sides[0].seconds(getattr(before.timing, part)) for part in parts}
+        return FigureChange(old, new, noise, _scaled(ratio, **own))
 
+    total = flops("forward", "backward")
     notes = list(caveats.notes(*sides, rows, per_step))
     if renamed := _renamed_model(before, after):
         notes.append(f"What was called {renamed[0]} is taken to be the model now called {renamed[1]}.")
     return Diff(
-        flops("forward", "backward"),
+        total,
         flops("forward"),
         flops("backward"),
         _share_change(before.forward.waste, after.forward.waste),
@@ -125,7 +134,7 @@ def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff
         seconds("forward", "backward"),
         seconds("forward"),
         seconds("backward"),
-        _layers(sides, renamed, chance),
+        _layers(sides, renamed, chance, data_ratio(*sides, per_step, or_rows=True)),
         per_step,
         (before.environment, after.environment),
         caveats.flops_doubt(*sides),
@@ -136,15 +145,14 @@ def diff(before: Result, after: Result, sources: Sources = (None, None)) -> Diff
         sources,
         (sides[0].name, sides[1].name),
         rows,
-        tuple(caveats.warnings(*sides, per_step)),
-        _step_ratio(*sides) if per_step else 1.0,
+        tuple(caveats.warnings(*sides, per_step, total.relative, total.like_for_like.relative)),
     )
 
 
-def _step_ratio(old: ComparedRun, new: ComparedRun) -> float:
-    if not (old.rows and new.rows and old.rows.positions and new.rows.batch_size < old.rows.batch_size):
-        return 1.0
-    return min(1.0, (new.rows.positions / new.flops_divisor) / (old.rows.positions / old.flops_divisor))
+def _scaled(ratio: DataRatio, **parts: float | None) -> float | None:
+    if None in parts.values():
+        return None
+    return math.fsum(getattr(ratio, name) * each for name, each in parts.items())
 
 
 def _share_change(before: float | None, after: float | None) -> FigureChange:
@@ -171,14 +179,16 @@ def _current_name(renamed: tuple[str, str] | None, name: str) -> str:
     return renamed[1] + dot + rest if renamed and root == renamed[0] else name
 
 
-def _layers(sides: Sequence[ComparedRun], renamed: tuple[str, str] | None, chance: Chance) -> tuple[LayerChange, ...]:
+def _layers(
+    sides: Sequence[ComparedRun], renamed: tuple[str, str] | None, chance: Chance, ratio: DataRatio
+) -> tuple[LayerChange, ...]:
     old = {_current_name(renamed, layer.name): layer for layer in sides[0].result.layers}
     new = {layer.name: layer for layer in sides[1].result.layers}
-    return tuple(_layer(name, old.get(name), new.get(name), sides, chance) for name in {**new, **old})
+    return tuple(_layer(name, old.get(name), new.get(name), sides, chance, ratio) for name in {**new, **old})
 
 
 def _layer(
-    name: str, old: Layer | None, new: Layer | None, sides: Sequence[ComparedRun], chance: Chance
+    name: str, old: Layer | None, new: Layer | None, sides: Sequence[ComparedRun], chance: Chance, ratio: DataRatio
 ) -> LayerChange:
     pairs = list(zip(sides, (old, new), strict=True))
     flops = [side.flops(layer.forward, layer.backward) if layer else 0 for side, layer in pairs]
@@ -186,6 +196,7 @@ def _layer(
     errors: list[Any] = [side.seconds(layer.seconds_error) for side, layer in pairs if layer]
     floor = NEGLIGIBLE * (sides[0].seconds(sides[0].result.timing.forward) or 0)
     noise = chance.noise(seconds[0], None if None in errors else math.hypot(*errors), floor)
+    own = {part: sides[0].flops(getattr(old, part)) if old else 0 for part in ("forward", "backward")}
     waste = None
     if old and new and old.forward.macs and new.forward.macs:
         waste = _share_change(old.forward.waste, new.forward.waste)
@@ -193,7 +204,7 @@ def _layer(
         name,
         " → ".join(dict.fromkeys(layer.kind for _, layer in pairs if layer)),
         "both" if old and new else "added" if new else "removed",
-        FigureChange(flops[0], flops[1]),
+        FigureChange(flops[0], flops[1], scaled_before=_scaled(ratio, **own)),
         waste,
-        FigureChange(seconds[0], seconds[1], noise),
+        FigureChange(seconds[0], seconds[1], noise, _scaled(ratio, forward=seconds[0])),
     )

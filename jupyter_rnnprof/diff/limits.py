@@ -1,6 +1,6 @@
 """Holds a diff against limits, for CI, on the diff's own basis: whole runs, or the mean step.
 
-A figure that is unknown does not pass. Nor does one that is within its limit only because the batches became smaller.
+A figure that is unknown does not pass. Nor does one that is within its limit only because there was less data.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from ..support.formatting import percent
+from .caveats import hidden_rise
 from .changes import Diff, FigureChange
 
 LimitedFigure = Literal["FLOPs", "waste", "time"]
@@ -37,7 +37,7 @@ def rulings(diff: Diff, limits: dict[LimitedFigure, float], *, per_layer: bool =
     for figure, limit in limits.items():
         field = {"FLOPs": "flops", "waste": "waste", "time": "seconds"}[figure]
         doubt = diff.time_doubt if figure == "time" else diff.flops_doubt
-        rule = partial(_rule_at_any_size, 1.0 if figure == "waste" else diff.step_ratio, figure, limit)
+        rule = partial(_rule_at_any_size, diff, figure, limit)
         yield (total := rule(None, getattr(diff, field), doubt))
         if per_layer and total.result != "unknown":
             for layer in diff.layers:
@@ -46,12 +46,12 @@ def rulings(diff: Diff, limits: dict[LimitedFigure, float], *, per_layer: bool =
 
 
 def _rule_at_any_size(
-    step_ratio: float, figure: LimitedFigure, limit: float, layer: str | None, change: FigureChange, doubt: str | None
+    diff: Diff, figure: LimitedFigure, limit: float, layer: str | None, change: FigureChange, doubt: str | None
 ) -> Ruling:
     ruling = _rule(figure, layer, limit, change, doubt)
-    like_for_like = replace(change, before=change.before and change.before * step_ratio)
+    like_for_like = change.like_for_like
     if ruling.passed and not _rule(figure, layer, limit, like_for_like, doubt).passed:
-        reason = f"the smaller batches hide a rise of {percent(like_for_like.relative)} for the same amount of data"
+        reason = hidden_rise(diff.names[1], like_for_like.relative, diff.rows != "unknown")
         return replace(ruling, result="unknown", reason=reason)
     return ruling
 

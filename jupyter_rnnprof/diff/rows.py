@@ -7,12 +7,15 @@ target, takes part only if both runs revealed its padding: unknown lengths are s
 
 A language model is often given ``batch[:, :-1]``, which shortens only the longest rows of each batch, so that the
 lengths seem to change with the batching. Rows that agree once that position is put back are the same too.
+
+Lightning's sanity check runs two batches of validation first, which hold more rows if the batches are larger. So rows
+may be left out of the match if they come before any training and are validated again later.
 """
 
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..results.batch import Batch
@@ -51,9 +54,32 @@ def seen_rows(result: Result) -> SeenRows | None:
     )
 
 
+def steps_with_backward(result: Result) -> set[int]:
+    """The first release stored no phases, and a step's backward there shows only by its time."""
+    if result.phases:
+        return {step for phase in result.phases if phase.training for step in phase.steps}
+    return {index for index, step in enumerate(result.steps) if step.backward_seconds != 0}
+
+
 def row_relation(before: Result, after: Result) -> RowRelation:
     if seen_rows(before) is None or seen_rows(after) is None:
         return "unknown"
+    relation = _relation(before, after)
+    return (
+        "same" if relation != "same" and _relation(*map(_without_sanity_check, (before, after))) == "same" else relation
+    )
+
+
+def _without_sanity_check(result: Result) -> Result:
+    trained = steps_with_backward(result)
+    start = min(trained, default=0)
+    early = Counter(length for batch in result.batches if batch.step < start for length in batch.lengths)
+    rest = tuple(batch for batch in result.batches if batch.step >= start)
+    later = Counter(length for batch in rest if batch.step not in trained for length in batch.lengths)
+    return replace(result, batches=rest) if early <= later else result
+
+
+def _relation(before: Result, after: Result) -> RowRelation:
     first, *others = zip(_sequences(before), _sequences(after), strict=False)
     if _same(*first):
         return "same" if all(_same(*pair) for pair in others if all(map(_is_padded, pair))) else "other"

@@ -89,6 +89,60 @@ def test_smaller_batches_do_not_hide_a_dearer_model_per_step():
     assert "For each real position, FLOPs rose by 50%." in diff(before, dearer(after, 1.5)).warnings[0]
 
 
+def validating(batches, count):
+    """The last ``count`` steps have no backward."""
+    result, trained = run(batches), run(batches[: len(batches) - count])
+    steps = (*trained.steps, *(replace(step, backward_seconds=0.0) for step in result.steps[len(trained.steps) :]))
+    return replace(result, steps=steps, layers=(replace(result.layers[0], backward=trained.backward),))
+
+
+def without_lengths(batches):
+    result = run(batches)
+    layer = replace(result.layers[0], input_shape=(len(batches[0]), max(batches[0])))
+    return replace(result, batches=(), layers=(layer,))
+
+
+EVEN = [[10] * 8] * 4
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (run(EVEN), run([[5] * 8] * 4)),
+        (run(EVEN[:2]), run([*EVEN[:2], [10]])),
+        (validating(EVEN, 1), validating(EVEN * 2, 5)),
+        (validating(EVEN, 1), validating(EVEN, 3)),
+        (without_lengths(EVEN), without_lengths([[10] * 4] * 4)),
+    ],
+    ids=["shorter rows", "a last batch", "more validation", "the same rows with fewer trained on", "unknown lengths"],
+)
+def test_less_data_does_not_hide_a_dearer_model(before, after):
+    assert results(before, after, FLOPs=0) == ["within"] * 2
+    changes = diff(before, dearer(after, 1.25))
+    assert changes.flops.relative < 0
+    assert [each.passed for each in rulings(changes, {"FLOPs": 0.24})] == [False]
+    assert [each.passed for each in rulings(changes, {"FLOPs": 0.26})] == [True]
+    assert ("hides a rise of 25%" if before.batches else "would hide a rise") in changes.warnings[0]
+
+
+def test_a_sanity_check_of_two_batches_does_not_make_the_rows_differ():
+    def fit(size, checked):
+        check, trained, validated = batched(checked, size)[:2], batched(ROWS[:72], size), batched(ROWS[72:], size)
+        result = validating(check + trained + validated, len(validated))
+        steps = [replace(step, backward_seconds=0.0) for step in result.steps[:2]]
+        return replace(result, steps=(*steps, *result.steps[2:]))
+
+    changes = diff(fit(4, ROWS[72:]), fit(8, ROWS[72:]))
+    assert not changes.per_step
+    assert "the first run has 104 rows, and the second run has 112" in view.text(changes)
+    assert diff(fit(4, ROWS[72:]), fit(8, [999] * 16)).per_step
+
+
+def test_the_luck_of_a_shuffle_is_no_hidden_rise():
+    assert results(run([[10, 9]] * 4), run([[10, 2]] * 4), FLOPs=0) == ["within"] * 2
+    assert results(without_lengths([[20], [5]]), without_lengths([[5], [20]]), FLOPs=0) == ["within"] * 2
+
+
 def test_rows_are_the_same_if_each_batch_only_lost_its_last_column():
     small, full = ([[min(row, max(rows) - 1) for row in rows] for rows in batches] for batches in (SMALL, FULL))
     assert sum(map(sum, small)) != sum(map(sum, full))
@@ -111,7 +165,8 @@ def test_a_second_sequence_counts_where_its_lengths_are_known():
 
     before = with_target(SMALL, lambda row: 2 * row)
     assert diff(before, with_target(FULL, lambda row: 2 * row)).rows == "same"
-    assert diff(before, with_target(FULL, lambda row: 3 * row)).rows == "other"
+    longer = diff(before, with_target(FULL, lambda row: 3 * row))
+    assert (longer.rows, "or those of a further sequence" in view.text(longer)) == ("other", True)
     assert diff(before, with_target(FULL, lambda row: 500)).rows == diff(before, run(FULL)).rows == "same"
 
 
