@@ -6,9 +6,9 @@ the handle of an asynchronous call, and a function that was imported by name bef
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from itertools import groupby, pairwise
-from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -28,6 +28,30 @@ _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "rec
 _DIGITS = 6
 
 
+class _TimedCollective:
+    """It equals the function that it stands for and is pickled as that one, which no plain wrapper can do.
+
+    A script may keep it past the profile's end, as a model's attribute or a key in a ``__torch_function__`` table.
+    """
+
+    def __init__(self, original: Callable[..., Any], timed: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._timed = original, timed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return (self._original if is_dynamo_compiling() else self._timed)(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self._original,), 0)
+
+
 class RankTimer:
     def __init__(self, hooks: Hooks, window: StepWindow) -> None:
         self._hooks, self._window = hooks, window
@@ -35,12 +59,10 @@ class RankTimer:
 
     def install(self) -> None:
         functions = [name for name, value in vars(torch.distributed).items() if _is_blocking(name, value)]
-        # DDP broadcasts its buffers there, in C++.
-        for owner, name in [
-            *((torch.distributed, each) for each in functions),
-            (DistributedDataParallel, "_pre_forward"),
-        ]:
-            self._hooks.cleanup.enter_context(patched(owner, name, self._timed))
+        enter = self._hooks.cleanup.enter_context
+        for name in functions:
+            enter(patched(torch.distributed, name, lambda original: _TimedCollective(original, self._timed(original))))
+        enter(patched(DistributedDataParallel, "_pre_forward", self._timed))  # It broadcasts the buffers, in C++.
 
     def begin_step(self, step: StepLog) -> None:
         self._window.ledger.timeline.step_activities[step] = {}
@@ -52,7 +74,7 @@ class RankTimer:
         ledger = self._window.ledger
         if not ledger.timeline.whole:
             return None
-        steps = [list(parts) for _, parts in groupby(ledger.steps, attrgetter("index"))]
+        steps = [list(parts) for _, parts in groupby(ledger.steps, operator.attrgetter("index"))]
         spent = [[ledger.timeline.step_activities.get(part, {}) for part in parts] for parts in steps]
 
         def column(*names: str) -> tuple[float, ...]:
@@ -92,4 +114,4 @@ class RankTimer:
 
 def _is_blocking(name: str, value: object) -> bool:
     """``isinstance`` would make the deprecated ``reduce_op`` warn."""
-    return name.startswith(_BLOCKING) and type(value) is FunctionType
+    return name.startswith(_BLOCKING) and type(value) in (FunctionType, _TimedCollective)

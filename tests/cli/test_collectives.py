@@ -1,5 +1,6 @@
 """Models that talk to other ranks themselves, in a real gloo group of one."""
 
+import pickle
 import sys
 
 import pytest
@@ -60,4 +61,15 @@ def test_the_collectives_are_torchs_own_again_afterwards(group):
     with rp.profile(rerun=False) as run:
         nn.parallel.DistributedDataParallel(Talker(TALK["in forward"]))(torch.ones(2, 5, 2), torch.tensor([5, 3]))
     assert run.timing.collectives > 0
-    assert before == (dist.all_reduce, vars(nn.parallel.DistributedDataParallel))
+    assert before[0] is dist.all_reduce
+    assert before[1] == vars(nn.parallel.DistributedDataParallel)
+
+
+def test_a_collective_that_a_script_took_while_profiled_can_be_saved_and_looked_up(group):
+    own = dist.all_reduce
+    with rp.profile(rerun=False):
+        kept = dist.all_reduce
+        assert pickle.loads(pickle.dumps(kept)) is own
+    assert pickle.loads(pickle.dumps(kept)) is own
+    assert own in {kept}
+    assert kept in {own}
