@@ -14,11 +14,12 @@ from urllib.parse import unquote, urlsplit
 from bs4 import BeautifulSoup, Tag
 from bs4.element import NavigableString, Stylesheet
 from markupsafe import Markup
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from nbconvert.filters.markdown_mistune import MISTUNE_V3, IPythonRenderer, MarkdownWithMath
 
 from . import figures, sanitiser, tex
 from .draft import CannotShow, Draft
 from .images import MAX_IMAGE_BYTES
+from .markdown_tables import read_tables
 
 NO_SCRIPTS = "a report runs no script of a notebook's. Show it as an image or with plotly"
 # These load plotly or MathJax, or work the hidden buttons beside a table on Colab.
@@ -33,8 +34,10 @@ _NOT_TYPESET = {"rp-maths", "tex2jax_ignore", "mathjax_ignore"}
 
 def from_markdown(source: str, draft: Draft, attachments: Mapping[str, Any] | None = None) -> Markup:
     """Markdown as Jupyter reads it."""
-    renderer = _Renderer(escape=False, exclude_anchor_links=True)
-    return from_html(MarkdownWithMath(renderer=renderer).render(source), draft, attachments)
+    markdown = MarkdownWithMath(renderer=_Renderer(escape=False, exclude_anchor_links=True))
+    if MISTUNE_V3:
+        read_tables(markdown)
+    return from_html(markdown.render(source), draft, attachments)
 
 
 def from_html(

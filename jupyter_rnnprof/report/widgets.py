@@ -22,6 +22,7 @@ STATE = "application/vnd.jupyter.widget-state+json"
 FINAL_FIGURE, CLOSED = "_rnnprof_figure", "_rnnprof_closed"
 _TQDM = ["HTMLModel", "FloatProgressModel", "HTMLModel"]
 UNSAVED = "the notebook was saved without its state. Export with --execute, or turn on Save Widget State Automatically"
+GONE = "it was closed, as a passing progress bar is, or is from an earlier kernel. Export with --execute"
 
 
 class Widgets:
@@ -45,7 +46,7 @@ class Widgets:
         """The markup of a widget and all that is inside it."""
         if model_id not in self._models:
             self.any_unsaved = True
-            raise CannotShow("A widget", UNSAVED)
+            raise CannotShow("A widget", GONE if self._models else UNSAVED)
         if model_id in self._open:
             raise CannotShow("A widget", "it holds itself")
         self._open.append(model_id)

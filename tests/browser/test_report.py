@@ -192,10 +192,13 @@ def test_a_pdf_holds_every_section_folded_part_chart_row_and_column_and_warns_of
         {"text/plain": ",".join(["1.2345e-07"] * 50)},
         *({"application/vnd.plotly.v1+json": each} for each in figures),
     )
-    path = export(tmp_path, cell, name="report.pdf", options=options)
+    scripts = [new_markdown_cell("Café"), new_markdown_cell("\U00031349")]  # A Chinese character that few fonts have.
+    path = export(tmp_path, cell, *scripts, name="report.pdf", options=options)
     assert path.read_bytes().startswith(b"%PDF")
     failure = "A figure is not included: plotly.js has no nosuch trace."
-    assert capsys.readouterr().err == f"rnnprof: warning: Cell 1: {failure}\n"
+    figure, font = capsys.readouterr().err.splitlines()
+    assert figure == f"rnnprof: warning: Cell 1: {failure}"
+    assert re.match("rnnprof: warning: Cell 3: .* no font", font)
     if not shutil.which("pdftotext"):
         pytest.skip("reading the PDF needs pdftotext")
     text = subprocess.run(["pdftotext", path, "-"], capture_output=True, text=True, check=True).stdout

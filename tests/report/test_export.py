@@ -79,11 +79,13 @@ def test_what_is_left_out_is_named_in_its_place_in_the_head_and_in_the_terminal(
     assert "&lt;raw&gt; text" in page
 
 
-def test_a_notebook_whose_only_profile_may_be_in_an_unsaved_widget_is_exported_with_a_warning(folder, capsys):
+@pytest.mark.parametrize(("others", "cause"), [({}, "saved without its state"), ({"other": {}}, "earlier kernel")])
+def test_a_notebook_whose_only_profile_may_be_in_an_unsaved_widget_is_exported(folder, capsys, others, cause):
+    metadata = {"widgets": {"application/vnd.jupyter.widget-state+json": {"state": others}}}
     box = new_output("display_data", {"application/vnd.jupyter.widget-view+json": {"model_id": "box"}})
-    nbformat.write(new_notebook(cells=[new_code_cell(outputs=[box])]), folder / "book.ipynb")
+    nbformat.write(new_notebook(cells=[new_code_cell(outputs=[box])], metadata=metadata), folder / "book.ipynb")
     assert main(["report", "book.ipynb"]) == 0
-    assert "saved without its state. Export with --execute" in capsys.readouterr().err
+    assert f"{cause}. Export with --execute" in capsys.readouterr().err
 
 
 def test_the_findings_are_printed_as_plain_text(folder, capsys):

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from bs4 import BeautifulSoup
 
 from jupyter_rnnprof.report import markup
 from jupyter_rnnprof.report.draft import Draft
@@ -63,3 +64,19 @@ def test_an_image_inside_a_drawing_is_not_fetched_and_its_line_stands_after_the_
 )
 def test_tex_is_found_inside_html_and_money_is_left_alone(source, typeset):
     assert re.findall(r'class="rp-maths">(.*?)<', markup.from_markdown(source, Draft(Report("")))) == typeset
+
+
+@pytest.mark.parametrize(
+    ("source", "last"),
+    [
+        ("| a | b |\n|---|--:|\n| $P(y|x)$ | `c\\|d` |", ["P(y|x)", "c|d"]),
+        ("| a | b |\n|---|---|\n| $5 | $6 |", ["$5", "$6"]),
+        ("Text\n| a | b |\n|---|---|\n| 1 |\n\nMore", ["1", ""]),
+        ("a | b\n-|-\n| 1 | 2\nMore", ["1", "2"]),
+        ("- Item\n\n  | a | b |\n  |-|-|\n  | 1 | 2 |", ["1", "2"]),
+        ("> | a | b |\n> |-|-|\n> | 1 | 2 |", ["1", "2"]),
+    ],
+)
+def test_a_table_stays_a_table_wherever_jupyter_shows_one(source, last):
+    rows = BeautifulSoup(markup.from_markdown(source, Draft(Report(""))), "html.parser").find_all("tr")
+    assert [[cell.get_text() for cell in row.find_all(["th", "td"])] for row in rows] == [["a", "b"], last]

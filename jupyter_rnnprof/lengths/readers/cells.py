@@ -29,7 +29,8 @@ _NAMES = {
     "weight": r"size|proportion|fraction|share|percent|percentage|pct|prob|probability|density|weight",
     "index": r"|unnamed \d+|index|idx|(index )?level \d+",
     "id": r"(.* )?(id|ids|uid|key|labels?|class|category|speaker|spk|channels?|fold|year|date|age|rate|score|\w*votes)"
-    r"|(.* )?(file ?size|gender)|row|line|no|nr|utt|utterance|sentence|text|name|path|file|target|y|sentiment|rating|stars|sr|version",
+    r"|(.* )?(file ?size|gender)|row|line|no|nr|utt|utterance|sentence|text|name|path|file"
+    r"|target|y|sentiment|rating|stars|sr|version",
 }
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,' ’_])\d{3}(\1\d{3})*(\.\d+)?")

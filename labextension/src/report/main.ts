@@ -3,6 +3,7 @@
 import { mount, type Mounted } from "../viewer/viewer";
 import { listFailure, omit, publishFailures } from "./failures";
 import { FigureView, type FullPlotly } from "./figures";
+import { noteMissingFonts } from "./fonts";
 import { keepNumbersWhole } from "./numbers";
 import { fitToPaper } from "./paper";
 
@@ -61,6 +62,7 @@ async function preparePdf(): Promise<void> {
   setPrinting(true);
   await Promise.all(figures.map((figure) => figure.drawn));
   for (const alert of all("[data-rnnprof-panel] [role=alert]")) listFailure(alert, alert.textContent);
+  noteMissingFonts();
   publishFailures();
 }
 
