@@ -178,6 +178,13 @@ def test_at_phone_width_whatever_is_too_wide_wraps_or_scrolls_by_itself(open_rep
     assert page.locator("html, .findings li, .figure, pre, .prose").evaluate_all(too_wide) == ["output prose"]
 
 
+def test_an_output_with_its_own_ink_keeps_a_light_ground_in_the_dark(open_report, page, tmp_path):
+    page.emulate_media(color_scheme="dark")
+    inked = {"text/html": '<pre><span style="color: #800080">Name</span></pre>'}
+    open_report(export(tmp_path, showing(inked, {MIME_TYPE: to_json(sample.document())})))
+    expect(page.locator(".output.prose pre")).to_have_css("background-color", "rgb(245, 247, 249)")
+
+
 def test_a_pdf_holds_every_section_folded_part_chart_row_and_column_and_warns_of_the_rest(browser, tmp_path, capsys):
     options = () if shutil.which("chromium") else ("--chromium", browser.browser_type.executable_path)
     values = np.arange(1001.0)
