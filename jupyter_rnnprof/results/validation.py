@@ -26,7 +26,8 @@ _MAX_AMOUNT = 1e39
 _MOST_ERROR = 100  # Of a logarithm.
 # These may be negative or infinite. Lengths are most of a profile, and are checked a batch at a time.
 _DIFFERENCES = ("output_difference", "state_difference", "difference", "changes")
-_EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, "lengths", "other_lengths")
+_PAD_VALUES = ("fill", "fills")
+_EXEMPT = ("offset", "coefficients", "bucketed_saving", *_DIFFERENCES, *_PAD_VALUES, "lengths", "other_lengths")
 
 
 def _require(holds: object, field: str, problem: str) -> None:

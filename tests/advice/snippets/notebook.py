@@ -8,6 +8,7 @@ import pytest
 from jupyter_rnnprof.advice.snippets import code_for
 from jupyter_rnnprof.advice.verdict import verdict
 from jupyter_rnnprof.predict.observed import observed_in
+from jupyter_rnnprof.results import storage
 from jupyter_rnnprof.results.change import Change
 
 HERE = re.compile(r"^( *)# HERE$", re.MULTILINE)  # Where a test expects code that cannot have a cell of its own.
@@ -27,6 +28,8 @@ class Notebook:
         self.run(f"%%rnnprof -o run --no-compare {flags}\n{self.cell}")
         self.result = self.names["run"]._result
         assert self.result.failure is None
+        storage.save(self.result, "run.json")  # It holds the loop's own numbers, such as pad values of -100.
+        assert storage.read("run.json").loop == self.result.loop
         return self.result
 
     def code(self, change):
