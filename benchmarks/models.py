@@ -28,15 +28,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 import jupyter_rnnprof as rp
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from benchmarks.model_jobs import JOBS, Job, Truth
 
 DIRECTIONS = ("forward", "backward")

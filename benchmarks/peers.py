@@ -12,20 +12,16 @@ import contextlib
 import importlib.metadata
 import io
 import logging
-import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import jupyter_rnnprof as rp
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.cases.counts import CASES, Case
 
 TOLERANCE = 0.25

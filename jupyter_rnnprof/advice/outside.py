@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..predict.observed import Setting
 from ..predict.whole_cell import unwatched
 from ..results.result import Result
+from ..results.timing import other_seconds
 from . import snippets
 from .option import Option, OptionKind
 
@@ -32,7 +33,7 @@ def outside_options(result: Result, now: Setting) -> Iterator[Option]:
         return
     loading, optimizer = min(timing.loading, timing.outside), min(timing.optimizer, timing.outside)
     fusable = min(timing.fusable, optimizer)
-    other = timing.outside - loading - optimizer - timing.collectives
+    other = other_seconds(timing)
     for member in result.ranks.slow if result.ranks else ():  # A job takes its slowest rank's time, not the mean.
         loading, other = max(loading, member.loading_seconds or 0), max(other, member.other_seconds or 0)
         scale = max(1.0, (member.optimizer_seconds or 0) / optimizer) if optimizer else 1.0

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING
 from ..distributed.launcher import this_rank
 from ..recording.flags import recorder_for
 from ..results.notes import Note, NoteKind
+from ..results.timing import other_seconds
 from ..support.errors import InputError
 from ..support.expression import LengthsExpression
 from ..support.files import is_stream
@@ -251,8 +252,7 @@ def _without_set_up(result: "Result", early_seconds: float) -> "Result":
     timing = result.timing
     if not result.steps or timing.outside is None:
         return result
-    other = timing.outside - timing.loading - timing.optimizer - timing.collectives
-    seconds = min(result.steps[0].start - early_seconds, other)
+    seconds = min(result.steps[0].start - early_seconds, other_seconds(timing))
     if seconds < _NOTABLE_SECONDS:
         return result
     return replace(

@@ -19,7 +19,7 @@ from ..results.notes import Note, NoteKind, NoteLog
 from ..results.phase import Phase
 from ..results.ranks import Member, Origin, Ranks, name_ranks
 from ..results.result import Result
-from ..results.timing import Step, Timing
+from ..results.timing import Step, Timing, other_seconds
 from .leak_checks import merge_checks
 from .slow_ranks import find_slow_ranks
 from .waiting import predict_waiting
@@ -95,7 +95,7 @@ def _member(result: Result) -> Member:
         member,
         loading_seconds=timing.loading,
         optimizer_seconds=timing.optimizer,
-        other_seconds=max(0.0, timing.outside - timing.loading - timing.optimizer - timing.collectives),
+        other_seconds=other_seconds(timing),
         collective_seconds=timing.collectives if origin.activities else None,
     )
 

@@ -158,8 +158,7 @@ class Calibration:
 
     def predict(self, epoch: PlannedEpoch, variant: str | None = None) -> Prediction | None:
         """The time of one pass, by default as the model is written. None for a variant that was not calibrated."""
-        fit = self.fits.get(WRITTEN if variant is None or variant == self.written else variant)
-        if fit is None or not fit.coefficients.keys() <= TERMS.keys():  # A later release may have more terms.
+        if (fit := self._fit(variant)) is None:
             return None
         sizes = sizes_of(epoch)
         each = epoch.batches * fit.seconds(sizes)
@@ -178,11 +177,15 @@ class Calibration:
 
     def seconds_without_padding(self, epoch: PlannedEpoch) -> float:
         """As written, if each batch had its real positions in rows of one length. 0 if that is unknown."""
-        fit, sizes = self.fits.get(WRITTEN), sizes_of(epoch)
-        if fit is None or not fit.coefficients.keys() <= TERMS.keys():
+        if (fit := self._fit(None)) is None:
             return 0.0
+        sizes = sizes_of(epoch)
         width = sizes.real / sizes.rows
         return float(epoch.batches @ fit.seconds(Sizes(sizes.rows, width, width, sizes.real, 0 * width)))
+
+    def _fit(self, variant: str | None) -> Fit | None:
+        fit = self.fits.get(WRITTEN if variant is None or variant == self.written else variant)
+        return fit if fit and fit.coefficients.keys() <= TERMS.keys() else None  # A later release may have more terms.
 
 
 def sizes_of(epoch: PlannedEpoch) -> Sizes:

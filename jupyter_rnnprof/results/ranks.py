@@ -21,9 +21,8 @@ class StepActivities:
     optimizer: tuple[float, ...]
     collectives: tuple[float, ...]  # Those outside backward.
     profiler: tuple[float, ...]
-    queued: tuple[
-        float, ...
-    ] = ()  # Ready to run with no core free, within any part of a step but the last. Linux only.
+    # Ready to run with no core free, within any part of a step but the last. Linux only.
+    queued: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

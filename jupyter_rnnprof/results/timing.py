@@ -33,6 +33,12 @@ class Timing:
         return max(0.0, self.wall - self.forward - self.backward)
 
 
+def other_seconds(timing: Timing) -> float:
+    """The part of ``outside`` that is in no loader, optimiser or collective. Ask only if ``outside`` is known."""
+    assert timing.outside is not None
+    return max(0.0, timing.outside - timing.loading - timing.optimizer - timing.collectives)
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """One turn of the loop: it begins when a model is called after a backward, or the first model again."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...results.result import Result
-from ...results.timing import NO_CLOCK, Timing
+from ...results.timing import NO_CLOCK, Timing, other_seconds
 from ...support import formatting
 from ..document.blocks import Block, Chart, Color, Stack, Text
 from ..document.plots import axis, bars, horizontal, row_axis
@@ -23,7 +23,7 @@ def parts(timing: Timing) -> dict[str, float]:
         "loading data": timing.loading,
         "optimiser": timing.optimizer,
         "collectives": timing.collectives,
-        "other code": max(0.0, timing.outside - timing.loading - timing.optimizer - timing.collectives),
+        "other code": other_seconds(timing),
     }
     return {name: value for name, value in seconds.items() if value > 0}
 
